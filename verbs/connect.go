@@ -1,0 +1,85 @@
+package verbs
+
+import (
+	"context"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+// A Route is a resolved path to a listener.
+type Route struct {
+	Source netip.Addr
+	Remote netip.AddrPort
+}
+
+// ConnParams is what one end asks of a connection.
+type ConnParams struct {
+	// PrivateData reaches the peer with the request or the acceptance.
+	PrivateData []byte
+	// IRD is how many Reads the peer may have in flight here, and ORD how many this end wants in
+	// flight there. Zero means 1. Reads beyond the agreed ORD wait their turn.
+	IRD, ORD int
+	// TOS is the IP type of service of the packets that this end sends.
+	TOS uint8
+	// CRC asks for MPA CRCs. They are used both ways if either end asks.
+	CRC bool
+}
+
+// ConnInfo describes a connection, or a request for one.
+type ConnInfo struct {
+	Local, Remote netip.AddrPort
+	// PrivateData is the peer's. Some transports pad it with zeros.
+	PrivateData []byte
+	// IRD and ORD are this end's: as agreed or, in a request, those that would match the peer's.
+	IRD, ORD int
+	CRC      bool
+}
+
+// A Listener takes connection requests.
+type Listener interface {
+	// Addr is the address and port that it listens on.
+	Addr() netip.AddrPort
+	// Next waits for a request, which the caller must accept or reject.
+	Next(ctx context.Context) (Request, error)
+	// Close frees the port, and refuses the requests that Next has not returned.
+	Close() error
+
+	seal.Interface
+}
+
+// A Request is a peer's wish to connect. It outlives its listener, and is answered once.
+type Request interface {
+	// Device is the device that the request came to. The accepting QP must be on it.
+	Device() Device
+	// Info tells who asks, and for what.
+	Info() ConnInfo
+	// Accept connects qp to the peer. After EINVAL, the request is still to be answered.
+	Accept(ctx context.Context, qp QP, params ConnParams) (ConnInfo, error)
+	// Reject turns the peer away. After EINVAL, the request is still to be answered.
+	Reject(privateData []byte) error
+
+	seal.Interface
+}
+
+// The orderly ends of a connection, as [QP.Err] reports them.
+var (
+	// ErrDisconnected means that this end called Disconnect or Close.
+	ErrDisconnected = errno.New(unix.ENOTCONN, "this end disconnected")
+	// ErrPeerDisconnected means that the peer closed the connection between messages.
+	ErrPeerDisconnected = errno.New(unix.ECONNRESET, "the peer disconnected")
+)
+
+// A RejectError is a listener's refusal. It matches ECONNREFUSED.
+type RejectError struct {
+	PrivateData []byte
+}
+
+// Error leaves out the private data, whose meaning only the application knows.
+func (*RejectError) Error() string { return "the peer rejected the connection" }
+
+// Unwrap returns ECONNREFUSED.
+func (*RejectError) Unwrap() error { return unix.ECONNREFUSED }

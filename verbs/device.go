@@ -1,0 +1,105 @@
+package verbs
+
+import (
+	"context"
+	"net/netip"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+// A Device is an RDMA adapter, in hardware or software. It holds no resources of its own, so it
+// needs no closing.
+type Device interface {
+	// Info describes the device as it is now.
+	Info() DeviceInfo
+	// Alloc returns size zeroed bytes that the device can register.
+	Alloc(size int) (Buffer, error)
+	// CreatePD makes a protection domain.
+	CreatePD() (PD, error)
+	// CreateCQ makes a completion queue with room for at least depth completions.
+	CreateCQ(depth int) (CQ, error)
+	// CreateQP makes an unconnected queue pair.
+	CreateQP(config QPConfig) (QP, error)
+	// Resolve finds how this device reaches remote. The zero source lets it choose one.
+	Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort) (Route, error)
+	// Listen takes connection requests at local. Port 0 picks a free port. A wildcard address
+	// covers its own family.
+	Listen(local netip.AddrPort) (Listener, error)
+
+	seal.Interface
+}
+
+// DeviceInfo tells what a device is and what it can do.
+type DeviceInfo struct {
+	Name      string
+	Transport Transport
+	// Provider names the package that drives the device.
+	Provider string
+	Features Features
+	Limits   Limits
+	// ReadSinkAccess is the least that the local buffer of a Read must be registered with.
+	ReadSinkAccess Access
+}
+
+// Require returns nil if the device has all the wanted features. Otherwise its error, an
+// EOPNOTSUPP, names the device and those that are missing.
+func (d DeviceInfo) Require(wanted Features) error {
+	if missing := wanted &^ d.Features; missing != 0 {
+		return errno.Errorf(unix.EOPNOTSUPP, "device %s lacks %v", d.Name, missing)
+	}
+	return nil
+}
+
+// Transport is the wire protocol of a device.
+type Transport string
+
+// IWARP is RDMA over TCP.
+const IWARP Transport = "iWARP"
+
+// Limits are the largest values that a device accepts.
+type Limits struct {
+	QueueDepth  int // of a send queue, a receive queue or an SRQ
+	CQDepth     int
+	SGEs        int // in one work request
+	ReadSGEs    int // in one Read
+	Reads       int // in flight on a connection, each way: IRD and ORD
+	MessageSize int
+
+	// Bytes of private data.
+	ConnectData, AcceptData, RejectData int
+}
+
+// Features is a set of optional abilities.
+type Features uint32
+
+// The optional abilities of a device.
+const (
+	FastRegistration   Features = 1 << iota // [PD.CreateFastMR] and [OpFastRegister]
+	MemoryWindows                           // [PD.CreateWindow] and [OpBind]
+	Invalidation                            // [OpInvalidate] and [OpSendInvalidate]
+	ReadInvalidation                        // [OpReadInvalidate]
+	LocalDMAKey                             // [PD.LocalDMAKey]
+	SharedReceiveQueue                      // [PD.CreateSRQ]
+	MPACRC                                  // [ConnParams.CRC]
+)
+
+// Has reports whether f includes all of wanted.
+func (f Features) Has(wanted Features) bool { return f&wanted == wanted }
+
+// String lists the features by name, with commas between.
+func (f Features) String() string {
+	var names []string
+	for bit, name := range []string{
+		"fast-registration", "memory-windows", "invalidation", "read-invalidation",
+		"local-dma-key", "shared-receive-queue", "mpa-crc",
+	} {
+		if f.Has(1 << bit) {
+			names = append(names, name)
+		}
+	}
+	return strings.Join(names, ",")
+}

@@ -1,0 +1,66 @@
+package verbs
+
+import (
+	"context"
+
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+// A CQ is a completion queue. Once it has overflowed, it gives EOVERFLOW after its last completion.
+type CQ interface {
+	// Poll moves ready completions into out and returns how many. It never blocks.
+	Poll(out []Completion) (int, error)
+	// Wait is Poll that blocks until it has a completion, ctx ends or the CQ is closed.
+	Wait(ctx context.Context, out []Completion) (int, error)
+	// Close frees the queue, which no QP may still use.
+	Close() error
+
+	seal.Interface
+}
+
+// An SRQ is a shared receive queue. Each receive completes on the CQ of the QP that took it, and
+// the failure of a QP flushes none that are still waiting.
+type SRQ interface {
+	// PostRecv is as in [QP].
+	PostRecv(requests []RecvRequest) (int, error)
+	// Close frees the queue, which no QP may still use.
+	Close() error
+
+	seal.Interface
+}
+
+// QPConfig describes a queue pair. All of its objects belong to one device.
+type QPConfig struct {
+	PD             PD
+	SendCQ, RecvCQ CQ
+	// SRQ, if set, takes the place of the QP's own receive queue.
+	SRQ SRQ
+
+	SendDepth, RecvDepth int
+	// MaxSGEs is the longest Local list of any request. Zero means 1.
+	MaxSGEs int
+}
+
+// A QP is a reliable queue pair: one end of one connection.
+type QP interface {
+	// Number tells this QP's completions from those of others on the device.
+	Number() uint32
+	// Connect asks the listener at the end of route for a connection. It gives ECONNREFUSED if
+	// nobody listens, and a [*RejectError] if the listener says no. A failure ends the QP.
+	Connect(ctx context.Context, route Route, params ConnParams) (ConnInfo, error)
+	// PostSend queues requests in order, up to the first bad one, and returns how many it took.
+	// It gives ENOMEM when the queue is full, and ENOTCONN before the QP has connected.
+	PostSend(requests []SendRequest) (int, error)
+	// PostRecv is the same for receives, which may be posted before connecting.
+	PostRecv(requests []RecvRequest) (int, error)
+	// Disconnect ends the connection and flushes outstanding work. It may be called at any time.
+	Disconnect()
+	// Done is closed once the QP has ended, for whatever reason.
+	Done() <-chan struct{}
+	// Err is nil until then. After an orderly end it is [ErrDisconnected] or [ErrPeerDisconnected].
+	Err() error
+	// Close disconnects and frees the QP. Outstanding work may vanish without a completion.
+	Close() error
+
+	seal.Interface
+}
