@@ -1,0 +1,123 @@
+// Package testenv tells tests what the machine has, and checks that they leave nothing behind.
+package testenv
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"os/exec"
+	"runtime/debug"
+	"slices"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
+)
+
+// Patience bounds a wait for something that must happen. It is there to end a hang, not to
+// measure speed.
+const Patience = 2 * time.Minute
+
+// Context returns a context that ends with the test, or when Patience runs out.
+func Context(t testing.TB) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), Patience)
+	t.Cleanup(cancel)
+	return ctx
+}
+
+// Lacks skips a test that the machine cannot run. CI must run everything, so there it fails.
+func Lacks(t testing.TB, what string) {
+	t.Helper()
+	if os.Getenv("CI") != "" {
+		t.Fatalf("this machine lacks %s", what)
+	}
+	t.Skipf("this machine lacks %s", what)
+}
+
+// NeedProgram returns the path of a program that the test needs.
+func NeedProgram(t testing.TB, name string) string {
+	t.Helper()
+	path, err := exec.LookPath(name)
+	if err != nil {
+		Lacks(t, name)
+	}
+	return path
+}
+
+// NeedRoot is for tests that change users or namespaces.
+func NeedRoot(t testing.TB) {
+	t.Helper()
+	if os.Geteuid() != 0 {
+		Lacks(t, "root")
+	}
+}
+
+// NeedFUSE is for tests that mount.
+func NeedFUSE(t testing.TB) {
+	t.Helper()
+	if unix.Access("/dev/fuse", unix.R_OK|unix.W_OK) != nil {
+		Lacks(t, "a /dev/fuse that this user may open")
+	}
+	if os.Geteuid() != 0 {
+		NeedProgram(t, "fusermount3")
+	}
+}
+
+// NeedIPv6 returns the IPv6 loopback address.
+func NeedIPv6(t testing.TB) netip.Addr {
+	t.Helper()
+	probe, err := net.ListenUDP("udp6", &net.UDPAddr{IP: net.IPv6loopback})
+	if err != nil {
+		Lacks(t, "IPv6 on loopback")
+	}
+	_ = probe.Close()
+	return netip.IPv6Loopback()
+}
+
+// NeedExactAllocations is for tests that count allocations, which the race detector adds to.
+func NeedExactAllocations(t testing.TB) {
+	t.Helper()
+	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		t.Skip("the race detector allocates; the run without it covers this")
+	}
+}
+
+// Main is a TestMain that fails if the tests leave a goroutine or a descriptor behind. It also
+// gives property tests a fixed seed, which -rapid.seed overrides.
+func Main(m *testing.M) {
+	if seed := flag.Lookup("rapid.seed"); seed != nil {
+		_ = seed.Value.Set("1")
+	}
+	time.Sleep(time.Nanosecond) // the first timer opens the descriptors of Go's poller
+	before := descriptors()
+	status := m.Run()
+	if status != 0 {
+		os.Exit(status)
+	}
+	if err := goleak.Find(); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		status = 1
+	}
+	for _, open := range descriptors() {
+		if !slices.Contains(before, open) {
+			fmt.Fprintln(os.Stderr, "the tests left a descriptor open:", open)
+			status = 1
+		}
+	}
+	os.Exit(status)
+}
+
+func descriptors() []string {
+	var open []string
+	entries, _ := os.ReadDir("/proc/self/fd")
+	for _, entry := range entries {
+		if target, err := os.Readlink("/proc/self/fd/" + entry.Name()); err == nil {
+			open = append(open, entry.Name()+" -> "+target)
+		}
+	}
+	return open
+}
