@@ -1,0 +1,191 @@
+package soft
+
+import (
+	"unsafe"
+
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// A Denial is why a key does not allow something. The zero value allows it.
+type Denial uint8
+
+// The reasons for a denial.
+const (
+	Allowed Denial = iota
+	InvalidKey
+	ForeignKey
+	NoRight
+	AddressWraps
+	OutOfBounds
+	StillValid
+	WrongKind
+)
+
+func (d Denial) String() string {
+	return [...]string{
+		Allowed:      "is fine",
+		InvalidKey:   "is not valid",
+		ForeignKey:   "belongs to another connection",
+		NoRight:      "lacks the access right",
+		AddressWraps: "is used with an address that wraps",
+		OutOfBounds:  "does not cover the bytes",
+		StillValid:   "is still valid",
+		WrongKind:    "is the wrong kind of key",
+	}[d]
+}
+
+// Hold keeps every key as it is until Release. Memory that [QP.Remote] returns or that
+// [PD.CheckLocal] allows may be touched only in between.
+func (pd *PD) Hold() { pd.mu.RLock() }
+
+// Release ends a Hold.
+func (pd *PD) Release() { pd.mu.RUnlock() }
+
+func (pd *PD) lookup(key verbs.Key) *region {
+	if r := pd.regions[indexOf(key)]; r != nil && r.valid && r.key == key {
+		return r
+	}
+	return nil
+}
+
+// Remote returns the memory that this QP's peer names, if it may use it. The caller holds the PD.
+func (q *QP) Remote(at verbs.Remote, length int, need verbs.Access) ([]byte, Denial) {
+	r := q.PD.lookup(at.Key)
+	switch {
+	case r == nil:
+		return nil, InvalidKey
+	case r.owner != nil && r.owner != q:
+		return nil, ForeignKey
+	case r.access&need != need:
+		return nil, NoRight
+	case at.Addr+uint64(length) < at.Addr:
+		return nil, AddressWraps
+	}
+	offset, size := at.Addr-r.addr, uint64(len(r.memory))
+	if at.Addr < r.addr || offset > size || uint64(length) > size-offset {
+		return nil, OutOfBounds
+	}
+	return r.memory[offset:][:length], Allowed
+}
+
+// CheckLocal returns the address that an element has in its region, if local work may use it.
+// The caller holds the PD.
+func (pd *PD) CheckLocal(sge verbs.SGE, need verbs.Access) (uint64, Denial) {
+	if sge.Key == localDMAKey || len(sge.Bytes) == 0 {
+		return 0, Allowed
+	}
+	r := pd.lookup(sge.Key)
+	switch {
+	case r == nil:
+		return 0, InvalidKey
+	case r.kind == kindWindow:
+		return 0, WrongKind
+	case r.access&need != need:
+		return 0, NoRight
+	}
+	offset := addressOf(sge.Bytes) - addressOf(r.memory) // huge if the element starts too early
+	if size := uintptr(len(r.memory)); offset > size || uintptr(len(sge.Bytes)) > size-offset {
+		return 0, OutOfBounds
+	}
+	return r.addr + uint64(offset), Allowed
+}
+
+func addressOf(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
+
+// Piece returns the element of list that holds byte offset of a message, cut to start at that
+// byte and to have at most limit bytes.
+func Piece(list []verbs.SGE, offset, limit int) verbs.SGE {
+	for _, sge := range list {
+		if offset < len(sge.Bytes) {
+			sge.Bytes = sge.Bytes[offset:min(offset+limit, len(sge.Bytes))]
+			return sge
+		}
+		offset -= len(sge.Bytes)
+	}
+	return verbs.SGE{}
+}
+
+// changeKey carries out a fast registration, a bind or an invalidation.
+func (q *QP) changeKey(request *verbs.SendRequest) Denial {
+	if request.Op == verbs.OpInvalidate {
+		return q.invalidate(request.Remote.Key, false)
+	}
+	pd := q.PD
+	pd.mu.Lock()
+	defer pd.mu.Unlock()
+	slot := pd.regions[indexOf(request.Remote.Key)]
+	switch {
+	case slot == nil:
+		return InvalidKey
+	case slot.kind == kindFast && request.Op == verbs.OpFastRegister:
+		return slot.fastRegister(request)
+	case slot.kind == kindWindow && request.Op == verbs.OpBind:
+		return slot.bind(q, request)
+	}
+	return WrongKind
+}
+
+func (r *region) fastRegister(request *verbs.SendRequest) Denial {
+	memory, at := request.Local[0].Bytes, request.Remote
+	switch {
+	case r.valid:
+		return StillValid
+	case len(memory) > r.maxSize:
+		return OutOfBounds
+	case at.Addr+uint64(len(memory)) < at.Addr:
+		return AddressWraps
+	case !consistent(request.Access):
+		return NoRight
+	}
+	r.grant = grant{
+		valid: true, key: at.Key, addr: at.Addr, memory: memory, access: request.Access &^ verbs.Bindable,
+	}
+	return Allowed
+}
+
+func (r *region) bind(q *QP, request *verbs.SendRequest) Denial {
+	target, need := request.Local[0], verbs.Bindable
+	if request.Access&verbs.RemoteWrite != 0 {
+		need |= verbs.LocalWrite
+	}
+	parent := r.pd.lookup(target.Key)
+	if parent == nil {
+		return InvalidKey
+	}
+	if r.valid {
+		return StillValid
+	}
+	addr, denial := r.pd.CheckLocal(target, need)
+	if denial != Allowed {
+		return denial
+	}
+	parent.windows++
+	r.grant = grant{
+		valid: true, key: request.Remote.Key, addr: addr, memory: target.Bytes, access: request.Access,
+		parent: parent, owner: q,
+	}
+	return Allowed
+}
+
+// InvalidateForPeer carries out the invalidation that a received Send asks for.
+func (q *QP) InvalidateForPeer(key verbs.Key) Denial { return q.invalidate(key, true) }
+
+func (q *QP) invalidate(key verbs.Key, forPeer bool) Denial {
+	q.PD.mu.Lock()
+	defer q.PD.mu.Unlock()
+	r := q.PD.regions[indexOf(key)]
+	switch {
+	case r == nil, r.valid && r.key != key:
+		return InvalidKey
+	case r.kind == kindMR:
+		return WrongKind
+	case !r.valid:
+		return Allowed
+	case forPeer && r.owner != nil && r.owner != q:
+		return ForeignKey
+	case forPeer && r.access&(verbs.RemoteRead|verbs.RemoteWrite) == 0:
+		return NoRight
+	}
+	r.revoke()
+	return Allowed
+}

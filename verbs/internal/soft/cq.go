@@ -1,0 +1,198 @@
+package soft
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+// maxDriven is the most sockets that a waiter reads for itself. For more, one epoll call in the
+// reactor is cheaper.
+const maxDriven = 8
+
+type cq struct {
+	seal.Provider
+	device *Device
+	usage  usage
+	spin   spinPolicy
+	wake   chan struct{}
+	// driven is the sockets that a waiter reads. It is replaced, never changed.
+	driven atomic.Pointer[[]*Watch]
+
+	mu      sync.Mutex
+	ring    Ring[verbs.Completion]
+	err     error
+	parked  int
+	watches map[*Watch]int
+}
+
+// CreateCQ implements [verbs.Device].
+func (d *Device) CreateCQ(depth int) (verbs.CQ, error) {
+	if err := CheckRange("CQ depth", depth, 1, maxCQDepth); err != nil {
+		return nil, err
+	}
+	c := &cq{
+		device: d, spin: newSpinPolicy(&d.spinners), wake: make(chan struct{}, 1),
+		ring: NewRing[verbs.Completion](depth), watches: make(map[*Watch]int),
+	}
+	c.driven.Store(new([]*Watch))
+	return c, nil
+}
+
+func (c *cq) attach(watch *Watch) { c.countWatch(watch, 1) }
+func (c *cq) detach(watch *Watch) { c.countWatch(watch, -1) }
+
+func (c *cq) countWatch(watch *Watch, change int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.watches[watch] += change; c.watches[watch] == 0 {
+		delete(c.watches, watch)
+	}
+	var driven []*Watch
+	if len(c.watches) <= maxDriven {
+		driven = slices.Collect(maps.Keys(c.watches))
+	}
+	c.driven.Store(&driven)
+}
+
+func (c *cq) push(completion verbs.Completion) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.err != nil:
+	case c.ring.Full():
+		c.err = errno.Errorf(unix.EOVERFLOW, "the CQ overflowed its depth of %d", c.ring.Len())
+	default:
+		*c.ring.Push() = completion
+	}
+	c.wakeOne()
+}
+
+// wakeOne wakes a parked waiter if there is something for it. That one wakes the next.
+func (c *cq) wakeOne() {
+	if c.parked > 0 && c.ready() {
+		select {
+		case c.wake <- struct{}{}:
+		default:
+		}
+	}
+}
+
+func (c *cq) ready() bool { return c.ring.Len() > 0 || c.err != nil }
+
+func (c *cq) take(out []verbs.Completion) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ring.Len() == 0 {
+		return 0, c.err
+	}
+	n := min(len(out), c.ring.Len())
+	for i := range n {
+		out[i] = *c.ring.Pop()
+	}
+	return n, nil
+}
+
+// drive does the I/O of the connections behind the queue, and reports whether any bytes moved.
+func (c *cq) drive() bool {
+	moved := false
+	for _, watch := range *c.driven.Load() {
+		moved = watch.drive() || moved
+	}
+	return moved
+}
+
+func (c *cq) Poll(out []verbs.Completion) (int, error) {
+	if n, err := c.take(out); n > 0 || err != nil {
+		return n, err
+	}
+	c.drive()
+	return c.take(out)
+}
+
+func (c *cq) Wait(ctx context.Context, out []verbs.Completion) (int, error) {
+	if len(out) == 0 {
+		return 0, errno.New(unix.EINVAL, "there is no room for a completion to wait for")
+	}
+	for {
+		if n, err := c.take(out); n > 0 || err != nil {
+			return n, err
+		}
+		if ctx.Err() != nil {
+			return 0, context.Cause(ctx)
+		}
+		if !c.spinUntilReady(ctx) {
+			c.park(ctx)
+		}
+	}
+}
+
+// spinUntilReady drives the connections for as long as that pays. It reports whether there is
+// now something for the waiter.
+func (c *cq) spinUntilReady(ctx context.Context) bool {
+	if len(*c.driven.Load()) == 0 || !c.spin.begin() {
+		return false
+	}
+	for ctx.Err() == nil {
+		moved := c.drive()
+		c.mu.Lock()
+		ready := c.ready()
+		c.mu.Unlock()
+		if ready {
+			break
+		}
+		if !c.spin.again(moved) {
+			c.spin.end(false)
+			return false
+		}
+	}
+	c.spin.end(true)
+	return true
+}
+
+// park sleeps until the reactor, or another waiter, has something for the queue.
+func (c *cq) park(ctx context.Context) {
+	c.mu.Lock()
+	if c.ready() {
+		c.mu.Unlock()
+		return
+	}
+	c.parked++
+	c.mu.Unlock()
+
+	watches := *c.driven.Load()
+	for _, watch := range watches {
+		watch.beginPark()
+	}
+	select {
+	case <-c.wake:
+	case <-ctx.Done():
+	}
+	for _, watch := range watches {
+		watch.endPark()
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.parked--
+	c.wakeOne()
+}
+
+func (c *cq) Close() error {
+	if err := c.usage.close("CQ"); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.ring, c.err = Ring[verbs.Completion]{}, errClosed("CQ")
+	c.wakeOne()
+	return nil
+}

@@ -1,0 +1,109 @@
+package soft
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+// Features are those that this package gives every software provider.
+const Features = verbs.FastRegistration | verbs.MemoryWindows | verbs.Invalidation |
+	verbs.ReadInvalidation | verbs.LocalDMAKey | verbs.SharedReceiveQueue
+
+const (
+	maxQueueDepth  = 32768
+	maxCQDepth     = 1 << 20
+	maxMessageSize = 1 << 30
+
+	// MaxSGEs is the longest scatter/gather list.
+	MaxSGEs = 32
+	// MaxReads is the highest IRD and ORD.
+	MaxReads = 128
+)
+
+// Limits returns the limits that do not depend on the transport.
+func Limits() verbs.Limits {
+	return verbs.Limits{
+		QueueDepth: maxQueueDepth, CQDepth: maxCQDepth, SGEs: MaxSGEs, ReadSGEs: MaxSGEs,
+		Reads: MaxReads, MessageSize: maxMessageSize,
+	}
+}
+
+// Device is embedded in a provider's device. Its zero value is ready for use.
+type Device struct {
+	seal.Provider
+	Reactor Reactor
+
+	lastQP   atomic.Uint32
+	spinners atomic.Int32
+}
+
+// Alloc implements [verbs.Device].
+func (*Device) Alloc(size int) (verbs.Buffer, error) {
+	if size < 1 {
+		return nil, errno.Errorf(unix.EINVAL, "cannot allocate %d bytes", size)
+	}
+	return &buffer{bytes: make([]byte, size)}, nil
+}
+
+// A buffer is on the Go heap, where the race detector sees it and a late access cannot crash.
+type buffer struct {
+	seal.Provider
+	bytes []byte
+}
+
+func (b *buffer) Bytes() []byte { return b.bytes }
+func (*buffer) Close() error    { return nil }
+
+// usage counts what depends on an object, so that Close can refuse while anything does.
+type usage struct {
+	mu     sync.Mutex
+	users  int
+	closed bool
+}
+
+func (u *usage) acquire(object string) error {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.closed {
+		return errClosed(object)
+	}
+	u.users++
+	return nil
+}
+
+func (u *usage) release() {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.users--
+}
+
+func (u *usage) close(object string) error {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	switch {
+	case u.closed:
+		return errClosed(object)
+	case u.users > 0:
+		return errno.Errorf(unix.EBUSY, "the %s is still in use", object)
+	}
+	u.closed = true
+	return nil
+}
+
+func errClosed(object string) error {
+	return errno.Errorf(unix.EINVAL, "the %s is closed", object)
+}
+
+// CheckRange returns an EINVAL that names what, unless value is from least to most.
+func CheckRange(what string, value, least, most int) error {
+	if value < least || value > most {
+		return errno.Errorf(unix.EINVAL, "%s %d is out of range (%d to %d)", what, value, least, most)
+	}
+	return nil
+}

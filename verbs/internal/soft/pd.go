@@ -1,0 +1,175 @@
+package soft
+
+import (
+	"crypto/rand"
+	"encoding/binary"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+const (
+	// localDMAKey has index 0, which no region gets, so a peer can do nothing with it.
+	localDMAKey verbs.Key = 0xff
+	// maxRegions keeps the index space sparse, so that a key is hard to guess.
+	maxRegions = 1 << 18
+)
+
+// A PD is a protection domain and its table of keys.
+type PD struct {
+	seal.Provider
+	device *Device
+	usage  usage
+
+	// mu is held for reading while a transport copies to or from a region. So once an
+	// invalidation or a Close has returned, no peer is still touching the memory.
+	mu      sync.RWMutex
+	regions map[uint32]*region
+}
+
+type regionKind uint8
+
+const (
+	kindMR regionKind = iota
+	kindFast
+	kindWindow
+)
+
+// A region is an MR or a key slot. What it grants is guarded by its PD's lock.
+type region struct {
+	seal.Provider
+	pd       *PD
+	kind     regionKind
+	firstKey verbs.Key
+	maxSize  int // of a fast-registration slot
+	windows  int // bound to an MR
+	grant
+}
+
+type grant struct {
+	valid  bool
+	key    verbs.Key
+	addr   uint64
+	memory []byte
+	access verbs.Access
+	parent *region // the MR under a window
+	owner  *QP     // the QP that bound a window
+}
+
+func indexOf(key verbs.Key) uint32 { return uint32(key >> 8) }
+
+func unpredictable() uint64 {
+	var b [8]byte
+	rand.Read(b[:])
+	return binary.LittleEndian.Uint64(b[:])
+}
+
+// CreatePD implements [verbs.Device].
+func (d *Device) CreatePD() (verbs.PD, error) {
+	return &PD{device: d, regions: make(map[uint32]*region)}, nil
+}
+
+// Register implements [verbs.PD].
+func (pd *PD) Register(memory []byte, access verbs.Access) (verbs.MR, error) {
+	if len(memory) == 0 {
+		return nil, errno.New(unix.EINVAL, "cannot register 0 bytes")
+	}
+	if !consistent(access) {
+		return nil, errno.New(unix.EINVAL, "remote write access needs local write access too")
+	}
+	// The address is made up, so that a peer learns nothing about this process's layout.
+	const pageAligned = 1<<46 - 1<<12
+	mr := &region{kind: kindMR, grant: grant{
+		valid: true, addr: unpredictable() & pageAligned, memory: memory, access: access,
+	}}
+	if err := pd.add(mr); err != nil {
+		return nil, err
+	}
+	return mr, nil
+}
+
+func consistent(access verbs.Access) bool {
+	return access&verbs.RemoteWrite == 0 || access&verbs.LocalWrite != 0
+}
+
+// CreateFastMR implements [verbs.PD].
+func (pd *PD) CreateFastMR(maxSize int) (verbs.KeySlot, error) {
+	if err := CheckRange("fast-registration size", maxSize, 1, maxMessageSize); err != nil {
+		return nil, err
+	}
+	return pd.addSlot(&region{kind: kindFast, maxSize: maxSize})
+}
+
+// CreateWindow implements [verbs.PD].
+func (pd *PD) CreateWindow() (verbs.KeySlot, error) {
+	return pd.addSlot(&region{kind: kindWindow})
+}
+
+func (pd *PD) addSlot(slot *region) (verbs.KeySlot, error) {
+	if err := pd.add(slot); err != nil {
+		return nil, err
+	}
+	return slot, nil
+}
+
+func (pd *PD) add(r *region) error {
+	pd.mu.Lock()
+	defer pd.mu.Unlock()
+	if len(pd.regions) >= maxRegions {
+		return errno.Errorf(unix.ENOMEM, "the PD already has its limit of %d keys", maxRegions)
+	}
+	if err := pd.usage.acquire("PD"); err != nil {
+		return err
+	}
+	for indexOf(r.key) == 0 || pd.regions[indexOf(r.key)] != nil {
+		r.key = verbs.Key(unpredictable())
+	}
+	if r.kind != kindMR {
+		r.key &^= 0xff // as on Linux, the first registration gets tag 1
+	}
+	r.pd, r.firstKey = pd, r.key
+	pd.regions[indexOf(r.key)] = r
+	return nil
+}
+
+// LocalDMAKey implements [verbs.PD].
+func (*PD) LocalDMAKey() (verbs.Key, error) { return localDMAKey, nil }
+
+// Close implements [verbs.PD].
+func (pd *PD) Close() error { return pd.usage.close("PD") }
+
+func (r *region) Key() verbs.Key      { return r.firstKey }
+func (r *region) LocalKey() verbs.Key { return r.firstKey }
+
+func (r *region) Remote() verbs.Remote {
+	r.pd.mu.RLock()
+	defer r.pd.mu.RUnlock()
+	return verbs.Remote{Addr: r.addr, Key: r.firstKey}
+}
+
+func (r *region) Close() error {
+	pd := r.pd
+	pd.mu.Lock()
+	defer pd.mu.Unlock()
+	if pd.regions[indexOf(r.firstKey)] != r {
+		return errClosed("region")
+	}
+	if r.windows > 0 {
+		return errno.New(unix.EBUSY, "a window is still bound to the region")
+	}
+	r.revoke()
+	delete(pd.regions, indexOf(r.firstKey))
+	pd.usage.release()
+	return nil
+}
+
+func (r *region) revoke() {
+	if r.parent != nil {
+		r.parent.windows--
+	}
+	r.grant = grant{}
+}

@@ -1,0 +1,167 @@
+package soft
+
+import (
+	"errors"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+// State is how far a QP has come. It only moves forward.
+type State uint8
+
+// The states of a QP.
+const (
+	Idle State = iota
+	Connecting
+	Connected
+	Ended
+)
+
+// A QP is the queues of a queue pair, to which a provider adds the transport. Apart from those
+// that implement [verbs.QP], its methods are called with Mu held.
+type QP struct {
+	seal.Provider
+	// Mu guards the transport's state too. Nothing blocks while holding it.
+	Mu sync.Mutex
+	PD *PD
+
+	number         uint32
+	sendCQ, recvCQ *cq
+	maxSGEs        int
+	state          State
+	closed         bool
+	done           chan struct{}
+	err            error
+
+	sends   Ring[Work]
+	started int         // how many of sends have been handed to the transport
+	reads   Ring[*Work] // in flight; its capacity is the ORD
+
+	receives       *receiveQueue
+	sharesReceives bool
+	receive        Receive
+	receiving      bool
+}
+
+// NewQP checks config and makes the queues that it describes.
+func (d *Device) NewQP(config verbs.QPConfig) (*QP, error) {
+	pd, _ := config.PD.(*PD)
+	sendCQ, _ := config.SendCQ.(*cq)
+	recvCQ, _ := config.RecvCQ.(*cq)
+	srq, _ := config.SRQ.(*receiveQueue)
+	switch {
+	case pd == nil || pd.device != d:
+		return nil, errno.New(unix.EINVAL, "a QP needs a PD of its own device")
+	case sendCQ == nil || recvCQ == nil || sendCQ.device != d || recvCQ.device != d:
+		return nil, errno.New(unix.EINVAL, "a QP needs a send CQ and a receive CQ of its own device")
+	case config.SRQ != nil && (srq == nil || srq.pd != pd):
+		return nil, errno.New(unix.EINVAL, "the SRQ of a QP must be in the same PD")
+	}
+	if err := errors.Join(
+		CheckRange("send queue depth", config.SendDepth, 1, maxQueueDepth),
+		CheckRange("receive queue depth", config.RecvDepth, 0, maxQueueDepth),
+		CheckRange("SGE count", config.MaxSGEs, 0, MaxSGEs),
+	); err != nil {
+		return nil, err
+	}
+
+	q := &QP{
+		PD: pd, number: d.lastQP.Add(1), sendCQ: sendCQ, recvCQ: recvCQ, maxSGEs: max(config.MaxSGEs, 1),
+		done: make(chan struct{}), sends: NewRing[Work](config.SendDepth),
+		receives: srq, sharesReceives: srq != nil,
+	}
+	if srq == nil {
+		q.receives = newReceiveQueue(pd, config.RecvDepth, q.maxSGEs)
+	}
+	q.receive.Local = make([]verbs.SGE, 0, q.receives.maxSGEs)
+	lists := make([]verbs.SGE, config.SendDepth*q.maxSGEs)
+	for i := range q.sends.slots {
+		q.sends.slots[i].Local = lists[i*q.maxSGEs:][:0:q.maxSGEs]
+	}
+
+	used := q.dependencies()
+	for i, object := range used {
+		if err := object.acquire("PD, CQ or SRQ"); err != nil {
+			releaseAll(used[:i])
+			return nil, err
+		}
+	}
+	return q, nil
+}
+
+func (q *QP) dependencies() []*usage {
+	return []*usage{&q.PD.usage, &q.sendCQ.usage, &q.recvCQ.usage, &q.receives.usage}
+}
+
+func releaseAll(objects []*usage) {
+	for _, object := range objects {
+		object.release()
+	}
+}
+
+// Number implements [verbs.QP].
+func (q *QP) Number() uint32 { return q.number }
+
+// Done implements [verbs.QP].
+func (q *QP) Done() <-chan struct{} { return q.done }
+
+// Err implements [verbs.QP].
+func (q *QP) Err() error {
+	select {
+	case <-q.done:
+		return q.err
+	default:
+		return nil
+	}
+}
+
+// State returns the present state.
+func (q *QP) State() State { return q.state }
+
+// Claim reserves an idle QP for one attempt to connect or accept.
+func (q *QP) Claim() error {
+	if q.state != Idle {
+		return errno.New(unix.EINVAL, "the QP has been used for a connection already")
+	}
+	q.state = Connecting
+	return nil
+}
+
+// Establish makes a claimed QP connected, and lets whoever waits on its CQs drive watch.
+func (q *QP) Establish(ord int, watch *Watch) {
+	q.state, q.reads = Connected, NewRing[*Work](ord)
+	q.sendCQ.attach(watch)
+	q.recvCQ.attach(watch)
+}
+
+// Detach undoes what Establish did with watch.
+func (q *QP) Detach(watch *Watch) {
+	q.sendCQ.detach(watch)
+	q.recvCQ.detach(watch)
+}
+
+// End records why the QP ended and flushes its work. Only the first call counts.
+func (q *QP) End(cause error) {
+	if q.state == Ended {
+		return
+	}
+	q.state, q.err = Ended, cause
+	close(q.done) // first, so that whoever sees a flush can ask why
+	q.flushSends()
+	q.flushReceives()
+}
+
+// Free lets go of the objects that an ended QP depends on.
+func (q *QP) Free() error {
+	if q.closed {
+		return errClosed("QP")
+	}
+	q.closed = true
+	releaseAll(q.dependencies())
+	return nil
+}

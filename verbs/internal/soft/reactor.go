@@ -1,0 +1,116 @@
+package soft
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// A Reactor drives the sockets that no waiter is driving, so that a connection answers Reads and
+// places Writes while its owner does something else. It has a goroutine only while it has sockets.
+//
+// The sockets sit in epoll sets of its own, and only those sets in Go's poller, because a socket
+// there would wake a thread for every packet, even while a waiter spins on it.
+type Reactor struct {
+	mu      sync.Mutex
+	pollers []*poller
+}
+
+// A poller is one epoll set and the goroutine that serves it.
+type poller struct {
+	fd      int
+	file    *os.File
+	stopped chan struct{}
+	users   int // guarded by the Reactor's lock
+
+	mu      sync.Mutex
+	watches map[int32]*Watch
+}
+
+// join returns the least busy poller, starting one if all have work and there are cores for more.
+func (r *Reactor) join() (*poller, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.pollers) < runtime.GOMAXPROCS(0) {
+		started, err := startPoller()
+		if err != nil {
+			return nil, err
+		}
+		r.pollers = append(r.pollers, started)
+	}
+	p := slices.MinFunc(r.pollers, func(a, b *poller) int { return cmp.Compare(a.users, b.users) })
+	p.users++
+	return p, nil
+}
+
+// leave stops a poller that has lost its last user, and waits for its goroutine.
+func (r *Reactor) leave(p *poller) {
+	r.mu.Lock()
+	p.users--
+	unused := p.users == 0
+	if unused {
+		r.pollers = slices.DeleteFunc(r.pollers, func(other *poller) bool { return other == p })
+	}
+	r.mu.Unlock()
+	if unused {
+		_ = p.file.Close() // an epoll set has nothing to lose
+		<-p.stopped
+	}
+}
+
+func startPoller() (*poller, error) {
+	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return nil, fmt.Errorf("cannot make an epoll set: %w", err)
+	}
+	_ = unix.SetNonblock(fd, true) // cannot fail on a descriptor this new
+	p := &poller{
+		fd: fd, file: os.NewFile(uintptr(fd), "epoll"),
+		stopped: make(chan struct{}), watches: make(map[int32]*Watch),
+	}
+	// Only a file that Go's poller has accepted takes a deadline.
+	raw, err := p.file.SyscallConn()
+	if err = cmp.Or(err, p.file.SetReadDeadline(time.Time{})); err != nil {
+		_ = p.file.Close()
+		return nil, fmt.Errorf("cannot watch an epoll set: %w", err)
+	}
+	go p.run(raw)
+	return p, nil
+}
+
+func (p *poller) run(raw syscall.RawConn) {
+	defer close(p.stopped)
+	events := make([]unix.EpollEvent, 64)
+	_ = raw.Read(func(uintptr) bool { // returns when the file is closed
+		for p.serve(events) {
+		}
+		return false
+	})
+}
+
+// serve drives the sockets that are ready, and reports whether there may be more.
+func (p *poller) serve(events []unix.EpollEvent) bool {
+	n, err := unix.EpollWait(p.fd, events, 0)
+	if err != nil {
+		return errors.Is(err, unix.EINTR)
+	}
+	for _, event := range events[:n] {
+		p.mu.Lock()
+		watch := p.watches[event.Fd]
+		p.mu.Unlock()
+		if watch != nil {
+			watch.lock.Lock()
+			watch.progress()
+			watch.lock.Unlock()
+		}
+	}
+	return n > 0
+}

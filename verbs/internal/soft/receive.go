@@ -1,0 +1,151 @@
+package soft
+
+import (
+	"errors"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+// A Receive is a posted receive.
+type Receive struct {
+	verbs.RecvRequest
+	// Capacity is the total length of its memory.
+	Capacity int
+	// Status is how it completes if the QP ends while it is in use.
+	Status verbs.Status
+}
+
+// A receiveQueue serves one QP or, as an SRQ, many.
+type receiveQueue struct {
+	seal.Provider
+	pd      *PD
+	usage   usage
+	maxSGEs int
+
+	mu   sync.Mutex
+	ring Ring[Receive]
+}
+
+func newReceiveQueue(pd *PD, depth, sges int) *receiveQueue {
+	queue := &receiveQueue{pd: pd, maxSGEs: sges, ring: NewRing[Receive](depth)}
+	lists := make([]verbs.SGE, depth*sges)
+	for i := range queue.ring.slots {
+		queue.ring.slots[i].Local = lists[i*sges:][:0:sges]
+	}
+	return queue
+}
+
+// CreateSRQ implements [verbs.PD].
+func (pd *PD) CreateSRQ(depth, sges int) (verbs.SRQ, error) {
+	if err := errors.Join(
+		CheckRange("SRQ depth", depth, 1, maxQueueDepth),
+		CheckRange("SGE count", sges, 1, MaxSGEs),
+	); err != nil {
+		return nil, err
+	}
+	if err := pd.usage.acquire("PD"); err != nil {
+		return nil, err
+	}
+	return newReceiveQueue(pd, depth, sges), nil
+}
+
+func (r *receiveQueue) PostRecv(requests []verbs.RecvRequest) (int, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for i, request := range requests {
+		capacity, err := measure(request.Local, r.maxSGEs)
+		switch {
+		case err != nil:
+			return i, err
+		case r.ring.slots == nil:
+			return i, errClosed("SRQ")
+		case r.ring.Full():
+			return i, errno.New(unix.ENOMEM, "the receive queue is full")
+		}
+		slot := r.ring.Push()
+		slot.ID, slot.Local, slot.Capacity = request.ID, append(slot.Local[:0], request.Local...), capacity
+	}
+	return len(requests), nil
+}
+
+// take copies the oldest receive out, because an SRQ may reuse its slot at once.
+func (r *receiveQueue) take(into *Receive) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.ring.Len() == 0 {
+		return false
+	}
+	oldest := r.ring.Pop()
+	into.ID, into.Local = oldest.ID, append(into.Local[:0], oldest.Local...)
+	into.Capacity, into.Status = oldest.Capacity, verbs.Flushed
+	return true
+}
+
+func (r *receiveQueue) Close() error {
+	if err := r.usage.close("SRQ"); err != nil {
+		return err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.ring = Ring[Receive]{}
+	r.pd.usage.release()
+	return nil
+}
+
+// measure checks a scatter/gather list and returns its total length.
+func measure(list []verbs.SGE, maxSGEs int) (int, error) {
+	if err := CheckRange("SGE count", len(list), 0, maxSGEs); err != nil {
+		return 0, err
+	}
+	length := 0
+	for _, sge := range list {
+		length += len(sge.Bytes)
+	}
+	return length, CheckRange("message size", length, 0, maxMessageSize)
+}
+
+// PostRecv implements [verbs.QP].
+func (q *QP) PostRecv(requests []verbs.RecvRequest) (int, error) {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	switch {
+	case q.closed:
+		return 0, errClosed("QP")
+	case q.sharesReceives:
+		return 0, errno.New(unix.EINVAL, "the QP takes its receives from an SRQ")
+	}
+	posted, err := q.receives.PostRecv(requests)
+	if q.state == Ended {
+		q.flushReceives()
+	}
+	return posted, err
+}
+
+// CurrentReceive returns the receive for the Send that is arriving, or nil if none is posted.
+func (q *QP) CurrentReceive() *Receive {
+	if !q.receiving && !q.receives.take(&q.receive) {
+		return nil
+	}
+	q.receiving = true
+	return &q.receive
+}
+
+// FinishReceive completes the current receive.
+func (q *QP) FinishReceive(length int, invalidated verbs.Key) {
+	q.receiving = false
+	q.recvCQ.push(verbs.Completion{
+		ID: q.receive.ID, QP: q.number, Op: verbs.OpRecv, Length: length, Invalidated: invalidated,
+	})
+}
+
+func (q *QP) flushReceives() {
+	for q.receiving || !q.sharesReceives && q.receives.take(&q.receive) {
+		q.receiving = false
+		q.recvCQ.push(verbs.Completion{ID: q.receive.ID, QP: q.number, Op: verbs.OpRecv, Status: q.receive.Status})
+	}
+}

@@ -1,0 +1,40 @@
+package soft
+
+// A Ring is a first-in first-out queue of fixed capacity. Its slots are reused in place.
+type Ring[T any] struct {
+	slots      []T
+	head, size int
+}
+
+// NewRing returns an empty ring.
+func NewRing[T any](capacity int) Ring[T] { return Ring[T]{slots: make([]T, capacity)} }
+
+// Len is the number of entries.
+func (r *Ring[T]) Len() int { return r.size }
+
+// Full reports whether there is no room to push.
+func (r *Ring[T]) Full() bool { return r.size == len(r.slots) }
+
+// At returns the entry that is i places behind the oldest.
+func (r *Ring[T]) At(i int) *T {
+	if i += r.head; i >= len(r.slots) {
+		i -= len(r.slots)
+	}
+	return &r.slots[i]
+}
+
+// Push appends a slot, which still holds its last value, for the caller to fill.
+func (r *Ring[T]) Push() *T {
+	r.size++
+	return r.At(r.size - 1)
+}
+
+// Pop removes the oldest entry, which stays readable until the next Push.
+func (r *Ring[T]) Pop() *T {
+	oldest := r.At(0)
+	if r.head++; r.head == len(r.slots) {
+		r.head = 0
+	}
+	r.size--
+	return oldest
+}

@@ -1,0 +1,187 @@
+package soft
+
+// The life of send queue work:
+//
+//  1. Enqueue copies it into the ring.
+//  2. StartNext checks its keys. It carries out key changes itself, and hands the rest to the
+//     transport, holding back what a fence or the ORD says must wait.
+//  3. The transport calls Finish or FinishRead.
+//  4. retire completes finished work in the order posted.
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// Work is a posted send request.
+type Work struct {
+	verbs.SendRequest
+	// Length is the total length of its memory.
+	Length int
+	// Sink is the name of a Read's first local byte.
+	Sink verbs.Remote
+	// Status is how it completes if the QP ends first.
+	Status verbs.Status
+
+	finished bool
+}
+
+// IsRead reports whether the work is a Read of either kind.
+func (w *Work) IsRead() bool { return isRead(w.Op) }
+
+func isRead(op verbs.Opcode) bool { return op == verbs.OpRead || op == verbs.OpReadInvalidate }
+
+// Enqueue is [verbs.QP.PostSend] up to the point of transmitting.
+func (q *QP) Enqueue(requests []verbs.SendRequest) (int, error) {
+	switch {
+	case q.closed:
+		return 0, errClosed("QP")
+	case q.state < Connected:
+		return 0, errno.New(unix.ENOTCONN, "the QP is not connected")
+	}
+	for i := range requests {
+		request := &requests[i]
+		length, err := q.checkRequest(request)
+		if err != nil {
+			return i, err
+		}
+		work := q.sends.Push()
+		list := append(work.Local[:0], request.Local...)
+		*work = Work{SendRequest: *request, Length: length, Status: verbs.Flushed}
+		work.Local = list
+		if q.state == Ended {
+			q.flushSends()
+		}
+	}
+	return len(requests), nil
+}
+
+func (q *QP) checkRequest(request *verbs.SendRequest) (int, error) {
+	op := request.Op
+	needsOne := op == verbs.OpFastRegister || op == verbs.OpBind || op == verbs.OpReadInvalidate
+	switch {
+	case op < verbs.OpSend || op >= verbs.OpRecv:
+		return 0, errno.Errorf(unix.EINVAL, "a send queue cannot do %v", op)
+	case needsOne && (len(request.Local) != 1 || len(request.Local[0].Bytes) == 0):
+		return 0, errno.Errorf(unix.EINVAL, "%v needs exactly one SGE, not empty", op)
+	case isRead(op) && q.state == Connected && len(q.reads.slots) == 0:
+		return 0, errno.New(unix.EINVAL, "the peer serves no RDMA Reads: its IRD is 0")
+	case q.sends.Full():
+		return 0, errno.New(unix.ENOMEM, "the send queue is full")
+	}
+	return measure(request.Local, q.maxSGEs)
+}
+
+// StartNext returns the next work to transmit, or nil if none may start now. After an error the
+// transport must end the QP.
+func (q *QP) StartNext() (*Work, error) {
+	for q.started < q.sends.Len() {
+		work := q.sends.At(q.started)
+		if work.Flags&verbs.Fence != 0 && q.reads.Len() > 0 || work.IsRead() && q.reads.Full() {
+			break
+		}
+		if work.Op < verbs.OpFastRegister {
+			return q.startTransfer(work)
+		}
+		if denial := q.changeKey(&work.SendRequest); denial != Allowed {
+			return nil, q.refuse(work, verbs.BindError, work.Remote.Key, denial)
+		}
+		q.started++
+		q.Finish(work)
+	}
+	return nil, nil
+}
+
+func (q *QP) startTransfer(work *Work) (*Work, error) {
+	var need verbs.Access
+	if work.IsRead() {
+		need = verbs.LocalWrite
+	}
+	q.PD.Hold()
+	defer q.PD.Release()
+	for i, sge := range work.Local {
+		addr, denial := q.PD.CheckLocal(sge, need)
+		if denial != Allowed {
+			return nil, q.refuse(work, verbs.LocalProtectionError, sge.Key, denial)
+		}
+		if i == 0 {
+			work.Sink = verbs.Remote{Addr: addr, Key: sge.Key}
+		}
+	}
+	if work.IsRead() {
+		*q.reads.Push() = work
+	}
+	q.started++
+	return work, nil
+}
+
+// refuse fails work, but only once the good work ahead of it has completed.
+func (q *QP) refuse(work *Work, status verbs.Status, key verbs.Key, denial Denial) error {
+	if q.started > 0 {
+		return nil
+	}
+	return work.Fail(status, key, denial)
+}
+
+// Fail gives work a status and returns the cause with which to end the QP.
+func (w *Work) Fail(status verbs.Status, key verbs.Key, denial Denial) error {
+	w.Status = status
+	return errno.Errorf(unix.EPROTO, "%v: %v: key %#x %v", w.Op, status, key, denial)
+}
+
+// Finish records that work other than a Read is done.
+func (q *QP) Finish(work *Work) {
+	work.finished = true
+	q.retire()
+}
+
+// OldestRead returns the Read whose response is due, or nil.
+func (q *QP) OldestRead() *Work {
+	if q.reads.Len() == 0 {
+		return nil
+	}
+	return *q.reads.At(0)
+}
+
+// FindRead returns the oldest Read in flight that has this source and length, or nil.
+func (q *QP) FindRead(source verbs.Remote, length int) *Work {
+	for i := range q.reads.Len() {
+		if read := *q.reads.At(i); read.Remote == source && read.Length == length {
+			return read
+		}
+	}
+	return nil
+}
+
+// FinishRead records that the oldest Read has all its data. After an error the transport must
+// end the QP.
+func (q *QP) FinishRead() error {
+	work := *q.reads.Pop()
+	if work.Op == verbs.OpReadInvalidate {
+		if denial := q.invalidate(work.Sink.Key, false); denial != Allowed {
+			return work.Fail(verbs.BindError, work.Sink.Key, denial)
+		}
+	}
+	q.Finish(work)
+	return nil
+}
+
+func (q *QP) retire() {
+	for q.started > 0 && q.sends.At(0).finished {
+		work := q.sends.Pop()
+		q.started--
+		if work.Flags&verbs.Unsignaled == 0 {
+			q.sendCQ.push(verbs.Completion{ID: work.ID, QP: q.number, Op: work.Op, Length: work.Length})
+		}
+	}
+}
+
+func (q *QP) flushSends() {
+	for q.sends.Len() > 0 {
+		work := q.sends.Pop()
+		q.sendCQ.push(verbs.Completion{ID: work.ID, QP: q.number, Op: work.Op, Status: work.Status})
+	}
+	q.started, q.reads = 0, Ring[*Work]{}
+}
