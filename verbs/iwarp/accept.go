@@ -1,0 +1,95 @@
+package iwarp
+
+import (
+	"context"
+	"net"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
+)
+
+// A request is a connection that waits for its MPA reply. The reply is the first write to the
+// socket, and small, so writing it never blocks.
+type request struct {
+	seal.Provider
+	device *device
+	conn   *net.TCPConn
+	frame  wire.Handshake
+
+	mu       sync.Mutex
+	answered bool
+}
+
+var errAnswered = errno.New(unix.EINVAL, "the request has been answered already")
+
+func (r *request) Device() verbs.Device { return r.device }
+
+func (r *request) Info() verbs.ConnInfo {
+	var matching verbs.ConnParams
+	if r.frame.Enhanced {
+		matching.ORD = soft.MaxReads
+	}
+	_, t := replyTo(r.frame, matching)
+	t.Local, t.Remote = addrPortOf(r.conn.LocalAddr()), addrPortOf(r.conn.RemoteAddr())
+	return t.ConnInfo
+}
+
+func (r *request) Accept(_ context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	q, _ := with.(*qp)
+	switch {
+	case r.answered:
+		return verbs.ConnInfo{}, errAnswered
+	case q == nil || q.device != r.device:
+		return verbs.ConnInfo{}, errno.New(unix.EINVAL, "the QP is not on the device that the request came to")
+	}
+	if err := checkParams(params); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+	if err := q.claim(nil); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+	r.answered = true
+
+	reply, agreed := replyTo(r.frame, params)
+	if err := r.send(reply, params.TOS); err != nil {
+		_ = r.conn.Close()
+		return verbs.ConnInfo{}, q.abandon(errno.Errorf(unix.ECONNRESET, "the peer left before it was accepted: %w", err))
+	}
+	return q.establish(r.conn, agreed)
+}
+
+func (r *request) Reject(privateData []byte) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.answered {
+		return errAnswered
+	}
+	if err := checkPrivateData(privateData); err != nil {
+		return err
+	}
+	r.answered = true
+
+	reply, _ := replyTo(r.frame, verbs.ConnParams{PrivateData: privateData})
+	reply.Reject = true
+	_ = r.send(reply, 0) // a peer that has left needs no rejection
+	return r.conn.Close()
+}
+
+func (r *request) send(reply wire.Handshake, tos uint8) error {
+	raw, err := r.conn.SyscallConn()
+	if err == nil {
+		err = setTOS(raw, addrPortOf(r.conn.RemoteAddr()).Addr(), tos)
+	}
+	if err == nil {
+		_, err = r.conn.Write(reply.Append(nil))
+	}
+	return err
+}

@@ -1,0 +1,183 @@
+package iwarp
+
+import (
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
+)
+
+const (
+	// copyLimit is the longest payload that is cheaper to copy than to give its own iovec.
+	copyLimit = 2048
+
+	stagingSize   = 128 << 10
+	maxBatchBytes = 512 << 10
+	maxFrames     = 1024
+	maxIovecs     = 512
+	// iovecsPerFrame is enough for a payload with a piece from every SGE.
+	iovecsPerFrame = 2*soft.MaxSGEs + 2
+)
+
+// A batch is FPDUs on their way to one system call. Headers, trailers and small payloads are in
+// staging, and large payloads stay where they are.
+type batch struct {
+	crc     bool
+	staging []byte
+	iovecs  []unix.Iovec
+	listed  int // bytes of staging that iovecs cover
+	marks   []mark
+	loans   []loan
+
+	sum         uint32 // of the FPDU so far
+	segmentRoom int    // left in the TCP segment that is being filled
+
+	length, written     int
+	nextIovec, nextMark int
+}
+
+// A mark is work that is finished once the first end bytes are written.
+type mark struct {
+	work *soft.Work
+	end  int
+}
+
+// A loan is memory that a Read Response refers to, up to byte end of the batch. Its owner may
+// revoke it at any time.
+type loan struct {
+	at     verbs.Remote
+	memory []byte
+	end    int
+}
+
+// Connections share batches, so that an idle one holds none.
+var batches = sync.Pool{New: func() any {
+	return &batch{
+		staging: make([]byte, 0, stagingSize), iovecs: make([]unix.Iovec, 0, maxIovecs),
+		marks: make([]mark, 0, maxFrames), loans: make([]loan, 0, maxIovecs),
+	}
+}}
+
+func newBatch(crc bool) *batch {
+	b, _ := batches.Get().(*batch)
+	b.crc = crc
+	return b
+}
+
+func (b *batch) release() {
+	clear(b.iovecs)
+	clear(b.marks)
+	clear(b.loans)
+	*b = batch{staging: b.staging[:0], iovecs: b.iovecs[:0], marks: b.marks[:0], loans: b.loans[:0]}
+	batches.Put(b)
+}
+
+// admit reports whether an FPDU may join the batch. The first always may.
+//
+// With CRCs on, siw sees a false error if TCP cuts a trailer in two. So then a batch is one TCP
+// record, in which every segment starts with an FPDU.
+func (b *batch) admit(h *wire.Header, mss int) bool {
+	frameLen := h.Opcode.HeaderLen() + h.PayloadLen + wire.TrailerLen(h.PayloadLen)
+	if b.segmentRoom == 0 {
+		b.segmentRoom = mss
+	}
+	if b.crc && frameLen > b.segmentRoom || b.length >= maxBatchBytes || len(b.marks) == maxFrames ||
+		len(b.staging)+frameLen > stagingSize || len(b.iovecs)+iovecsPerFrame > maxIovecs {
+		return false
+	}
+	b.segmentRoom -= frameLen
+	return true
+}
+
+// flags keeps TCP from joining a record to the next.
+func (b *batch) flags() uintptr {
+	if b.crc {
+		return unix.MSG_EOR
+	}
+	return 0
+}
+
+func (b *batch) beginFrame(h *wire.Header) {
+	b.sum = 0
+	b.stage(h.Append(b.staging))
+}
+
+func (b *batch) endFrame(payloadLen int) {
+	b.stage(wire.AppendTrailer(b.staging, payloadLen, b.crc, b.sum))
+}
+
+// stage takes a longer staging, and accounts for what was appended.
+func (b *batch) stage(staging []byte) {
+	b.count(staging[len(b.staging):])
+	b.staging = staging
+}
+
+func (b *batch) count(added []byte) {
+	b.length += len(added)
+	if b.crc {
+		b.sum = wire.Checksum(b.sum, added)
+	}
+}
+
+func (b *batch) copy(payload []byte) { b.stage(append(b.staging, payload...)) }
+
+// add adds payload that stays as it is until it is written.
+func (b *batch) add(payload []byte) {
+	if len(payload) <= copyLimit {
+		b.copy(payload)
+		return
+	}
+	b.listStaging()
+	b.iovecs = append(b.iovecs, iovecOf(payload))
+	b.count(payload)
+}
+
+// addLoan adds payload that its owner may change at any time, which would spoil a CRC.
+func (b *batch) addLoan(l loan) {
+	if b.crc || len(l.memory) <= copyLimit {
+		b.copy(l.memory)
+		return
+	}
+	b.add(l.memory)
+	l.end = b.length
+	b.loans = append(b.loans, l)
+}
+
+func (b *batch) listStaging() {
+	if b.listed < len(b.staging) {
+		b.iovecs = append(b.iovecs, iovecOf(b.staging[b.listed:]))
+		b.listed = len(b.staging)
+	}
+}
+
+// finishes notes that the FPDU just added is the last of work.
+func (b *batch) finishes(work *soft.Work) { b.marks = append(b.marks, mark{work: work, end: b.length}) }
+
+func (b *batch) empty() bool { return b.written == b.length }
+
+func (b *batch) unwritten() []unix.Iovec {
+	b.listStaging()
+	return b.iovecs[b.nextIovec:]
+}
+
+// advance records that n more bytes are written, and returns the marks that they passed.
+func (b *batch) advance(n int) []mark {
+	b.written += n
+	for n > 0 {
+		rest := bytesOf(b.iovecs[b.nextIovec])
+		if n < len(rest) {
+			b.iovecs[b.nextIovec] = iovecOf(rest[n:])
+			break
+		}
+		n -= len(rest)
+		b.nextIovec++
+	}
+	first := b.nextMark
+	for b.nextMark < len(b.marks) && b.marks[b.nextMark].end <= b.written {
+		b.nextMark++
+	}
+	return b.marks[first:b.nextMark]
+}

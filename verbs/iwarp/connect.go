@@ -1,0 +1,95 @@
+package iwarp
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
+)
+
+func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	if err := checkParams(params); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	if err := q.claim(cancel); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+
+	kind := q.device.config.Handshake
+	conn, agreed, err := initiate(ctx, route, requestFor(kind, params), params.TOS)
+	if errors.Is(err, errNoHandshake) && kind != Revision1 {
+		// That is how a responder says that it knows only revision 1.
+		conn, agreed, err = initiate(ctx, route, requestFor(Revision1, params), params.TOS)
+	}
+	if err != nil {
+		return verbs.ConnInfo{}, q.abandon(err)
+	}
+	return q.establish(conn, agreed)
+}
+
+// initiate opens a TCP connection and does the initiator's half of the handshake on it.
+func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, tos uint8) (*net.TCPConn, terms, error) {
+	dialer := net.Dialer{
+		KeepAlive: keepAliveEvery,
+		Control: func(_, _ string, raw syscall.RawConn) error {
+			deferPortChoice(raw)
+			return setTOS(raw, route.Remote.Addr(), tos)
+		},
+	}
+	dialer.SetMultipathTCP(false)
+	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(route.Source, 0), route.Remote)
+	switch {
+	case errors.Is(err, unix.ECONNRESET):
+		return nil, terms{}, errNoHandshake // the listener closed with this connection in its queue
+	case err != nil:
+		return nil, terms{}, socketError(ctx, "cannot connect to "+route.Remote.String(), err)
+	}
+	stop := interruptOn(ctx, conn)
+	agreed, err := exchange(conn, request)
+	if !stop() {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		_ = conn.Close()
+		return nil, terms{}, err
+	}
+	return conn, agreed, nil
+}
+
+// deferPortChoice lets connections to different peers share a source port, as they do when no
+// source address is bound. Without it a busy client runs out of ports much sooner.
+func deferPortChoice(raw syscall.RawConn) {
+	_ = raw.Control(func(fd uintptr) {
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
+	})
+}
+
+func exchange(conn *net.TCPConn, request wire.Handshake) (terms, error) {
+	if _, err := conn.Write(request.Append(nil)); err != nil {
+		return terms{}, errNoHandshake
+	}
+	reply, err := readHandshake(conn, true)
+	switch {
+	case err != nil:
+		return terms{}, err
+	case reply.Reject:
+		return terms{}, &verbs.RejectError{PrivateData: reply.PrivateData}
+	case reply.Markers:
+		return terms{}, errno.New(unix.EOPNOTSUPP, "the peer wants MPA markers, which this device does not send")
+	}
+	agreed, cause := agree(request, reply)
+	if cause != wire.NoCause {
+		_, _ = conn.Write(terminateFrame(wire.Terminate{Cause: cause}, agreed.CRC)) // a courtesy
+		return terms{}, errno.Errorf(unix.EPROTO, "cannot agree to the peer's MPA reply: %v", cause)
+	}
+	return agreed, nil
+}

@@ -1,0 +1,84 @@
+// Package iwarp is a software iWARP device: RDMAP over DDP over MPA, on ordinary TCP sockets. It
+// needs no privilege and no kernel module, and interoperates with Linux's Soft-iWARP (siw).
+//
+// The RDMA port is the TCP port. MPA revisions 1 and 2, peer-to-peer mode and CRCs are supported.
+// Markers, atomics and immediate data are not.
+//
+// Posting writes to the socket, and waiting on a CQ reads from it, both on the caller's goroutine.
+// When nobody waits, the device reads in the background.
+package iwarp
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+)
+
+// maxPrivateData is what siw can take. MPA itself allows 512 bytes.
+const maxPrivateData = 251
+
+// Config describes a device. The zero value suits every known peer.
+type Config struct {
+	// Name is "iwarp0" by default.
+	Name string
+	// Handshake is the kind of request that the device makes. It answers every kind.
+	Handshake Handshake
+}
+
+// Handshake is a kind of MPA connection request.
+type Handshake uint8
+
+const (
+	// Revision2 agrees IRD and ORD with the peer. If the peer closes the connection on seeing
+	// it, the device tries Revision1.
+	Revision2 Handshake = iota
+	// PeerToPeer is Revision2 in which the responder waits for a ready-to-receive message.
+	PeerToPeer
+	// Revision1 leaves IRD and ORD to the applications.
+	Revision1
+)
+
+type device struct {
+	soft.Device
+	config Config
+}
+
+// New returns a device.
+func New(config Config) verbs.Device {
+	config.Name = cmp.Or(config.Name, "iwarp0")
+	return &device{config: config}
+}
+
+func (d *device) Info() verbs.DeviceInfo {
+	limits := soft.Limits()
+	limits.ConnectData, limits.AcceptData, limits.RejectData = maxPrivateData, maxPrivateData, maxPrivateData
+	return verbs.DeviceInfo{
+		Name: d.config.Name, Transport: verbs.IWARP, Provider: "iwarp",
+		Features: soft.Features | verbs.MPACRC, Limits: limits, ReadSinkAccess: verbs.LocalWrite,
+	}
+}
+
+func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort) (verbs.Route, error) {
+	remote, source = unmapped(remote), source.Unmap()
+	if !remote.IsValid() || remote.Port() == 0 || remote.Addr().IsMulticast() {
+		return verbs.Route{}, errno.Errorf(unix.EINVAL, "%v is not an address and port to connect to", remote)
+	}
+	if source.IsValid() && source.Is4() != remote.Addr().Is4() {
+		return verbs.Route{}, errno.Errorf(unix.EINVAL, "%v and %v are of different families", source, remote.Addr())
+	}
+	// Connecting a UDP socket asks the kernel for the route, and sends nothing.
+	var dialer net.Dialer
+	probe, err := dialer.DialUDP(ctx, "udp", netip.AddrPortFrom(source, 0), remote)
+	if err != nil {
+		return verbs.Route{}, socketError(ctx, "cannot reach "+remote.String(), err)
+	}
+	defer func() { _ = probe.Close() }()
+	return verbs.Route{Source: addrPortOf(probe.LocalAddr()).Addr(), Remote: remote}, nil
+}

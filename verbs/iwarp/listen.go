@@ -1,0 +1,157 @@
+package iwarp
+
+import (
+	"context"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+const (
+	// requestLimit is how long a TCP connection has to send its MPA request.
+	requestLimit = 10 * time.Second
+	// maxSilent is how many may be doing so. Past it the oldest is dropped, so that they cannot
+	// keep a real initiator out.
+	maxSilent = 1024
+	// backlog is how many requests may wait for Next. Past it they are refused.
+	backlog = 4096
+	// acceptPause gives a process that is out of descriptors time to close some.
+	acceptPause = 50 * time.Millisecond
+)
+
+// A listener owns one goroutine that accepts, and one for each connection whose request is due.
+type listener struct {
+	seal.Provider
+	device   *device
+	tcp      *net.TCPListener
+	addr     netip.AddrPort
+	requests chan *request
+	open     context.Context
+	close    context.CancelFunc
+	workers  sync.WaitGroup
+
+	mu     sync.Mutex
+	silent []*net.TCPConn // oldest first
+}
+
+func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
+	if local = unmapped(local); !local.IsValid() {
+		return nil, errno.New(unix.EINVAL, "there is no address to listen on")
+	}
+	network := "tcp4"
+	if local.Addr().Is6() {
+		network = "tcp6"
+	}
+	config := net.ListenConfig{KeepAlive: keepAliveEvery}
+	config.SetMultipathTCP(false)
+	generic, err := config.Listen(context.Background(), network, local.String())
+	if err != nil {
+		return nil, socketError(context.Background(), "cannot listen on "+local.String(), err)
+	}
+	tcp, _ := generic.(*net.TCPListener)
+	l := &listener{
+		device: d, tcp: tcp, requests: make(chan *request, backlog),
+		addr: netip.AddrPortFrom(local.Addr(), addrPortOf(tcp.Addr()).Port()),
+	}
+	l.open, l.close = context.WithCancel(context.Background())
+	l.workers.Go(l.acceptAll)
+	return l, nil
+}
+
+func (l *listener) Addr() netip.AddrPort { return l.addr }
+
+func (l *listener) acceptAll() {
+	for {
+		conn, err := l.tcp.AcceptTCP()
+		if err == nil {
+			l.track(conn)
+			l.workers.Go(func() { l.greet(conn) })
+			continue
+		}
+		select {
+		case <-l.open.Done():
+			return
+		case <-time.After(acceptPause):
+		}
+	}
+}
+
+func (l *listener) track(conn *net.TCPConn) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if len(l.silent) == maxSilent {
+		_ = l.silent[0].Close()
+		l.silent = slices.Delete(l.silent, 0, 1)
+	}
+	l.silent = append(l.silent, conn)
+}
+
+// untrack reports whether conn was still tracked, and so is still open.
+func (l *listener) untrack(conn *net.TCPConn) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	i := slices.Index(l.silent, conn)
+	if i >= 0 {
+		l.silent = slices.Delete(l.silent, i, i+1)
+	}
+	return i >= 0
+}
+
+// greet queues a connection once it has sent a good request. Any other never reaches Next.
+func (l *listener) greet(conn *net.TCPConn) {
+	ctx, cancel := context.WithTimeout(l.open, requestLimit)
+	defer cancel()
+	stop := interruptOn(ctx, conn)
+	frame, err := readHandshake(conn, false)
+	if tracked := l.untrack(conn); !stop() || !tracked || err != nil {
+		_ = conn.Close()
+		return
+	}
+	r := &request{device: l.device, conn: conn, frame: frame}
+	if frame.Markers {
+		_ = r.Reject(nil)
+		return
+	}
+	select {
+	case l.requests <- r:
+	default:
+		_ = conn.Close()
+	}
+}
+
+func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
+	select {
+	case r := <-l.requests:
+		return r, nil
+	case <-l.open.Done():
+		return nil, errno.New(unix.EINVAL, "the listener is closed")
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+// Close drops waiting requests without a reply. To their initiators it is as if nobody had been
+// listening, which, unlike a rejection, is worth another try.
+func (l *listener) Close() error {
+	l.close()
+	if l.tcp.Close() != nil {
+		return errno.New(unix.EINVAL, "the listener is closed")
+	}
+	l.workers.Wait()
+	for {
+		select {
+		case r := <-l.requests:
+			_ = r.conn.Close()
+		default:
+			return nil
+		}
+	}
+}

@@ -1,0 +1,85 @@
+package iwarp
+
+import (
+	"time"
+
+	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
+)
+
+const (
+	// siw drops the connection if an FPDU comes right behind the MPA reply. So a responder that
+	// speaks first to another host leaves a gap.
+	replyGap = 150 * time.Millisecond
+
+	// siw misses an FPDU that arrives just after its handshake, until more bytes follow. So
+	// while the first message is out and nothing has come back, empty Writes follow it.
+	firstNudge = 50 * time.Millisecond
+	maxNudges  = 20
+
+	// emptySTag is what an empty message names. The standard says that nobody checks it.
+	emptySTag = 1
+)
+
+// opening is the state of a connection until the peer's first FPDU.
+type opening struct {
+	heard bool
+	// held keeps the send queue from starting.
+	held bool
+	// rtrSendDue and rtrResponseDue are empty messages that the application must not see.
+	rtrSendDue, rtrResponseDue bool
+	nudges                     int
+	timer                      *time.Timer
+}
+
+func (q *qp) open(t terms) {
+	o := &q.opening
+	switch {
+	case t.responder && t.rtr != 0:
+		o.held, o.rtrSendDue = true, t.rtr == wire.RTRSend
+	case t.responder && !t.Remote.Addr().IsLoopback():
+		o.held = true
+		q.whileUnheard(replyGap, func() { o.held = false })
+	case t.rtr == wire.RTRWrite:
+		q.tx.emptyWriteDue = true
+	case t.rtr == wire.RTRRead:
+		// The Read takes up one of the ORD, so other work waits for its response.
+		o.held, o.rtrResponseDue, q.tx.emptyReadDue = true, true, true
+	}
+	q.transmit()
+}
+
+// whileUnheard does act and transmits after delay, unless the peer has spoken by then.
+func (q *qp) whileUnheard(delay time.Duration, act func()) {
+	q.opening.timer = time.AfterFunc(delay, func() {
+		q.Mu.Lock()
+		defer q.Mu.Unlock()
+		if q.connected() && !q.opening.heard {
+			q.opening.timer = nil
+			act()
+			q.transmit()
+		}
+	})
+}
+
+// noteSent schedules the next nudge, each a little later than the last.
+func (q *qp) noteSent() {
+	o := &q.opening
+	if o.heard || o.timer != nil || o.nudges == maxNudges {
+		return
+	}
+	q.whileUnheard(firstNudge<<(o.nudges/4), func() { q.tx.emptyWriteDue = true })
+	o.nudges++
+}
+
+// noteHeard follows each FPDU from the peer.
+func (o *opening) noteHeard() {
+	o.heard, o.held, o.rtrSendDue = true, o.rtrResponseDue, false
+	o.stopTimer()
+}
+
+func (o *opening) stopTimer() {
+	if o.timer != nil {
+		o.timer.Stop()
+		o.timer = nil
+	}
+}

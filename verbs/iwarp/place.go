@@ -1,0 +1,263 @@
+package iwarp
+
+import (
+	"cmp"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
+)
+
+// A violation is a fault found on receipt: what this end reports, and what it tells the peer.
+type violation struct {
+	err     error
+	message wire.Terminate
+}
+
+func badCRC() *violation {
+	return &violation{
+		err:     errno.New(unix.EPROTO, "an FPDU from the peer has a bad CRC"),
+		message: wire.Terminate{Cause: wire.CauseBadCRC},
+	}
+}
+
+func malformed(cause wire.Cause, header []byte) *violation {
+	return &violation{
+		err:     errno.Errorf(unix.EPROTO, "the peer sent a bad DDP header: %v, bytes % x", cause, header),
+		message: wire.Terminate{Cause: cause},
+	}
+}
+
+// violate blames the FPDU in hand.
+func (q *qp) violate(cause wire.Cause, text string) *violation {
+	return &violation{
+		err:     errno.New(unix.EPROTO, text),
+		message: wire.Terminate{Cause: cause, HasLength: true, HasHeader: true, Echo: q.rx.header.Append(nil)},
+	}
+}
+
+// beginSegment checks the header of a Write, a Read Response or a Send.
+func (q *qp) beginSegment() *violation {
+	switch q.rx.header.Opcode {
+	case wire.OpWrite:
+		return nil // target checks it, unless it is empty
+	case wire.OpReadResponse:
+		return q.beginReadResponse()
+	default:
+		return q.beginSend()
+	}
+}
+
+func (q *qp) beginReadResponse() *violation {
+	h, read := &q.rx.header, q.OldestRead()
+	if q.opening.rtrResponseDue && h.PayloadLen == 0 && h.Last {
+		return nil
+	}
+	if read == nil {
+		return q.violate(wire.CauseUnexpectedOpcode, "the peer sent a Read Response that no Read asked for")
+	}
+	end, cause := q.rx.readOffset+h.PayloadLen, wire.NoCause
+	switch {
+	case h.STag != sinkSTag(read):
+		cause = wire.CauseTargetSTag
+	case h.Offset != read.Sink.Addr+uint64(q.rx.readOffset), end > read.Length, h.Last && end < read.Length:
+		cause = wire.CauseTargetBounds
+	default:
+		return nil
+	}
+	read.Status = verbs.BadResponse
+	return q.violate(cause, "the peer's Read Response does not match the Read: "+cause.String())
+}
+
+func (q *qp) beginSend() *violation {
+	h := &q.rx.header
+	if bad := q.checkSequence(q.rx.sendOffset); bad != nil {
+		return bad
+	}
+	if q.isRTRSend() {
+		return nil
+	}
+	receive := q.CurrentReceive()
+	if receive == nil {
+		return q.violate(wire.CauseNoReceive, "the peer sent a message while no receive was posted")
+	}
+	if q.rx.sendOffset+h.PayloadLen > receive.Capacity {
+		receive.Status = verbs.LocalLengthError
+		return q.violate(wire.CauseTooLong,
+			fmt.Sprintf("the peer sent a message longer than the receive of %d bytes", receive.Capacity))
+	}
+	return nil
+}
+
+func (q *qp) isRTRSend() bool {
+	return q.opening.rtrSendDue && q.rx.header.PayloadLen == 0 && q.rx.header.Last
+}
+
+// checkSequence checks that an untagged segment is the next of its queue.
+func (q *qp) checkSequence(offset int) *violation {
+	h := &q.rx.header
+	if due := q.rx.delivered[h.Opcode.Queue()] + 1; h.MSN != due {
+		return q.violate(wire.CauseBadMSN, fmt.Sprintf("the peer sent MSN %d where %d was due", h.MSN, due))
+	}
+	if h.Offset != uint64(offset) {
+		return q.violate(wire.CauseBadOffset, fmt.Sprintf("the peer sent offset %d where %d was due", h.Offset, offset))
+	}
+	return nil
+}
+
+// target returns where the next bytes of the payload go. It is asked again for every copy,
+// because a key can be revoked in between. The caller holds the PD.
+func (q *qp) target() ([]byte, soft.Denial) {
+	rx := &q.rx
+	left := rx.header.PayloadLen - rx.placed
+	var piece verbs.SGE
+	switch rx.header.Opcode {
+	case wire.OpWrite:
+		at := verbs.Remote{Addr: rx.header.Offset, Key: verbs.Key(rx.header.STag)}
+		return q.Remote(at.Add(rx.placed), left, verbs.RemoteWrite)
+	case wire.OpReadResponse:
+		piece = soft.Piece(q.OldestRead().Local, rx.readOffset+rx.placed, left)
+	default:
+		piece = soft.Piece(q.CurrentReceive().Local, rx.sendOffset+rx.placed, left)
+	}
+	if _, denial := q.PD.CheckLocal(piece, verbs.LocalWrite); denial != soft.Allowed {
+		return nil, denial
+	}
+	return piece.Bytes, soft.Allowed
+}
+
+func (q *qp) denyTarget(denial soft.Denial) *violation {
+	switch h := &q.rx.header; h.Opcode {
+	case wire.OpWrite:
+		cause := map[soft.Denial]wire.Cause{
+			soft.ForeignKey: wire.CauseTargetStream, soft.NoRight: wire.CauseAccessRights,
+			soft.AddressWraps: wire.CauseTargetWraps, soft.OutOfBounds: wire.CauseTargetBounds,
+		}[denial]
+		return q.violate(cmp.Or(cause, wire.CauseTargetSTag),
+			fmt.Sprintf("refused the peer's Write of %d bytes at %#x: key %#x %v", h.PayloadLen, h.Offset, h.STag, denial))
+	case wire.OpReadResponse:
+		q.OldestRead().Status = verbs.LocalProtectionError
+		return q.violate(wire.CauseTargetSTag, "the local key of a Read "+denial.String())
+	default:
+		q.CurrentReceive().Status = verbs.LocalProtectionError
+		return q.violate(wire.CauseLocalFailure, "the local key of a receive "+denial.String())
+	}
+}
+
+// endSegment follows a payload that is all in place.
+func (q *qp) endSegment() (bad *violation) {
+	switch h := &q.rx.header; h.Opcode {
+	case wire.OpWrite:
+		q.rx.inWrite = !h.Last
+	case wire.OpReadResponse:
+		bad = q.endReadResponse()
+	default:
+		bad = q.endSend()
+	}
+	q.opening.noteHeard()
+	return bad
+}
+
+func (q *qp) endReadResponse() *violation {
+	rx := &q.rx
+	rx.readOffset += rx.header.PayloadLen
+	if rx.inRead = !rx.header.Last; rx.inRead {
+		return nil
+	}
+	rx.readOffset = 0
+	if q.opening.rtrResponseDue {
+		q.opening.rtrResponseDue = false
+		return nil
+	}
+	if err := q.FinishRead(); err != nil {
+		return &violation{err: err, message: wire.Terminate{Cause: wire.CauseLocalFailure}}
+	}
+	return nil
+}
+
+func (q *qp) endSend() *violation {
+	rx := &q.rx
+	rx.sendOffset += rx.header.PayloadLen
+	if rx.inSend = !rx.header.Last; rx.inSend {
+		return nil
+	}
+	length := rx.sendOffset
+	rx.sendOffset = 0
+	rx.delivered[wire.QueueSend]++
+	if q.isRTRSend() {
+		return nil
+	}
+	var key verbs.Key
+	if rx.header.Opcode.Invalidates() {
+		key = verbs.Key(rx.header.STag)
+		if denial := q.InvalidateForPeer(key); denial != soft.Allowed {
+			q.CurrentReceive().Status = verbs.RemoteInvalidRequest
+			return q.violate(wire.CauseCannotInvalidate,
+				fmt.Sprintf("refused the peer's Send with Invalidate: key %#x %v", key, denial))
+		}
+	}
+	q.FinishReceive(length, key)
+	return nil
+}
+
+// handleControl takes a whole Read Request or Terminate.
+func (q *qp) handleControl(payload []byte) *violation {
+	if q.rx.header.Opcode == wire.OpTerminate {
+		q.end(q.terminatedBy(payload), nil)
+		return nil
+	}
+	q.opening.noteHeard()
+	if bad := q.checkSequence(0); bad != nil {
+		return bad
+	}
+	if len(payload) != wire.ReadRequestLen || !q.rx.header.Last {
+		return q.violate(wire.CauseBrokenStream, fmt.Sprintf("the peer sent a Read Request of %d bytes", len(payload)))
+	}
+	request := wire.ParseReadRequest(payload)
+	if bad := q.checkRead(request); bad != nil {
+		bad.message.HasRequest, bad.message.Echo = true, request.Append(bad.message.Echo)
+		return bad
+	}
+	q.rx.delivered[wire.QueueRead]++
+	*q.tx.responses.Push() = request
+	return nil
+}
+
+func (q *qp) checkRead(request wire.ReadRequest) *violation {
+	if q.tx.responses.Full() {
+		return q.violate(wire.CauseBrokenStream, "the peer has more Reads in flight than the agreed IRD")
+	}
+	if request.Length == 0 {
+		return nil
+	}
+	q.PD.Hold()
+	_, denial := q.Remote(sourceOf(request), int(request.Length), verbs.RemoteRead)
+	q.PD.Release()
+	if denial == soft.Allowed {
+		return nil
+	}
+	cause := map[soft.Denial]wire.Cause{
+		soft.ForeignKey: wire.CauseSourceStream, soft.NoRight: wire.CauseAccessRights,
+		soft.AddressWraps: wire.CauseSourceWraps, soft.OutOfBounds: wire.CauseSourceBounds,
+	}[denial]
+	return q.violate(cmp.Or(cause, wire.CauseSourceSTag), fmt.Sprintf(
+		"refused the peer's Read of %d bytes at %#x: key %#x %v", request.Length, request.SourceOffset, request.SourceSTag, denial))
+}
+
+// terminatedBy returns the error that a Terminate stands for, and blames the Read that drew it.
+func (q *qp) terminatedBy(payload []byte) error {
+	message, err := wire.ParseTerminate(payload)
+	if err != nil {
+		return errno.Errorf(unix.EPROTO, "the peer terminated the connection: %w", err)
+	}
+	if request, ok := message.ReadRequest(); ok && message.Cause.IsRemoteProtection() {
+		if read := q.FindRead(sourceOf(request), int(request.Length)); read != nil {
+			read.Status = verbs.RemoteAccessError
+		}
+	}
+	return errno.Errorf(unix.EPROTO, "the peer terminated the connection: %v", message)
+}

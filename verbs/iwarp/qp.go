@@ -1,0 +1,103 @@
+package iwarp
+
+import (
+	"context"
+	"fmt"
+	"net"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+)
+
+// A qp is a queue pair and its TCP connection. Mu guards every field. It has no goroutine: its
+// I/O is done by whoever posts to it, waits on its CQs, or runs the device's reactor.
+type qp struct {
+	*soft.QP
+	device *device
+	// cancelConnect interrupts a Connect that is under way.
+	cancelConnect context.CancelCauseFunc
+
+	// The rest is set once the QP is connected.
+	socket  socket
+	watch   *soft.Watch
+	crc     bool
+	opening opening
+	tx      transmitter
+	rx      receiver
+	closing closing
+}
+
+func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
+	queues, err := d.NewQP(config)
+	if err != nil {
+		return nil, err
+	}
+	return &qp{QP: queues, device: d}, nil
+}
+
+func (q *qp) claim(cancelConnect context.CancelCauseFunc) error {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	if err := q.Claim(); err != nil {
+		return err
+	}
+	q.cancelConnect = cancelConnect
+	return nil
+}
+
+// abandon ends a claimed QP that did not get its connection, and returns cause.
+func (q *qp) abandon(cause error) error {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	q.End(cause)
+	return cause
+}
+
+// establish takes over a connection whose handshake is done.
+func (q *qp) establish(conn *net.TCPConn, t terms) (verbs.ConnInfo, error) {
+	t.Local, t.Remote = addrPortOf(conn.LocalAddr()), addrPortOf(conn.RemoteAddr())
+	s, err := detach(conn)
+	if err != nil {
+		return verbs.ConnInfo{}, q.abandon(fmt.Errorf("cannot take over the socket: %w", err))
+	}
+
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	if err = q.Err(); err == nil {
+		q.watch, err = q.device.Reactor.Watch(int(s), &q.Mu, q.progress)
+	}
+	if err != nil {
+		_ = unix.Close(int(s))
+		q.End(err)
+		return verbs.ConnInfo{}, err
+	}
+	q.socket, q.crc = s, t.CRC
+	q.tx, q.closing = newTransmitter(s.mss(), t.IRD), closing{closed: make(chan struct{})}
+	q.Establish(t.ORD, q.watch)
+	q.open(t)
+	return t.ConnInfo, nil
+}
+
+func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	posted, err := q.Enqueue(requests)
+	if !q.tx.socketFull {
+		q.transmit()
+	}
+	return posted, err
+}
+
+func (q *qp) connected() bool { return q.State() == soft.Connected }
+
+// progress does the I/O that it can without blocking, and reports whether any bytes moved.
+func (q *qp) progress() bool {
+	if !q.connected() {
+		q.drain()
+		return false
+	}
+	received := q.receive()
+	return q.transmit() || received
+}

@@ -1,0 +1,264 @@
+package iwarp
+
+// Outbound flow:
+//
+//  1. transmit runs after each post and each receive, and when a full socket has room again.
+//  2. nextMessage picks a Read Response, posted work, or an empty message of the opening. One
+//     message is finished before the next starts, as siw requires.
+//  3. fill cuts messages into FPDUs that each fit a TCP segment, and gathers them in a batch.
+//  4. flush hands the batch to TCP in one system call, and completes the work that TCP has taken.
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
+)
+
+// batchesPerTurn bounds the time for which a long message keeps the QP from receiving.
+const batchesPerTurn = 4
+
+type transmitter struct {
+	mss int
+	// sent is the MSN of the last message on each queue.
+	sent [wire.Queues]uint32
+
+	responses                   soft.Ring[wire.ReadRequest]
+	responseWasLast             bool
+	emptyWriteDue, emptyReadDue bool
+
+	message    message
+	batch      *batch // only while there is something to write
+	socketFull bool
+}
+
+// A message is what fill is cutting into FPDUs.
+type message struct {
+	active bool
+	// header is that of the next FPDU.
+	header         wire.Header
+	length, framed int
+
+	work    *soft.Work       // that it comes from, if any
+	request wire.ReadRequest // that it is, or that it answers
+}
+
+func newTransmitter(mss, ird int) transmitter {
+	// The extra slot is for the empty Read of peer-to-peer mode.
+	return transmitter{mss: mss, responses: soft.NewRing[wire.ReadRequest](ird + 1)}
+}
+
+// transmit writes what it can, and reports whether any bytes moved.
+func (q *qp) transmit() (moved bool) {
+	tx := &q.tx
+	for range batchesPerTurn {
+		if tx.batch == nil && !q.fill() {
+			q.setSocketFull(false)
+			return moved
+		}
+		moved = q.flush() || moved
+		if tx.batch != nil {
+			break
+		}
+	}
+	q.setSocketFull(true)
+	return moved
+}
+
+// setSocketFull asks to be called again when the socket has room.
+func (q *qp) setSocketFull(full bool) {
+	if q.connected() && q.tx.socketFull != full {
+		q.tx.socketFull = full
+		q.watch.WantWrite(full)
+	}
+}
+
+// nextMessage reports whether there is a message to frame, starting one if need be.
+func (q *qp) nextMessage() bool {
+	tx := &q.tx
+	switch {
+	case !q.connected():
+		return false
+	case tx.message.active:
+	case tx.emptyWriteDue:
+		tx.emptyWriteDue = false
+		q.begin(message{header: wire.Header{Opcode: wire.OpWrite, STag: emptySTag}})
+	case tx.emptyReadDue:
+		tx.emptyReadDue = false
+		q.begin(readRequest(wire.ReadRequest{SinkSTag: emptySTag, SourceSTag: emptySTag}))
+	case tx.responseWasLast: // take turns, so that neither side's work starves the other's
+		return q.beginWork() || q.beginResponse()
+	default:
+		return q.beginResponse() || q.beginWork()
+	}
+	return true
+}
+
+func (q *qp) beginResponse() bool {
+	if !q.connected() || q.tx.responses.Len() == 0 {
+		return false
+	}
+	request := *q.tx.responses.Pop()
+	q.tx.responseWasLast = true
+	q.begin(message{
+		header: wire.Header{Opcode: wire.OpReadResponse, STag: request.SinkSTag, Offset: request.SinkOffset},
+		length: int(request.Length), request: request,
+	})
+	return true
+}
+
+func (q *qp) beginWork() bool {
+	if q.opening.held {
+		return false
+	}
+	work, err := q.StartNext()
+	if err != nil {
+		q.terminate(err, wire.Terminate{Cause: wire.CauseLocalFailure})
+	}
+	if work == nil {
+		return false
+	}
+	m := message{header: wire.Header{Opcode: wire.OpSend}, length: work.Length, work: work}
+	switch {
+	case work.IsRead():
+		m = readRequest(wire.ReadRequest{
+			SinkSTag: sinkSTag(work), SinkOffset: work.Sink.Addr, Length: uint32(work.Length),
+			SourceSTag: uint32(work.Remote.Key), SourceOffset: work.Remote.Addr,
+		})
+	case work.Op == verbs.OpWrite:
+		m.header = wire.Header{Opcode: wire.OpWrite, STag: uint32(work.Remote.Key), Offset: work.Remote.Addr}
+	case work.Op == verbs.OpSendInvalidate:
+		m.header = wire.Header{Opcode: wire.OpSendInvalidate, STag: uint32(work.Remote.Key)}
+	}
+	q.tx.responseWasLast = false
+	q.begin(m)
+	return true
+}
+
+func sinkSTag(read *soft.Work) uint32 { return max(uint32(read.Sink.Key), emptySTag) }
+
+func readRequest(request wire.ReadRequest) message {
+	return message{header: wire.Header{Opcode: wire.OpReadRequest}, length: wire.ReadRequestLen, request: request}
+}
+
+func (q *qp) begin(m message) {
+	tx := &q.tx
+	if opcode := m.header.Opcode; !opcode.Tagged() {
+		tx.sent[opcode.Queue()]++
+		m.header.MSN = tx.sent[opcode.Queue()]
+	}
+	if m.length > m.header.Opcode.MaxPayload(tx.mss) {
+		tx.mss = q.socket.mss() // it grows with the peer's window, and shrinks with the path
+	}
+	m.active = true
+	tx.message = m
+}
+
+// fill gathers a batch, and reports whether there was anything to put in it.
+func (q *qp) fill() bool {
+	if !q.nextMessage() {
+		return false
+	}
+	tx := &q.tx
+	b, m := newBatch(q.crc), &tx.message
+	tx.batch = b
+	for q.nextMessage() {
+		left := m.length - m.framed
+		m.header.PayloadLen = min(left, m.header.Opcode.MaxPayload(tx.mss))
+		m.header.Last = m.header.PayloadLen == left
+		if !b.admit(&m.header, tx.mss) || !q.frame(b, m) {
+			break
+		}
+		m.framed += m.header.PayloadLen
+		m.header.Offset += uint64(m.header.PayloadLen)
+		m.active = !m.header.Last
+		if m.header.Last && m.work != nil {
+			b.finishes(m.work)
+		}
+	}
+	return q.connected()
+}
+
+// frame adds the next FPDU of m to b. It fails if the memory of a Read Response has been revoked.
+func (q *qp) frame(b *batch, m *message) bool {
+	length := m.header.PayloadLen
+	switch {
+	case m.header.Opcode == wire.OpReadRequest:
+		var payload [wire.ReadRequestLen]byte
+		b.beginFrame(&m.header)
+		b.copy(m.request.Append(payload[:0]))
+	case m.header.Opcode == wire.OpReadResponse && length > 0:
+		source := loan{at: sourceOf(m.request).Add(m.framed)}
+		q.PD.Hold()
+		memory, denial := q.Remote(source.at, length, verbs.RemoteRead)
+		if denial == soft.Allowed {
+			source.memory = memory
+			b.beginFrame(&m.header)
+			b.addLoan(source)
+		}
+		q.PD.Release()
+		if denial != soft.Allowed {
+			q.terminate(errRevoked, wire.Terminate{Cause: wire.CauseSourceSTag})
+			return false
+		}
+	default:
+		b.beginFrame(&m.header)
+		for done := 0; done < length; {
+			piece := soft.Piece(m.work.Local, m.framed+done, length-done).Bytes
+			b.add(piece)
+			done += len(piece)
+		}
+	}
+	b.endFrame(length)
+	return true
+}
+
+var errRevoked = errno.New(unix.EPROTO, "a key was invalidated while the peer was reading through it")
+
+func sourceOf(request wire.ReadRequest) verbs.Remote {
+	return verbs.Remote{Addr: request.SourceOffset, Key: verbs.Key(request.SourceSTag)}
+}
+
+// flush writes the batch, or as much as TCP takes, and reports whether that was anything.
+func (q *qp) flush() bool {
+	b := q.tx.batch
+	q.PD.Hold()
+	if !q.loansStand(b) {
+		q.PD.Release()
+		q.end(errRevoked, nil) // in mid-FPDU, perhaps, where no Terminate can follow
+		return false
+	}
+	n, code := q.socket.gather(b.unwritten(), b.flags())
+	q.PD.Release()
+
+	if wouldBlock(code) {
+		return false
+	}
+	if code != 0 {
+		q.receive() // the peer may have said why
+		q.end(connectionLost(code), nil)
+		return false
+	}
+	q.noteSent()
+	for _, finished := range b.advance(n) {
+		q.Finish(finished.work)
+	}
+	if b.empty() {
+		b.release()
+		q.tx.batch = nil
+	}
+	return true
+}
+
+// loansStand reports whether the peer may still read all that b refers to. The caller holds the PD.
+func (q *qp) loansStand(b *batch) bool {
+	for _, l := range b.loans {
+		memory, denial := q.Remote(l.at, len(l.memory), verbs.RemoteRead)
+		if l.end > b.written && (denial != soft.Allowed || &memory[0] != &l.memory[0]) {
+			return false
+		}
+	}
+	return true
+}

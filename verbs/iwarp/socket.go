@@ -1,0 +1,118 @@
+package iwarp
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// A host that answers neither data nor keepalives for deadHostLimit is taken for dead.
+	deadHostLimit  = 60 * time.Second
+	keepAliveEvery = 15 * time.Second
+
+	// leastMSS is IPv4's default, and stands in for a smaller one so that headers always fit.
+	leastMSS = 536
+)
+
+// A socket is a connected, non-blocking TCP socket that Go's poller does not know.
+type socket int
+
+// detach takes the socket out of conn, which it closes.
+func detach(conn *net.TCPConn) (socket, error) {
+	defer func() { _ = conn.Close() }()
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	var fd int
+	controlErr := raw.Control(func(old uintptr) {
+		err = unix.SetsockoptInt(int(old), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(deadHostLimit.Milliseconds()))
+		if err == nil {
+			fd, err = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0)
+		}
+	})
+	return socket(fd), cmp.Or(controlErr, err)
+}
+
+func setTOS(raw syscall.RawConn, peer netip.Addr, tos uint8) error {
+	if tos == 0 {
+		return nil
+	}
+	level, option := unix.IPPROTO_IP, unix.IP_TOS
+	if peer.Is6() {
+		level, option = unix.IPPROTO_IPV6, unix.IPV6_TCLASS
+	}
+	var err error
+	controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), level, option, int(tos)) })
+	return cmp.Or(controlErr, err)
+}
+
+// The calls on the data path never block, so they go round the scheduler.
+
+func (s socket) receive(into []byte) (int, syscall.Errno) {
+	n, _, code := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(s),
+		uintptr(unsafe.Pointer(&into[0])), uintptr(len(into)), 0, 0, 0)
+	return int(n), code
+}
+
+func (s socket) scatter(into []unix.Iovec) (int, syscall.Errno) {
+	n, _, code := unix.RawSyscall(unix.SYS_READV, uintptr(s), uintptr(unsafe.Pointer(&into[0])), uintptr(len(into)))
+	return int(n), code
+}
+
+func (s socket) gather(from []unix.Iovec, flags uintptr) (int, syscall.Errno) {
+	flags |= unix.MSG_NOSIGNAL
+	if len(from) == 1 {
+		n, _, code := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s),
+			uintptr(unsafe.Pointer(from[0].Base)), uintptr(from[0].Len), flags, 0, 0)
+		return int(n), code
+	}
+	message := unix.Msghdr{Iov: &from[0]}
+	message.SetIovlen(len(from))
+	n, _, code := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(s), uintptr(unsafe.Pointer(&message)), flags)
+	return int(n), code
+}
+
+func (s socket) mss() int {
+	mss, _ := unix.GetsockoptInt(int(s), unix.IPPROTO_TCP, unix.TCP_MAXSEG) // the next write finds any fault
+	return max(mss, leastMSS)
+}
+
+func wouldBlock(code syscall.Errno) bool { return code == unix.EAGAIN || code == unix.EINTR }
+
+func iovecOf(b []byte) unix.Iovec {
+	iovec := unix.Iovec{Base: unsafe.SliceData(b)}
+	iovec.SetLen(len(b))
+	return iovec
+}
+
+func bytesOf(iovec unix.Iovec) []byte { return unsafe.Slice(iovec.Base, iovec.Len) }
+
+func unmapped(a netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(a.Addr().Unmap(), a.Port()) }
+
+func addrPortOf(addr net.Addr) netip.AddrPort {
+	if a, ok := addr.(interface{ AddrPort() netip.AddrPort }); ok {
+		return unmapped(a.AddrPort())
+	}
+	return netip.AddrPort{}
+}
+
+// socketError says what failed without package net's repetition of the addresses.
+func socketError(ctx context.Context, what string, err error) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	if code, ok := errors.AsType[syscall.Errno](err); ok {
+		err = code
+	}
+	return fmt.Errorf("%s: %w", what, err)
+}

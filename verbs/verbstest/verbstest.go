@@ -1,0 +1,61 @@
+// Package verbstest is the conformance suite that every provider of package verbs passes.
+package verbstest
+
+import (
+	"context"
+	"net/netip"
+	"testing"
+
+	"github.com/krpingd/krpingd/internal/testenv"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// A Target is a device to test. Both ends of every connection are on it.
+type Target struct {
+	Device verbs.Device
+	// Addr is an address of this machine that the device serves.
+	Addr netip.Addr
+}
+
+// A suite is one test's view of the target.
+type suite struct {
+	*testing.T
+	Target
+	ctx  context.Context
+	info verbs.DeviceInfo
+}
+
+type testCase struct {
+	name  string
+	needs verbs.Features
+	run   func(*suite)
+}
+
+// Run runs the suite as subtests. It skips those that need a feature which the device lacks.
+func Run(t *testing.T, target Target) {
+	for _, group := range [][]testCase{connectionCases(), transferCases(), keyCases(), queueCases(), failureCases()} {
+		for _, c := range group {
+			t.Run(c.name, func(t *testing.T) {
+				s := &suite{T: t, Target: target, ctx: testenv.Context(t), info: target.Device.Info()}
+				if err := s.info.Require(c.needs); err != nil {
+					t.Skip(err)
+				}
+				c.run(s)
+			})
+		}
+	}
+}
+
+func (s *suite) must(err error) {
+	s.Helper()
+	testenv.Must(s, err)
+}
+
+// each runs test as a subtest.
+func (s *suite) each(name string, test func(*suite)) {
+	s.Run(name, func(t *testing.T) {
+		sub := *s
+		sub.T = t
+		test(&sub)
+	})
+}
