@@ -78,10 +78,26 @@ func NeedIPv6(t testing.TB) netip.Addr {
 	return netip.IPv6Loopback()
 }
 
+// Race reports whether the tests were built with the race detector.
+func Race() bool {
+	info, ok := debug.ReadBuildInfo()
+	return ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"})
+}
+
+// Eventually polls for a state that nothing announces.
+func Eventually(t testing.TB, what string, reached func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(Patience); !reached(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("gave up waiting for %s", what)
+		}
+	}
+}
+
 // NeedExactAllocations is for tests that count allocations, which the race detector adds to.
 func NeedExactAllocations(t testing.TB) {
 	t.Helper()
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+	if Race() {
 		t.Skip("the race detector allocates; the run without it covers this")
 	}
 }

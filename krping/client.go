@@ -1,0 +1,95 @@
+package krping
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// stopGrace is how long a stopped client waits for the ping in hand, so that its server passes.
+// With the close that follows, it stays within a second.
+const stopGrace = 900 * time.Millisecond
+
+// ping is the whole life of a client.
+func (r *run) ping() (err error) {
+	e, route, err := r.resolve()
+	if err != nil {
+		return err
+	}
+	defer func() { err = e.close(err) }()
+	if err := e.open(); err != nil {
+		return err
+	}
+	if err := e.connect(route); err != nil {
+		return err
+	}
+	return e.converse(stopGrace, e.sendPings)
+}
+
+func (e *endpoint) sendPings() error {
+	for n := uint64(0); e.config.count == 0 || n < uint64(e.config.count); n++ {
+		if e.stop.Err() != nil {
+			return context.Cause(e.stop)
+		}
+		if err := e.sendPing(n); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (e *endpoint) sendPing(n uint64) error {
+	source, sink := e.data[0], e.data[1]
+	fillPayload(source.local.Bytes, n)
+	if e.config.validate {
+		spoil(sink.local.Bytes)
+	}
+
+	if err := e.advertise(source); err != nil {
+		if n == 0 && peerEnded(err) && e.sawFlush {
+			err = fmt.Errorf("%w; is the server's size less than %d?", err, e.config.size)
+		}
+		return during(n, "waiting for the server to read", err)
+	}
+	if err := e.advertise(sink); err != nil {
+		return during(n, "waiting for the server to write", err)
+	}
+	e.watchdog.rest()
+
+	if e.config.validate {
+		if err := compare(sink.local.Bytes, source.local.Bytes, n); err != nil {
+			return err
+		}
+	}
+	e.logData("ping data: ", sink.local.Bytes)
+	e.update(func(s *Status) { s.Iterations++ })
+	return nil
+}
+
+// advertise offers a buffer to the server, and waits for the go-ahead that says it is done with it.
+func (e *endpoint) advertise(b dataBuffer) error {
+	// The module invalidates even a key that is invalid, but not every device allows that of a window.
+	b = e.rekey(b, !e.config.serverInv && (e.mode == FastReg || e.slot.valid))
+	advert{Remote: b.remote, length: e.config.size}.encode(e.outbox.Bytes)
+	if e.tracing() {
+		e.trace(fmt.Sprintf("RDMA addr %x rkey %x len %d", b.remote.Addr, b.remote.Key, e.config.size))
+	}
+	e.queue(verbs.SendRequest{Op: verbs.OpSend}, e.outbox)
+	if err := e.post(); err != nil {
+		return err
+	}
+	if err := e.awaitMessage(); err != nil {
+		return err
+	}
+	if e.invalidated == b.remote.Key {
+		e.slot.valid = false
+	} else if e.config.serverInv {
+		return errno.Errorf(unix.EPROTO, "the server did not invalidate key %#x: give it server_inv too", b.remote.Key)
+	}
+	return nil
+}

@@ -1,0 +1,141 @@
+package krping
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// Role is which end of a test this is.
+type Role string
+
+// The roles.
+const (
+	Client Role = "client"
+	Server Role = "server"
+)
+
+// MemMode is how a test registers its buffers.
+type MemMode string
+
+// The values of mem_mode.
+const (
+	FastReg MemMode = "fastreg" // a new key for each advert
+	MR      MemMode = "mr"      // each buffer registered once
+	Window  MemMode = "mw"      // a window bound for each advert
+	DMA     MemMode = "dma"     // one key over all of the test's buffers
+)
+
+// Kind is which test to run.
+type Kind string
+
+// Ping is the test that runs unless an option names another.
+const Ping Kind = "ping"
+
+const maxSize = 64 << 20
+
+type config struct {
+	role  Role
+	kinds []Kind // as named; the ping is not
+
+	// addr is invalid while host is a name that has not been looked up.
+	addr     netip.Addr
+	host     string
+	ipv6Only bool
+	port     int
+
+	count, size, txDepth, tos int
+	memMode                   MemMode // empty for the device's default
+	wait, timeout             time.Duration
+	waitGiven                 bool
+
+	validate, verbose, debug, poll, crc bool
+	serverInv, readInv, localDMAKey     bool
+
+	// trace is what the module logs as it parses.
+	trace []string
+}
+
+func defaults() config {
+	return config{size: 64, txDepth: 64, timeout: 30 * time.Second}
+}
+
+// defaultClientWait lets a client that was started together with its server find it.
+const defaultClientWait = 2 * time.Second
+
+// settle checks the options against each other, and fills in what they imply.
+func (c *config) settle() error {
+	switch {
+	case c.role == "":
+		return errors.New("must be either client or server")
+	case c.role == Server && slices.Contains(c.kinds, "fr"):
+		return errors.New("must be client to run frtest")
+	case len(c.kinds) > 1:
+		return errors.New("Pick only one test: fr, bw, rlat, wlat") //nolint:staticcheck // the module's words
+	case c.host == "" && c.role == Server:
+		return errors.New("addr= is missing: give the address to listen on, or 0.0.0.0 for all")
+	case c.host == "":
+		return errors.New("addr= is missing: give the server's address")
+	case c.role == Client && c.port == 0:
+		return errors.New("port= is missing or 0: give the server's port")
+	case c.readInv && c.memMode != "" && c.memMode != FastReg:
+		return fmt.Errorf("read_inv needs mem_mode=fastreg, not %s", c.memMode)
+	case c.serverInv && (c.memMode == MR || c.memMode == DMA):
+		return fmt.Errorf("server_inv needs mem_mode=fastreg or mw, not %s, whose keys cannot be invalidated", c.memMode)
+	}
+	if c.role == Client && !c.waitGiven {
+		c.wait = defaultClientWait
+	}
+	return nil
+}
+
+func (c *config) kind() Kind {
+	if len(c.kinds) == 0 {
+		return Ping
+	}
+	return c.kinds[0]
+}
+
+// modeOn returns the memory mode to use on a device, if the device can do all that c asks.
+func (c *config) modeOn(device verbs.DeviceInfo) (MemMode, error) {
+	const (
+		fast    = verbs.FastRegistration | verbs.Invalidation
+		windows = verbs.MemoryWindows | verbs.Invalidation
+	)
+	mode := c.memMode
+	switch {
+	case mode != "":
+	case device.Features.Has(fast):
+		mode = FastReg
+	default:
+		mode = MR
+	}
+	for _, need := range []struct {
+		applies  bool
+		option   string
+		features verbs.Features
+	}{
+		{mode == FastReg, "mem_mode=fastreg", fast},
+		{mode == Window, "mem_mode=mw", windows},
+		{c.serverInv && mode != Window, "server_inv", fast},
+		{c.readInv, "read_inv", fast | verbs.ReadInvalidation},
+		{c.localDMAKey, "local_dma_lkey", verbs.LocalDMAKey},
+		{c.crc, "crc", verbs.MPACRC},
+	} {
+		if err := device.Require(need.features); need.applies && err != nil {
+			return "", fmt.Errorf("cannot do %s: %w", need.option, err)
+		}
+	}
+	if c.txDepth > device.Limits.QueueDepth {
+		return "", errno.Errorf(unix.EOPNOTSUPP, "cannot do txdepth=%d: the limit of device %s is %d",
+			c.txDepth, device.Name, device.Limits.QueueDepth)
+	}
+	return mode, nil
+}

@@ -1,0 +1,208 @@
+package krping
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// A conversation is the work in flight on a connected endpoint. Its arrays are reused, so that a
+// ping allocates nothing.
+type conversation struct {
+	// alive ends when waiting for the peer must: on a timeout, or after a stop.
+	alive    context.Context
+	watchdog *watchdog
+
+	requests [pingDepth]verbs.SendRequest
+	lists    [pingDepth][1]verbs.SGE
+	queued   int
+	// outstanding is the signalled work that has not completed. There is at most one.
+	outstanding    bool
+	outstandingLen int
+
+	receive     [1]verbs.RecvRequest
+	receiveList [1]verbs.SGE
+	// The peer's latest message, and the key that it invalidated.
+	hasMessage  bool
+	message     [messageSize]byte
+	invalidated verbs.Key
+
+	completions [2 * pingDepth]verbs.Completion
+	// sawFlush says that the first of completions was a flush, which the trace shows after the
+	// disconnect that caused it.
+	sawFlush bool
+}
+
+// converse runs talk on a connected endpoint, and then disconnects. After a stop, talk has grace
+// to finish what it is doing.
+func (e *endpoint) converse(grace time.Duration, talk func() error) error {
+	alive, giveUp := context.WithCancelCause(context.WithoutCancel(e.stop))
+	defer giveUp(nil)
+	e.alive, e.watchdog = alive, newWatchdog(e.config.timeout, func() { giveUp(e.errTimeout()) })
+	defer e.watchdog.stop()
+	defer context.AfterFunc(e.stop, func() {
+		select {
+		case <-time.After(grace):
+			giveUp(context.Cause(e.stop))
+		case <-alive.Done():
+		}
+	})()
+
+	err := talk()
+	e.qp.Disconnect()
+	e.traceEvent(disconnected, e.request)
+	e.trace("krping: DISCONNECT EVENT...")
+	if e.sawFlush {
+		e.traceCompletion(&e.completions[0])
+	}
+	n, _ := e.cq.Poll(e.completions[:]) // only the trace cares for what is left
+	for i := range n {
+		e.traceCompletion(&e.completions[i])
+	}
+	return err
+}
+
+func (r *run) errTimeout() error {
+	return errno.Errorf(unix.ETIMEDOUT, "no answer from the peer in %v (timeout= sets this)", r.config.timeout)
+}
+
+// queue adds work to the next post.
+func (e *endpoint) queue(request verbs.SendRequest, local verbs.SGE) {
+	request.ID = uint64(request.Op)
+	if local.Bytes != nil {
+		e.lists[e.queued][0] = local
+		request.Local = e.lists[e.queued][:]
+	}
+	if request.Flags&verbs.Unsignaled == 0 {
+		e.outstanding, e.outstandingLen = true, len(local.Bytes)
+	}
+	e.requests[e.queued] = request
+	e.queued++
+}
+
+func (e *endpoint) post() error {
+	if e.hasMessage {
+		return errOutOfTurn
+	}
+	e.watchdog.expect()
+	_, err := e.qp.PostSend(e.requests[:e.queued])
+	e.queued = 0
+	return e.postError(err)
+}
+
+var errOutOfTurn = errno.New(unix.EPROTO, "the peer sent a message out of turn")
+
+func (e *endpoint) postReceive() error {
+	e.receiveList[0] = e.inbox
+	e.receive[0] = verbs.RecvRequest{ID: uint64(verbs.OpRecv), Local: e.receiveList[:]}
+	_, err := e.qp.PostRecv(e.receive[:])
+	return e.postError(err)
+}
+
+func (e *endpoint) postError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return cmp.Or(e.qp.Err(), errno.Errorf(unix.EPROTO, "cannot post work: %w", err))
+}
+
+// awaitWork waits until the posted work has completed.
+func (e *endpoint) awaitWork() error {
+	for e.outstanding {
+		if err := e.collect(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// awaitMessage also waits for the peer's next message, and leaves it in e.message.
+func (e *endpoint) awaitMessage() error {
+	for e.outstanding || !e.hasMessage {
+		if err := e.collect(); err != nil {
+			return err
+		}
+	}
+	e.hasMessage = false
+	return nil
+}
+
+// collect handles one completion. Taking no more leaves the flush that follows the peer's last
+// message for the step that it really ends.
+func (e *endpoint) collect() error {
+	if err := e.nextCompletion(); err != nil {
+		return err
+	}
+	c := &e.completions[0]
+	if c.Status != verbs.Success {
+		return e.completionError(c)
+	}
+	e.traceCompletion(c)
+	if c.Op != verbs.OpRecv {
+		e.outstanding = false
+		e.update(func(s *Status) { s.Counters.add(c.Op, e.outstandingLen) })
+		return nil
+	}
+	e.update(func(s *Status) { s.Counters.add(c.Op, c.Length) })
+	switch {
+	case c.Length != messageSize:
+		return errno.Errorf(unix.EPROTO, "Received bogus data, size %d: every message of a ping has %d bytes", c.Length, messageSize)
+	case e.hasMessage:
+		return errOutOfTurn
+	}
+	e.hasMessage, e.invalidated = true, c.Invalidated
+	copy(e.message[:], e.inbox.Bytes)
+	return e.postReceive()
+}
+
+func (e *endpoint) nextCompletion() error {
+	out := e.completions[:1]
+	if !e.config.poll {
+		_, err := e.cq.Wait(e.alive, out)
+		return err
+	}
+	for spins := 1; ; spins++ {
+		if n, err := e.cq.Poll(out); n > 0 || err != nil {
+			return err
+		}
+		if e.alive.Err() != nil {
+			return context.Cause(e.alive)
+		}
+		if spins%256 == 0 {
+			runtime.Gosched() // the other end may be a goroutine that needs this core
+		}
+	}
+}
+
+// completionError returns why the connection ended. The completion may be a mere flush, so the QP
+// has the cause.
+func (e *endpoint) completionError(c *verbs.Completion) error {
+	e.sawFlush = c.Status == verbs.Flushed
+	cause := cmp.Or(e.qp.Err(), errno.New(unix.EPROTO, "the QP gives no cause"))
+	switch {
+	case c.Status == verbs.Flushed:
+		return cause
+	case c.Status == verbs.RemoteInvalidRequest && verbs.Opcode(c.ID) == verbs.OpRecv && e.slot.key == 0:
+		cause = fmt.Errorf("%w; a server with server_inv needs a client with mem_mode=fastreg or mw", cause)
+	}
+	return errno.Errorf(unix.EPROTO, "the %v completed with status %d, %v: %w", verbs.Opcode(c.ID), c.Status, c.Status, cause)
+}
+
+// during says where in the protocol err happened.
+func during(ping uint64, step string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("ping %d, %s: %w", ping, step, err)
+}
+
+// peerEnded reports whether err is the peer's closing or terminating the connection.
+func peerEnded(err error) bool { return errors.Is(err, unix.ECONNRESET) || errors.Is(err, unix.EPROTO) }

@@ -1,0 +1,151 @@
+package krping
+
+import (
+	"fmt"
+	"math"
+	"strings"
+	"time"
+)
+
+// An option is declared once, here. The parser, the help and the reference all read this table.
+type option struct {
+	// names are its spellings, the usual one first.
+	names []string
+	// value stands for its argument in the help. A flag has none.
+	value string
+	// optional lets the argument be left out.
+	optional bool
+	help     string
+	set      func(c *config, value string) error
+	// trace is the module's debug line for it, with %s for the argument.
+	trace string
+}
+
+func options() []option {
+	return []option{
+		{
+			names: []string{"client"}, trace: "client", set: do(func(c *config) { c.role = Client }),
+			help: "Connect to a server and ping it.",
+		},
+		{
+			names: []string{"server"}, trace: "server", set: do(func(c *config) { c.role = Server }),
+			help: "Take one client and answer its pings.",
+		},
+		{
+			names: []string{"addr"}, value: "ADDR", trace: "ipaddr (%s)", set: address(false),
+			help: "The address to listen on or to reach: IPv4, IPv6 or a host name. 0.0.0.0 and :: each cover their own family.",
+		},
+		{
+			names: []string{"addr6"}, value: "ADDR", trace: "ipv6addr (%s)", set: address(true),
+			help: "The same, for IPv6 only. A link-local address takes %INTERFACE.",
+		},
+		{
+			names: []string{"port"}, value: "N", trace: "port %s",
+			set:  integer("port", 0, math.MaxUint16, func(c *config) *int { return &c.port }),
+			help: "The port. A client needs one. A server with none, or 0, picks one and logs it.",
+		},
+		{
+			names: []string{"count"}, value: "N", trace: "count %s",
+			set:  integer("count", 0, math.MaxInt32, func(c *config) *int { return &c.count }),
+			help: "How many pings; 0, the default, is endless. A server fails if its client leaves after fewer.",
+		},
+		{
+			names: []string{"size"}, value: "BYTES", trace: "size %s", set: setSize,
+			help: "Bytes in a ping, from 1 to 64M; k and M are powers of 1024. The default is 64. A server's must be at least its client's.",
+		},
+		{
+			names: []string{"validate"}, trace: "validate data", set: do(func(c *config) { c.validate = true }),
+			help: "A client compares the echo with what it sent. A server checks the pattern that it reads.",
+		},
+		{
+			names: []string{"verbose"}, trace: "verbose", set: do(func(c *config) { c.verbose = true }),
+			help: "Log the first 64 bytes of every ping.",
+		},
+		{
+			names: []string{"debug"}, set: do(func(c *config) { c.debug = true }),
+			help: "Log the module's debug trace for this session.",
+		},
+		{
+			names: []string{"mem_mode"}, value: "MODE", set: setMemMode,
+			help: "fastreg (or reg): a new key for each advert, the default where the device can. mr: each buffer registered once. " +
+				"mw (or window): a window bound for each advert. dma: one key over the session's buffers.",
+		},
+		{
+			names: []string{"dmamr"}, set: do(func(c *config) { c.memMode = DMA }),
+			help: "The same as mem_mode=dma.",
+		},
+		{
+			names: []string{"server_inv", "server_invalidate"}, set: do(func(c *config) { c.serverInv = true }),
+			help: "The server invalidates the client's keys, by Send with Invalidate. A client with it checks that the server does.",
+		},
+		{
+			names: []string{"read_inv", "read-inv"}, set: do(func(c *config) { c.readInv = true }),
+			help: "The server's Read invalidates its own sink key.",
+		},
+		{
+			names: []string{"local_dma_lkey", "stag0"}, set: do(func(c *config) { c.localDMAKey = true }),
+			help: "The server's Write uses the device's local key, and needs no registration.",
+		},
+		{
+			names: []string{"txdepth", "tx-depth"}, value: "N", trace: "txdepth %s",
+			set:  integer("txdepth", 1, 32768, func(c *config) *int { return &c.txDepth }),
+			help: "The depth of the send queue, 64 by default. A ping needs 4, and gets them whatever this says.",
+		},
+		{
+			names: []string{"tos"}, value: "N",
+			set:  integer("tos", 0, math.MaxUint8, func(c *config) *int { return &c.tos }),
+			help: "The IP type of service of this end's packets.",
+		},
+		{
+			names: []string{"poll"}, set: do(func(c *config) { c.poll = true }),
+			help: "Spin for completions, and never sleep.",
+		},
+		{
+			names: []string{"crc"}, set: do(func(c *config) { c.crc = true }),
+			help: "Ask for MPA CRCs on iWARP. If either end asks, both use them.",
+		},
+		{
+			names: []string{"wait"}, value: "SECONDS",
+			set:  seconds(func(c *config, d time.Duration) { c.wait, c.waitGiven = d, true }),
+			help: "How long a server waits for a client (default, and 0: forever), or a client retries a refused connect (default 2; 0: one try).",
+		},
+		{
+			names: []string{"timeout"}, value: "SECONDS",
+			set:  seconds(func(c *config, d time.Duration) { c.timeout = d }),
+			help: "How long the peer may owe an answer (default 30; 0: forever). Nothing is owed between pings.",
+		},
+		{names: []string{"rlat"}, set: benchmark("rlat"), help: notYet},
+		{names: []string{"wlat"}, set: benchmark("wlat"), help: notYet},
+		{names: []string{"bw"}, set: benchmark("bw"), help: notYet},
+		{names: []string{"fr"}, value: "N", optional: true, set: setFR, help: notYet},
+		{
+			names: []string{"duplex"}, set: do(func(*config) {}),
+			help: "Concerns bw alone. As in the module, a ping ignores it.",
+		},
+	}
+}
+
+const notYet = "One of the module's benchmarks. This version refuses it with EOPNOTSUPP."
+
+// An OptionHelp describes one option of the command string.
+type OptionHelp struct {
+	// Usage lists its spellings, as in "txdepth=N, tx-depth=N".
+	Usage string
+	Help  string
+}
+
+// Options describes every option that [Parse] takes.
+func Options() []OptionHelp {
+	var all []OptionHelp
+	for _, o := range options() {
+		suffix := ""
+		switch {
+		case o.optional:
+			suffix = fmt.Sprintf("[=%s]", o.value)
+		case o.value != "":
+			suffix = "=" + o.value
+		}
+		all = append(all, OptionHelp{Usage: strings.Join(o.names, suffix+", ") + suffix, Help: o.help})
+	}
+	return all
+}

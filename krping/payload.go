@@ -1,0 +1,103 @@
+package krping
+
+import (
+	"bytes"
+	"encoding/binary"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// messageSize is the length of an advert and of a go-ahead, the only two messages.
+const messageSize = 16
+
+// An advert offers a buffer to the peer.
+type advert struct {
+	verbs.Remote
+	length int
+}
+
+func (a advert) encode(message []byte) {
+	binary.BigEndian.PutUint64(message, a.Addr)
+	binary.BigEndian.PutUint32(message[8:], uint32(a.Key))
+	binary.BigEndian.PutUint32(message[12:], uint32(a.length))
+}
+
+func decodeAdvert(message []byte) advert {
+	return advert{
+		Remote: verbs.Remote{Addr: binary.BigEndian.Uint64(message), Key: verbs.Key(binary.BigEndian.Uint32(message[8:]))},
+		length: int(binary.BigEndian.Uint32(message[12:])),
+	}
+}
+
+// The payload of ping n is "rdma-ping-n: " and then the letters from A to z over and over,
+// starting n letters in. It is cut to size, and its last byte is 0.
+const (
+	period = 'z' - 'A' + 1
+	// headLen covers the longest prefix and one period.
+	headLen = 96
+)
+
+// head returns the first bytes of the payload, and how many of them are the prefix.
+func head(n uint64) (start [headLen]byte, prefixLen int) {
+	// The real tools count in a C int, which wraps in a day or two of pinging.
+	prefixLen = len(append(strconv.AppendInt(append(start[:0], "rdma-ping-"...), int64(int32(n)), 10), ": "...))
+	letter := byte(n % period)
+	for i := prefixLen; i < headLen; i++ {
+		start[i] = 'A' + letter
+		if letter++; letter == period {
+			letter = 0
+		}
+	}
+	return start, prefixLen
+}
+
+func fillPayload(payload []byte, n uint64) {
+	start, prefixLen := head(n)
+	if copy(payload, start[:]) < len(payload) {
+		letters := payload[prefixLen:]
+		for filled := period; int(filled) < len(letters); filled *= 2 {
+			copy(letters[filled:], letters[:filled])
+		}
+	}
+	payload[len(payload)-1] = 0
+}
+
+// checkPayload needs no second buffer: past its head, a good payload equals itself one period on.
+func checkPayload(payload []byte, n uint64) error {
+	start, _ := head(n)
+	text := payload[:len(payload)-1]
+	known := min(len(text), headLen)
+	if bytes.Equal(text[:known], start[:known]) && payload[len(text)] == 0 &&
+		(known == len(text) || bytes.Equal(text[headLen:], text[headLen-period:len(text)-period])) {
+		return nil
+	}
+	want := make([]byte, len(payload))
+	fillPayload(want, n)
+	return compare(payload, want, n)
+}
+
+func compare(got, want []byte, n uint64) error {
+	if bytes.Equal(got, want) {
+		return nil
+	}
+	at := 0
+	for got[at] == want[at] {
+		at++
+	}
+	end := min(at+8, len(want))
+	return errno.Errorf(unix.EBADMSG, "data mismatch! ping %d, offset %d of %d: expected % x, got % x",
+		n, at, len(want), want[at:end], got[at:end])
+}
+
+// spoil marks the bytes that one ping may share with the last, so that an echo which never came
+// cannot pass for one that did.
+func spoil(sink []byte) {
+	for i := range min(len(sink), headLen) {
+		sink[i] = 0xff
+	}
+	sink[len(sink)-1] = 0xff
+}

@@ -1,0 +1,92 @@
+package krping
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// A Test is one end of one test. It runs once.
+type Test struct {
+	config config
+	begun  atomic.Bool
+
+	mu     sync.Mutex
+	status Status
+}
+
+// Env is what a test needs from the program that runs it. Only Device must be set.
+type Env struct {
+	// Device chooses the device on which to listen at addr, or to reach it. name is the one that
+	// the command asks for, or empty.
+	Device func(name string, addr netip.Addr) (verbs.Device, error)
+	// Log takes the lines that are always logged. The verdict is not among them.
+	Log func(line string)
+	// Trace takes the module's debug lines, if the command has the debug option or while
+	// Tracing returns true.
+	Trace   func(line string)
+	Tracing func() bool
+}
+
+func newTest(c config) *Test {
+	return &Test{config: c, status: Status{
+		Role: c.role, Kind: c.kind(), Size: c.size, MemMode: c.memMode, Validate: c.validate,
+	}}
+}
+
+// Run runs the test, and returns nil if it passed. When it returns, its port is free.
+//
+// Ending ctx stops the test. An endless test that has completed a ping then passes, and any other
+// returns the context's cause. A client first finishes the ping in hand, within a second.
+//
+// A failure matches an errno: EBADMSG for wrong data, ECONNRESET if the peer left, ETIMEDOUT if
+// it fell silent, EPROTO if it broke the protocol, or that of the device.
+func (t *Test) Run(ctx context.Context, env Env) error {
+	switch {
+	case env.Device == nil:
+		return errno.New(unix.EINVAL, "the test has no device to run on")
+	case t.begun.Swap(true):
+		return errno.New(unix.EINVAL, "the test has run already")
+	case t.config.kind() != Ping:
+		return errno.Errorf(unix.EOPNOTSUPP, "this version cannot run the %s test", t.config.kind())
+	}
+	r := &run{Test: t, env: env, stop: ctx}
+	for _, line := range t.config.trace {
+		r.trace(line)
+	}
+	r.trace("created cm_id " + pointer(r))
+	defer r.trace("destroy cm_id " + pointer(r))
+
+	if t.config.role == Server {
+		return r.verdict(r.serve())
+	}
+	return r.verdict(r.ping())
+}
+
+// A run is a Test under way.
+type run struct {
+	*Test
+	env Env
+	// stop ends when the user wants the test to.
+	stop context.Context
+}
+
+// verdict decides what the end of a test means.
+func (r *run) verdict(err error) error {
+	stopped := context.Cause(r.stop)
+	// When both ends are stopped at once, either may see the other leave first.
+	if stopped == nil || err == nil || !errors.Is(err, stopped) && errno.Of(err) != unix.ECONNRESET {
+		return err
+	}
+	if r.config.count == 0 && r.Status().Iterations > 0 {
+		return nil
+	}
+	return stopped
+}

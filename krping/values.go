@@ -1,0 +1,129 @@
+package krping
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+)
+
+type setter = func(c *config, value string) error
+
+func do(change func(*config)) setter {
+	return func(c *config, _ string) error {
+		change(c)
+		return nil
+	}
+}
+
+func benchmark(kind Kind) setter { return do(func(c *config) { c.kinds = append(c.kinds, kind) }) }
+
+func setFR(c *config, value string) error {
+	if value != "" {
+		if _, err := number("fr", value, 1, 1, math.MaxInt32); err != nil {
+			return err
+		}
+	}
+	return benchmark("fr")(c, "")
+}
+
+// errNotNumeric is reported together with the token, in the module's words.
+var errNotNumeric = errors.New("invalid numeric value")
+
+// number reads an integer as the module does: unsigned, in decimal, 0x hex or 0 octal, and 0 if empty.
+func number(name, text string, unit, least, most int) (int, error) {
+	digits, base := strings.ToLower(text), 10
+	if hex, ok := strings.CutPrefix(digits, "0x"); ok {
+		digits, base = hex, 16
+	} else if text == "" || text[0] == '0' {
+		digits, base = "0"+digits, 8
+	}
+	n, err := strconv.ParseUint(digits, base, 32)
+	if err != nil && !errors.Is(err, strconv.ErrRange) {
+		return 0, errNotNumeric
+	}
+	n *= uint64(unit)
+	if err == nil {
+		text = strconv.FormatUint(n, 10)
+	}
+	if err != nil || n < uint64(least) || n > uint64(most) {
+		return 0, fmt.Errorf("Invalid %s %s (valid range is %d to %d)", name, text, least, most) //nolint:staticcheck // the module's words
+	}
+	return int(n), nil
+}
+
+func integer(name string, least, most int, field func(*config) *int) setter {
+	return func(c *config, value string) (err error) {
+		*field(c), err = number(name, value, 1, least, most)
+		return err
+	}
+}
+
+func setSize(c *config, value string) (err error) {
+	unit := 1
+	if last := len(value) - 1; last > 0 {
+		switch value[last] {
+		case 'k', 'K':
+			value, unit = value[:last], 1<<10
+		case 'm', 'M':
+			value, unit = value[:last], 1<<20
+		}
+	}
+	c.size, err = number("size", value, unit, 1, maxSize)
+	return err
+}
+
+func seconds(set func(*config, time.Duration)) setter {
+	const most = 1e9
+	return func(c *config, value string) error {
+		s, err := strconv.ParseFloat(value, 64)
+		if err != nil || strings.Trim(value, "0123456789.eE-") != "" || s < 0 || s > most {
+			return fmt.Errorf("%w: give seconds, such as 2 or 0.5", errNotNumeric)
+		}
+		// Rounding up keeps a tiny value from becoming 0, which means forever.
+		set(c, time.Duration(math.Ceil(s*float64(time.Second))))
+		return nil
+	}
+}
+
+func setMemMode(c *config, value string) error {
+	switch mode := MemMode(strings.ToLower(value)); mode {
+	case FastReg, MR, Window, DMA:
+		c.memMode = mode
+	case "reg":
+		c.memMode = FastReg
+	case "window":
+		c.memMode = Window
+	default:
+		return fmt.Errorf("unknown mem_mode %q: use fastreg, mr, mw or dma", value)
+	}
+	return nil
+}
+
+func address(ipv6Only bool) setter {
+	return func(c *config, value string) error {
+		addr, err := netip.ParseAddr(value)
+		switch {
+		case err != nil && !isHostName(value):
+			return fmt.Errorf("%q is neither an IP address nor a host name", value)
+		case ipv6Only && addr.Is4():
+			return fmt.Errorf("addr6=%s is not an IPv6 address: use addr=", value)
+		}
+		c.addr, c.host, c.ipv6Only = addr.Unmap(), value, ipv6Only
+		return nil
+	}
+}
+
+// isHostName turns away what can only be a mistyped address, such as 10.0.0 or 10.0.0.256.
+func isHostName(text string) bool {
+	labels := strings.Split(strings.TrimSuffix(strings.ToLower(text), "."), ".")
+	for _, label := range labels {
+		if label == "" || strings.Trim(label, "abcdefghijklmnopqrstuvwxyz0123456789-_") != "" {
+			return false
+		}
+	}
+	return strings.Trim(labels[len(labels)-1], "0123456789") != ""
+}
