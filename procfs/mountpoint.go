@@ -1,0 +1,170 @@
+package procfs
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+)
+
+// madeMode marks a mount point that a server made, so that the next can remove it if this one is killed.
+const madeMode = fs.ModeSticky | 0o700
+
+// A mountPoint is the directory under a mount.
+type mountPoint struct {
+	path   string
+	fsType string
+	// made lists the directories to remove afterwards, the deepest first.
+	made []string
+}
+
+// claimMountPoint makes dir ready to mount on, and keeps other servers from it until unlock.
+func claimMountPoint(dir, fsType string) (p *mountPoint, unlock func(), err error) {
+	p = &mountPoint{fsType: fsType}
+	if p.path, err = realPath(dir); err != nil {
+		return nil, nil, fmt.Errorf("cannot use %q as a mount point: %w", dir, err)
+	}
+	if err := errors.Join(p.removeStaleMount(), p.make()); err != nil {
+		return nil, nil, errors.Join(err, p.tidy())
+	}
+	under, err := os.OpenFile(p.path, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil, nil, fmt.Errorf("cannot use the mount point: %w", err)
+	}
+	busy := unix.Flock(int(under.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+	switch _, err = under.Readdirnames(1); {
+	case errors.Is(busy, unix.EWOULDBLOCK) || p.stillMounted():
+		err = fmt.Errorf("%s is served already: stop that daemon, or choose another mount point", p.path)
+	case err == nil:
+		err = fmt.Errorf("%s is not empty: a script may have written there while nothing was mounted", p.path)
+	case errors.Is(err, io.EOF):
+		return p, func() { _ = under.Close() }, nil
+	}
+	_ = under.Close()
+	return nil, nil, err
+}
+
+// realPath returns the path by which the mount table knows dir, which may be absent or stale.
+func realPath(dir string) (string, error) {
+	if dir == "" {
+		return "", unix.ENOENT
+	}
+	dir, err := filepath.Abs(dir)
+	if err != nil {
+		return "", err
+	}
+	resolved, err := filepath.EvalSymlinks(dir)
+	if failed, ok := errors.AsType[*fs.PathError](err); ok && isCutOff(err) && filepath.Base(failed.Path) != filepath.Base(dir) {
+		return failed.Path, nil // dir is a link to a stale mount
+	}
+	if err == nil || dir == filepath.Dir(dir) {
+		return resolved, err
+	}
+	parent, err := realPath(filepath.Dir(dir))
+	return filepath.Join(parent, filepath.Base(dir)), err
+}
+
+func isCutOff(err error) bool {
+	return errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.ECONNABORTED)
+}
+
+// stillMounted asks the mount table, which needs no answer from any server.
+func (p *mountPoint) stillMounted() bool {
+	mounts, _ := mountinfo.GetMounts(mountinfo.FSTypeFilter(p.fsType))
+	return slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool { return m.Mountpoint == p.path })
+}
+
+func (p *mountPoint) removeStaleMount() error {
+	if !isCutOff(unix.Statfs(p.path, new(unix.Statfs_t))) || !p.stillMounted() {
+		return nil
+	}
+	if err := p.detach(); err != nil {
+		return err
+	}
+	if info, err := os.Stat(p.path); err == nil && info.Mode() == fs.ModeDir|madeMode {
+		p.made = []string{p.path}
+	}
+	return nil
+}
+
+func (p *mountPoint) make() error {
+	var absent []string
+	for dir := p.path; errors.Is(unix.Access(dir, unix.F_OK), unix.ENOENT); dir = filepath.Dir(dir) {
+		absent = append(absent, dir)
+	}
+	for i, dir := range slices.Backward(absent) {
+		mode := fs.FileMode(0o755)
+		if i == 0 {
+			mode = madeMode
+		}
+		if err := os.Mkdir(dir, mode); err == nil {
+			p.made = slices.Insert(p.made, 0, dir)
+		} else if !errors.Is(err, fs.ErrExist) {
+			return fmt.Errorf("cannot make the mount point: %w", err)
+		}
+	}
+	return nil
+}
+
+// tidy leaves a directory that someone else has put to use in the meantime.
+func (p *mountPoint) tidy() error {
+	for _, dir := range p.made {
+		err := unix.Rmdir(dir)
+		if err != nil && !errors.Is(err, unix.ENOTEMPTY) && !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("cannot remove %s: %w", dir, err)
+		}
+	}
+	return nil
+}
+
+func (p *mountPoint) detach() error {
+	err := unix.Unmount(p.path, unix.MNT_DETACH)
+	if errors.Is(err, unix.EPERM) {
+		var said []byte
+		if said, err = exec.Command(fusermount(), "-u", "-z", p.path).CombinedOutput(); err != nil {
+			err = fmt.Errorf("%w: %s", err, bytes.TrimSpace(said))
+		}
+	}
+	if err != nil && p.stillMounted() {
+		return fmt.Errorf("cannot unmount %s: %w", p.path, err)
+	}
+	return nil
+}
+
+// fusermount returns the helper through which an ordinary user mounts, or "" if there is none.
+func fusermount() string {
+	for _, name := range []string{"fusermount3", "/bin/fusermount3", "fusermount", "/bin/fusermount"} {
+		if path, err := exec.LookPath(name); err == nil {
+			return path
+		}
+	}
+	return ""
+}
+
+// explainMountFailure finds the cause, which go-fuse loses when it falls back to fusermount.
+func explainMountFailure(err error) error {
+	device, openErr := os.OpenFile("/dev/fuse", os.O_RDWR, 0)
+	switch {
+	case errors.Is(openErr, fs.ErrPermission):
+		return fmt.Errorf("%w; let this user open it (chmod 666 /dev/fuse is the usual mode), or run as root", openErr)
+	case openErr != nil:
+		return fmt.Errorf("%w; load the fuse module or, in a container, add --device /dev/fuse", openErr)
+	}
+	_ = device.Close()
+	switch {
+	case os.Geteuid() == 0:
+		return errors.New("even root may not mount here; in a container, add --cap-add SYS_ADMIN")
+	case fusermount() == "":
+		return errors.New("an ordinary user needs fusermount3; install the package fuse3")
+	}
+	return fmt.Errorf("%s; the mount point must be a directory that this user may write to", strings.TrimSpace(err.Error()))
+}

@@ -1,0 +1,80 @@
+// Package procfs serves a tree of files that behave like those of /proc, over FUSE.
+//
+// Describe the tree with [Dir], [File] and [Link], and [Mount] it. A file's content is made when
+// it is opened, and each line written to it is a command. The write blocks while the command
+// runs, and gives the command's errno. Any number of writers may block on one path while others
+// read it.
+//
+// A signal that would end the writer cancels the command. One that would not, such as SIGCHLD,
+// leaves it running. To tell them apart the server reads the writer's /proc/PID/status, so for a
+// writer outside the server's PID namespace every signal cancels.
+//
+// Each open of a file gets a kernel inode of its own, because a truncating open would otherwise
+// wait for every blocked write. So flock on a file excludes nobody, and writers that share one
+// descriptor opened for appending, or a bind mount of the file itself, take turns.
+package procfs
+
+import (
+	"context"
+	"errors"
+	"io"
+	"maps"
+	"slices"
+	"syscall"
+)
+
+// MaxCommand is the length from which a write is refused with E2BIG. Shells cut longer lines
+// there, and half a command must not run.
+const MaxCommand = 4096
+
+// ErrSignaled is the cause with which a command's context ends when its writer gets a signal.
+var ErrSignaled = errors.New("the writer got a signal")
+
+// A Node is a [Dir], a [File] or a [Link].
+type Node interface{ fileType() uint32 }
+
+// A Dir is a directory whose entries may change at any time.
+type Dir struct {
+	// Lookup returns the entry with that name, or nil.
+	Lookup func(name string) Node
+	// List returns the names of the entries.
+	List func() []string
+}
+
+// FixedDir returns a directory that always has these entries.
+func FixedDir(entries map[string]Node) Dir {
+	return Dir{
+		Lookup: func(name string) Node { return entries[name] },
+		List:   func() []string { return slices.Sorted(maps.Keys(entries)) },
+	}
+}
+
+// A Link is a symbolic link to the path that it holds.
+type Link string
+
+// A File can be read if it has Snapshot or Follow, and written if it has Write.
+type File struct {
+	// Snapshot returns the content. It is called on each open, and each return to the start.
+	Snapshot func() []byte
+	// Follow returns one reader's view of content that only grows, as tail -f expects.
+	Follow func() Growing
+
+	// Write runs one line, without the white space around it. The lines of one write run in
+	// order, up to the first error, whose [syscall.Errno] the writer gets (EIO if it has none).
+	//
+	// ctx ends with the cause [ErrSignaled], ECANCELED if the writer cannot be examined, or
+	// ESHUTDOWN. After ErrSignaled the write succeeds, since shells repeat one that does not.
+	Write func(ctx context.Context, line string) error
+	// TooLong, if set, is told the start of each write that is refused with E2BIG.
+	TooLong func(start string)
+}
+
+// Growing is content that gets longer, and otherwise does not change.
+type Growing interface {
+	io.ReaderAt
+	Size() int64
+}
+
+func (Dir) fileType() uint32  { return syscall.S_IFDIR }
+func (File) fileType() uint32 { return syscall.S_IFREG }
+func (Link) fileType() uint32 { return syscall.S_IFLNK }

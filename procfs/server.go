@@ -1,0 +1,143 @@
+package procfs
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"hash/maphash"
+	"io"
+	"log"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fs"
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+)
+
+// lastReplies is how long Close waits for files that are still open after the unmount.
+const lastReplies = 500 * time.Millisecond
+
+var errShutdown = errno.New(unix.ESHUTDOWN, "the daemon is ending")
+
+// Options adjust a mount.
+type Options struct {
+	// Name makes the mount's type fuse.NAME. It is "procfs" by default.
+	Name string
+}
+
+// A Server is a mounted tree. Only its own user can enter it.
+type Server struct {
+	point   *mountPoint
+	owner   fuse.Owner
+	mounted time.Time
+	seed    maphash.Seed
+
+	generation  atomic.Uint64
+	interrupted atomic.Int32
+	lastCheck   atomic.Int64 // of the connection, counted from mounted
+
+	serving  context.Context
+	shutDown context.CancelCauseFunc
+	admit    sync.Mutex // orders writes.Add before writes.Wait
+	writes   sync.WaitGroup
+	ended    chan struct{}
+	close    func() error
+}
+
+// Mount serves root at dir, which must be empty or absent. It replaces a mount of the same name
+// whose server has died, and refuses one that is alive.
+//
+// A write into an unmounted directory would make a plain file, and seem to succeed. So Close
+// removes a directory that Mount made.
+func Mount(dir string, root Dir, options Options) (*Server, error) {
+	name := cmp.Or(options.Name, "procfs")
+	point, unlock, err := claimMountPoint(dir, "fuse."+name)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+
+	s := &Server{
+		point: point, owner: fuse.Owner{Uid: uint32(os.Geteuid()), Gid: uint32(os.Getegid())},
+		mounted: time.Now(), seed: maphash.MakeSeed(), ended: make(chan struct{}),
+	}
+	s.serving, s.shutDown = context.WithCancelCause(context.Background())
+	s.close = sync.OnceValue(s.unmount)
+	// No timeout is set, so the kernel caches nothing.
+	server, err := fs.Mount(point.path, &dirNode{node: node{server: s}, dir: root}, &fs.Options{
+		RootStableAttr: &fs.StableAttr{Ino: 1},
+		MountOptions: fuse.MountOptions{
+			Name: name, FsName: name, Options: []string{"default_permissions"},
+			// With 4096, a short write that crosses a page boundary arrives as two. With much
+			// more, each blocked write holds a buffer of that size.
+			MaxWrite:    2 * MaxCommand,
+			DirectMount: true, DisableXAttrs: true, DisableReadDirPlus: true, DisableSplice: true,
+			Logger: log.New(io.Discard, "", 0),
+		},
+	})
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("cannot mount %s: %w", point.path, explainMountFailure(err)), point.tidy())
+	}
+	go func() {
+		server.Wait()
+		s.shutDown(errShutdown)
+		close(s.ended)
+	}()
+	return s, nil
+}
+
+// Dir is the absolute path of the mount.
+func (s *Server) Dir() string { return s.point.path }
+
+// Done is closed when the tree has been unmounted from outside, or Close has begun.
+func (s *Server) Done() <-chan struct{} { return s.serving.Done() }
+
+// Close ends the commands that are running with ESHUTDOWN, waits for them, and unmounts the tree
+// even if it is busy. Files that are still open stay readable until they are closed.
+func (s *Server) Close() error { return s.close() }
+
+func (s *Server) unmount() error {
+	s.admit.Lock()
+	s.shutDown(errShutdown)
+	s.admit.Unlock()
+	s.writes.Wait()
+
+	var err error
+	if s.point.stillMounted() {
+		err = s.point.detach()
+	}
+	select {
+	case <-s.ended:
+	case <-time.After(lastReplies):
+	}
+	return cmp.Or(err, s.point.tidy())
+}
+
+func (s *Server) beginWrite() bool {
+	s.admit.Lock()
+	defer s.admit.Unlock()
+	if s.serving.Err() != nil {
+		return false
+	}
+	s.writes.Add(1)
+	return true
+}
+
+// checkConnection shuts the server down if the kernel has cut it off. go-fuse reports that only
+// after every write has returned, which would be never.
+func (s *Server) checkConnection() {
+	now, last := int64(time.Since(s.mounted)), s.lastCheck.Load()
+	if last != 0 && now-last < int64(pollEvery) || !s.lastCheck.CompareAndSwap(last, now) {
+		return
+	}
+	var stat unix.Statfs_t
+	if err := unix.Statfs(s.point.path, &stat); isCutOff(err) || errors.Is(err, unix.ENOENT) || err == nil && stat.Type != unix.FUSE_SUPER_MAGIC {
+		s.shutDown(errShutdown)
+	}
+}

@@ -1,0 +1,81 @@
+package procfs
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/krpingd/krpingd/internal/errno"
+)
+
+// repeatWindow is how long a handle remembers a failed write. Buffered Python repeats one when it
+// closes the file, which would run the command twice.
+const repeatWindow = time.Second
+
+// commands is what a handle remembers between writes.
+type commands struct {
+	// inLongLine says that the next write continues a line that was refused.
+	inLongLine bool
+
+	failed     string
+	failedWith syscall.Errno
+	failedAt   time.Time
+}
+
+func (h *handle) Write(request context.Context, data []byte, _ int64) (uint32, syscall.Errno) {
+	text := string(data)
+	code := h.screen(text)
+	if code != 0 {
+		return 0, code
+	}
+	if len(text) >= MaxCommand {
+		if code = syscall.E2BIG; h.file.TooLong != nil {
+			h.file.TooLong(text[:MaxCommand])
+		}
+	} else {
+		code = h.server.attend(request, func(ctx context.Context) syscall.Errno { return h.runLines(ctx, text) })
+	}
+	if code == 0 {
+		return uint32(len(data)), 0
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.failed, h.failedWith, h.failedAt = text, code, time.Now()
+	return 0, code
+}
+
+// screen refuses a write that is only the echo, or the rest, of one that failed.
+func (h *handle) screen(text string) syscall.Errno {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	continues := h.inLongLine
+	h.inLongLine = (continues || len(text) >= MaxCommand) && !strings.HasSuffix(text, "\n")
+	switch {
+	case continues:
+		return syscall.E2BIG
+	case text == h.failed && time.Since(h.failedAt) < repeatWindow:
+		return h.failedWith
+	}
+	return 0
+}
+
+func (h *handle) runLines(ctx context.Context, text string) syscall.Errno {
+	// A write of nothing but white space is one empty command, which the file may want to refuse.
+	for i, line := range strings.Split(strings.TrimSpace(text), "\n") {
+		if line = strings.TrimSpace(line); line == "" && i > 0 {
+			continue
+		}
+		err := context.Cause(ctx)
+		if err == nil {
+			err = h.file.Write(ctx, line)
+		}
+		if errors.Is(err, ErrSignaled) {
+			return 0
+		} else if err != nil {
+			return errno.Of(err)
+		}
+	}
+	return 0
+}
