@@ -1,0 +1,46 @@
+package main
+
+import (
+	"errors"
+	"net/netip"
+	"os"
+
+	"github.com/spf13/pflag"
+
+	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/iwarp"
+)
+
+// sharedFlags are those that every command takes.
+type sharedFlags struct {
+	device string
+	debug  bool
+}
+
+func (f *sharedFlags) declare(flags *pflag.FlagSet) {
+	flags.StringVar(&f.device, "device", os.Getenv("KRPINGD_DEVICE"), "the device `NAME` for tests that name none (or set KRPINGD_DEVICE)")
+	flags.BoolVar(&f.debug, "debug", false, "log the debug trace of every test")
+}
+
+// devices is the one place that says which providers the program has.
+func (f *sharedFlags) devices() (*devices.Set, error) {
+	set := &devices.Set{All: []verbs.Device{iwarp.New(iwarp.Config{})}, Default: f.device}
+	_, err := set.Choose("", netip.Addr{})
+	return set, err
+}
+
+// formatFlag is the value of --log-format.
+type formatFlag kmsg.Format
+
+func (f *formatFlag) String() string { return string(*f) }
+func (*formatFlag) Type() string     { return "text|json" }
+
+func (f *formatFlag) Set(value string) error {
+	if format := kmsg.Format(value); format != kmsg.Text && format != kmsg.JSON {
+		return errors.New("use text or json")
+	}
+	*f = formatFlag(value)
+	return nil
+}

@@ -1,0 +1,78 @@
+// Krpingd tests RDMA links through the files of Linux's krping module, from user space.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/kmsg"
+)
+
+const (
+	statusFailed = 1
+	statusUsage  = 2
+)
+
+// An exitError ends the program with a status of its own. One with no cause prints nothing.
+type exitError struct {
+	status int
+	cause  error
+}
+
+func (e exitError) Error() string { return fmt.Sprintf("exit status %d: %v", e.status, e.cause) }
+
+func main() { os.Exit(execute(newRoot())) }
+
+func execute(root *cobra.Command) int {
+	command, err := root.ExecuteC()
+	if err == nil {
+		return 0
+	}
+	exit, ok := errors.AsType[exitError](err)
+	if !ok { // so cobra refused the command line
+		fmt.Fprintf(os.Stderr, "krpingd: %v\nTry '%s --help'.\n", err, command.CommandPath())
+		return statusUsage
+	}
+	if exit.cause != nil {
+		fmt.Fprintln(os.Stderr, "krpingd:", kmsg.Escape(exit.cause.Error()))
+	}
+	return exit.status
+}
+
+// action marks the errors of a command's own work, to tell them from those of its command line.
+func action(work func(command *cobra.Command, args []string) error) func(*cobra.Command, []string) error {
+	return func(command *cobra.Command, args []string) error {
+		err := work(command, args)
+		if _, marked := errors.AsType[exitError](err); err != nil && !marked {
+			return exitError{status: statusFailed, cause: err}
+		}
+		return err
+	}
+}
+
+func newRoot() *cobra.Command {
+	var shared sharedFlags
+	root := newServe(&shared)
+	root.Use, root.Short = "krpingd", "Test RDMA links through the files of the krping module, from user space"
+	root.SilenceErrors, root.SilenceUsage, root.Args = true, true, nil
+	shared.declare(root.PersistentFlags())
+	root.AddCommand(newServe(&shared))
+	return root
+}
+
+// untilSignal returns a context that ends when the process is asked to.
+func untilSignal() (context.Context, context.CancelFunc) {
+	// A log reader that has gone away must not kill the process and leave a stale mount.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
+	signals := []os.Signal{unix.SIGINT, unix.SIGTERM}
+	if !signal.Ignored(unix.SIGHUP) { // as it is under nohup
+		signals = append(signals, unix.SIGHUP)
+	}
+	return signal.NotifyContext(context.Background(), signals...)
+}

@@ -1,0 +1,85 @@
+# shellcheck shell=sh
+# What every shell test starts with. It runs under any POSIX shell, with krpingd on the PATH.
+#
+#   $tmp      a folder of the test's own
+#   $mnt      where start_daemon mounts the tree
+#   $ip, $at  a loopback address that no other test uses, and "addr=$ip,port=9999"
+#   $TEST_SH  the command that starts another shell of the kind under test
+set -eu
+
+tmp=$(mktemp -d)
+mnt=$tmp/proc
+ip=127.$(($$ / 65536 + 16)).$(($$ / 256 % 256)).$(($$ % 256))
+# shellcheck disable=SC2034
+at=addr=$ip,port=9999
+daemon=
+
+finish() {
+	status=$?
+	[ "$status" = 0 ] || tail -n 20 "$tmp/log" >&2 || true
+	if [ -n "$daemon" ]; then
+		stop_daemon || status=1
+	fi
+	rm -rf "$tmp"
+	exit "$status"
+}
+trap finish EXIT
+trap 'exit 1' TERM
+
+fail() {
+	echo "FAIL: $*" >&2
+	exit 1
+}
+
+# await COMMAND...: polls for a state that nothing announces, for a minute or more.
+await() {
+	tries=0
+	until "$@"; do
+		tries=$((tries + 1))
+		[ "$tries" -lt 3000 ] || fail "gave up waiting for: $*"
+		sleep 0.02
+	done
+}
+
+same() { [ "$1" = "$2" ] || fail "got '$1', want '$2'"; }
+
+# exits STATUS COMMAND...
+exits() {
+	want=$1 got=0
+	shift
+	"$@" || got=$?
+	[ "$got" = "$want" ] || fail "$* exited with $got, want $want"
+}
+
+has() { grep -q -e "$2" "$1" || fail "no '$2' in $1: $(tail -n 20 "$1")"; }
+logged() { grep -q -e "$1" "$tmp/log"; }
+stats_are() { [ "$(cat "$mnt/krping")" = "$1" ]; }
+pinging() { grep -q '^[0-9]*-[a-z0-9_]* [1-9][0-9][0-9]' "$mnt/krping"; }
+krping() { echo "$1" >"$mnt/krping"; }
+
+# last_line_has PATTERN: checks the newest line of kmsg.
+last_line_has() {
+	tail -n 1 "$mnt/kmsg" >"$tmp/last"
+	has "$tmp/last" "$1"
+}
+
+# refused ERRNO PATTERN COMMAND: the write must fail, and the log must say why.
+refused() {
+	if (krping "$3") 2>/dev/null; then fail "'$3' passed"; fi
+	last_line_has " failed: .*; $1: .*$2"
+}
+
+# shellcheck disable=SC2120
+start_daemon() {
+	krpingd --mount "$mnt" --log-file "$tmp/log" "$@" &
+	daemon=$!
+	await test -e "$mnt/krping"
+}
+
+stop_daemon() {
+	kill "$daemon" 2>/dev/null || true
+	stopping=$daemon daemon=
+	wait "$stopping"
+}
+
+unmount() { umount "$1" 2>/dev/null || fusermount3 -u "$1"; }
