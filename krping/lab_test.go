@@ -1,0 +1,31 @@
+//go:build lab
+
+package krping
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/krpingd/krpingd/internal/testenv"
+	"github.com/krpingd/krpingd/verbs/iwarp"
+)
+
+func TestLabPeerToPeerWithSiw(t *testing.T) {
+	guest := os.Getenv("LAB_GUEST")
+	if guest == "" {
+		testenv.Lacks(t, "the lab: use scripts/interop/run")
+	}
+	for port := 9000; port < 9005; port++ {
+		var said strings.Builder
+		rping := exec.CommandContext(t.Context(), "guest", fmt.Sprintf("timeout 60 rping -s -a %s -p %d -v", guest, port))
+		rping.Stdout = &said
+		testenv.Must(t, rping.Start())
+		device := &spy{Device: iwarp.New(iwarp.Config{Handshake: iwarp.PeerToPeer})}
+		testenv.Must(t, startOn(t, device, fmt.Sprintf("client,addr=%s,port=%d,count=3,validate,wait=60", guest, port)).wait())
+		testenv.Must(t, rping.Wait())
+		testenv.Equal(t, "the pings that rping saw", strings.Count(said.String(), "ping data: "), 3)
+	}
+}
