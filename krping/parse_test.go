@@ -35,20 +35,20 @@ func TestDefaults(t *testing.T) {
 
 func TestSpellingsThatMeanTheSame(t *testing.T) {
 	for spelling, plain := range map[string]string{
-		" SIZE = 100 ,,\tValidate,\r\n": "size=100,validate",
-		"size=0x10,count=010,tos=":      "size=16,count=8",
-		"size=4k":                       "size=4096",
-		"size=64M":                      "size=67108864",
-		"size=1,size=2":                 "size=2",
-		"server,client":                 "",
-		"tx-depth=3":                    "txdepth=3",
-		"read-inv,stag0":                "read_inv,local_dma_lkey",
-		"server_invalidate":             "server_inv",
-		"dmamr":                         "mem_mode=dma",
-		"mem_mode=REG":                  "mem_mode=fastreg",
-		"mem_mode=window":               "mem_mode=mw",
-		"fr=5":                          "fr",
-		"timeout=.5":                    "timeout=0.500",
+		", SIZE = 100 ,,\tValidate,\r\n": "size=100,validate",
+		"size=0x10,count=010,tos=":       "size=16,count=8",
+		"size=4k":                        "size=4096",
+		"size=64M":                       "size=67108864",
+		"size=1,size=2":                  "size=2",
+		"server,client":                  "",
+		"tx-depth=3":                     "txdepth=3",
+		"read-inv,stag0":                 "read_inv,local_dma_lkey",
+		"server_invalidate":              "server_inv",
+		"dmamr":                          "mem_mode=dma",
+		"mem_mode=REG":                   "mem_mode=fastreg",
+		"mem_mode=window":                "mem_mode=mw",
+		"fr=5":                           "fr",
+		"timeout=.5":                     "timeout=0.500",
 	} {
 		if got, want := mustParse(t, someClient+spelling), mustParse(t, someClient+plain); !reflect.DeepEqual(got, want) {
 			t.Errorf("%q gives %+v, and %q gives %+v", spelling, got, plain, want)

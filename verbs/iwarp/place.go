@@ -60,8 +60,8 @@ func (q *qp) beginReadResponse() *violation {
 	if read == nil {
 		return q.violate(wire.CauseUnexpectedOpcode, "the peer sent a Read Response that no Read asked for")
 	}
-	end, cause := q.rx.readOffset+h.PayloadLen, wire.NoCause
-	switch {
+	var cause wire.Cause
+	switch end := q.rx.readOffset + h.PayloadLen; {
 	case h.STag != sinkSTag(read):
 		cause = wire.CauseTargetSTag
 	case h.Offset != read.Sink.Addr+uint64(q.rx.readOffset), end > read.Length, h.Last && end < read.Length:

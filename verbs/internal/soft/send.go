@@ -48,9 +48,9 @@ func (q *QP) Enqueue(requests []verbs.SendRequest) (int, error) {
 			return i, err
 		}
 		work := q.sends.Push()
-		list := append(work.Local[:0], request.Local...)
+		list := work.Local[:0]
 		*work = Work{SendRequest: *request, Length: length, Status: verbs.Flushed}
-		work.Local = list
+		work.Local = list[:copy(list[:cap(list)], request.Local)]
 		if q.state == Ended {
 			q.flushSends()
 		}
