@@ -3,17 +3,12 @@ package krping
 import (
 	"context"
 	"fmt"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
 )
-
-// stopGrace is how long a stopped client waits for the ping in hand, so that its server passes.
-// With the close that follows, it stays within a second.
-const stopGrace = 900 * time.Millisecond
 
 // ping is the whole life of a client.
 func (r *run) ping() (err error) {
@@ -28,7 +23,7 @@ func (r *run) ping() (err error) {
 	if err := e.connect(route); err != nil {
 		return err
 	}
-	return e.converse(stopGrace, e.sendPings)
+	return e.converse(e.sendPings)
 }
 
 func (e *endpoint) sendPings() error {

@@ -18,8 +18,11 @@ import (
 // ping allocates nothing.
 type conversation struct {
 	// alive ends when waiting for the peer must: on a timeout, or after a stop.
-	alive    context.Context
-	watchdog *watchdog
+	alive context.Context
+	// idle also ends as soon as the test is stopped. It serves while betweenPings.
+	idle         context.Context
+	betweenPings bool
+	watchdog     *watchdog
 
 	requests [pingDepth]verbs.SendRequest
 	lists    [pingDepth][1]verbs.SGE
@@ -41,17 +44,27 @@ type conversation struct {
 	sawFlush bool
 }
 
-// converse runs talk on a connected endpoint, and then disconnects. After a stop, talk has grace
-// to finish what it is doing.
-func (e *endpoint) converse(grace time.Duration, talk func() error) error {
+// stopGrace lets a stopped end leave between pings, so that its peer sees an orderly end. With the
+// close that follows, it stays within a second.
+const stopGrace = 900 * time.Millisecond
+
+// errUnanswered keeps a stopped test from passing, since its peer may have hung long before.
+var errUnanswered = errors.New("the peer did not finish the ping in hand")
+
+// converse runs talk on a connected endpoint, and then disconnects. After a stop, talk has
+// stopGrace to finish the ping in hand.
+func (e *endpoint) converse(talk func() error) error {
 	alive, giveUp := context.WithCancelCause(context.WithoutCancel(e.stop))
 	defer giveUp(nil)
 	e.alive, e.watchdog = alive, newWatchdog(e.config.timeout, func() { giveUp(e.errTimeout()) })
 	defer e.watchdog.stop()
+	idle, stopIdling := context.WithCancelCause(alive)
+	e.idle = idle
 	defer context.AfterFunc(e.stop, func() {
+		stopIdling(context.Cause(e.stop))
 		select {
-		case <-time.After(grace):
-			giveUp(context.Cause(e.stop))
+		case <-time.After(stopGrace):
+			giveUp(fmt.Errorf("%w, and %w", context.Cause(e.stop), errUnanswered))
 		case <-alive.Done():
 		}
 	})()
@@ -164,17 +177,20 @@ func (e *endpoint) collect() error {
 }
 
 func (e *endpoint) nextCompletion() error {
-	out := e.completions[:1]
+	ctx, out := e.alive, e.completions[:1]
+	if e.betweenPings {
+		ctx = e.idle
+	}
 	if !e.config.poll {
-		_, err := e.cq.Wait(e.alive, out)
+		_, err := e.cq.Wait(ctx, out)
 		return err
 	}
 	for spins := 1; ; spins++ {
 		if n, err := e.cq.Poll(out); n > 0 || err != nil {
 			return err
 		}
-		if e.alive.Err() != nil {
-			return context.Cause(e.alive)
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
 		}
 		if spins%256 == 0 {
 			runtime.Gosched() // the other end may be a goroutine that needs this core

@@ -44,6 +44,14 @@ func TestWrongDataIsAMismatch(t *testing.T) {
 		testenv.Fails(t, server.wait(), unix.EBADMSG, "ping 1, offset 0")
 		testenv.Fails(t, client.wait(), unix.ECONNRESET, "ping 1, waiting for the server to read")
 	})
+	t.Run("part of a ping that never came, where it is like the last", func(t *testing.T) {
+		cut := func(r *verbs.SendRequest) { r.Local[0].Bytes = r.Local[0].Bytes[:200] }
+		server := startOn(t, onNth(verbs.OpWrite, 10, cut), "server,addr=127.0.0.1,size=4k")
+		testenv.Fails(t, start(t, server.clientCommand("count=11,size=4k,validate")).wait(), unix.EBADMSG, "ping 10, offset 200")
+		server = startOn(t, onNth(verbs.OpRead, 10, cut), "server,addr=127.0.0.1,size=4k,validate")
+		start(t, server.clientCommand("count=11,size=4k"))
+		testenv.Fails(t, server.wait(), unix.EBADMSG, "ping 10, offset 200")
+	})
 	t.Run("an echo that never came", func(t *testing.T) {
 		server := startOn(t, onNth(verbs.OpWrite, 1, func(r *verbs.SendRequest) { r.Local = nil }), "server,addr=127.0.0.1")
 		testenv.Fails(t, start(t, server.clientCommand("count=2,size=1,validate")).wait(), unix.EBADMSG, "ping 1")
@@ -183,6 +191,19 @@ func TestStopping(t *testing.T) {
 		server.cancel(errStop)
 		testenv.Must(t, server.wait())
 		testenv.Fails(t, client.wait(), unix.ECONNRESET)
+	})
+	t.Run("an endless test whose peer has hung does not pass", func(t *testing.T) {
+		device, stalled := stalling(t, 5)
+		client := start(t, startOn(t, device, "server,addr=127.0.0.1").clientCommand(""))
+		<-stalled
+		server := start(t, "server,addr=127.0.0.1")
+		device, stalled = stalling(t, 5)
+		startOn(t, device, server.clientCommand(""))
+		<-stalled
+		client.cancel(errStop)
+		server.cancel(errStop)
+		testenv.Fails(t, client.wait(), errStop, "ping 2", "did not finish the ping in hand")
+		testenv.Fails(t, server.wait(), errStop, "ping 2", "did not finish the ping in hand")
 	})
 	t.Run("before any ping", func(t *testing.T) {
 		listening, connecting := start(t, "server,addr=127.0.0.1"), start(t, "client,wait=100,"+freePort(t))

@@ -82,7 +82,7 @@ func (r *run) serveClient(request verbs.Request) (err error) {
 		return reject(request, err)
 	}
 	e.noteEstablished(conn)
-	return e.converse(0, e.answerPings)
+	return e.converse(e.answerPings)
 }
 
 // reject turns a client away, unless a failed Accept has done so, and returns why.

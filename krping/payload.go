@@ -93,11 +93,9 @@ func compare(got, want []byte, n uint64) error {
 		n, at, len(want), want[at:end], got[at:end])
 }
 
-// spoil marks the bytes that one ping may share with the last, so that an echo which never came
-// cannot pass for one that did.
+// spoil makes every byte differ from that of any payload, so that data which never came cannot
+// pass for data that did. The last ping's would: that of ping 9 is almost that of ping 10.
 func spoil(sink []byte) {
-	for i := range min(len(sink), headLen) {
-		sink[i] = 0xff
-	}
+	clear(sink)
 	sink[len(sink)-1] = 0xff
 }

@@ -15,7 +15,9 @@ func (e *endpoint) answerPings() error {
 	e.watchdog.expect() // a client that has connected owes its first ping
 	for n := uint64(0); ; n++ {
 		// A client that is finished leaves here, and nowhere else.
+		e.betweenPings = true
 		source, err := e.awaitAdvert()
+		e.betweenPings = false
 		if errors.Is(err, verbs.ErrPeerDisconnected) {
 			return e.clientLeft(n)
 		}
@@ -48,6 +50,9 @@ func (e *endpoint) answerPing(n uint64, source advert) error {
 	}
 	buffer := e.data[0]
 	buffer.local.Bytes = buffer.local.Bytes[:source.length]
+	if e.config.validate {
+		spoil(buffer.local.Bytes)
+	}
 
 	if err := e.readSource(buffer, source); err != nil {
 		if n == 1 && e.config.serverInv && peerEnded(err) {

@@ -44,7 +44,7 @@ func newTest(c config) *Test {
 // Run runs the test, and returns nil if it passed. When it returns, its port is free.
 //
 // Ending ctx stops the test. An endless test that has completed a ping then passes, and any other
-// returns the context's cause. A client first finishes the ping in hand, within a second.
+// returns the context's cause. It first finishes the ping in hand, within a second.
 //
 // A failure matches an errno: EBADMSG for wrong data, ECONNRESET if the peer left, ETIMEDOUT if
 // it fell silent, EPROTO if it broke the protocol, or that of the device.
@@ -82,7 +82,8 @@ type run struct {
 func (r *run) verdict(err error) error {
 	stopped := context.Cause(r.stop)
 	// When both ends are stopped at once, either may see the other leave first.
-	if stopped == nil || err == nil || !errors.Is(err, stopped) && errno.Of(err) != unix.ECONNRESET {
+	if stopped == nil || err == nil || errors.Is(err, errUnanswered) ||
+		!errors.Is(err, stopped) && errno.Of(err) != unix.ECONNRESET {
 		return err
 	}
 	if r.config.count == 0 && r.Status().Iterations > 0 {

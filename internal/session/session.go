@@ -71,7 +71,7 @@ func (s *Session) conclude(err, stop error) error {
 	switch {
 	case err == nil:
 	case stop != nil && errors.Is(err, stop):
-		level, verdict, why = zerolog.WarnLevel, "stopped", "; "+stop.Error()
+		level, verdict, why = zerolog.WarnLevel, "stopped", "; "+err.Error()
 	default:
 		level, verdict, why = zerolog.ErrorLevel, "failed", fmt.Sprintf("; %s: %v", unix.ErrnoName(errno.Of(err)), err)
 	}
