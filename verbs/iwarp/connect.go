@@ -39,7 +39,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 // initiate opens a TCP connection and does the initiator's half of the handshake on it.
 func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, tos uint8) (*net.TCPConn, terms, error) {
 	dialer := net.Dialer{
-		KeepAlive: keepAliveEvery,
+		KeepAliveConfig: keepAlive(),
 		Control: func(_, _ string, raw syscall.RawConn) error {
 			deferPortChoice(raw)
 			return setTOS(raw, route.Remote.Addr(), tos)

@@ -50,7 +50,7 @@ func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 	if local.Addr().Is6() {
 		network = "tcp6"
 	}
-	config := net.ListenConfig{KeepAlive: keepAliveEvery}
+	config := net.ListenConfig{KeepAliveConfig: keepAlive()}
 	config.SetMultipathTCP(false)
 	generic, err := config.Listen(context.Background(), network, local.String())
 	if err != nil {

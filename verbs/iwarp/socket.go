@@ -14,14 +14,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// A host that answers neither data nor keepalives for deadHostLimit is taken for dead.
-	deadHostLimit  = 60 * time.Second
-	keepAliveEvery = 15 * time.Second
+// leastMSS is IPv4's default, and stands in for a smaller one so that headers always fit.
+const leastMSS = 536
 
-	// leastMSS is IPv4's default, and stands in for a smaller one so that headers always fit.
-	leastMSS = 536
-)
+// keepAlive finds a dead host within a minute on an idle connection. TCP_USER_TIMEOUT would cover a
+// busy one too, but it also ends a connection whose live peer is merely not reading.
+func keepAlive() net.KeepAliveConfig {
+	return net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interval: 15 * time.Second, Count: 3}
+}
 
 // A socket is a connected, non-blocking TCP socket that Go's poller does not know.
 type socket int
@@ -34,12 +34,7 @@ func detach(conn *net.TCPConn) (socket, error) {
 		return 0, err
 	}
 	var fd int
-	controlErr := raw.Control(func(old uintptr) {
-		err = unix.SetsockoptInt(int(old), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(deadHostLimit.Milliseconds()))
-		if err == nil {
-			fd, err = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0)
-		}
-	})
+	controlErr := raw.Control(func(old uintptr) { fd, err = unix.FcntlInt(old, unix.F_DUPFD_CLOEXEC, 0) })
 	return socket(fd), cmp.Or(controlErr, err)
 }
 
