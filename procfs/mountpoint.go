@@ -2,6 +2,7 @@ package procfs
 
 import (
 	"bytes"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -11,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -23,13 +25,18 @@ const madeMode = fs.ModeSticky | 0o700
 type mountPoint struct {
 	path   string
 	fsType string
+	// source is unique, so that a server never takes its successor's mount for its own.
+	source string
 	// made lists the directories to remove afterwards, the deepest first.
 	made []string
 }
 
 // claimMountPoint makes dir ready to mount on, and keeps other servers from it until unlock.
-func claimMountPoint(dir, fsType string) (p *mountPoint, unlock func(), err error) {
-	p = &mountPoint{fsType: fsType}
+func claimMountPoint(dir, name string) (p *mountPoint, unlock func(), err error) {
+	if !answers(dir) {
+		return nil, nil, fmt.Errorf("what is mounted at %s does not answer: is its daemon suspended?", dir)
+	}
+	p = &mountPoint{fsType: "fuse." + name, source: name + ":" + rand.Text()[:8]}
 	if p.path, err = realPath(dir); err != nil {
 		return nil, nil, fmt.Errorf("cannot use %q as a mount point: %w", dir, err)
 	}
@@ -42,7 +49,7 @@ func claimMountPoint(dir, fsType string) (p *mountPoint, unlock func(), err erro
 	}
 	busy := unix.Flock(int(under.Fd()), unix.LOCK_EX|unix.LOCK_NB)
 	switch _, err = under.Readdirnames(1); {
-	case errors.Is(busy, unix.EWOULDBLOCK) || p.stillMounted():
+	case errors.Is(busy, unix.EWOULDBLOCK) || p.isTaken():
 		err = fmt.Errorf("%s is served already: stop that daemon, or choose another mount point", p.path)
 	case err == nil:
 		err = fmt.Errorf("%s is not empty: a script may have written there while nothing was mounted", p.path)
@@ -51,6 +58,18 @@ func claimMountPoint(dir, fsType string) (p *mountPoint, unlock func(), err erro
 	}
 	_ = under.Close()
 	return nil, nil, err
+}
+
+// answers leaves a goroutine in the kernel if dir does not, since nothing can call it back.
+func answers(dir string) bool {
+	answered := make(chan error, 1)
+	go func() { answered <- unix.Statfs(dir, new(unix.Statfs_t)) }()
+	select {
+	case <-answered:
+		return true
+	case <-time.After(5 * time.Second):
+		return false
+	}
 }
 
 // realPath returns the path by which the mount table knows dir, which may be absent or stale.
@@ -77,17 +96,37 @@ func isCutOff(err error) bool {
 	return errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.ECONNABORTED)
 }
 
-// stillMounted asks the mount table, which needs no answer from any server.
-func (p *mountPoint) stillMounted() bool {
+// find returns where this server's mount is now.
+func (p *mountPoint) find() (path string, found bool) {
+	mounts, _ := p.ownMounts()
+	if len(mounts) == 0 {
+		return "", false
+	}
+	// The others are bind mounts that someone else made.
+	i := slices.IndexFunc(mounts, func(m *mountinfo.Info) bool { return m.Mountpoint == p.path })
+	return mounts[max(i, 0)].Mountpoint, true
+}
+
+func (p *mountPoint) isGone() bool {
+	mounts, err := p.ownMounts()
+	return err == nil && len(mounts) == 0
+}
+
+func (p *mountPoint) ownMounts() ([]*mountinfo.Info, error) {
+	return mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Source != p.source, false })
+}
+
+// isTaken reports whether any server of this kind, dead or alive, has a mount at the path.
+func (p *mountPoint) isTaken() bool {
 	mounts, _ := mountinfo.GetMounts(mountinfo.FSTypeFilter(p.fsType))
 	return slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool { return m.Mountpoint == p.path })
 }
 
 func (p *mountPoint) removeStaleMount() error {
-	if !isCutOff(unix.Statfs(p.path, new(unix.Statfs_t))) || !p.stillMounted() {
+	if !isCutOff(unix.Statfs(p.path, new(unix.Statfs_t))) || !p.isTaken() {
 		return nil
 	}
-	if err := p.detach(); err != nil {
+	if err := detach(p.path); err != nil {
 		return err
 	}
 	if info, err := os.Stat(p.path); err == nil && info.Mode() == fs.ModeDir|madeMode {
@@ -126,16 +165,16 @@ func (p *mountPoint) tidy() error {
 	return nil
 }
 
-func (p *mountPoint) detach() error {
-	err := unix.Unmount(p.path, unix.MNT_DETACH)
+func detach(path string) error {
+	err := unix.Unmount(path, unix.MNT_DETACH)
 	if errors.Is(err, unix.EPERM) {
 		var said []byte
-		if said, err = exec.Command(fusermount(), "-u", "-z", p.path).CombinedOutput(); err != nil {
+		if said, err = exec.Command(fusermount(), "-u", "-z", path).CombinedOutput(); err != nil {
 			err = fmt.Errorf("%w: %s", err, bytes.TrimSpace(said))
 		}
 	}
-	if err != nil && p.stillMounted() {
-		return fmt.Errorf("cannot unmount %s: %w", p.path, err)
+	if err != nil {
+		return fmt.Errorf("cannot unmount %s: %w", path, err)
 	}
 	return nil
 }

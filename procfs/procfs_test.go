@@ -239,3 +239,29 @@ func TestMountPointThatWasThereStays(t *testing.T) {
 	_, err = os.ReadDir(dir)
 	testenv.Must(t, err)
 }
+
+func TestLazyUnmountEndsTheServerAndSparesItsSuccessor(t *testing.T) {
+	f := mountFixture(t)
+	result := make(chan error)
+	go func() { result <- f.write("block") }()
+	f.awaitBlocked(t)
+	testenv.Must(t, detach(f.Dir()))
+	testenv.Fails(t, <-result, unix.ESHUTDOWN)
+
+	successor, err := Mount(f.Dir(), FixedDir(map[string]Node{"link": Link("x")}), Options{})
+	testenv.Must(t, err)
+	testenv.CloseLater(t, successor)
+	testenv.Must(t, f.Close())
+	_, err = os.Readlink(filepath.Join(f.Dir(), "link"))
+	testenv.Must(t, err)
+}
+
+func TestMountFollowsARenamedParent(t *testing.T) {
+	f := mountFixture(t)
+	renamed := filepath.Dir(f.Dir()) + "2"
+	testenv.Must(t, os.Rename(filepath.Dir(f.Dir()), renamed))
+	f.checkConnection()
+	testenv.Must(t, os.WriteFile(filepath.Join(renamed, "here", "control"), []byte("x"), 0))
+	testenv.Must(t, f.Close())
+	testenv.Equal(t, "being unmounted", f.point.isGone(), true)
+}

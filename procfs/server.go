@@ -46,6 +46,7 @@ type Server struct {
 	shutDown context.CancelCauseFunc
 	admit    sync.Mutex // orders writes.Add before writes.Wait
 	writes   sync.WaitGroup
+	watcher  sync.WaitGroup
 	ended    chan struct{}
 	close    func() error
 }
@@ -57,7 +58,7 @@ type Server struct {
 // removes a directory that Mount made.
 func Mount(dir string, root Dir, options Options) (*Server, error) {
 	name := cmp.Or(options.Name, "procfs")
-	point, unlock, err := claimMountPoint(dir, "fuse."+name)
+	point, unlock, err := claimMountPoint(dir, name)
 	if err != nil {
 		return nil, err
 	}
@@ -73,7 +74,7 @@ func Mount(dir string, root Dir, options Options) (*Server, error) {
 	server, err := fs.Mount(point.path, &dirNode{node: node{server: s}, dir: root}, &fs.Options{
 		RootStableAttr: &fs.StableAttr{Ino: 1},
 		MountOptions: fuse.MountOptions{
-			Name: name, FsName: name, Options: []string{"default_permissions"},
+			Name: name, FsName: point.source, Options: []string{"default_permissions"},
 			// With 4096, a short write that crosses a page boundary arrives as two. With much
 			// more, each blocked write holds a buffer of that size.
 			MaxWrite:    2 * MaxCommand,
@@ -84,6 +85,7 @@ func Mount(dir string, root Dir, options Options) (*Server, error) {
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("cannot mount %s: %w", point.path, explainMountFailure(err)), point.tidy())
 	}
+	s.watcher.Go(s.watchMountTable)
 	go func() {
 		server.Wait()
 		s.shutDown(errShutdown)
@@ -108,9 +110,13 @@ func (s *Server) unmount() error {
 	s.admit.Unlock()
 	s.writes.Wait()
 
+	s.watcher.Wait()
+
 	var err error
-	if s.point.stillMounted() {
-		err = s.point.detach()
+	if path, found := s.point.find(); found {
+		if err = detach(path); err != nil && s.point.isGone() {
+			err = nil // whoever did it
+		}
 	}
 	select {
 	case <-s.ended:
@@ -136,8 +142,31 @@ func (s *Server) checkConnection() {
 	if last != 0 && now-last < int64(pollEvery) || !s.lastCheck.CompareAndSwap(last, now) {
 		return
 	}
-	var stat unix.Statfs_t
-	if err := unix.Statfs(s.point.path, &stat); isCutOff(err) || errors.Is(err, unix.ENOENT) || err == nil && stat.Type != unix.FUSE_SUPER_MAGIC {
+	if path, found := s.point.find(); found && isCutOff(unix.Statfs(path, new(unix.Statfs_t))) {
 		s.shutDown(errShutdown)
+	}
+}
+
+// watchMountTable shuts the server down when its mount is gone. After a lazy unmount the kernel
+// says nothing for as long as a writer is blocked, and nobody could reach that writer's test.
+func (s *Server) watchMountTable() {
+	table, err := unix.Open("/proc/self/mountinfo", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return
+	}
+	defer func() { _ = unix.Close(table) }()
+	wake, waker, err := os.Pipe()
+	if err != nil {
+		return
+	}
+	defer func() { _ = wake.Close() }()
+	context.AfterFunc(s.serving, func() { _ = waker.Close() })
+
+	events := []unix.PollFd{{Fd: int32(table), Events: unix.POLLPRI}, {Fd: int32(wake.Fd())}}
+	for events[1].Revents == 0 {
+		if s.point.isGone() {
+			s.shutDown(errShutdown)
+		}
+		_, _ = unix.Poll(events, -1) // after EINTR, as after a change, it looks again
 	}
 }
