@@ -3,6 +3,8 @@ package krping
 import (
 	"context"
 	"fmt"
+	"math"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -27,15 +29,51 @@ func (r *run) ping() (err error) {
 }
 
 func (e *endpoint) sendPings() error {
-	for n := uint64(0); e.config.count == 0 || n < uint64(e.config.count); n++ {
-		if e.stop.Err() != nil {
-			return context.Cause(e.stop)
+	c, start := &e.config, time.Now()
+	pause := time.NewTimer(c.interval)
+	defer pause.Stop()
+	timeLeft := func() time.Duration {
+		if c.duration == 0 {
+			return math.MaxInt64
 		}
+		return c.duration - time.Since(start)
+	}
+
+	for n := uint64(0); e.stop.Err() == nil; n++ {
 		if err := e.sendPing(n); err != nil {
 			return err
 		}
+		if n+1 == uint64(c.count) {
+			return e.sayGoodbye(nil)
+		}
+		if c.interval > 0 {
+			pause.Reset(min(c.interval, timeLeft()))
+			select {
+			case <-pause.C:
+			case <-e.stop.Done():
+			case <-e.qp.Done():
+				return during(n+1, "before it began", e.qp.Err())
+			}
+		}
+		if timeLeft() <= 0 {
+			return e.sayGoodbye(nil)
+		}
 	}
-	return nil
+	return e.sayGoodbye(context.Cause(e.stop))
+}
+
+// sayGoodbye ends a test between pings, with a result that no fate of the goodbye changes.
+func (e *endpoint) sayGoodbye(result error) error {
+	e.stopClock()
+	if e.peerIsKrpingd {
+		e.parting = true
+		copy(e.outbox.Bytes, goodbye)
+		e.queue(verbs.SendRequest{Op: verbs.OpSend}, e.outbox)
+		if e.post() == nil {
+			_ = e.awaitWork()
+		}
+	}
+	return result
 }
 
 func (e *endpoint) sendPing(n uint64) error {
@@ -45,8 +83,9 @@ func (e *endpoint) sendPing(n uint64) error {
 		spoil(sink.local.Bytes)
 	}
 
+	start := time.Now()
 	if err := e.advertise(source); err != nil {
-		if n == 0 && peerEnded(err) && e.sawFlush {
+		if n == 0 && peerEnded(err) && e.sawFlush && !e.peerIsKrpingd {
 			err = fmt.Errorf("%w; is the server's size less than %d?", err, e.config.size)
 		}
 		return during(n, "waiting for the server to read", err)
@@ -54,6 +93,7 @@ func (e *endpoint) sendPing(n uint64) error {
 	if err := e.advertise(sink); err != nil {
 		return during(n, "waiting for the server to write", err)
 	}
+	took := time.Since(start)
 	e.watchdog.rest()
 
 	if e.config.validate {
@@ -62,7 +102,10 @@ func (e *endpoint) sendPing(n uint64) error {
 		}
 	}
 	e.logData("ping data: ", sink.local.Bytes)
-	e.update(func(s *Status) { s.Iterations++ })
+	e.update(func(s *Status) {
+		s.countPing(e.config.size)
+		e.latency.record(took)
+	})
 	return nil
 }
 

@@ -45,20 +45,25 @@ type config struct {
 	role  Role
 	kinds []Kind // as named; the ping is not
 
-	// addr is invalid while host is a name that has not been looked up.
-	addr     netip.Addr
-	host     string
-	ipv6Only bool
-	port     int
+	name, device        string
+	background, persist bool
 
-	count, size, txDepth, tos int
-	memMode                   MemMode // empty for the device's default
-	wait, timeout             time.Duration
-	waitGiven                 bool
+	// addr is invalid while host is a name that has not been looked up.
+	addr, source netip.Addr
+	host         string
+	ipv6Only     bool
+	port         int
+
+	count, size, txDepth, tos         int
+	memMode                           MemMode // empty for the device's default
+	wait, timeout, duration, interval time.Duration
+	sizeGiven, waitGiven              bool
 
 	validate, verbose, debug, poll, crc bool
 	serverInv, readInv, localDMAKey     bool
 
+	// clientCount is the count in the hello that a server got.
+	clientCount int
 	// trace is what the module logs as it parses.
 	trace []string
 }
@@ -85,15 +90,29 @@ func (c *config) settle() error {
 		return errors.New("addr= is missing: give the server's address")
 	case c.role == Client && c.port == 0:
 		return errors.New("port= is missing or 0: give the server's port")
+	case c.role == Client && c.source.IsValid() && c.addr.IsValid() && c.source.Is4() != c.addr.Is4():
+		return fmt.Errorf("src=%v and addr=%v are not of one address family", c.source, c.addr)
+	}
+	if c.role == Client && !c.waitGiven {
+		c.wait = defaultClientWait
+	}
+	c.persist = c.persist && c.role == Server
+	return c.checkKeys()
+}
+
+func (c *config) checkKeys() error {
+	switch {
 	case c.readInv && c.memMode != "" && c.memMode != FastReg:
 		return fmt.Errorf("read_inv needs mem_mode=fastreg, not %s", c.memMode)
 	case c.serverInv && (c.memMode == MR || c.memMode == DMA):
 		return fmt.Errorf("server_inv needs mem_mode=fastreg or mw, not %s, whose keys cannot be invalidated", c.memMode)
 	}
-	if c.role == Client && !c.waitGiven {
-		c.wait = defaultClientWait
-	}
 	return nil
+}
+
+// satisfiedBy reports whether a test that is stopped after so many pings has done all that it set out to.
+func (c *config) satisfiedBy(pings uint64) bool {
+	return pings >= uint64(max(c.count, c.clientCount, 1)) && (c.role == Server || c.duration == 0)
 }
 
 func (c *config) kind() Kind {

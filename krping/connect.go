@@ -38,14 +38,14 @@ func (r *run) locate() (netip.AddrPort, verbs.Device, error) {
 			return netip.AddrPort{}, nil, err
 		}
 	}
-	device, err := r.env.Device("", addr)
+	device, err := r.env.Device(r.config.device, addr)
 	return netip.AddrPortFrom(addr, uint16(r.config.port)), device, err
 }
 
 // lookUp prefers IPv4, so that both ends make the same choice for one name.
 func (r *run) lookUp(host string) (netip.Addr, error) {
 	network := "ip"
-	if r.config.ipv6Only {
+	if r.config.ipv6Only || r.config.role == Client && r.config.source.Is6() {
 		network = "ip6"
 	}
 	ctx, cancel := r.limited(r.config.timeout, errno.Errorf(unix.ETIMEDOUT, "no answer in %v to the lookup of %s", r.config.timeout, host))
@@ -71,8 +71,10 @@ func (r *run) resolve() (*endpoint, verbs.Route, error) {
 	r.update(func(s *Status) { s.Peer = server })
 	ctx, cancel := r.limited(r.config.timeout, r.errTimeout())
 	defer cancel()
-	route, err := device.Resolve(ctx, netip.Addr{}, server)
-	if err != nil {
+	route, err := device.Resolve(ctx, r.config.source, server)
+	if errors.Is(err, unix.EADDRNOTAVAIL) && r.config.source.IsValid() {
+		return nil, route, fmt.Errorf("%w; src=%v is not an address of this machine", err, r.config.source)
+	} else if err != nil {
 		return nil, route, nobodyThere(err)
 	}
 	r.traceEvent(addrResolved, nil)
@@ -97,7 +99,11 @@ func (e *endpoint) connect(route verbs.Route) error {
 	giveUp := time.Now().Add(e.config.wait)
 	for pause := firstPause; ; pause = min(2*pause, longestPause) {
 		err := e.connectOnce(route)
-		if _, rejected := errors.AsType[*verbs.RejectError](err); rejected || !errors.Is(err, unix.ECONNREFUSED) {
+		rejection, rejected := errors.AsType[*verbs.RejectError](err)
+		if rejected && reasonIn(rejection.PrivateData) != "" {
+			return fmt.Errorf("%w: %s", err, reasonIn(rejection.PrivateData))
+		}
+		if rejected || !errors.Is(err, unix.ECONNREFUSED) {
 			return err
 		}
 		left := time.Until(giveUp)
@@ -118,11 +124,12 @@ func (e *endpoint) connect(route verbs.Route) error {
 func (e *endpoint) connectOnce(route verbs.Route) error {
 	ctx, cancel := e.limited(e.config.timeout, fmt.Errorf("cannot connect to %v: %w", route.Remote, e.errTimeout()))
 	defer cancel()
-	conn, err := e.qp.Connect(ctx, route, e.connParams())
+	conn, err := e.qp.Connect(ctx, route, e.connParams(e.config.hello(e.mode)))
 	switch {
 	case err == nil:
 		e.noteEstablished(conn)
 		e.trace("rdma_connect successful")
+		e.ready()
 	case errors.Is(err, unix.ECONNREFUSED):
 		e.traceEvent(rejected, nil)
 	case errors.Is(err, unix.ETIMEDOUT):

@@ -37,6 +37,8 @@ type conversation struct {
 	hasMessage  bool
 	message     [messageSize]byte
 	invalidated verbs.Key
+	// parting says that the goodbye is being sent, or has come.
+	parting bool
 
 	completions [2 * pingDepth]verbs.Completion
 	// sawFlush says that the first of completions was a flush, which the trace shows after the
@@ -69,7 +71,9 @@ func (e *endpoint) converse(talk func() error) error {
 		}
 	})()
 
+	e.startClock()
 	err := talk()
+	e.stopClock()
 	e.qp.Disconnect()
 	e.traceEvent(disconnected, e.request)
 	e.trace("krping: DISCONNECT EVENT...")
@@ -158,13 +162,15 @@ func (e *endpoint) collect() error {
 	if c.Status != verbs.Success {
 		return e.completionError(c)
 	}
-	e.traceCompletion(c)
 	if c.Op != verbs.OpRecv {
 		e.outstanding = false
-		e.update(func(s *Status) { s.Counters.add(c.Op, e.outstandingLen) })
+		e.count(c, e.outstandingLen)
 		return nil
 	}
-	e.update(func(s *Status) { s.Counters.add(c.Op, c.Length) })
+	if e.peerIsKrpingd && e.config.role == Server && string(e.inbox.Bytes[:c.Length]) == goodbye {
+		e.parting = true
+	}
+	e.count(c, c.Length)
 	switch {
 	case c.Length != messageSize:
 		return errno.Errorf(unix.EPROTO, "Received bogus data, size %d: every message of a ping has %d bytes", c.Length, messageSize)
@@ -174,6 +180,14 @@ func (e *endpoint) collect() error {
 	e.hasMessage, e.invalidated = true, c.Invalidated
 	copy(e.message[:], e.inbox.Bytes)
 	return e.postReceive()
+}
+
+// count leaves out the goodbye, so that the counters and the trace stay the module's.
+func (e *endpoint) count(c *verbs.Completion, length int) {
+	if !e.parting {
+		e.traceCompletion(c)
+		e.update(func(s *Status) { s.Counters.add(c.Op, length) })
+	}
 }
 
 func (e *endpoint) nextCompletion() error {

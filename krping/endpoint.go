@@ -20,6 +20,8 @@ type endpoint struct {
 	mode   MemMode
 	// request is the one that a server accepts.
 	request verbs.Request
+	// peerIsKrpingd says that the test ends with a goodbye.
+	peerIsKrpingd bool
 
 	pd verbs.PD
 	cq verbs.CQ
@@ -121,12 +123,13 @@ func (e *endpoint) close(result error) error {
 	return result
 }
 
-func (e *endpoint) connParams() verbs.ConnParams {
-	return verbs.ConnParams{IRD: 1, ORD: 1, TOS: uint8(e.config.tos), CRC: e.config.crc}
+func (e *endpoint) connParams(privateData []byte) verbs.ConnParams {
+	return verbs.ConnParams{PrivateData: privateData, IRD: 1, ORD: 1, TOS: uint8(e.config.tos), CRC: e.config.crc}
 }
 
 func (e *endpoint) noteEstablished(conn verbs.ConnInfo) {
 	e.update(func(s *Status) { s.Connected, s.Local, s.Peer = true, conn.Local, conn.Remote })
+	e.peerIsKrpingd = fromKrpingd(conn.PrivateData)
 	e.traceEvent(established, e.request)
 	e.trace("ESTABLISHED")
 }

@@ -58,16 +58,16 @@ func TestWrongDataIsAMismatch(t *testing.T) {
 	})
 }
 
-func TestEndsThatDisagreeSayWhy(t *testing.T) {
-	server, client := startPair(t, "size=64", "size=200")
+func TestEndsThatDisagreeSayWhyWithoutAHello(t *testing.T) {
+	server, client := startOldPair(t, "size=64", "size=200")
 	testenv.Fails(t, server.wait(), unix.EPROTO, "client's size is 200 and this server's is 64")
 	testenv.Fails(t, client.wait(), unix.ECONNRESET, "size less than 200")
 
-	server, client = startPair(t, "", "server_inv")
+	server, client = startOldPair(t, "", "server_inv")
 	testenv.Fails(t, client.wait(), unix.EPROTO, "give it server_inv too")
 	testenv.Fails(t, server.wait(), unix.ECONNRESET, "waiting for the sink advert")
 
-	server, client = startPair(t, "server_inv", "mem_mode=mr")
+	server, client = startOldPair(t, "server_inv", "mem_mode=mr")
 	testenv.Fails(t, client.wait(), unix.EPROTO, "needs a client with mem_mode=fastreg or mw")
 	testenv.Fails(t, server.wait(), unix.EPROTO, "cannot be invalidated")
 }

@@ -98,6 +98,13 @@ func startPair(t *testing.T, serverOptions, clientOptions string) (server, clien
 	return server, start(t, server.clientCommand(clientOptions))
 }
 
+// startOldPair is startPair with a client that sends no hello.
+func startOldPair(t *testing.T, serverOptions, clientOptions string) (server, client *started) {
+	t.Helper()
+	server = start(t, "server,addr=127.0.0.1,"+serverOptions)
+	return server, startOn(t, &spy{privateData: []byte{}}, server.clientCommand(clientOptions))
+}
+
 func bothPass(server, client *started) {
 	server.t.Helper()
 	testenv.Must(server.t, client.wait())
@@ -108,9 +115,12 @@ func bothPass(server, client *started) {
 type spy struct {
 	verbs.Device
 	lacks verbs.Features
+	// privateData, if not nil, replaces a client's hello. An empty one makes it like the module.
+	privateData []byte
 	// meddle may change a request just before it is posted.
 	meddle func(*verbs.SendRequest)
 
+	mu      sync.Mutex // a standing server posts from many goroutines
 	work    []string
 	adverts []advert
 }
@@ -160,27 +170,40 @@ type spyQP struct {
 	spy *spy
 }
 
+func (q *spyQP) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	if q.spy.privateData != nil {
+		params.PrivateData = q.spy.privateData
+	}
+	return q.QP.Connect(ctx, route, params)
+}
+
 func (q *spyQP) PostSend(requests []verbs.SendRequest) (int, error) {
-	const enough = 100
 	for i := range requests {
 		request := &requests[i]
 		if q.spy.meddle != nil {
 			q.spy.meddle(request)
 		}
-		if len(q.spy.work) == enough {
-			continue
-		}
-		name := map[verbs.Opcode]string{
-			verbs.OpSend: "Send", verbs.OpSendInvalidate: "SendInv", verbs.OpWrite: "Write", verbs.OpRead: "Read",
-			verbs.OpReadInvalidate: "ReadInv", verbs.OpFastRegister: "REG", verbs.OpBind: "BIND", verbs.OpInvalidate: "INV",
-		}[request.Op]
-		if request.Flags&verbs.Fence != 0 {
-			name = "fenced-" + name
-		}
-		q.spy.work = append(q.spy.work, name)
-		if request.Op == verbs.OpSend && len(request.Local[0].Bytes) == messageSize {
-			q.spy.adverts = append(q.spy.adverts, decodeAdvert(request.Local[0].Bytes))
-		}
+		q.spy.record(request)
 	}
 	return q.QP.PostSend(requests)
+}
+
+func (s *spy) record(request *verbs.SendRequest) {
+	const enough = 100
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.work) == enough || len(request.Local) > 0 && string(request.Local[0].Bytes) == goodbye {
+		return
+	}
+	name := map[verbs.Opcode]string{
+		verbs.OpSend: "Send", verbs.OpSendInvalidate: "SendInv", verbs.OpWrite: "Write", verbs.OpRead: "Read",
+		verbs.OpReadInvalidate: "ReadInv", verbs.OpFastRegister: "REG", verbs.OpBind: "BIND", verbs.OpInvalidate: "INV",
+	}[request.Op]
+	if request.Flags&verbs.Fence != 0 {
+		name = "fenced-" + name
+	}
+	s.work = append(s.work, name)
+	if request.Op == verbs.OpSend && len(request.Local[0].Bytes) == messageSize {
+		s.adverts = append(s.adverts, decodeAdvert(request.Local[0].Bytes))
+	}
 }

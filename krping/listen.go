@@ -14,15 +14,18 @@ import (
 func (r *run) serve() error {
 	listener, err := r.listen()
 	if err != nil {
-		return err
+		return r.verdict(err)
+	}
+	if r.config.persist {
+		return r.stand(listener)
 	}
 	request, err := r.awaitClient(listener)
 	// From here on a second client is refused at once, and the next server can have the port.
 	_ = listener.Close()
-	if err != nil {
-		return err
+	if err == nil {
+		err = r.serveClient(request)
 	}
-	return r.serveClient(request)
+	return r.verdict(err)
 }
 
 func (r *run) listen() (verbs.Listener, error) {
@@ -48,6 +51,7 @@ func (r *run) listen() (verbs.Listener, error) {
 	if local.Port() == 0 {
 		r.log(fmt.Sprintf("listening on %v", listener.Addr()))
 	}
+	r.ready()
 	return listener, nil
 }
 
@@ -65,6 +69,12 @@ func (r *run) serveClient(request verbs.Request) (err error) {
 	r.traceEvent(connectRequest, request)
 	r.trace("child cma " + pointer(request))
 
+	if fromKrpingd(conn.PrivateData) {
+		if err := r.config.adopt(conn.PrivateData); err != nil {
+			return reject(request, err)
+		}
+		r.update(func(s *Status) { s.Size, s.Validate = r.config.size, r.config.validate })
+	}
 	e, err := r.checkDevice(request.Device())
 	if err != nil {
 		return reject(request, err)
@@ -78,7 +88,11 @@ func (r *run) serveClient(request verbs.Request) (err error) {
 	r.trace("accepting client connection request")
 	ctx, cancel := r.limited(r.config.timeout, r.errTimeout())
 	defer cancel()
-	if conn, err = request.Accept(ctx, e.qp, e.connParams()); err != nil {
+	var greeting []byte
+	if fromKrpingd(conn.PrivateData) {
+		greeting = []byte(magic)
+	}
+	if conn, err = request.Accept(ctx, e.qp, e.connParams(greeting)); err != nil {
 		return reject(request, err)
 	}
 	e.noteEstablished(conn)
@@ -87,6 +101,10 @@ func (r *run) serveClient(request verbs.Request) (err error) {
 
 // reject turns a client away, unless a failed Accept has done so, and returns why.
 func reject(request verbs.Request, why error) error {
-	_ = request.Reject(nil)
+	var reason []byte
+	if fromKrpingd(request.Info().PrivateData) {
+		reason = rejection(why, request.Device().Info().Limits.RejectData)
+	}
+	_ = request.Reject(reason)
 	return why
 }

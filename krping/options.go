@@ -45,13 +45,43 @@ func options() []option {
 			help: "The port. A client needs one. A server with none, or 0, picks one and logs it.",
 		},
 		{
+			names: []string{"src"}, value: "ADDR", set: setSource,
+			help: "The client's source address.",
+		},
+		{
+			names: []string{"dev"}, value: "NAME", set: setDevice,
+			help: "The device to test, as the devices file names it.",
+		},
+		{
+			names: []string{"name"}, value: "NAME", set: setName,
+			help: "Names the session: a letter, then letters, digits, dots, underscores and dashes.",
+		},
+		{
+			names: []string{"background"}, set: do(func(c *config) { c.background = true }),
+			help: "The write returns once a server listens, or a client has connected. The session's ctl file waits for the rest.",
+		},
+		{
+			names: []string{"persist"}, set: do(func(c *config) { c.persist = true }),
+			help: "A server takes any number of clients, at the same time too, until it is stopped.",
+		},
+		{
 			names: []string{"count"}, value: "N", trace: "count %s",
 			set:  integer("count", 0, math.MaxInt32, func(c *config) *int { return &c.count }),
 			help: "How many pings; 0, the default, is endless. A server fails if its client leaves after fewer.",
 		},
 		{
+			names: []string{"duration"}, value: "SECONDS",
+			set:  seconds(func(c *config, d time.Duration) { c.duration = d }),
+			help: "A client ends, and passes, after this long, unless count ends it first.",
+		},
+		{
+			names: []string{"interval"}, value: "SECONDS",
+			set:  seconds(func(c *config, d time.Duration) { c.interval = d }),
+			help: "A client's pause between pings.",
+		},
+		{
 			names: []string{"size"}, value: "BYTES", trace: "size %s", set: setSize,
-			help: "Bytes in a ping, from 1 to 64M; k and M are powers of 1024. The default is 64. A server's must be at least its client's.",
+			help: "Bytes in a ping, from 1 to 64M; k and M are powers of 1024. The default is 64, or on a server that of a krpingd client. A server's must be at least its client's.",
 		},
 		{
 			names: []string{"validate"}, trace: "validate data", set: do(func(c *config) { c.validate = true }),
@@ -107,7 +137,7 @@ func options() []option {
 		{
 			names: []string{"wait"}, value: "SECONDS",
 			set:  seconds(func(c *config, d time.Duration) { c.wait, c.waitGiven = d, true }),
-			help: "How long a server waits for a client (default, and 0: forever), or a client retries a refused connect (default 2; 0: one try).",
+			help: "How long a server waits for its first client (default, and 0: forever), or a client retries a refused connect (default 2; 0: one try).",
 		},
 		{
 			names: []string{"timeout"}, value: "SECONDS",

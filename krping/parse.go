@@ -22,6 +22,12 @@ func Parse(command string) (*Test, error) {
 	return newTest(c), nil
 }
 
+// NameIn returns the value of a command's name option, even if the rest of the command is bad.
+func NameIn(command string) string {
+	c, _ := parse(command)
+	return c.name
+}
+
 // parse returns what it understood even of a bad command.
 func parse(command string) (config, error) {
 	command = strings.TrimSpace(command)

@@ -17,8 +17,13 @@ func (e *endpoint) answerPings() error {
 		// A client that is finished leaves here, and nowhere else.
 		e.betweenPings = true
 		source, err := e.awaitAdvert()
-		e.betweenPings = false
-		if errors.Is(err, verbs.ErrPeerDisconnected) {
+		e.betweenPings = e.parting
+		if e.parting {
+			e.stopClock()
+			e.watchdog.expect()
+			_ = e.awaitMessage() // lets the client close first, as the module does
+		}
+		if e.parting || errors.Is(err, verbs.ErrPeerDisconnected) {
 			return e.clientLeft(n)
 		}
 		if err != nil {
@@ -39,6 +44,8 @@ func (e *endpoint) clientLeft(pings uint64) error {
 		return errno.Errorf(unix.ECONNRESET, "the client left after %d of %d pings", pings, e.config.count)
 	case pings == 0:
 		return errno.New(unix.ECONNRESET, "the client left before its first ping")
+	case e.peerIsKrpingd && !e.parting:
+		return errno.Errorf(unix.ECONNRESET, "the client went away after %d pings without finishing: see its log", pings)
 	}
 	return nil
 }
@@ -78,7 +85,7 @@ func (e *endpoint) answerPing(n uint64, source advert) error {
 		return during(n, "writing the sink", err)
 	}
 	e.watchdog.rest()
-	e.update(func(s *Status) { s.Iterations++ })
+	e.update(func(s *Status) { s.countPing(source.length) })
 	return nil
 }
 
@@ -87,7 +94,7 @@ func (e *endpoint) awaitAdvert() (advert, error) {
 		return advert{}, err
 	}
 	a := decodeAdvert(e.message[:])
-	if e.tracing() {
+	if e.tracing() && !e.parting {
 		e.trace(fmt.Sprintf("Received rkey %x addr %x len %d from peer", a.Key, a.Addr, a.length))
 		e.trace("server received sink adv") // the module says so of the source too
 	}

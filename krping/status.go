@@ -2,12 +2,22 @@ package krping
 
 import (
 	"net/netip"
+	"time"
 
 	"github.com/krpingd/krpingd/verbs"
 )
 
 // Status is a snapshot of a test. After Run has returned, it is final.
 type Status struct {
+	// Name and Background are the options for the program that runs the test.
+	Name       string
+	Background bool
+	// Standing marks a server with the persist option. Its figures add up those of its Clients
+	// that have ended.
+	Standing bool
+	Clients  Clients
+
+	// A server may take some of these from its client.
 	Role     Role
 	Kind     Kind
 	Size     int
@@ -22,7 +32,11 @@ type Status struct {
 
 	// Iterations counts the pings that have completed.
 	Iterations uint64
-	Counters   Counters
+	// PayloadBytes is what they carried, both directions added.
+	PayloadBytes uint64
+	// Elapsed is the time from connecting to the end of the last ping, or to now.
+	Elapsed  time.Duration
+	Counters Counters
 }
 
 // Counters count the work that this end posted and that has completed.
@@ -37,13 +51,41 @@ type Counters struct {
 func (t *Test) Status() Status {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.status
+	status := t.status
+	if !t.runningSince.IsZero() {
+		status.Elapsed = time.Since(t.runningSince)
+	}
+	return status
 }
 
 func (t *Test) update(change func(*Status)) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	change(&t.status)
+}
+
+// startClock begins the time that Elapsed counts.
+func (t *Test) startClock() { t.update(func(*Status) { t.runningSince = time.Now() }) }
+
+// stopClock may be called again, and then does nothing.
+func (t *Test) stopClock() {
+	t.update(func(s *Status) {
+		if !t.runningSince.IsZero() {
+			s.Elapsed, t.runningSince = time.Since(t.runningSince), time.Time{}
+		}
+	})
+}
+
+func (s *Status) countPing(size int) {
+	s.Iterations++
+	s.PayloadBytes += 2 * uint64(size)
+}
+
+func (c *Counters) merge(more Counters) {
+	*c = Counters{
+		c.SendBytes + more.SendBytes, c.SendMsgs + more.SendMsgs, c.RecvBytes + more.RecvBytes, c.RecvMsgs + more.RecvMsgs,
+		c.WriteBytes + more.WriteBytes, c.WriteMsgs + more.WriteMsgs, c.ReadBytes + more.ReadBytes, c.ReadMsgs + more.ReadMsgs,
+	}
 }
 
 func (c *Counters) add(op verbs.Opcode, length int) {

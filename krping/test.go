@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -16,10 +17,14 @@ import (
 // A Test is one end of one test. It runs once.
 type Test struct {
 	config config
-	begun  atomic.Bool
+	// request is set in a test that a standing server made for one client.
+	request verbs.Request
+	begun   atomic.Bool
 
-	mu     sync.Mutex
-	status Status
+	mu           sync.Mutex
+	status       Status
+	runningSince time.Time
+	latency      latencyRecorder
 }
 
 // Env is what a test needs from the program that runs it. Only Device must be set.
@@ -33,18 +38,25 @@ type Env struct {
 	// Tracing returns true.
 	Trace   func(line string)
 	Tracing func() bool
+	// Ready is called once a server listens, or a client has connected.
+	Ready func()
+	// RunClient runs the test that a standing server has made for one client, and returns its
+	// result. It is called on many goroutines at once. By default the test runs with this Env.
+	RunClient func(ctx context.Context, client *Test) error
 }
 
 func newTest(c config) *Test {
 	return &Test{config: c, status: Status{
+		Name: c.name, Background: c.background, Standing: c.persist,
 		Role: c.role, Kind: c.kind(), Size: c.size, MemMode: c.memMode, Validate: c.validate,
 	}}
 }
 
 // Run runs the test, and returns nil if it passed. When it returns, its port is free.
 //
-// Ending ctx stops the test. An endless test that has completed a ping then passes, and any other
-// returns the context's cause. It first finishes the ping in hand, within a second.
+// Ending ctx stops the test. An endless test that has completed a ping then passes, as does a
+// standing server with no failed client. Any other returns the context's cause. It first
+// finishes the ping in hand, and does not pass if that takes a second.
 //
 // A failure matches an errno: EBADMSG for wrong data, ECONNRESET if the peer left, ETIMEDOUT if
 // it fell silent, EPROTO if it broke the protocol, or that of the device.
@@ -61,11 +73,13 @@ func (t *Test) Run(ctx context.Context, env Env) error {
 	for _, line := range t.config.trace {
 		r.trace(line)
 	}
+	if t.request != nil {
+		return r.verdict(r.serveClient(t.request))
+	}
 	r.trace("created cm_id " + pointer(r))
 	defer r.trace("destroy cm_id " + pointer(r))
-
 	if t.config.role == Server {
-		return r.verdict(r.serve())
+		return r.serve()
 	}
 	return r.verdict(r.ping())
 }
@@ -78,6 +92,12 @@ type run struct {
 	stop context.Context
 }
 
+func (r *run) ready() {
+	if r.env.Ready != nil {
+		r.env.Ready()
+	}
+}
+
 // verdict decides what the end of a test means.
 func (r *run) verdict(err error) error {
 	stopped := context.Cause(r.stop)
@@ -86,7 +106,7 @@ func (r *run) verdict(err error) error {
 		!errors.Is(err, stopped) && errno.Of(err) != unix.ECONNRESET {
 		return err
 	}
-	if r.config.count == 0 && r.Status().Iterations > 0 {
+	if r.config.satisfiedBy(r.Status().Iterations) {
 		return nil
 	}
 	return stopped

@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/krpingd/krpingd/internal/sessionname"
 )
 
 type setter = func(c *config, value string) error
@@ -73,6 +75,7 @@ func setSize(c *config, value string) (err error) {
 		}
 	}
 	c.size, err = number("size", value, unit, 1, maxSize)
+	c.sizeGiven = true
 	return err
 }
 
@@ -115,6 +118,30 @@ func address(ipv6Only bool) setter {
 		c.addr, c.host, c.ipv6Only = addr.Unmap(), value, ipv6Only
 		return nil
 	}
+}
+
+func setSource(c *config, value string) error {
+	addr, err := netip.ParseAddr(value)
+	if err != nil {
+		return fmt.Errorf("src=%s is not an IP address", value)
+	}
+	c.source = addr.Unmap()
+	return nil
+}
+
+func setDevice(c *config, value string) error {
+	if c.device = value; value == "" {
+		return errors.New("dev= needs the name of a device")
+	}
+	return nil
+}
+
+func setName(c *config, value string) error {
+	err := sessionname.Check(value)
+	if err == nil {
+		c.name = value
+	}
+	return err
 }
 
 // isHostName turns away what can only be a mistyped address, such as 10.0.0 or 10.0.0.256.

@@ -1,0 +1,125 @@
+package krping
+
+// Between two krpingd ends, three things are added to the module's protocol. The module and rping
+// ignore the first, and so never meet the others.
+//
+//  1. The client's private data is a hello, which says what test it wants.
+//  2. The server's private data is the magic, followed in a rejection by the reason as text.
+//  3. A client that ends well sends a goodbye, so that its server can tell it from one that died.
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+)
+
+// A hello is the magic, and then these, big-endian. Later releases may append fields that are safe
+// to ignore, up to 56 bytes in all. Any other change takes a new version.
+//
+//	offset  bytes
+//	4       1      version
+//	5       1      test
+//	6       2      flags
+//	8       4      size
+//	12      4      count, or 0
+const (
+	magic        = "KRPD"
+	helloVersion = 1
+	helloLen     = 16
+	helloPing    = 1
+
+	// goodbye cannot be an advert, whose last four bytes are a length that is never 0.
+	goodbye = magic + " goodbye\x00\x00\x00\x00"
+)
+
+type helloFlags uint16
+
+const (
+	wantsValidate helloFlags = 1 << iota
+	wantsServerInv
+	wantsReadInv
+	wantsLocalDMAKey
+	hasFixedKeys // which the server must not invalidate
+	knownFlags   = hasFixedKeys<<1 - 1
+)
+
+// sharedOptions are those that a client passes on to its server.
+func (c *config) sharedOptions() map[helloFlags]*bool {
+	return map[helloFlags]*bool{
+		wantsValidate: &c.validate, wantsServerInv: &c.serverInv, wantsReadInv: &c.readInv, wantsLocalDMAKey: &c.localDMAKey,
+	}
+}
+
+func (c *config) hello(mode MemMode) []byte {
+	var flags helloFlags
+	for flag, set := range c.sharedOptions() {
+		if *set {
+			flags |= flag
+		}
+	}
+	if mode == MR || mode == DMA {
+		flags |= hasFixedKeys
+	}
+	b := append([]byte(magic), helloVersion, helloPing)
+	b = binary.BigEndian.AppendUint16(b, uint16(flags))
+	b = binary.BigEndian.AppendUint32(b, uint32(c.size))
+	return binary.BigEndian.AppendUint32(b, uint32(c.count))
+}
+
+func fromKrpingd(privateData []byte) bool { return bytes.HasPrefix(privateData, []byte(magic)) }
+
+// adopt takes from a client's hello what a server's command left unsaid. Its error is the reason
+// to reject the client.
+func (c *config) adopt(hello []byte) error {
+	if len(hello) < helloLen {
+		return errno.New(unix.EPROTO, "the client's hello is cut short")
+	}
+	flags := helloFlags(binary.BigEndian.Uint16(hello[6:]))
+	size, count := int(binary.BigEndian.Uint32(hello[8:])), int(binary.BigEndian.Uint32(hello[12:]))
+	var conflict string
+	switch {
+	case hello[4] != helloVersion || hello[5] != helloPing || flags&^knownFlags != 0:
+		conflict = "the client asks for something that the server does not know: upgrade the server"
+	case size < 1 || size > maxSize:
+		conflict = fmt.Sprintf("the client's size of %d is out of range", size)
+	case c.sizeGiven && size > c.size:
+		conflict = fmt.Sprintf("the client's size is %d and the server's is %d: leave size= off the server", size, c.size)
+	case count > 0 && count < c.count:
+		conflict = fmt.Sprintf("the client's count is %d and the server's is %d: leave count= off the server", count, c.count)
+	case c.serverInv && flags&hasFixedKeys != 0:
+		conflict = "the server has server_inv, which needs a client with mem_mode=fastreg or mw"
+	}
+	if conflict != "" {
+		return errno.New(unix.EPROTO, conflict)
+	}
+
+	if !c.sizeGiven {
+		c.size = size
+	}
+	c.clientCount = count
+	for flag, set := range c.sharedOptions() {
+		*set = *set || flags&flag != 0
+	}
+	if err := c.checkKeys(); err != nil {
+		return errno.Errorf(unix.EPROTO, "the client's options do not fit the server's: %w", err)
+	}
+	return nil
+}
+
+// rejection is the private data that tells a client why, cut to limit bytes.
+func rejection(why error, limit int) []byte {
+	data := magic + why.Error()
+	return []byte(data[:min(len(data), limit)])
+}
+
+// reasonIn returns the text of a rejection, if it has any.
+func reasonIn(privateData []byte) string {
+	if !fromKrpingd(privateData) {
+		return ""
+	}
+	return printable(bytes.TrimRight(privateData[len(magic):], "\x00"))
+}

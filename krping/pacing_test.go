@@ -1,0 +1,80 @@
+package krping
+
+import (
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/testenv"
+)
+
+func pinged(s Status) bool { return s.Iterations > 0 }
+
+func TestDurationEndsAndPasses(t *testing.T) {
+	for _, options := range []string{"duration=0.05", "duration=0.05,interval=1000", "duration=0.05,count=2000000000"} {
+		server, client := startPair(t, "", options)
+		bothPass(server, client)
+		testenv.Equal(t, "having run for its duration", client.Status().Elapsed >= 50*time.Millisecond, true)
+	}
+	server, client := startPair(t, "", "duration=1000")
+	client.until("a ping", pinged)
+	client.cancel(errStop)
+	testenv.Fails(t, client.wait(), errStop)
+	testenv.Must(t, server.wait())
+}
+
+func TestIntervalPausesAndOwesNothing(t *testing.T) {
+	server, client := startPair(t, "timeout=1", "count=2,interval=1.2,timeout=1")
+	bothPass(server, client)
+	latency, _ := client.Latency()
+	testenv.Equal(t, "having paused outside the pings", client.Status().Elapsed >= 1200*time.Millisecond+latency.Max, true)
+}
+
+func TestPauseEndsWithTheConnectionOrAStop(t *testing.T) {
+	server, client := startPair(t, "", "interval=1000")
+	server.until("a ping", pinged)
+	server.cancel(errStop)
+	testenv.Fails(t, client.wait(), unix.ECONNRESET, "ping 1")
+
+	server, client = startPair(t, "", "interval=1000")
+	client.until("a ping", pinged)
+	_, timed := client.Latency()
+	testenv.Equal(t, "having live latency", timed, true)
+	client.cancel(errStop)
+	bothPass(server, client)
+}
+
+func TestPercentiles(t *testing.T) {
+	var recorder latencyRecorder
+	for i := 10_000; i > 0; i-- {
+		recorder.record(time.Duration(i) * time.Microsecond)
+	}
+	got := recorder.summary()
+	testenv.Equal(t, "the extremes", [2]time.Duration{got.Min, got.Max}, [2]time.Duration{time.Microsecond, 10 * time.Millisecond})
+	for want, got := range map[time.Duration]time.Duration{5000_000: got.P50, 9900_000: got.P99, 9990_000: got.P999} {
+		if (got - want).Abs() > want/100 {
+			t.Errorf("got %v, want %v", got, want)
+		}
+	}
+}
+
+func TestSourceAddress(t *testing.T) {
+	server, client := startPair(t, "", "count=1,src=127.0.0.9")
+	bothPass(server, client)
+	testenv.Equal(t, "the server's peer", server.Status().Peer.Addr().String(), "127.0.0.9")
+	testenv.Fails(t, start(t, server.clientCommand("src=203.0.113.1")).wait(), unix.EADDRNOTAVAIL, "src=203.0.113.1")
+}
+
+func TestStandingServerCountsItsClients(t *testing.T) {
+	server := start(t, "server,addr=127.0.0.1,persist,size=100")
+	steady, counted := start(t, server.clientCommand("interval=1000")), start(t, server.clientCommand("interval=1000,count=2"))
+	steady.until("a ping", pinged)
+	counted.until("a ping", pinged)
+	testenv.Must(t, start(t, server.clientCommand("count=3,size=10")).wait())
+	testenv.Fails(t, start(t, server.clientCommand("size=101")).wait(), unix.ECONNREFUSED)
+	server.cancel(errStop)
+	testenv.Fails(t, server.wait(), unix.EPROTO, "1 of 4 clients failed", "size is 101")
+	testenv.Equal(t, "the clients", server.Status().Clients, Clients{Passed: 2, Failed: 1, Stopped: 1})
+	testenv.Equal(t, "the bytes read", server.Status().Counters.ReadBytes, 64+64+30)
+}
