@@ -62,8 +62,11 @@ func claimMountPoint(dir, name string) (p *mountPoint, unlock func(), err error)
 
 // answers leaves a goroutine in the kernel if dir does not, since nothing can call it back.
 func answers(dir string) bool {
-	answered := make(chan error, 1)
-	go func() { answered <- unix.Statfs(dir, new(unix.Statfs_t)) }()
+	answered := make(chan struct{})
+	go func() {
+		defer close(answered)
+		_ = unix.Statfs(dir, new(unix.Statfs_t)) // an error is an answer too
+	}()
 	select {
 	case <-answered:
 		return true
@@ -82,7 +85,7 @@ func realPath(dir string) (string, error) {
 		return "", err
 	}
 	resolved, err := filepath.EvalSymlinks(dir)
-	if failed, ok := errors.AsType[*fs.PathError](err); ok && isCutOff(err) && filepath.Base(failed.Path) != filepath.Base(dir) {
+	if failed, ok := errors.AsType[*fs.PathError](err); ok && isCutOff(failed) && filepath.Base(failed.Path) != filepath.Base(dir) {
 		return failed.Path, nil // dir is a link to a stale mount
 	}
 	if err == nil || dir == filepath.Dir(dir) {

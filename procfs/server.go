@@ -17,11 +17,15 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/descriptors"
 	"github.com/krpingd/krpingd/internal/errno"
 )
 
 // lastReplies is how long Close waits for files that are still open after the unmount.
 const lastReplies = 500 * time.Millisecond
+
+// ErrCannotMount is in the error of a [Mount] for which the machine or the user lacks something.
+var ErrCannotMount = errors.New("cannot mount")
 
 var errShutdown = errno.New(unix.ESHUTDOWN, "the daemon is ending")
 
@@ -83,8 +87,9 @@ func Mount(dir string, root Dir, options Options) (*Server, error) {
 		},
 	})
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("cannot mount %s: %w", point.path, explainMountFailure(err)), point.tidy())
+		return nil, errors.Join(fmt.Errorf("%w %s: %w", ErrCannotMount, point.path, explainMountFailure(err)), point.tidy())
 	}
+	descriptors.KeepFUSEFromChildren()
 	s.watcher.Go(s.watchMountTable)
 	go func() {
 		server.Wait()

@@ -31,6 +31,12 @@ func (f *sharedFlags) devices() (*devices.Set, error) {
 	return set, err
 }
 
+func (f *sharedFlags) newLog(sink kmsg.Sink) *kmsg.Log {
+	log := kmsg.New(sink)
+	log.Debug.Store(f.debug)
+	return log
+}
+
 // formatFlag is the value of --log-format.
 type formatFlag kmsg.Format
 

@@ -7,16 +7,22 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"path/filepath"
+	"slices"
+	"time"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/sandbox"
+	"github.com/krpingd/krpingd/internal/standin"
 )
 
 const (
-	statusFailed = 1
-	statusUsage  = 2
+	statusFailed  = 1
+	statusUsage   = 2
+	statusStopped = 130
 )
 
 // An exitError ends the program with a status of its own. One with no cause prints nothing.
@@ -27,7 +33,12 @@ type exitError struct {
 
 func (e exitError) Error() string { return fmt.Sprintf("exit status %d: %v", e.status, e.cause) }
 
-func main() { os.Exit(execute(newRoot())) }
+func main() {
+	if name := filepath.Base(os.Args[0]); slices.Contains(sandbox.StandIns(), name) {
+		os.Exit(standin.Run(name, os.Args[1:], sandbox.TreeInside, os.Stdout, os.Stderr))
+	}
+	os.Exit(execute(newRoot()))
+}
 
 func execute(root *cobra.Command) int {
 	command, err := root.ExecuteC()
@@ -62,7 +73,7 @@ func newRoot() *cobra.Command {
 	root.Use, root.Short = "krpingd", "Test RDMA links through the files of the krping module, from user space"
 	root.SilenceErrors, root.SilenceUsage, root.Args = true, true, nil
 	shared.declare(root.PersistentFlags())
-	root.AddCommand(newServe(&shared))
+	root.AddCommand(newServe(&shared), newExec(&shared), newRun(&shared), newDevices(&shared))
 	return root
 }
 
@@ -74,5 +85,9 @@ func untilSignal() (context.Context, context.CancelFunc) {
 	if !signal.Ignored(unix.SIGHUP) { // as it is under nohup
 		signals = append(signals, unix.SIGHUP)
 	}
-	return signal.NotifyContext(context.Background(), signals...)
+	ctx, stop := signal.NotifyContext(context.Background(), signals...)
+	// If the orderly end is stuck, say on a full pipe, a later signal kills. One that comes at
+	// once does not, since timeout sends two.
+	context.AfterFunc(ctx, func() { time.AfterFunc(3*time.Second, stop) })
+	return ctx, stop
 }

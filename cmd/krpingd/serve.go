@@ -1,14 +1,15 @@
 package main
 
 import (
+	"errors"
 	"fmt"
-	"io"
 	"os"
 
 	"github.com/spf13/cobra"
 
 	"github.com/krpingd/krpingd/internal/daemon"
 	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/procfs"
 )
 
 type serveFlags struct {
@@ -24,7 +25,8 @@ func newServe(shared *sharedFlags) *cobra.Command {
 		Use:   "serve",
 		Short: "Mount the tree and serve it (the default)",
 		Long: "Mounts a tree with the krping module's control file, and serves it until SIGINT, SIGTERM or an\n" +
-			"unmount. A write to krping runs a test, and fails if the test does.",
+			"unmount. A write to krping runs a test, and fails if the test does. 'krpingd run --help'\n" +
+			"lists its options.",
 		Example: `  krpingd --mount /mnt/proc --detach
   echo "server,addr=127.0.0.1,port=9999" > /mnt/proc/krping &
   echo "client,addr=127.0.0.1,port=9999,count=100,validate" > /mnt/proc/krping
@@ -41,34 +43,57 @@ func newServe(shared *sharedFlags) *cobra.Command {
 }
 
 func (f *serveFlags) serve() error {
-	var out io.Writer = os.Stderr
-	ready := func() {}
-	if f.detach && daemon.IsDetached() {
-		out, ready = io.Discard, daemon.ReportReady
-	} else if f.detach {
+	if f.detach && !daemon.IsDetached() {
 		pid, err := daemon.Detach()
 		if err == nil {
 			fmt.Printf("krpingd: serving %s as process %d\n", f.mount, pid)
 		}
 		return err
 	}
-
 	set, err := f.devices()
 	if err != nil {
 		return err
 	}
-	if f.logFile != "" {
-		file, err := os.OpenFile(f.logFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640)
-		if err != nil {
-			return fmt.Errorf("cannot open the log file: %w", err)
-		}
-		defer func() { _ = file.Close() }()
-		out = file
+	log, closeLog, err := f.openLog()
+	if err != nil {
+		return err
 	}
-	log := kmsg.New(out, kmsg.Format(f.logFormat))
-	log.Debug.Store(f.debug)
+	defer closeLog()
 
 	ctx, stop := untilSignal()
 	defer stop()
-	return daemon.Serve(ctx, daemon.Config{Mount: f.mount, Log: log, Devices: set}, ready)
+	d, err := startDaemon(daemon.Config{Mount: f.mount, Log: log, Devices: set})
+	if err != nil {
+		return err
+	}
+	if f.detach {
+		daemon.ReportReady()
+	}
+	return d.Serve(ctx)
+}
+
+func (f *serveFlags) openLog() (log *kmsg.Log, closeLog func(), err error) {
+	file := os.Stderr
+	if f.logFile != "" {
+		if file, err = os.OpenFile(f.logFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640); err != nil {
+			return nil, nil, fmt.Errorf("cannot open the log file: %w", err)
+		}
+	} else if f.detach {
+		return f.newLog(nil), func() {}, nil
+	}
+	// The file itself stays open until the process ends.
+	if info, err := file.Stat(); err == nil && info.Mode().IsRegular() {
+		return f.newLog(kmsg.Stream(file, kmsg.Format(f.logFormat))), func() {}, nil
+	}
+	queue := kmsg.NewQueue(file)
+	log = f.newLog(kmsg.Stream(queue, kmsg.Format(f.logFormat)))
+	return log, func() { _ = log.Close(queue) }, nil
+}
+
+func startDaemon(config daemon.Config) (*daemon.Daemon, error) {
+	d, err := daemon.Start(config)
+	if errors.Is(err, procfs.ErrCannotMount) {
+		err = fmt.Errorf("%w. 'krpingd run' needs no mount", err)
+	}
+	return d, err
 }

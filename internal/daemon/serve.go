@@ -22,23 +22,39 @@ type Config struct {
 	Devices *devices.Set
 }
 
-// Serve mounts the tree, calls ready, and serves until ctx ends or the tree is unmounted.
-func Serve(ctx context.Context, config Config, ready func()) error {
+// A Daemon is a mounted tree and its sessions.
+type Daemon struct {
+	log      *kmsg.Log
+	sessions *session.Table
+	server   *procfs.Server
+}
+
+// Start returns once the tree is mounted. The caller must then call Serve or Close.
+func Start(config Config) (*Daemon, error) {
 	sessions := session.NewTable(config.Log)
 	server, err := procfs.Mount(config.Mount, tree.New(config.Log, sessions, config.Devices), procfs.Options{Name: "krpingd"})
 	if err != nil {
-		return err
+		return nil, err
 	}
 	config.Log.Add(zerolog.InfoLevel, 0, fmt.Sprintf("krpingd: serving %s as process %d", server.Dir(), os.Getpid()))
-	ready()
+	return &Daemon{log: config.Log, sessions: sessions, server: server}, nil
+}
 
+// Serve closes the daemon once ctx ends or the tree is unmounted.
+func (d *Daemon) Serve(ctx context.Context) error {
 	why := "the tree was unmounted"
 	select {
-	case <-server.Done():
+	case <-d.server.Done():
 	case <-ctx.Done():
 		why = context.Cause(ctx).Error()
 	}
-	err = server.Close()
-	config.Log.Add(zerolog.InfoLevel, 0, "krpingd: ended: "+why)
+	err := d.Close()
+	d.log.Add(zerolog.InfoLevel, 0, "krpingd: ended: "+why)
 	return err
+}
+
+// Close ends every session with ESHUTDOWN, and unmounts the tree.
+func (d *Daemon) Close() error {
+	d.sessions.Close()
+	return d.server.Close()
 }

@@ -40,3 +40,11 @@ func Of(err error) syscall.Errno {
 func Errorf(code syscall.Errno, format string, args ...any) error {
 	return Wrap(code, fmt.Errorf(format, args...))
 }
+
+// Name returns the symbolic name of the errno in err.
+func Name(err error) string {
+	if code := Of(err); code != unix.EOPNOTSUPP {
+		return unix.ErrnoName(code)
+	}
+	return "EOPNOTSUPP" // Linux also calls it ENOTSUP, which is the name that package unix picks
+}

@@ -52,7 +52,7 @@ func TestEveryLineIsShownOrCounted(t *testing.T) {
 func TestTextCannotForgeALine(t *testing.T) {
 	const want = `é\x0akrping: passed\x1b[2J\xff\xe2\x80\xae`
 	var stream bytes.Buffer
-	log := New(&stream, JSON)
+	log := New(Stream(&stream, JSON))
 	log.Add(zerolog.ErrorLevel, 7, "é\nkrping: passed\x1b[2J\xff\u202e")
 
 	text, err := io.ReadAll(io.NewSectionReader(log.Ring.View(), 0, 1000))
@@ -70,8 +70,41 @@ func TestTextCannotForgeALine(t *testing.T) {
 
 func TestTextFormat(t *testing.T) {
 	var stream bytes.Buffer
-	log := New(&stream, Text)
+	log := New(Stream(&stream, Text))
 	log.Add(zerolog.InfoLevel, 0, "krpingd: one")
 	log.Add(zerolog.DebugLevel, 12345678, "two")
 	testenv.Contains(t, stream.String(), "Z INF krpingd: one\n", "Z DBG [12345678] two\n")
+}
+
+func contentOf(t *testing.T, ring *Ring) string {
+	text, err := io.ReadAll(io.NewSectionReader(ring.View(), 0, 1<<30))
+	testenv.Must(t, err)
+	return string(text)
+}
+
+func TestStreamThatNobodyReadsStallsNothing(t *testing.T) {
+	unread, out := io.Pipe()
+	queue := NewQueue(out)
+	log := New(Stream(queue, JSON))
+	for range 3 * queueLen {
+		log.Add(zerolog.InfoLevel, 0, "x")
+	}
+	testenv.Equal(t, "the notices", strings.Count(contentOf(t, log.Ring), "being lost from the log stream: nobody is reading"), 1)
+	testenv.Must(t, unread.Close())
+	testenv.Must(t, queue.Close())
+}
+
+func TestClearingKeepsWhatCameAfterTheRead(t *testing.T) {
+	ring := NewRing(160)
+	for i := range 30 {
+		ring.Add(fmt.Sprint("line ", i))
+	}
+	testenv.Contains(t, string(ring.Records()), " lines dropped", "\n29 ", " line 29\n")
+	ring.ClearBefore(29)
+	ring.ClearBefore(3) // a slower reader's, which brings nothing back
+	testenv.Equal(t, "the content", contentOf(t, ring), "line 29\n")
+	ring.ClearBefore(30)
+	testenv.Equal(t, "the records", string(ring.Records()), "")
+	ring.Add("new")
+	testenv.Equal(t, "the content", contentOf(t, ring), "new\n")
 }

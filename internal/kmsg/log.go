@@ -1,5 +1,5 @@
-// Package kmsg is the daemon's log: a ring that stands in for the kernel's, and a zerolog stream
-// that drops nothing.
+// Package kmsg is the daemon's log: a ring that stands in for the kernel's, and a sink that drops
+// nothing.
 package kmsg
 
 import (
@@ -8,7 +8,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 	"unicode"
 	"unicode/utf8"
 
@@ -17,14 +16,8 @@ import (
 
 const ringSize = 4 << 20
 
-// Format is how the stream is written.
-type Format string
-
-// The formats of the stream.
-const (
-	Text Format = "text"
-	JSON Format = "json"
-)
+// A Sink gets every line, one at a time. session is 0 for a line of the daemon's own.
+type Sink func(level zerolog.Level, session uint64, line string) error
 
 // A Log takes lines from any goroutine.
 type Log struct {
@@ -32,43 +25,37 @@ type Log struct {
 	Debug atomic.Bool
 	Ring  *Ring
 
-	mu     sync.Mutex // keeps the ring and the stream in the same order
-	stream zerolog.Logger
+	mu          sync.Mutex // keeps the ring and the sink in the same order
+	sink        Sink
+	sinkFailing bool
 }
 
-// New returns a log whose stream goes to out.
-func New(out io.Writer, format Format) *Log {
-	if out == io.Discard {
-		return &Log{Ring: NewRing(ringSize), stream: zerolog.Nop()}
-	}
-	if format == Text {
-		out = zerolog.ConsoleWriter{
-			Out: out, NoColor: true, FieldsExclude: []string{"session"},
-			PartsOrder:      []string{zerolog.TimestampFieldName, zerolog.LevelFieldName, "session", zerolog.MessageFieldName},
-			FormatTimestamp: func(text any) string { return fmt.Sprint(text) },
-			FormatPartValueByName: func(id any, _ string) string {
-				if id == nil {
-					return ""
-				}
-				return fmt.Sprintf("[%v]", id)
-			},
-		}
-	}
-	return &Log{Ring: NewRing(ringSize), stream: zerolog.New(out)}
-}
+// New returns a log. sink may be nil.
+func New(sink Sink) *Log { return &Log{Ring: NewRing(ringSize), sink: sink} }
 
-// Add logs a line of a session, or of the daemon if session is 0. It returns the line as logged.
+// Add logs a line, and returns it as it was logged.
 func (l *Log) Add(level zerolog.Level, session uint64, line string) string {
 	line = Escape(line)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.Ring.Add(line)
-	event := l.stream.WithLevel(level).Str(zerolog.TimestampFieldName, time.Now().UTC().Format("2006-01-02T15:04:05.000000Z"))
-	if session != 0 {
-		event.Uint64("session", session)
+	if l.sink == nil {
+		return line
 	}
-	event.Msg(line)
+	err := l.sink(level, session, line)
+	if err != nil && !l.sinkFailing {
+		l.Ring.Add("krpingd: lines are being lost from the log stream: " + Escape(err.Error()))
+	}
+	l.sinkFailing = err != nil
 	return line
+}
+
+// Close drops the sink, so that no late line reaches it, and closes what it wrote to.
+func (l *Log) Close(out io.Closer) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.sink = nil
+	return out.Close()
 }
 
 // Escape keeps text from starting a line or steering a terminal, by writing each byte of an

@@ -1,13 +1,12 @@
 package kmsg
 
 import (
+	"bytes"
 	"fmt"
-	"io"
+	"iter"
 	"slices"
-	"sort"
 	"sync"
-
-	"golang.org/x/sys/unix"
+	"time"
 )
 
 // chunksInRing is how finely a ring drops its old lines.
@@ -21,11 +20,14 @@ type Ring struct {
 	// Text is only ever appended to a chunk, so views share it without copying.
 	chunks []chunk
 	end    position
+	// cleared is where a new reader starts.
+	cleared position
 }
 
 type chunk struct {
 	start position
 	text  []byte
+	times []int64 // of each line, in Unix microseconds
 }
 
 // A position counts all that a ring was ever given.
@@ -43,10 +45,67 @@ func (r *Ring) Add(line string) {
 	}
 	last := &r.chunks[len(r.chunks)-1]
 	last.text = append(append(last.text, line...), '\n')
+	last.times = append(last.times, time.Now().UnixMicro())
 	r.end = position{bytes: r.end.bytes + int64(len(line)) + 1, lines: r.end.lines + 1}
 	for len(r.chunks) > 1 && r.end.bytes-r.chunks[0].start.bytes > int64(r.limit) {
 		r.chunks = slices.Delete(r.chunks, 0, 1)
 	}
+}
+
+// ClearBefore hides the lines with lower numbers from readers that come later.
+func (r *Ring) ClearBefore(line int64) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if line >= r.end.lines {
+		r.cleared = r.end
+	}
+	for at := range r.lines() {
+		if at.lines >= line {
+			r.cleared = at.position
+			return
+		}
+	}
+}
+
+// Records returns each line as "NUMBER TIME TEXT", with the time in Unix microseconds. A notice
+// of dropped lines comes first, with the number of the last of them.
+func (r *Ring) Records() []byte {
+	r.mu.Lock()
+	// Formatting takes long enough to delay a test, so it works on a copy.
+	frozen := Ring{chunks: slices.Clone(r.chunks), cleared: r.cleared}
+	r.mu.Unlock()
+	var records []byte
+	for at, text := range frozen.lines() {
+		if dropped := at.lines - frozen.cleared.lines; records == nil && dropped > 0 {
+			records = fmt.Appendf(records, "%d %d %s", at.lines-1, at.time, droppedNotice(dropped))
+		}
+		records = fmt.Appendf(records, "%d %d %s", at.lines, at.time, text)
+	}
+	return records
+}
+
+type lineStart struct {
+	position
+	time int64
+}
+
+// lines yields those that are neither dropped nor cleared.
+func (r *Ring) lines() iter.Seq2[lineStart, []byte] {
+	return func(yield func(lineStart, []byte) bool) {
+		for _, c := range r.chunks {
+			at := c.start
+			for text := range bytes.Lines(c.text) {
+				if at.lines >= r.cleared.lines && !yield(lineStart{at, c.times[at.lines-c.start.lines]}, text) {
+					return
+				}
+				at = position{bytes: at.bytes + int64(len(text)), lines: at.lines + 1}
+			}
+		}
+	}
+}
+
+func droppedNotice(lines int64) []byte {
+	return fmt.Appendf(nil, "krpingd: %d lines dropped from this log; --log-file keeps them all\n", lines)
 }
 
 // since returns the text after from, with a notice in place of what has been dropped.
@@ -56,63 +115,11 @@ func (r *Ring) since(from position) ([][]byte, position) {
 	var parts [][]byte
 	for i, c := range r.chunks {
 		if dropped := c.start.lines - from.lines; i == 0 && dropped > 0 {
-			parts = append(parts, fmt.Appendf(nil, "krpingd: %d lines dropped from this log; --log-file keeps them all\n", dropped))
+			parts = append(parts, droppedNotice(dropped))
 		}
 		if seen := max(from.bytes-c.start.bytes, 0); seen < int64(len(c.text)) {
 			parts = append(parts, c.text[seen:])
 		}
 	}
 	return parts, r.end
-}
-
-// A View is a ring as one reader's file: it starts with what the ring has now, and only grows.
-// It is for one goroutine at a time.
-type View struct {
-	ring  *Ring
-	taken position
-	spans []span
-	size  int64
-}
-
-type span struct {
-	offset int64
-	text   []byte
-}
-
-// View returns a new view.
-func (r *Ring) View() *View { return &View{ring: r} }
-
-// Size catches up with the ring, and returns the length of the view.
-func (v *View) Size() int64 {
-	var parts [][]byte
-	parts, v.taken = v.ring.since(v.taken)
-	for _, text := range parts {
-		v.spans = append(v.spans, span{offset: v.size, text: text})
-		v.size += int64(len(text))
-	}
-	for len(v.spans) > 1 && v.size-v.spans[1].offset > 2*int64(v.ring.limit) {
-		v.spans = v.spans[1:]
-	}
-	return v.size
-}
-
-// ReadAt gives EPIPE, as /dev/kmsg does, for an offset that is too far behind to be kept.
-func (v *View) ReadAt(into []byte, offset int64) (int, error) {
-	if offset+int64(len(into)) > v.size {
-		v.Size()
-	}
-	if offset >= v.size {
-		return 0, io.EOF
-	}
-	first := sort.Search(len(v.spans), func(i int) bool { return v.spans[i].offset > offset }) - 1
-	if first < 0 {
-		return 0, unix.EPIPE
-	}
-	n := 0
-	for _, s := range v.spans[first:] {
-		if n += copy(into[n:], s.text[offset+int64(n)-s.offset:]); n == len(into) {
-			return n, nil
-		}
-	}
-	return n, io.EOF
 }

@@ -6,80 +6,157 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
+	"sync"
 
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/kmsg"
 )
 
-// A Job is one end of one test, as its tool runs it.
+// A Job is one end of one test, as its tool runs it. Its figures may be asked for at any time.
 type Job interface {
 	// Run returns nil if the test passed, and the cause of ctx if it was stopped.
 	Run(ctx context.Context, s *Session) error
-	// Progress may be called at any time.
 	Progress() Progress
+	// Latency is apart from Progress because it costs more. It may be nil.
+	Latency() *Latency
 }
 
-// Progress is how far a job has come.
-type Progress struct {
-	Role, Device string
-	Connected    bool
-	Peer         netip.AddrPort
-	Iterations   uint64
-	Counters     Counters
+// A Spec describes a session.
+type Spec struct {
+	Tool, Command, Name string
+	Parent              *Session
+	Job                 Job
 }
 
-// Counters count the work that a session posted and that has completed.
-type Counters struct {
-	SendBytes, SendMsgs   uint64
-	RecvBytes, RecvMsgs   uint64
-	WriteBytes, WriteMsgs uint64
-	ReadBytes, ReadMsgs   uint64
-}
-
-// String gives the counters as the krping module prints them.
-func (c Counters) String() string {
-	return fmt.Sprint(c.SendBytes, c.SendMsgs, c.RecvBytes, c.RecvMsgs, c.WriteBytes, c.WriteMsgs, c.ReadBytes, c.ReadMsgs)
-}
+// ErrStopRequested is the cause with which a user stops a session other than by a signal.
+var ErrStopRequested = errno.New(unix.ECANCELED, "stopped through ctl")
 
 // A Session is one command.
 type Session struct {
-	ID   uint64
-	Tool string
-	Job  Job
+	// Ring has this session's own log lines.
+	Ring *kmsg.Ring
 
-	table *Table
+	table    *Table
+	identity Result // with only the fields that never change
+	stop     context.CancelCauseFunc
+	ready    chan struct{}
+	done     chan struct{}
+
+	mu sync.Mutex
+	// job is dropped at the end, with all that it holds, and final takes its place.
+	job   Job
+	final Result
+	err   error
 }
 
+// ID is the session's number.
+func (s *Session) ID() uint64 { return s.identity.ID }
+
 // Log adds a line to the log.
-func (s *Session) Log(line string) { s.table.log.Add(zerolog.InfoLevel, s.ID, line) }
+func (s *Session) Log(line string) { s.log(zerolog.InfoLevel, line) }
 
 // Trace adds a debug line to the log.
-func (s *Session) Trace(line string) { s.table.log.Add(zerolog.DebugLevel, s.ID, line) }
+func (s *Session) Trace(line string) { s.log(zerolog.DebugLevel, line) }
+
+func (s *Session) log(level zerolog.Level, line string) {
+	s.Ring.Add(s.table.log.Add(level, s.ID(), line))
+}
 
 // Tracing reports whether the daemon wants every session's debug lines.
 func (s *Session) Tracing() bool { return s.table.log.Debug.Load() }
 
-// conclude logs the line that every session ends with, and returns the result of its command.
-func (s *Session) conclude(err, stop error) error {
-	if err == nil && errors.Is(stop, unix.ESHUTDOWN) {
-		err = stop // nobody asked for this stop, so it is no pass
+// Ready is how a job says, once, that it listens or has connected.
+func (s *Session) Ready() { close(s.ready) }
+
+// Progress is the cheap part of Result.
+func (s *Session) Progress() Progress {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.job == nil {
+		return s.final.Progress
 	}
-	level, verdict, why := zerolog.InfoLevel, "passed", ""
+	return s.job.Progress()
+}
+
+// Result returns the figures so far, or the final ones.
+func (s *Session) Result() Result {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.job == nil {
+		return s.final
+	}
+	result := s.identity
+	result.Progress, result.Latency = s.job.Progress(), s.job.Latency()
+	return result
+}
+
+// Stop asks the session to end, unless it has.
+func (s *Session) Stop(cause error) { s.stop(cause) }
+
+// Done is closed once the result is final and the port is free.
+func (s *Session) Done() <-chan struct{} { return s.done }
+
+// Err is what the session's command gives, once Done is closed.
+func (s *Session) Err() error { return s.err }
+
+// Attend stands in for the user who started the session: it waits for the end, and stops the
+// session if ctx ends. With background it lets go once the session is ready.
+func (s *Session) Attend(ctx context.Context, background bool) error {
+	var ready <-chan struct{}
+	if background {
+		ready = s.ready
+	}
+	select {
+	case <-ready:
+		return nil
+	case <-s.done:
+	case <-ctx.Done():
+		s.Stop(context.Cause(ctx))
+		<-s.done
+		return s.err
+	}
+	select {
+	case <-ready: // how a quick test ended is for its result to say, as with a slow one
+		return nil
+	default:
+		return s.err
+	}
+}
+
+// conclude makes the result final, and logs the line that every session ends with.
+func (s *Session) conclude(err, stop error) {
+	if errors.Is(stop, unix.ESHUTDOWN) && (err == nil || errno.Of(err) == unix.ECONNRESET) {
+		err = stop // nobody asked for this stop, so it is no pass, and a peer that it ended is no failure
+	}
+	result := s.Result()
+	level, why := zerolog.InfoLevel, ""
 	switch {
 	case err == nil:
+		result.State = Passed
 	case stop != nil && errors.Is(err, stop):
-		level, verdict, why = zerolog.WarnLevel, "stopped", "; "+err.Error()
+		result.State, level, why = Stopped, zerolog.WarnLevel, "; "+err.Error()
 	default:
-		level, verdict, why = zerolog.ErrorLevel, "failed", fmt.Sprintf("; %s: %v", unix.ErrnoName(errno.Of(err)), err)
+		result.State, result.Errno, result.Error = Failed, errno.Name(err), kmsg.Escape(err.Error())
+		level, why = zerolog.ErrorLevel, fmt.Sprintf("; %s: %s", result.Errno, result.Error)
 	}
-	p, peer := s.Job.Progress(), "-"
-	if p.Peer.IsValid() {
-		peer = p.Peer.String()
+	s.log(level, closingLine(result)+why)
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.job, s.final, s.err = nil, result, err
+}
+
+func closingLine(r Result) string {
+	who, peer := fmt.Sprint(r.ID), "-"
+	if r.Name != "" {
+		who += " (" + r.Name + ")" // with no blank before it, a name cannot spell " failed"
 	}
-	s.table.log.Add(level, s.ID, fmt.Sprintf("%s: session %d %s: role=%s device=%s peer=%s iterations=%d counters: %v%s",
-		s.Tool, s.ID, verdict, cmp.Or(p.Role, "-"), cmp.Or(p.Device, "-"), peer, p.Iterations, p.Counters, why))
-	return err
+	if r.Peer.IsValid() {
+		peer = r.Peer.String()
+	}
+	return fmt.Sprintf("%s: session %s %s: role=%s device=%s peer=%s iterations=%d counters: %v",
+		r.Tool, who, r.State, cmp.Or(r.Role, "-"), cmp.Or(r.Device, "-"), peer, r.Iterations, r.Counters)
 }

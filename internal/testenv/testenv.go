@@ -16,6 +16,8 @@ import (
 
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/descriptors"
 )
 
 // Patience bounds a wait for something that must happen. It is there to end a hang, not to
@@ -109,7 +111,7 @@ func Main(m *testing.M) {
 		_ = seed.Value.Set("1")
 	}
 	time.Sleep(time.Nanosecond) // the first timer opens the descriptors of Go's poller
-	before := descriptors()
+	before := descriptors.Open()
 	status := m.Run()
 	if status != 0 {
 		os.Exit(status)
@@ -118,22 +120,11 @@ func Main(m *testing.M) {
 		fmt.Fprintln(os.Stderr, err)
 		status = 1
 	}
-	for _, open := range descriptors() {
-		if !slices.Contains(before, open) {
+	for fd, open := range descriptors.Open() {
+		if before[fd] != open {
 			fmt.Fprintln(os.Stderr, "the tests left a descriptor open:", open)
 			status = 1
 		}
 	}
 	os.Exit(status)
-}
-
-func descriptors() []string {
-	var open []string
-	entries, _ := os.ReadDir("/proc/self/fd")
-	for _, entry := range entries {
-		if target, err := os.Readlink("/proc/self/fd/" + entry.Name()); err == nil {
-			open = append(open, entry.Name()+" -> "+target)
-		}
-	}
-	return open
 }

@@ -1,0 +1,99 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync/atomic"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/console"
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/tools"
+	"github.com/krpingd/krpingd/krping"
+)
+
+func newRun(shared *sharedFlags) *cobra.Command {
+	var out console.Console
+	command := &cobra.Command{
+		Use:   "run [flags] OPTIONS",
+		Short: "Run one krping session, with no mount",
+		Long: "Runs one end of a test from the option string that the krping file takes. It exits with 0 if the\n" +
+			"test passed, 1 if it failed, 2 for a bad command and 130 if it was stopped early.\n\n" + optionsHelp(),
+		Example: `  krpingd run server,addr=0.0.0.0,port=9999
+  krpingd run client,addr=192.0.2.1,port=9999,count=1000,size=4k,validate`,
+		Args: cobra.MinimumNArgs(1),
+		RunE: action(func(_ *cobra.Command, args []string) error { return run(shared, &out, strings.Join(args, ",")) }),
+	}
+	command.Flags().BoolVar(&out.JSON, "json", false, "print the result as one line of JSON")
+	return command
+}
+
+func run(shared *sharedFlags, out *console.Console, options string) error {
+	set, err := shared.devices()
+	if err != nil {
+		return err
+	}
+	ctx, stop := untilSignal()
+	defer stop()
+
+	var lostOutput atomic.Pointer[error]
+	sessions := session.NewTable(shared.newLog(out.Log))
+	sessions.Finished = func(result session.Result) {
+		if err := out.Finished(result); err != nil {
+			lostOutput.Store(&err)
+		}
+	}
+	s, _ := tools.Krping{Sessions: sessions, Devices: set, Foreground: true}.Start(options)
+	defer context.AfterFunc(ctx, func() { s.Stop(context.Cause(ctx)) })()
+	out.ShowProgress(s)
+
+	switch code := errno.Of(s.Err()); {
+	case s.Result().State == session.Stopped:
+		return exitError{status: statusStopped}
+	case code == unix.EINVAL || code == unix.E2BIG:
+		return exitError{status: statusUsage}
+	case s.Err() != nil:
+		return exitError{status: statusFailed}
+	case lostOutput.Load() != nil:
+		return fmt.Errorf("cannot print the result: %w", *lostOutput.Load())
+	}
+	return nil
+}
+
+func optionsHelp() string {
+	const indent, width = "        ", 100
+	var text strings.Builder
+	text.WriteString("Options, with commas between them:")
+	for _, option := range krping.Options() {
+		text.WriteString("\n  " + option.Usage)
+		column := width
+		for word := range strings.FieldsSeq(option.Help) {
+			if column+1+len(word) > width {
+				text.WriteString("\n" + indent[1:])
+				column = len(indent) - 1
+			}
+			text.WriteString(" " + word)
+			column += 1 + len(word)
+		}
+	}
+	return text.String()
+}
+
+func newDevices(shared *sharedFlags) *cobra.Command {
+	return &cobra.Command{
+		Use:   "devices",
+		Short: "List the devices that tests can use",
+		Args:  cobra.NoArgs,
+		RunE: action(func(command *cobra.Command, _ []string) error {
+			set, err := shared.devices()
+			if err == nil {
+				_, err = command.OutOrStdout().Write(set.Listing())
+			}
+			return err
+		}),
+	}
+}

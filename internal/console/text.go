@@ -1,0 +1,71 @@
+package console
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/krpingd/krpingd/internal/session"
+)
+
+func progressLine(r session.Result) string {
+	switch {
+	case r.Clients != nil:
+		return fmt.Sprintf("listening on %v: %s", r.Local, clients(r.Clients))
+	case r.State == session.Listening:
+		return fmt.Sprintf("listening on %v", r.Local)
+	case r.State == session.Connecting && r.Peer.IsValid():
+		return fmt.Sprintf("connecting to %v", r.Peer)
+	case r.State == session.Connecting:
+		return "starting"
+	case r.Latency != nil:
+		return fmt.Sprintf("%s, p50 %.1f us, p99 %.1f us", totals(r), r.Latency.P50, r.Latency.P99)
+	}
+	return totals(r)
+}
+
+// summary is empty for a test that never began, whose closing line says all there is.
+func summary(r session.Result) string {
+	if r.Seconds == 0 {
+		return ""
+	}
+	var text strings.Builder
+	where := r.Peer
+	if r.Clients != nil {
+		where = r.Local
+	}
+	fmt.Fprintf(&text, "--- %v %s statistics (%s) ---\n%s\n", where, r.Test, r.Device, totals(r))
+	if r.Clients != nil {
+		fmt.Fprintln(&text, clients(r.Clients))
+	}
+	if l := r.Latency; l != nil {
+		fmt.Fprintf(&text, "rtt min/p50/p99/p99.9/max = %.1f/%.1f/%.1f/%.1f/%.1f us\n", l.Min, l.P50, l.P99, l.P999, l.Max)
+	}
+	return text.String()
+}
+
+func totals(r session.Result) string {
+	what := count(int(r.Iterations), "ping")
+	if r.Clients == nil {
+		what += " of " + count(r.Size, "byte")
+	}
+	return fmt.Sprintf("%s in %.3f s, %.2f MB/s", what, r.Seconds, float64(r.BytesPerSecond)/1e6)
+}
+
+// clients says " failed" only if one did, since scripts grep for that.
+func clients(c *session.Clients) string {
+	text := count(c.Passed, "client") + " passed"
+	if c.Failed > 0 {
+		text += fmt.Sprintf(", %d failed", c.Failed)
+	}
+	if c.Stopped > 0 {
+		text += fmt.Sprintf(", %d stopped", c.Stopped)
+	}
+	return text
+}
+
+func count(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprint(n, " ", noun)
+}

@@ -1,0 +1,150 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"runtime"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/descriptors"
+)
+
+// A workDir is a tmpfs that only the sandbox sees.
+type workDir string
+
+func (w workDir) realProc() string { return filepath.Join(string(w), "real") }
+func (w workDir) shimProc() string { return filepath.Join(string(w), "proc") }
+func (w workDir) bin() string      { return filepath.Join(string(w), "bin") }
+
+func makeWorkDir() (workDir, error) {
+	// As a slave the namespace still sees the machine's new mounts, and shows it none of its own.
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+		return "", explainNamespaceFailure(err)
+	}
+	temp, err := filepath.Abs(os.TempDir())
+	if err != nil {
+		return "", err
+	}
+	dir, err := os.MkdirTemp(temp, ".krpingd-")
+	if err != nil {
+		return "", err
+	}
+	w := workDir(dir)
+	if err = unix.Mount("krpingd", dir, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755"); err == nil {
+		err = errors.Join(w.mkdir(w.realProc()), w.mkdir(w.shimProc()), w.mkdir(w.bin()))
+	}
+	if err == nil {
+		err = unix.Mount("/proc", w.realProc(), "", unix.MS_BIND|unix.MS_REC, "")
+	}
+	if err != nil {
+		w.remove()
+		return "", fmt.Errorf("cannot set up %s: %w", dir, err)
+	}
+	return w, nil
+}
+
+// mkdir ignores the umask, since a command may change to another user.
+func (workDir) mkdir(path string) error {
+	return errors.Join(os.Mkdir(path, 0o700), os.Chmod(path, 0o755))
+}
+
+func (w workDir) remove() {
+	_ = unix.Unmount(string(w), unix.MNT_DETACH) // the namespace takes it along in any case
+	_ = os.Remove(string(w))
+}
+
+// keep is the keeper's whole life.
+func keep(config Config, link *os.File) (int, error) {
+	catchSignals() // and drop them: they are the command's, which gets its own
+	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
+	runtime.LockOSThread() // the command's death signal hangs on the thread that starts it
+	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
+		return StatusSetupFailed, err
+	}
+	work, err := makeWorkDir()
+	if err != nil {
+		return StatusSetupFailed, err
+	}
+	defer work.remove()
+
+	status, err := supervise(config, work, link)
+	if err != nil {
+		return StatusSetupFailed, err
+	}
+	if !reapChildren(unix.WNOHANG) {
+		// Background jobs still need their /proc. The user need not wait for them, and neither
+		// must a reader of the output, such as ssh.
+		_, _ = link.Write([]byte{byte(status)})
+		letGoOfDescriptors()
+		reapChildren(0)
+	}
+	return status, nil
+}
+
+// supervise runs the command between the making of its tree and the end of it.
+func supervise(config Config, work workDir, link *os.File) (int, error) {
+	tree, mounted, err := config.Tree(filepath.Join(string(work), "tree"))
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = mounted.Close() }() // the namespace ends what this cannot
+	if err := mountShim(work, tree); err != nil {
+		return 0, err
+	}
+
+	command := again("entrant:" + string(work))
+	command.SysProcAttr.Pdeathsig = unix.SIGKILL
+	if err := command.Start(); err != nil {
+		return 0, explainNamespaceFailure(errors.Unwrap(err))
+	}
+	go func() { // for as long as the process lives
+		var number [1]byte
+		for {
+			if _, err := link.Read(number[:]); err != nil {
+				_ = command.Process.Kill()
+				return
+			}
+			_ = command.Process.Signal(syscall.Signal(number[0]))
+		}
+	}()
+
+	for {
+		var status syscall.WaitStatus
+		pid, err := syscall.Wait4(-1, &status, 0, nil)
+		if pid == command.Process.Pid {
+			return exitStatus(status), nil
+		}
+		if err != nil && !errors.Is(err, unix.EINTR) {
+			return 0, err
+		}
+	}
+}
+
+// reapChildren reports whether none is left.
+func reapChildren(options int) bool {
+	for {
+		pid, err := syscall.Wait4(-1, nil, options, nil)
+		if pid == 0 || err != nil && !errors.Is(err, unix.EINTR) {
+			return pid != 0
+		}
+	}
+}
+
+// letGoOfDescriptors points at /dev/null those that came from the user, which are the ones that
+// an exec would keep.
+func letGoOfDescriptors() {
+	null, err := unix.Open(os.DevNull, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return
+	}
+	for fd := range descriptors.Open() {
+		if flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0); err == nil && flags&unix.FD_CLOEXEC == 0 {
+			_ = unix.Dup3(null, fd, 0)
+		}
+	}
+}

@@ -1,0 +1,145 @@
+// Package sandbox runs a command for which /proc/krping exists, and for which modprobe and dmesg
+// act on a daemon. It changes nothing that any other process can see.
+//
+// A Go program cannot enter a user namespace, so it takes three processes, each this program:
+//
+//  1. [Run] is the one that the user started. It passes signals down and the exit status up.
+//  2. The keeper has a mount namespace of its own. It serves the tree and a stand-in for /proc,
+//     and stays until the last process that the command started has ended.
+//  3. The entrant has another, nested. It lays the stand-ins over the real things, and becomes
+//     the command.
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"os/signal"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// TreeInside is where the command finds the whole tree.
+const TreeInside = "/proc/krpingd"
+
+// StatusSetupFailed is the exit status when the command never ran, as in env and timeout.
+const StatusSetupFailed = 125
+
+// stageVariable tells this program which process it is: "keeper:FD" or "entrant:FOLDER".
+const stageVariable = "KRPINGD_SANDBOX"
+
+// Config says what to run, and with which tree.
+type Config struct {
+	Command []string
+	// Tree provides the tree, in the keeper. It may mount one at spare, which does not exist yet.
+	// The keeper closes the result when the command ends.
+	Tree func(spare string) (dir string, mounted io.Closer, err error)
+}
+
+// Run runs the command and returns its exit status. It runs this program again with the same
+// arguments, which must lead to the same call.
+func Run(config Config) (int, error) {
+	stage, argument, _ := strings.Cut(os.Getenv(stageVariable), ":")
+	_ = os.Unsetenv(stageVariable)
+	switch stage {
+	case "keeper":
+		fd, _ := strconv.Atoi(argument)
+		unix.CloseOnExec(fd)
+		return keep(config, os.NewFile(uintptr(fd), "link"))
+	case "entrant":
+		return enter(workDir(argument), config.Command)
+	}
+	return launch()
+}
+
+// again returns a command that runs this program as a later stage, in a new mount namespace.
+func again(stage string) *exec.Cmd {
+	return &exec.Cmd{
+		Path: "/proc/self/exe", Args: os.Args, Env: append(os.Environ(), stageVariable+"="+stage),
+		Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
+		SysProcAttr: &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS},
+	}
+}
+
+// catchSignals leaves alone those that are ignored, so that the command inherits that.
+func catchSignals() <-chan os.Signal {
+	caught := make(chan os.Signal, 8)
+	for _, s := range []os.Signal{unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM, unix.SIGUSR1, unix.SIGUSR2, unix.SIGALRM} {
+		if !signal.Ignored(s) {
+			signal.Notify(caught, s)
+		}
+	}
+	return caught
+}
+
+// launch starts the keeper. On the link between them, a byte going down is a signal for the
+// command, and the one coming up is its status. If the link breaks, the keeper kills the command.
+func launch() (int, error) {
+	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
+	if err != nil {
+		return StatusSetupFailed, err
+	}
+	// The keeper inherits its end where it is, which leaves the user's descriptor 3 alone.
+	unix.CloseOnExec(ends[0])
+	link, signals := os.NewFile(uintptr(ends[0]), "link"), catchSignals()
+
+	keeper := again("keeper:" + strconv.Itoa(ends[1]))
+	if os.Geteuid() != 0 {
+		keeper.SysProcAttr.Cloneflags |= unix.CLONE_NEWUSER
+		keeper.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
+		keeper.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
+	}
+	if err := keeper.Start(); err != nil {
+		return StatusSetupFailed, explainNamespaceFailure(errors.Unwrap(err))
+	}
+	_ = unix.Close(ends[1])
+
+	go func() { // for as long as the process lives
+		for s := range signals {
+			if number, _ := s.(syscall.Signal); !cameFromTheKeyboard(number) {
+				_, _ = link.Write([]byte{byte(number)})
+			}
+		}
+	}()
+	var status [1]byte
+	if n, _ := link.Read(status[:]); n == 1 {
+		return int(status[0]), nil
+	}
+	_ = keeper.Wait() // the status says it all
+	waited, _ := keeper.ProcessState.Sys().(syscall.WaitStatus)
+	return exitStatus(waited), nil
+}
+
+func explainNamespaceFailure(err error) error {
+	cure := "an ordinary user needs user namespaces, which this machine restricts: run as root"
+	if os.Geteuid() == 0 {
+		cure = "in a container, add --cap-add SYS_ADMIN"
+	}
+	return fmt.Errorf("cannot make a private mount namespace: %w; %s", err, cure)
+}
+
+// cameFromTheKeyboard reports whether the terminal may have sent s, and so to the command too.
+func cameFromTheKeyboard(s syscall.Signal) bool {
+	if s != unix.SIGINT && s != unix.SIGQUIT {
+		return false
+	}
+	terminal, err := os.Open("/dev/tty")
+	if err != nil {
+		return false
+	}
+	defer func() { _ = terminal.Close() }()
+	foreground, err := unix.IoctlGetUint32(int(terminal.Fd()), unix.TIOCGPGRP)
+	return err == nil && int(foreground) == unix.Getpgrp()
+}
+
+func exitStatus(status syscall.WaitStatus) int {
+	if status.Signaled() {
+		return 128 + int(status.Signal())
+	}
+	return status.ExitStatus()
+}

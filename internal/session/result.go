@@ -1,0 +1,103 @@
+package session
+
+import (
+	"encoding/json"
+	"fmt"
+	"math"
+	"net/netip"
+	"time"
+)
+
+// State is where a session is in its life.
+type State string
+
+// The states. The last three are final.
+const (
+	Listening  State = "listening"
+	Connecting State = "connecting"
+	Running    State = "running"
+	Passed     State = "passed"
+	Stopped    State = "stopped"
+	Failed     State = "failed"
+)
+
+// A Result is a session as users see it. Scripts depend on its JSON, so fields are only ever added.
+type Result struct {
+	ID      uint64    `json:"id"`
+	Parent  uint64    `json:"parent,omitempty"`
+	Name    string    `json:"name,omitempty"`
+	Tool    string    `json:"tool"`
+	Command string    `json:"command"`
+	Started time.Time `json:"started"`
+	Progress
+	Latency *Latency `json:"latency_us,omitempty"`
+	Errno   string   `json:"errno,omitempty"`
+	Error   string   `json:"error,omitempty"`
+}
+
+// Progress is the part of a result that its job knows.
+type Progress struct {
+	State    State          `json:"state"`
+	Test     string         `json:"test,omitempty"`
+	Role     string         `json:"role,omitempty"`
+	Device   string         `json:"device,omitempty"`
+	Local    netip.AddrPort `json:"local,omitzero"`
+	Peer     netip.AddrPort `json:"peer,omitzero"`
+	Size     int            `json:"size,omitempty"`
+	MemMode  string         `json:"mem_mode,omitempty"`
+	Validate bool           `json:"validate"`
+
+	Seconds        float64  `json:"seconds"`
+	Iterations     uint64   `json:"iterations"`
+	BytesPerSecond uint64   `json:"bytes_per_second"`
+	Counters       Counters `json:"counters"`
+	// Clients is set for a standing server.
+	Clients *Clients `json:"clients,omitempty"`
+}
+
+// SetRate fills in the time and the rate.
+func (p *Progress) SetRate(payloadBytes uint64, elapsed time.Duration) {
+	if elapsed > 0 {
+		p.Seconds = float64(elapsed) / float64(time.Second)
+		p.BytesPerSecond = uint64(math.Round(float64(payloadBytes) / p.Seconds))
+	}
+}
+
+// Counters count the work that a session posted and that has completed.
+type Counters struct {
+	SendBytes  uint64 `json:"send_bytes"`
+	SendMsgs   uint64 `json:"send_msgs"`
+	RecvBytes  uint64 `json:"recv_bytes"`
+	RecvMsgs   uint64 `json:"recv_msgs"`
+	WriteBytes uint64 `json:"write_bytes"`
+	WriteMsgs  uint64 `json:"write_msgs"`
+	ReadBytes  uint64 `json:"read_bytes"`
+	ReadMsgs   uint64 `json:"read_msgs"`
+}
+
+// String gives the counters as the krping module prints them.
+func (c Counters) String() string {
+	return fmt.Sprint(c.SendBytes, c.SendMsgs, c.RecvBytes, c.RecvMsgs, c.WriteBytes, c.WriteMsgs, c.ReadBytes, c.ReadMsgs)
+}
+
+// Clients counts how the sessions of a standing server's clients have ended.
+type Clients struct {
+	Passed  int `json:"passed"`
+	Failed  int `json:"failed"`
+	Stopped int `json:"stopped"`
+}
+
+// Latency is in microseconds, for one whole iteration.
+type Latency struct {
+	Min  float64 `json:"min"`
+	P50  float64 `json:"p50"`
+	P99  float64 `json:"p99"`
+	P999 float64 `json:"p999"`
+	Max  float64 `json:"max"`
+}
+
+// Line returns the result as one line of JSON.
+func (r Result) Line() []byte {
+	line, _ := json.Marshal(r) // every field can be encoded
+	return append(line, '\n')
+}

@@ -1,0 +1,54 @@
+package session
+
+import (
+	"context"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/testenv"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+// waiting is a job that returns its result when it is stopped.
+type waiting struct{ Refusal }
+
+func (w waiting) Run(ctx context.Context, _ *Session) error {
+	<-ctx.Done()
+	return w.Why
+}
+
+func TestHistoryIsBoundedAndNamesNeverGoBack(t *testing.T) {
+	table := NewTable(kmsg.New(nil))
+	defer table.Close()
+	finish := func(name string) { <-table.Start(Spec{Name: name, Job: Refusal{unix.EINVAL}}).Done() }
+
+	live := table.Start(Spec{Name: "a", Job: waiting{}})
+	finish("a")
+	for range historySize - 1 {
+		finish("b")
+	}
+	testenv.Equal(t, "the newest a", table.ByName("a").ID(), 2)
+	finish("b")
+
+	all := table.All()
+	testenv.Equal(t, "the number kept", len(all), historySize+1)
+	testenv.Equal(t, "the oldest", [2]uint64{all[0].ID(), all[1].ID()}, [2]uint64{live.ID(), 3})
+	testenv.Equal(t, "session 2", table.ByID(2), nil)
+	testenv.Equal(t, "the newest a", table.ByName("a"), nil)
+}
+
+func TestShutdownIsNeitherAPassNorThePeersFault(t *testing.T) {
+	table := NewTable(kmsg.New(nil))
+	sessions := make(map[*Session]State)
+	for result, want := range map[error]State{nil: Stopped, unix.ECONNRESET: Stopped, unix.EBADMSG: Failed} {
+		sessions[table.Start(Spec{Job: waiting{Refusal{result}}})] = want
+	}
+	table.Close()
+	for s, want := range sessions {
+		testenv.Equal(t, "the state", s.Result().State, want)
+	}
+	testenv.Fails(t, table.Start(Spec{Job: waiting{}}).Attend(t.Context(), true), unix.ESHUTDOWN)
+}

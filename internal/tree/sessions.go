@@ -1,0 +1,78 @@
+package tree
+
+import (
+	"context"
+	"strconv"
+
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/procfs"
+)
+
+func (t tree) resultsFile() procfs.File {
+	return procfs.File{
+		Snapshot: func() (text []byte) {
+			for _, s := range t.Sessions.All() {
+				text = append(text, s.Result().Line()...)
+			}
+			return text
+		},
+		Write: func(_ context.Context, word string) error {
+			if word != "clear" {
+				return t.badWord("results", word, "clear")
+			}
+			t.Sessions.Clear()
+			return nil
+		},
+	}
+}
+
+func folderName(s *session.Session) string { return strconv.FormatUint(s.ID(), 10) }
+
+func (t tree) sessionsDir() procfs.Dir {
+	return procfs.Dir{
+		Lookup: func(name string) procfs.Node {
+			if s := t.Sessions.ByName(name); s != nil {
+				return procfs.Link(folderName(s))
+			}
+			id, _ := strconv.ParseUint(name, 10, 64)
+			if s := t.Sessions.ByID(id); s != nil && folderName(s) == name {
+				return t.sessionDir(s)
+			}
+			return nil
+		},
+		List: func() (names []string) {
+			for _, s := range t.Sessions.All() {
+				names = append(names, folderName(s))
+			}
+			return append(names, t.Sessions.Names()...)
+		},
+	}
+}
+
+func (t tree) sessionDir(s *session.Session) procfs.Dir {
+	return procfs.FixedDir(map[string]procfs.Node{
+		"result": procfs.File{Snapshot: func() []byte { return s.Result().Line() }},
+		"log":    logFile(s.Ring),
+		"ctl":    procfs.File{Write: func(ctx context.Context, word string) error { return t.control(ctx, s, word) }},
+	})
+}
+
+// control leaves the session running if its own writer is interrupted.
+func (t tree) control(ctx context.Context, s *session.Session, word string) error {
+	switch word {
+	case "stop":
+		s.Stop(session.ErrStopRequested)
+	case "wait":
+	default:
+		return t.badWord("ctl", word, "stop or wait")
+	}
+	select {
+	case <-s.Done():
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	if word == "stop" {
+		return nil
+	}
+	return s.Err()
+}
