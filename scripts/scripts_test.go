@@ -14,6 +14,9 @@ import (
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
+// statusLacks is how a script says that the machine lacks what it has just printed.
+const statusLacks = 77
+
 // build returns a folder that holds krpingd, with the race detector if this test has it.
 func build(t *testing.T) string {
 	// go test does not know that the result depends on the program's source, unless it is read here.
@@ -46,6 +49,9 @@ func run(t *testing.T, path string, env []string, command ...string) string {
 	script.Cancel = func() error { return syscall.Kill(-script.Process.Pid, syscall.SIGTERM) }
 	script.WaitDelay = 10 * time.Second
 	output, err := script.CombinedOutput()
+	if script.ProcessState != nil && script.ProcessState.ExitCode() == statusLacks {
+		testenv.Lacks(t, strings.TrimSpace(string(output)))
+	}
 	if err != nil {
 		t.Fatalf("%v\n%s", err, output)
 	}

@@ -16,7 +16,7 @@ daemon=
 
 finish() {
 	status=$?
-	[ "$status" = 0 ] || tail -n 20 "$tmp/log" >&2 || true
+	if [ "$status" != 0 ] && [ -f "$tmp/log" ]; then tail -n 20 "$tmp/log" >&2; fi
 	if [ -n "$daemon" ]; then
 		stop_daemon || status=1
 	fi
@@ -83,3 +83,22 @@ stop_daemon() {
 }
 
 unmount() { umount "$1" 2>/dev/null || fusermount3 -u "$1"; }
+
+# need PROGRAM|root: the runner turns this status into a skip.
+need() {
+	if [ "$1" = root ]; then [ "$(id -u)" = 0 ]; else command -v "$1" >/dev/null; fi && return
+	echo "$1"
+	exit 77
+}
+
+ctl() { echo "$2" >"$mnt/sessions/$1/ctl"; }
+result_has() { has "$mnt/sessions/$1/result" "$2"; }
+result_shows() { grep -q -e "$2" "$mnt/sessions/$1/result" 2>/dev/null; }
+
+# gives TEXT FILE LINE: the write must fail with the errno that reads as TEXT. Not every shell says which.
+gives() {
+	line=$(mktemp "$tmp/line.XXXXXX")
+	echo "$3" >"$line"
+	if LC_ALL=C dd if="$line" of="$2" bs=8192 2>"$line.said"; then fail "'$3' was written"; fi
+	has "$line.said" "$1"
+}
