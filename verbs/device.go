@@ -14,8 +14,10 @@ import (
 // A Device is an RDMA adapter, in hardware or software. It holds no resources of its own, so it
 // needs no closing.
 type Device interface {
-	// Info describes the device as it is now.
+	// Info describes the device.
 	Info() DeviceInfo
+	// Ports tells the state and the addresses of each port. It may take some milliseconds.
+	Ports() ([]Port, error)
 	// Alloc returns size zeroed bytes that the device can register.
 	Alloc(size int) (Buffer, error)
 	// CreatePD makes a protection domain.
@@ -57,8 +59,22 @@ func (d DeviceInfo) Require(wanted Features) error {
 // Transport is the wire protocol of a device.
 type Transport string
 
-// IWARP is RDMA over TCP.
-const IWARP Transport = "iWARP"
+// The transports.
+const (
+	IWARP      Transport = "iWARP"
+	RoCE       Transport = "RoCE"
+	InfiniBand Transport = "InfiniBand"
+)
+
+// A Port is one of a device's connections to a network.
+type Port struct {
+	// Number counts from 1.
+	Number int
+	// State is "active" if the port can carry traffic, or else "down", "init" or "armed".
+	State string
+	// Addrs are those of this machine that the port serves. A wildcard stands for all of its family.
+	Addrs []netip.Addr
+}
 
 // Limits are the largest values that a device accepts.
 type Limits struct {

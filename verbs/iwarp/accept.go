@@ -9,6 +9,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
@@ -25,8 +26,6 @@ type request struct {
 	mu       sync.Mutex
 	answered bool
 }
-
-var errAnswered = errno.New(unix.EINVAL, "the request has been answered already")
 
 func (r *request) Device() verbs.Device { return r.device }
 
@@ -46,11 +45,11 @@ func (r *request) Accept(_ context.Context, with verbs.QP, params verbs.ConnPara
 	q, _ := with.(*qp)
 	switch {
 	case r.answered:
-		return verbs.ConnInfo{}, errAnswered
+		return verbs.ConnInfo{}, common.ErrAnswered
 	case q == nil || q.device != r.device:
-		return verbs.ConnInfo{}, errno.New(unix.EINVAL, "the QP is not on the device that the request came to")
+		return verbs.ConnInfo{}, common.ErrForeignQP
 	}
-	if err := checkParams(params); err != nil {
+	if err := common.CheckParams(params, maxPrivateData, soft.MaxReads); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	if err := q.claim(nil); err != nil {
@@ -70,9 +69,9 @@ func (r *request) Reject(privateData []byte) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.answered {
-		return errAnswered
+		return common.ErrAnswered
 	}
-	if err := checkPrivateData(privateData); err != nil {
+	if err := common.CheckPrivateData(privateData, maxPrivateData); err != nil {
 		return err
 	}
 	r.answered = true

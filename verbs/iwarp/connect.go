@@ -11,11 +11,13 @@ import (
 
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
 
 func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
-	if err := checkParams(params); err != nil {
+	if err := common.CheckParams(params, maxPrivateData, soft.MaxReads); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	ctx, cancel := context.WithCancelCause(ctx)

@@ -65,6 +65,10 @@ func (d *device) Info() verbs.DeviceInfo {
 	}
 }
 
+func (*device) Ports() ([]verbs.Port, error) {
+	return []verbs.Port{{Number: 1, State: "active", Addrs: []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}}}, nil
+}
+
 func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort) (verbs.Route, error) {
 	remote, source = unmapped(remote), source.Unmap()
 	if !remote.IsValid() || remote.Port() == 0 || remote.Addr().IsMulticast() {

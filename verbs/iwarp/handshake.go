@@ -24,18 +24,6 @@ type terms struct {
 	rtr wire.RTR
 }
 
-func checkParams(params verbs.ConnParams) error {
-	return errors.Join(
-		checkPrivateData(params.PrivateData),
-		soft.CheckRange("IRD", params.IRD, 0, soft.MaxReads),
-		soft.CheckRange("ORD", params.ORD, 0, soft.MaxReads),
-	)
-}
-
-func checkPrivateData(data []byte) error {
-	return soft.CheckRange("private data length", len(data), 0, maxPrivateData)
-}
-
 // requestFor never asks for 0 Reads, which breaks rping and the krping module.
 func requestFor(kind Handshake, params verbs.ConnParams) wire.Handshake {
 	request := wire.Handshake{

@@ -13,6 +13,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
@@ -25,7 +26,7 @@ type transmitter struct {
 	// sent is the MSN of the last message on each queue.
 	sent [wire.Queues]uint32
 
-	responses                   soft.Ring[wire.ReadRequest]
+	responses                   common.Ring[wire.ReadRequest]
 	responseWasLast             bool
 	emptyWriteDue, emptyReadDue bool
 
@@ -47,7 +48,7 @@ type message struct {
 
 func newTransmitter(mss, ird int) transmitter {
 	// The extra slot is for the empty Read of peer-to-peer mode.
-	return transmitter{mss: mss, responses: soft.NewRing[wire.ReadRequest](ird + 1)}
+	return transmitter{mss: mss, responses: common.NewRing[wire.ReadRequest](ird + 1)}
 }
 
 // transmit writes what it can, and reports whether any bytes moved.

@@ -1,9 +1,8 @@
 package soft
 
 import (
-	"unsafe"
-
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
 )
 
 // A Denial is why a key does not allow something. The zero value allows it.
@@ -83,14 +82,12 @@ func (pd *PD) CheckLocal(sge verbs.SGE, need verbs.Access) (uint64, Denial) {
 	case r.access&need != need:
 		return 0, NoRight
 	}
-	offset := addressOf(sge.Bytes) - addressOf(r.memory) // huge if the element starts too early
+	offset := common.AddressOf(sge.Bytes) - common.AddressOf(r.memory) // huge if the element starts too early
 	if size := uintptr(len(r.memory)); offset > size || uintptr(len(sge.Bytes)) > size-offset {
 		return 0, OutOfBounds
 	}
 	return r.addr + uint64(offset), Allowed
 }
-
-func addressOf(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
 
 // Piece returns the element of list that holds byte offset of a message, cut to start at that
 // byte and to have at most limit bytes.
@@ -134,7 +131,7 @@ func (r *region) fastRegister(request *verbs.SendRequest) Denial {
 		return OutOfBounds
 	case at.Addr+uint64(len(memory)) < at.Addr:
 		return AddressWraps
-	case !consistent(request.Access):
+	case !common.Consistent(request.Access):
 		return NoRight
 	}
 	r.grant = grant{

@@ -11,6 +11,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -21,14 +22,14 @@ const maxDriven = 8
 type cq struct {
 	seal.Provider
 	device *Device
-	usage  usage
-	spin   spinPolicy
+	usage  common.Usage
+	spin   common.SpinPolicy
 	wake   chan struct{}
 	// driven is the sockets that a waiter reads. It is replaced, never changed.
 	driven atomic.Pointer[[]*Watch]
 
 	mu      sync.Mutex
-	ring    Ring[verbs.Completion]
+	ring    common.Ring[verbs.Completion]
 	err     error
 	parked  int
 	watches map[*Watch]int
@@ -36,12 +37,12 @@ type cq struct {
 
 // CreateCQ implements [verbs.Device].
 func (d *Device) CreateCQ(depth int) (verbs.CQ, error) {
-	if err := CheckRange("CQ depth", depth, 1, maxCQDepth); err != nil {
+	if err := common.CheckRange("CQ depth", depth, 1, maxCQDepth); err != nil {
 		return nil, err
 	}
 	c := &cq{
-		device: d, spin: newSpinPolicy(&d.spinners), wake: make(chan struct{}, 1),
-		ring: NewRing[verbs.Completion](depth), watches: make(map[*Watch]int),
+		device: d, spin: common.NewSpinPolicy(&d.spinners), wake: make(chan struct{}, 1),
+		ring: common.NewRing[verbs.Completion](depth), watches: make(map[*Watch]int),
 	}
 	c.driven.Store(new([]*Watch))
 	return c, nil
@@ -120,7 +121,7 @@ func (c *cq) Poll(out []verbs.Completion) (int, error) {
 
 func (c *cq) Wait(ctx context.Context, out []verbs.Completion) (int, error) {
 	if len(out) == 0 {
-		return 0, errno.New(unix.EINVAL, "there is no room for a completion to wait for")
+		return 0, common.ErrNoRoom
 	}
 	for {
 		if n, err := c.take(out); n > 0 || err != nil {
@@ -138,7 +139,7 @@ func (c *cq) Wait(ctx context.Context, out []verbs.Completion) (int, error) {
 // spinUntilReady drives the connections for as long as that pays. It reports whether there is
 // now something for the waiter.
 func (c *cq) spinUntilReady(ctx context.Context) bool {
-	if len(*c.driven.Load()) == 0 || !c.spin.begin() {
+	if len(*c.driven.Load()) == 0 || !c.spin.Begin() {
 		return false
 	}
 	for ctx.Err() == nil {
@@ -149,12 +150,12 @@ func (c *cq) spinUntilReady(ctx context.Context) bool {
 		if ready {
 			break
 		}
-		if !c.spin.again(moved) {
-			c.spin.end(false)
+		if !c.spin.Again(moved) {
+			c.spin.End(false)
 			return false
 		}
 	}
-	c.spin.end(true)
+	c.spin.End(true)
 	return true
 }
 
@@ -187,12 +188,12 @@ func (c *cq) park(ctx context.Context) {
 }
 
 func (c *cq) Close() error {
-	if err := c.usage.close("CQ"); err != nil {
+	if err := c.usage.Close("CQ"); err != nil {
 		return err
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.ring, c.err = Ring[verbs.Completion]{}, errClosed("CQ")
+	c.ring, c.err = common.Ring[verbs.Completion]{}, common.ErrClosed("CQ")
 	c.wakeOne()
 	return nil
 }

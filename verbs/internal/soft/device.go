@@ -1,7 +1,6 @@
 package soft
 
 import (
-	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -59,51 +58,3 @@ type buffer struct {
 
 func (b *buffer) Bytes() []byte { return b.bytes }
 func (*buffer) Close() error    { return nil }
-
-// usage counts what depends on an object, so that Close can refuse while anything does.
-type usage struct {
-	mu     sync.Mutex
-	users  int
-	closed bool
-}
-
-func (u *usage) acquire(object string) error {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	if u.closed {
-		return errClosed(object)
-	}
-	u.users++
-	return nil
-}
-
-func (u *usage) release() {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	u.users--
-}
-
-func (u *usage) close(object string) error {
-	u.mu.Lock()
-	defer u.mu.Unlock()
-	switch {
-	case u.closed:
-		return errClosed(object)
-	case u.users > 0:
-		return errno.Errorf(unix.EBUSY, "the %s is still in use", object)
-	}
-	u.closed = true
-	return nil
-}
-
-func errClosed(object string) error {
-	return errno.Errorf(unix.EINVAL, "the %s is closed", object)
-}
-
-// CheckRange returns an EINVAL that names what, unless value is from least to most.
-func CheckRange(what string, value, least, most int) error {
-	if value < least || value > most {
-		return errno.Errorf(unix.EINVAL, "%s %d is out of range (%d to %d)", what, value, least, most)
-	}
-	return nil
-}

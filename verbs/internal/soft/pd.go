@@ -9,6 +9,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -23,7 +24,7 @@ const (
 type PD struct {
 	seal.Provider
 	device *Device
-	usage  usage
+	usage  common.Usage
 
 	// mu is held for reading while a transport copies to or from a region. So once an
 	// invalidation or a Close has returned, no peer is still touching the memory.
@@ -75,11 +76,8 @@ func (d *Device) CreatePD() (verbs.PD, error) {
 
 // Register implements [verbs.PD].
 func (pd *PD) Register(memory []byte, access verbs.Access) (verbs.MR, error) {
-	if len(memory) == 0 {
-		return nil, errno.New(unix.EINVAL, "cannot register 0 bytes")
-	}
-	if !consistent(access) {
-		return nil, errno.New(unix.EINVAL, "remote write access needs local write access too")
+	if err := common.CheckRegion(memory, access); err != nil {
+		return nil, err
 	}
 	// The address is made up, so that a peer learns nothing about this process's layout.
 	const pageAligned = 1<<46 - 1<<12
@@ -92,13 +90,9 @@ func (pd *PD) Register(memory []byte, access verbs.Access) (verbs.MR, error) {
 	return mr, nil
 }
 
-func consistent(access verbs.Access) bool {
-	return access&verbs.RemoteWrite == 0 || access&verbs.LocalWrite != 0
-}
-
 // CreateFastMR implements [verbs.PD].
 func (pd *PD) CreateFastMR(maxSize int) (verbs.KeySlot, error) {
-	if err := CheckRange("fast-registration size", maxSize, 1, maxMessageSize); err != nil {
+	if err := common.CheckRange("fast-registration size", maxSize, 1, maxMessageSize); err != nil {
 		return nil, err
 	}
 	return pd.addSlot(&region{kind: kindFast, maxSize: maxSize})
@@ -122,7 +116,7 @@ func (pd *PD) add(r *region) error {
 	if len(pd.regions) >= maxRegions {
 		return errno.Errorf(unix.ENOMEM, "the PD already has its limit of %d keys", maxRegions)
 	}
-	if err := pd.usage.acquire("PD"); err != nil {
+	if err := pd.usage.Acquire("PD"); err != nil {
 		return err
 	}
 	for indexOf(r.key) == 0 || pd.regions[indexOf(r.key)] != nil {
@@ -140,7 +134,7 @@ func (pd *PD) add(r *region) error {
 func (*PD) LocalDMAKey() (verbs.Key, error) { return localDMAKey, nil }
 
 // Close implements [verbs.PD].
-func (pd *PD) Close() error { return pd.usage.close("PD") }
+func (pd *PD) Close() error { return pd.usage.Close("PD") }
 
 func (r *region) Key() verbs.Key      { return r.firstKey }
 func (r *region) LocalKey() verbs.Key { return r.firstKey }
@@ -156,14 +150,14 @@ func (r *region) Close() error {
 	pd.mu.Lock()
 	defer pd.mu.Unlock()
 	if pd.regions[indexOf(r.firstKey)] != r {
-		return errClosed("region")
+		return common.ErrClosed("region")
 	}
 	if r.windows > 0 {
 		return errno.New(unix.EBUSY, "a window is still bound to the region")
 	}
 	r.revoke()
 	delete(pd.regions, indexOf(r.firstKey))
-	pd.usage.release()
+	pd.usage.Release()
 	return nil
 }
 

@@ -1,13 +1,10 @@
 package soft
 
 import (
-	"errors"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -38,9 +35,9 @@ type QP struct {
 	done           chan struct{}
 	err            error
 
-	sends   Ring[Work]
-	started int         // how many of sends have been handed to the transport
-	reads   Ring[*Work] // in flight; its capacity is the ORD
+	sends   common.Ring[Work]
+	started int                // how many of sends have been handed to the transport
+	reads   common.Ring[*Work] // in flight; its capacity is the ORD
 
 	receives       *receiveQueue
 	sharesReceives bool
@@ -54,25 +51,17 @@ func (d *Device) NewQP(config verbs.QPConfig) (*QP, error) {
 	sendCQ, _ := config.SendCQ.(*cq)
 	recvCQ, _ := config.RecvCQ.(*cq)
 	srq, _ := config.SRQ.(*receiveQueue)
-	switch {
-	case pd == nil || pd.device != d:
-		return nil, errno.New(unix.EINVAL, "a QP needs a PD of its own device")
-	case sendCQ == nil || recvCQ == nil || sendCQ.device != d || recvCQ.device != d:
-		return nil, errno.New(unix.EINVAL, "a QP needs a send CQ and a receive CQ of its own device")
-	case config.SRQ != nil && (srq == nil || srq.pd != pd):
-		return nil, errno.New(unix.EINVAL, "the SRQ of a QP must be in the same PD")
+	if pd == nil || pd.device != d || sendCQ == nil || sendCQ.device != d || recvCQ == nil || recvCQ.device != d ||
+		config.SRQ != nil && (srq == nil || srq.pd != pd) {
+		return nil, common.ErrForeignParts
 	}
-	if err := errors.Join(
-		CheckRange("send queue depth", config.SendDepth, 1, maxQueueDepth),
-		CheckRange("receive queue depth", config.RecvDepth, 0, maxQueueDepth),
-		CheckRange("SGE count", config.MaxSGEs, 0, MaxSGEs),
-	); err != nil {
+	if err := common.CheckQueues(config, Limits()); err != nil {
 		return nil, err
 	}
 
 	q := &QP{
 		PD: pd, number: d.lastQP.Add(1), sendCQ: sendCQ, recvCQ: recvCQ, maxSGEs: max(config.MaxSGEs, 1),
-		done: make(chan struct{}), sends: NewRing[Work](config.SendDepth),
+		done: make(chan struct{}), sends: common.NewRing[Work](config.SendDepth),
 		receives: srq, sharesReceives: srq != nil,
 	}
 	if srq == nil {
@@ -80,28 +69,18 @@ func (d *Device) NewQP(config verbs.QPConfig) (*QP, error) {
 	}
 	q.receive.Local = make([]verbs.SGE, 0, q.receives.maxSGEs)
 	lists := make([]verbs.SGE, config.SendDepth*q.maxSGEs)
-	for i := range q.sends.slots {
-		q.sends.slots[i].Local = lists[i*q.maxSGEs:][:0:q.maxSGEs]
+	for i := range q.sends.Cap() {
+		q.sends.At(i).Local = lists[i*q.maxSGEs:][:0:q.maxSGEs]
 	}
 
-	used := q.dependencies()
-	for i, object := range used {
-		if err := object.acquire("PD, CQ or SRQ"); err != nil {
-			releaseAll(used[:i])
-			return nil, err
-		}
+	if err := common.AcquireAll(q.dependencies()); err != nil {
+		return nil, err
 	}
 	return q, nil
 }
 
-func (q *QP) dependencies() []*usage {
-	return []*usage{&q.PD.usage, &q.sendCQ.usage, &q.recvCQ.usage, &q.receives.usage}
-}
-
-func releaseAll(objects []*usage) {
-	for _, object := range objects {
-		object.release()
-	}
+func (q *QP) dependencies() []*common.Usage {
+	return []*common.Usage{&q.PD.usage, &q.sendCQ.usage, &q.recvCQ.usage, &q.receives.usage}
 }
 
 // Number implements [verbs.QP].
@@ -126,7 +105,7 @@ func (q *QP) State() State { return q.state }
 // Claim reserves an idle QP for one attempt to connect or accept.
 func (q *QP) Claim() error {
 	if q.state != Idle {
-		return errno.New(unix.EINVAL, "the QP has been used for a connection already")
+		return common.ErrQPUsed
 	}
 	q.state = Connecting
 	return nil
@@ -134,7 +113,7 @@ func (q *QP) Claim() error {
 
 // Establish makes a claimed QP connected, and lets whoever waits on its CQs drive watch.
 func (q *QP) Establish(ord int, watch *Watch) {
-	q.state, q.reads = Connected, NewRing[*Work](ord)
+	q.state, q.reads = Connected, common.NewRing[*Work](ord)
 	q.sendCQ.attach(watch)
 	q.recvCQ.attach(watch)
 }
@@ -159,9 +138,9 @@ func (q *QP) End(cause error) {
 // Free lets go of the objects that an ended QP depends on.
 func (q *QP) Free() error {
 	if q.closed {
-		return errClosed("QP")
+		return common.ErrClosed("QP")
 	}
 	q.closed = true
-	releaseAll(q.dependencies())
+	common.ReleaseAll(q.dependencies())
 	return nil
 }

@@ -4,10 +4,8 @@ import (
 	"errors"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -24,18 +22,19 @@ type Receive struct {
 type receiveQueue struct {
 	seal.Provider
 	pd      *PD
-	usage   usage
+	usage   common.Usage
 	maxSGEs int
 
-	mu   sync.Mutex
-	ring Ring[Receive]
+	mu     sync.Mutex
+	closed bool
+	ring   common.Ring[Receive]
 }
 
 func newReceiveQueue(pd *PD, depth, sges int) *receiveQueue {
-	queue := &receiveQueue{pd: pd, maxSGEs: sges, ring: NewRing[Receive](depth)}
+	queue := &receiveQueue{pd: pd, maxSGEs: sges, ring: common.NewRing[Receive](depth)}
 	lists := make([]verbs.SGE, depth*sges)
-	for i := range queue.ring.slots {
-		queue.ring.slots[i].Local = lists[i*sges:][:0:sges]
+	for i := range queue.ring.Cap() {
+		queue.ring.At(i).Local = lists[i*sges:][:0:sges]
 	}
 	return queue
 }
@@ -43,12 +42,12 @@ func newReceiveQueue(pd *PD, depth, sges int) *receiveQueue {
 // CreateSRQ implements [verbs.PD].
 func (pd *PD) CreateSRQ(depth, sges int) (verbs.SRQ, error) {
 	if err := errors.Join(
-		CheckRange("SRQ depth", depth, 1, maxQueueDepth),
-		CheckRange("SGE count", sges, 1, MaxSGEs),
+		common.CheckRange("SRQ depth", depth, 1, maxQueueDepth),
+		common.CheckRange("SGE count", sges, 1, MaxSGEs),
 	); err != nil {
 		return nil, err
 	}
-	if err := pd.usage.acquire("PD"); err != nil {
+	if err := pd.usage.Acquire("PD"); err != nil {
 		return nil, err
 	}
 	return newReceiveQueue(pd, depth, sges), nil
@@ -58,14 +57,14 @@ func (r *receiveQueue) PostRecv(requests []verbs.RecvRequest) (int, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for i, request := range requests {
-		capacity, err := measure(request.Local, r.maxSGEs)
+		capacity, err := common.Measure(request.Local, r.maxSGEs, maxMessageSize)
 		switch {
 		case err != nil:
 			return i, err
-		case r.ring.slots == nil:
-			return i, errClosed("SRQ")
+		case r.closed:
+			return i, common.ErrClosed("SRQ")
 		case r.ring.Full():
-			return i, errno.New(unix.ENOMEM, "the receive queue is full")
+			return i, common.ErrRecvQueueFull
 		}
 		slot := r.ring.Push()
 		slot.ID, slot.Local, slot.Capacity = request.ID, append(slot.Local[:0], request.Local...), capacity
@@ -87,26 +86,14 @@ func (r *receiveQueue) take(into *Receive) bool {
 }
 
 func (r *receiveQueue) Close() error {
-	if err := r.usage.close("SRQ"); err != nil {
+	if err := r.usage.Close("SRQ"); err != nil {
 		return err
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.ring = Ring[Receive]{}
-	r.pd.usage.release()
+	r.closed = true
+	r.pd.usage.Release()
 	return nil
-}
-
-// measure checks a scatter/gather list and returns its total length.
-func measure(list []verbs.SGE, maxSGEs int) (int, error) {
-	if err := CheckRange("SGE count", len(list), 0, maxSGEs); err != nil {
-		return 0, err
-	}
-	length := 0
-	for _, sge := range list {
-		length += len(sge.Bytes)
-	}
-	return length, CheckRange("message size", length, 0, maxMessageSize)
 }
 
 // PostRecv implements [verbs.QP].
@@ -115,9 +102,9 @@ func (q *QP) PostRecv(requests []verbs.RecvRequest) (int, error) {
 	defer q.Mu.Unlock()
 	switch {
 	case q.closed:
-		return 0, errClosed("QP")
+		return 0, common.ErrClosed("QP")
 	case q.sharesReceives:
-		return 0, errno.New(unix.EINVAL, "the QP takes its receives from an SRQ")
+		return 0, common.ErrUsesSRQ
 	}
 	posted, err := q.receives.PostRecv(requests)
 	if q.state == Ended {

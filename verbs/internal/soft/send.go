@@ -13,6 +13,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
 )
 
 // Work is a posted send request.
@@ -37,9 +38,9 @@ func isRead(op verbs.Opcode) bool { return op == verbs.OpRead || op == verbs.OpR
 func (q *QP) Enqueue(requests []verbs.SendRequest) (int, error) {
 	switch {
 	case q.closed:
-		return 0, errClosed("QP")
+		return 0, common.ErrClosed("QP")
 	case q.state < Connected:
-		return 0, errno.New(unix.ENOTCONN, "the QP is not connected")
+		return 0, common.ErrNotConnected
 	}
 	for i := range requests {
 		request := &requests[i]
@@ -59,19 +60,16 @@ func (q *QP) Enqueue(requests []verbs.SendRequest) (int, error) {
 }
 
 func (q *QP) checkRequest(request *verbs.SendRequest) (int, error) {
-	op := request.Op
-	needsOne := op == verbs.OpFastRegister || op == verbs.OpBind || op == verbs.OpReadInvalidate
-	switch {
-	case op < verbs.OpSend || op >= verbs.OpRecv:
-		return 0, errno.Errorf(unix.EINVAL, "a send queue cannot do %v", op)
-	case needsOne && (len(request.Local) != 1 || len(request.Local[0].Bytes) == 0):
-		return 0, errno.Errorf(unix.EINVAL, "%v needs exactly one SGE, not empty", op)
-	case isRead(op) && q.state == Connected && len(q.reads.slots) == 0:
+	if err := common.CheckShape(request); err != nil {
+		return 0, err
+	}
+	switch op := request.Op; {
+	case isRead(op) && q.state == Connected && q.reads.Cap() == 0:
 		return 0, errno.New(unix.EINVAL, "the peer serves no RDMA Reads: its IRD is 0")
 	case q.sends.Full():
-		return 0, errno.New(unix.ENOMEM, "the send queue is full")
+		return 0, common.ErrSendQueueFull
 	}
-	return measure(request.Local, q.maxSGEs)
+	return common.Measure(request.Local, q.maxSGEs, maxMessageSize)
 }
 
 // StartNext returns the next work to transmit, or nil if none may start now. After an error the
@@ -183,5 +181,5 @@ func (q *QP) flushSends() {
 		work := q.sends.Pop()
 		q.sendCQ.push(verbs.Completion{ID: work.ID, QP: q.number, Op: work.Op, Status: work.Status})
 	}
-	q.started, q.reads = 0, Ring[*Work]{}
+	q.started, q.reads = 0, common.Ring[*Work]{}
 }

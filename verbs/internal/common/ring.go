@@ -1,4 +1,4 @@
-package soft
+package common
 
 // A Ring is a first-in first-out queue of fixed capacity. Its slots are reused in place.
 type Ring[T any] struct {
@@ -11,6 +11,9 @@ func NewRing[T any](capacity int) Ring[T] { return Ring[T]{slots: make([]T, capa
 
 // Len is the number of entries.
 func (r *Ring[T]) Len() int { return r.size }
+
+// Cap is the number of slots, which At reaches whether or not they are in use.
+func (r *Ring[T]) Cap() int { return len(r.slots) }
 
 // Full reports whether there is no room to push.
 func (r *Ring[T]) Full() bool { return r.size == len(r.slots) }

@@ -1,4 +1,4 @@
-package soft
+package common
 
 import (
 	"runtime"
@@ -15,10 +15,10 @@ const (
 	maxBackoff = 1024
 )
 
-// A spinPolicy decides when the waiter on a CQ spins. Nothing tells a process that cores are to
+// A SpinPolicy decides when the waiter on a CQ spins. Nothing tells a process that cores are to
 // spare, but a spin that finds nothing suggests that they are not, or that the peer is far away.
 // So each such spin doubles the number of waits that do without.
-type spinPolicy struct {
+type SpinPolicy struct {
 	spinners *atomic.Int32 // across the device
 	cores    int32
 	epoch    time.Time
@@ -29,12 +29,13 @@ type spinPolicy struct {
 	deadline, nextYield time.Duration
 }
 
-func newSpinPolicy(spinners *atomic.Int32) spinPolicy {
-	return spinPolicy{spinners: spinners, cores: int32(runtime.GOMAXPROCS(0)), epoch: time.Now()}
+// NewSpinPolicy returns a policy that shares its count of spinners with others.
+func NewSpinPolicy(spinners *atomic.Int32) SpinPolicy {
+	return SpinPolicy{spinners: spinners, cores: int32(runtime.GOMAXPROCS(0)), epoch: time.Now()}
 }
 
-// begin reports whether to spin. If so, the caller must call end.
-func (p *spinPolicy) begin() bool {
+// Begin reports whether to spin. If so, the caller must call End.
+func (p *SpinPolicy) Begin() bool {
 	if p.cores < 2 || !p.busy.CompareAndSwap(false, true) {
 		return false
 	}
@@ -44,15 +45,15 @@ func (p *spinPolicy) begin() bool {
 		return false
 	}
 	if p.spinners.Add(1) > p.cores {
-		p.end(false)
+		p.End(false)
 		return false
 	}
 	p.deadline = time.Since(p.epoch) + spinLimit
 	return true
 }
 
-// again reports whether to go on, after a turn that moved bytes or did not.
-func (p *spinPolicy) again(moved bool) bool {
+// Again reports whether to go on, after a turn that moved bytes or did not.
+func (p *SpinPolicy) Again(moved bool) bool {
 	now := time.Since(p.epoch)
 	if moved {
 		p.deadline = now + spinLimit
@@ -64,7 +65,8 @@ func (p *spinPolicy) again(moved bool) bool {
 	return now < p.deadline
 }
 
-func (p *spinPolicy) end(paid bool) {
+// End records whether the spin found what it waited for.
+func (p *SpinPolicy) End(paid bool) {
 	if paid {
 		p.backoff /= 2
 	} else {
