@@ -25,6 +25,9 @@ func Parse(command string) (*Test, error) {
 // NameIn returns the value of a command's name option, even if the rest of the command is bad.
 func NameIn(command string) string {
 	c, _ := parse(command)
+	if c.name == "" { // perhaps it has blanks where the commas should be
+		c, _ = parse(strings.Join(strings.Fields(command), ","))
+	}
 	return c.name
 }
 
