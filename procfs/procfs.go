@@ -63,7 +63,7 @@ type File struct {
 	// order, up to the first error, whose [syscall.Errno] the writer gets (EIO if it has none).
 	//
 	// ctx ends with the cause [ErrSignaled], ECANCELED if the writer cannot be examined, or
-	// ESHUTDOWN. After ErrSignaled the write succeeds, since shells repeat one that does not.
+	// ESHUTDOWN. If Write returns ErrSignaled the write succeeds, since shells repeat one that gives EINTR.
 	Write func(ctx context.Context, line string) error
 	// TooLong, if set, is told the start of each write that is refused with E2BIG.
 	TooLong func(start string)

@@ -37,8 +37,12 @@ func (h *handle) Write(request context.Context, data []byte, _ int64) (uint32, s
 	} else {
 		code = h.server.attend(request, func(ctx context.Context) syscall.Errno { return h.runLines(ctx, text) })
 	}
-	if code == 0 {
+	switch code {
+	case 0:
 		return uint32(len(data)), 0
+	case syscall.EINTR: // which asks for a repeat
+		return 0, code
+	default:
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()

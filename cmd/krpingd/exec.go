@@ -67,6 +67,9 @@ func attachTo(dir string, debug bool) (string, io.Closer, error) {
 	if err == nil {
 		err = standin.CheckTree(dir)
 	}
+	if err == nil {
+		dir, err = filepath.EvalSymlinks(dir) // inside another exec it may be under /proc, which is about to change
+	}
 	if err == nil && debug {
 		err = os.WriteFile(filepath.Join(dir, "debug"), []byte("1\n"), 0)
 	}

@@ -25,7 +25,7 @@ func TestEveryLineIsShownOrCounted(t *testing.T) {
 		var text []byte
 		for _, burst := range rapid.SliceOf(rapid.IntRange(0, 200)).Draw(t, "bursts") {
 			for range burst {
-				ring.Add(fmt.Sprint("line ", added))
+				ring.Add(zerolog.InfoLevel, fmt.Sprint("line ", added))
 				added++
 			}
 			more, err := io.ReadAll(io.NewSectionReader(view, int64(len(text)), 1<<20))
@@ -97,7 +97,7 @@ func TestStreamThatNobodyReadsStallsNothing(t *testing.T) {
 func TestClearingKeepsWhatCameAfterTheRead(t *testing.T) {
 	ring := NewRing(160)
 	for i := range 30 {
-		ring.Add(fmt.Sprint("line ", i))
+		ring.Add(zerolog.InfoLevel, fmt.Sprint("line ", i))
 	}
 	testenv.Contains(t, string(ring.Records()), " lines dropped", "\n29 ", " line 29\n")
 	ring.ClearBefore(29)
@@ -105,6 +105,6 @@ func TestClearingKeepsWhatCameAfterTheRead(t *testing.T) {
 	testenv.Equal(t, "the content", contentOf(t, ring), "line 29\n")
 	ring.ClearBefore(30)
 	testenv.Equal(t, "the records", string(ring.Records()), "")
-	ring.Add("new")
+	ring.Add(zerolog.InfoLevel, "new")
 	testenv.Equal(t, "the content", contentOf(t, ring), "new\n")
 }

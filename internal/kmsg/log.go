@@ -38,13 +38,13 @@ func (l *Log) Add(level zerolog.Level, session uint64, line string) string {
 	line = Escape(line)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.Ring.Add(line)
+	l.Ring.Add(level, line)
 	if l.sink == nil {
 		return line
 	}
 	err := l.sink(level, session, line)
 	if err != nil && !l.sinkFailing {
-		l.Ring.Add("krpingd: lines are being lost from the log stream: " + Escape(err.Error()))
+		l.Ring.Add(zerolog.WarnLevel, "krpingd: lines are being lost from the log stream: "+Escape(err.Error()))
 	}
 	l.sinkFailing = err != nil
 	return line

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/rs/zerolog"
 )
 
 // chunksInRing is how finely a ring drops its old lines.
@@ -27,7 +29,12 @@ type Ring struct {
 type chunk struct {
 	start position
 	text  []byte
-	times []int64 // of each line, in Unix microseconds
+	marks []mark // of each line
+}
+
+type mark struct {
+	time  int64 // in Unix microseconds
+	level zerolog.Level
 }
 
 // A position counts all that a ring was ever given.
@@ -37,7 +44,7 @@ type position struct{ bytes, lines int64 }
 func NewRing(limit int) *Ring { return &Ring{limit: limit} }
 
 // Add appends a line, which has no newline of its own.
-func (r *Ring) Add(line string) {
+func (r *Ring) Add(level zerolog.Level, line string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if len(r.chunks) == 0 || len(r.chunks[len(r.chunks)-1].text) >= r.limit/chunksInRing {
@@ -45,7 +52,7 @@ func (r *Ring) Add(line string) {
 	}
 	last := &r.chunks[len(r.chunks)-1]
 	last.text = append(append(last.text, line...), '\n')
-	last.times = append(last.times, time.Now().UnixMicro())
+	last.marks = append(last.marks, mark{time: time.Now().UnixMicro(), level: level})
 	r.end = position{bytes: r.end.bytes + int64(len(line)) + 1, lines: r.end.lines + 1}
 	for len(r.chunks) > 1 && r.end.bytes-r.chunks[0].start.bytes > int64(r.limit) {
 		r.chunks = slices.Delete(r.chunks, 0, 1)
@@ -67,7 +74,7 @@ func (r *Ring) ClearBefore(line int64) {
 	}
 }
 
-// Records returns each line as "NUMBER TIME TEXT", with the time in Unix microseconds. A notice
+// Records returns each line as "NUMBER TIME LEVEL TEXT", with the time in Unix microseconds. A notice
 // of dropped lines comes first, with the number of the last of them.
 func (r *Ring) Records() []byte {
 	r.mu.Lock()
@@ -77,16 +84,16 @@ func (r *Ring) Records() []byte {
 	var records []byte
 	for at, text := range frozen.lines() {
 		if dropped := at.lines - frozen.cleared.lines; records == nil && dropped > 0 {
-			records = fmt.Appendf(records, "%d %d %s", at.lines-1, at.time, droppedNotice(dropped))
+			records = fmt.Appendf(records, "%d %d %v %s", at.lines-1, at.time, zerolog.WarnLevel, droppedNotice(dropped))
 		}
-		records = fmt.Appendf(records, "%d %d %s", at.lines, at.time, text)
+		records = fmt.Appendf(records, "%d %d %v %s", at.lines, at.time, at.level, text)
 	}
 	return records
 }
 
 type lineStart struct {
 	position
-	time int64
+	mark
 }
 
 // lines yields those that are neither dropped nor cleared.
@@ -95,7 +102,7 @@ func (r *Ring) lines() iter.Seq2[lineStart, []byte] {
 		for _, c := range r.chunks {
 			at := c.start
 			for text := range bytes.Lines(c.text) {
-				if at.lines >= r.cleared.lines && !yield(lineStart{at, c.times[at.lines-c.start.lines]}, text) {
+				if at.lines >= r.cleared.lines && !yield(lineStart{at, c.marks[at.lines-c.start.lines]}, text) {
 					return
 				}
 				at = position{bytes: at.bytes + int64(len(text)), lines: at.lines + 1}

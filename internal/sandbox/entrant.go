@@ -56,8 +56,11 @@ func furnish(work workDir) error {
 	if err := errors.Join(coverTools(program), link(work.bin(), program, StandIns())); err != nil {
 		return err
 	}
-	if _, err := os.Lstat("/dev/kmsg"); err == nil {
-		if err := cover("/dev/kmsg", os.DevNull); err != nil {
+	if info, err := os.Lstat("/dev/kmsg"); err == nil {
+		if info.Mode().IsRegular() { // an outer sandbox's cover, on which nothing can be mounted
+			_ = unix.Unmount("/dev/kmsg", unix.MNT_DETACH)
+		}
+		if err := cover("/dev/kmsg", filepath.Join(work.shimProc(), filepath.Base(TreeInside), ".exec", "kmsg")); err != nil {
 			return err
 		}
 	}

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -102,16 +103,7 @@ func supervise(config Config, work workDir, link *os.File) (int, error) {
 	if err := command.Start(); err != nil {
 		return 0, explainNamespaceFailure(errors.Unwrap(err))
 	}
-	go func() { // for as long as the process lives
-		var number [1]byte
-		for {
-			if _, err := link.Read(number[:]); err != nil {
-				_ = command.Process.Kill()
-				return
-			}
-			_ = command.Process.Signal(syscall.Signal(number[0]))
-		}
-	}()
+	go relaySignals(link, command.Process) // for as long as the process lives
 
 	for {
 		var status syscall.WaitStatus
@@ -122,6 +114,34 @@ func supervise(config Config, work workDir, link *os.File) (int, error) {
 		if err != nil && !errors.Is(err, unix.EINTR) {
 			return 0, err
 		}
+	}
+}
+
+// relaySignals passes on what the first process got, unless that was a key such as Ctrl-C. A key
+// signals the whole process group, and so the command and the keeper too.
+func relaySignals(link *os.File, command *os.Process) {
+	const together = 100 * time.Millisecond
+	keys := map[syscall.Signal]chan os.Signal{unix.SIGINT: make(chan os.Signal, 1), unix.SIGQUIT: make(chan os.Signal, 1)}
+	for key, own := range keys {
+		if !signal.Ignored(key) {
+			signal.Notify(own, key)
+		}
+	}
+	for {
+		var number [1]byte
+		if _, err := link.Read(number[:]); err != nil {
+			_ = command.Kill()
+			return
+		}
+		s := syscall.Signal(number[0])
+		if group, _ := unix.Getpgid(command.Pid); keys[s] != nil && group == unix.Getpgrp() {
+			select {
+			case <-keys[s]:
+				continue
+			case <-time.After(together):
+			}
+		}
+		_ = command.Signal(s)
 	}
 }
 

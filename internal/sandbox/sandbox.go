@@ -17,8 +17,10 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"runtime"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -99,20 +101,32 @@ func launch() (int, error) {
 	}
 	_ = unix.Close(ends[1])
 
+	var interrupted atomic.Bool
 	go func() { // for as long as the process lives
 		for s := range signals {
-			if number, _ := s.(syscall.Signal); !cameFromTheKeyboard(number) {
-				_, _ = link.Write([]byte{byte(number)})
-			}
+			number, _ := s.(syscall.Signal)
+			interrupted.CompareAndSwap(false, number == unix.SIGINT)
+			_, _ = link.Write([]byte{byte(number)})
 		}
 	}()
+	status := awaitStatus(link, keeper)
+	if status == 128+int(unix.SIGINT) && interrupted.Load() {
+		// A shell leaves its loop on Ctrl-C only if the command died of it.
+		signal.Reset(unix.SIGINT)
+		runtime.LockOSThread()
+		_ = unix.Tgkill(os.Getpid(), unix.Gettid(), unix.SIGINT)
+	}
+	return status, nil
+}
+
+func awaitStatus(link *os.File, keeper *exec.Cmd) int {
 	var status [1]byte
 	if n, _ := link.Read(status[:]); n == 1 {
-		return int(status[0]), nil
+		return int(status[0])
 	}
 	_ = keeper.Wait() // the status says it all
 	waited, _ := keeper.ProcessState.Sys().(syscall.WaitStatus)
-	return exitStatus(waited), nil
+	return exitStatus(waited)
 }
 
 func explainNamespaceFailure(err error) error {
@@ -121,20 +135,6 @@ func explainNamespaceFailure(err error) error {
 		cure = "in a container, add --cap-add SYS_ADMIN"
 	}
 	return fmt.Errorf("cannot make a private mount namespace: %w; %s", err, cure)
-}
-
-// cameFromTheKeyboard reports whether the terminal may have sent s, and so to the command too.
-func cameFromTheKeyboard(s syscall.Signal) bool {
-	if s != unix.SIGINT && s != unix.SIGQUIT {
-		return false
-	}
-	terminal, err := os.Open("/dev/tty")
-	if err != nil {
-		return false
-	}
-	defer func() { _ = terminal.Close() }()
-	foreground, err := unix.IoctlGetUint32(int(terminal.Fd()), unix.TIOCGPGRP)
-	return err == nil && int(foreground) == unix.Getpgrp()
 }
 
 func exitStatus(status syscall.WaitStatus) int {

@@ -62,7 +62,7 @@ func (s *Session) Log(line string) { s.log(zerolog.InfoLevel, line) }
 func (s *Session) Trace(line string) { s.log(zerolog.DebugLevel, line) }
 
 func (s *Session) log(level zerolog.Level, line string) {
-	s.Ring.Add(s.table.log.Add(level, s.ID(), line))
+	s.Ring.Add(level, s.table.log.Add(level, s.ID(), line))
 }
 
 // Tracing reports whether the daemon wants every session's debug lines.

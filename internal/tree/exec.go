@@ -4,15 +4,17 @@ import (
 	"context"
 	"fmt"
 	"strconv"
+	"strings"
 	"sync/atomic"
 
+	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/procfs"
 )
 
 // execDir has the state behind the modprobe and dmesg of `krpingd exec`. It lives in the daemon so
-// that it lasts from one attached command to the next. Package standin is its only user.
+// that it lasts from one attached command to the next. Only that command uses it.
 func (t tree) execDir() procfs.Dir {
 	var unloaded atomic.Bool
 	debugAtStart := t.log.Debug.Load()
@@ -38,6 +40,14 @@ func (t tree) execDir() procfs.Dir {
 				return nil
 			},
 		},
+		// What a script writes to /dev/kmsg, as a rule to mark its place in the log.
+		"kmsg": procfs.File{Write: func(_ context.Context, line string) error {
+			if priority, text, found := strings.Cut(line, ">"); found && strings.TrimRight(priority, "0123456789") == "<" {
+				line = text
+			}
+			t.log.Add(zerolog.InfoLevel, 0, line)
+			return nil
+		}},
 		"dmesg": procfs.File{
 			Snapshot: t.log.Ring.Records,
 			// The number of the first line to keep.

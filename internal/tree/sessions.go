@@ -2,7 +2,10 @@ package tree
 
 import (
 	"context"
+	"errors"
 	"strconv"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/procfs"
@@ -69,6 +72,9 @@ func (t tree) control(ctx context.Context, s *session.Session, word string) erro
 	select {
 	case <-s.Done():
 	case <-ctx.Done():
+		if errors.Is(context.Cause(ctx), procfs.ErrSignaled) {
+			return unix.EINTR // success would read as a pass, and a repeat of this write is harmless
+		}
 		return context.Cause(ctx)
 	}
 	if word == "stop" {

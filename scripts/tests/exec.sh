@@ -15,6 +15,9 @@ nothing_left || fail "exec left something behind"
 
 same "$(echo in | krpingd exec sh -c 'cat; cat <&3' 3<"$tmp/said" | wc -l)" 2
 same "$(krpingd exec -- ls /dev/fd/)" "$(ls /dev/fd/)"
+krpingd exec -- krpingd exec --attach /proc/krpingd -- sh -c '
+	echo "<6>MARK" >/dev/kmsg; echo bad >/proc/krping; /bin/dmesg -t -l info | tail -n 1; /bin/dmesg -xt -l err+' >"$tmp/out" 2>/dev/null
+same "$(cut -c 1-39 "$tmp/out")" "$(printf 'MARK\nkern  :err   : krping: session 1 failed')"
 exits 127 krpingd exec -- no-such-program 2>/dev/null
 exits 126 krpingd exec -- "$tmp/out" 2>/dev/null
 exits 125 krpingd exec --attach "$tmp" -- true 2>"$tmp/said"
@@ -33,6 +36,9 @@ for ending in "143 TERM" "137 KILL"; do
 	exits "${ending% *}" wait $!
 	await nothing_left
 done
+
+(await test -s "$tmp/launcher" && kill -s INT "$(cat "$tmp/launcher")") &
+exits 130 sh -c "exec krpingd exec -- sh -c \"echo \$\$ >$tmp/launcher; echo server,$at >/proc/krping\""
 
 # With a standing daemon each step can be a command of its own, and a background job outlives its step.
 start_daemon

@@ -39,6 +39,20 @@ same "$(cd "$mnt/sessions" && echo *)" "3 4 live"
 refused EINVAL "" "name=next"
 same "$(readlink "$mnt/sessions/next")" 8
 
+refused EINVAL "" "server addr=$ip name=next"
+same "$(readlink "$mnt/sessions/next")" 9
+
 # A signal to a waiter leaves the session alone.
+krping "server,$at,background,name=counted"
 timeout 0.3 sh -c "echo wait >$mnt/sessions/live/ctl" && fail "the wait ended"
 result_has live '"state":"running"'
+
+# Nor does a waiter that outlives its signal take that for a pass.
+$TEST_SH -c "trap : USR1; touch $tmp/trapped; echo wait >$mnt/sessions/counted/ctl" 2>/dev/null &
+waiter=$!
+await test -e "$tmp/trapped"
+await grep -q request_wait_answer "/proc/$waiter/wchan"
+kill -s USR1 "$waiter"
+await sh -c "! grep -q '^ShdPnd:.*200$' /proc/$waiter/status 2>/dev/null"
+ctl counted stop
+if wait "$waiter"; then fail "an interrupted wait passed"; fi
