@@ -19,7 +19,8 @@ type PD interface {
 	// CreateFastMR makes a slot that [OpFastRegister] fills with up to maxSize bytes.
 	CreateFastMR(maxSize int) (KeySlot, error)
 	// CreateWindow makes a slot that [OpBind] fills with part of an MR. A bound window has no
-	// local use, and serves only the peer of the QP that bound it (type 2B).
+	// local use, and serves only the peer of the QP that bound it (type 2). Once that QP is closed,
+	// it may be good only for closing.
 	CreateWindow() (KeySlot, error)
 	// LocalDMAKey returns a key that lets local work use any [Buffer], and a peer none.
 	LocalDMAKey() (Key, error)

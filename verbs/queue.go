@@ -55,7 +55,8 @@ type QP interface {
 	PostRecv(requests []RecvRequest) (int, error)
 	// Disconnect ends the connection and flushes outstanding work. It may be called at any time.
 	Disconnect()
-	// Done is closed once the QP has ended, for whatever reason.
+	// Done is closed once the QP has ended, for whatever reason. On a NIC, a failed completion
+	// ends it only when the CQ is polled.
 	Done() <-chan struct{}
 	// Err is nil until then. After an orderly end it is [ErrDisconnected] or [ErrPeerDisconnected].
 	Err() error

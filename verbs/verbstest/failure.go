@@ -39,7 +39,8 @@ func (e *end) refuses(request verbs.SendRequest) {
 func (e *end) cannotRead(source verbs.Remote, length int) {
 	e.Helper()
 	sink := e.register(length, allAccess)
-	e.refuses(verbs.SendRequest{Op: verbs.OpRead, Local: sink.all(), Remote: source})
+	e.post(verbs.SendRequest{ID: 99, Op: verbs.OpRead, Local: sink.all(), Remote: source})
+	e.expectFailure(99)
 	e.untouched(sink.bytes)
 }
 
@@ -47,7 +48,18 @@ func (e *end) cannotRead(source verbs.Remote, length int) {
 func (e *end) cannotWrite(owner *end, target verbs.Remote, length int) {
 	e.Helper()
 	e.post(verbs.SendRequest{Op: verbs.OpWrite, Local: e.register(length, 0).filled(1).all(), Remote: target})
-	_, _ = e.ended(), owner.ended()
+	e.waitToFail()
+	owner.waitToFail()
+}
+
+// waitToFail takes completions until the QP has ended, which a device may notice in no other way.
+func (e *end) waitToFail() {
+	e.Helper()
+	e.postRecv(0)
+	for e.wait().Status == verbs.Success {
+		continue
+	}
+	_ = e.ended()
 }
 
 func remoteAccess(s *suite) {
@@ -109,7 +121,9 @@ func localAccess(s *suite) {
 			a, b := s.newPair()
 			op, sge := spoil(a)
 			a.post(verbs.SendRequest{ID: 1, Op: op, Local: []verbs.SGE{sge}, Remote: b.register(8, allAccess).Remote()})
-			a.expect(1, verbs.LocalProtectionError)
+			if c := a.wait(); c.Status != verbs.LocalProtectionError && c.Status != verbs.LocalOperationError {
+				s.Fatalf("got %+v, want a local error", c)
+			}
 			testenv.Fails(s, a.ended(), unix.EPROTO)
 			_ = b.ended()
 		})
@@ -134,7 +148,7 @@ func sendTooLong(s *suite) {
 	b.expect(1, verbs.LocalLengthError)
 	b.expect(2, verbs.Flushed)
 	s.untouched(inbox.bytes[16:])
-	_ = a.ended()
+	a.waitToFail()
 }
 
 func errorFlushesWhatFollows(s *suite) {
@@ -144,6 +158,6 @@ func errorFlushesWhatFollows(s *suite) {
 	bad := verbs.SendRequest{ID: 2, Op: verbs.OpSend, Local: []verbs.SGE{{Bytes: local.bytes, Key: local.LocalKey() ^ 0x40000000}}}
 	a.post(good, bad, verbs.SendRequest{ID: 3, Op: verbs.OpSend, Flags: verbs.Unsignaled})
 	a.expect(1, verbs.Success)
-	a.expect(2, verbs.LocalProtectionError)
+	a.expectFailure(2)
 	a.expect(3, verbs.Flushed)
 }

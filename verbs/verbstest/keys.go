@@ -17,6 +17,7 @@ func keyCases() []testCase {
 		{name: "FastRegistration/InvalidateTwice", needs: fast, run: invalidateTwice},
 		{name: "FastRegistration/ReadInvalidate", needs: fast | verbs.ReadInvalidation, run: readInvalidate},
 		{name: "Window/KeepsItsRegionOpen", needs: windows, run: windowKeepsItsRegionOpen},
+		{name: "Window/OutlivesItsQP", needs: windows, run: windowOutlivesItsQP},
 		{name: "Window/NeedsABindableRegion", needs: windows, run: windowNeedsABindableRegion},
 		{name: "Window/ServesOneConnection", needs: windows, run: windowServesOneConnection},
 		{name: "RegionIsNeverInvalidated", needs: verbs.Invalidation, run: regionIsNeverInvalidated},
@@ -172,6 +173,16 @@ func windowKeepsItsRegionOpen(s *suite) {
 	region := owner.register(3*slotSize, verbs.LocalWrite|verbs.Bindable)
 	owner.do(owner.newWindowOver(region).open(allAccess))
 	testenv.Fails(s, region.Close(), unix.EBUSY)
+}
+
+func windowOutlivesItsQP(s *suite) {
+	owner := &end{suite: s, pd: s.newPD(), cq: s.newCQ(depth)}
+	var err error
+	owner.qp, err = s.Device.CreateQP(verbs.QPConfig{PD: owner.pd, SendCQ: owner.cq, RecvCQ: owner.cq, SendDepth: 1})
+	s.must(err)
+	s.connect(owner, s.newEnd(), verbs.ConnParams{})
+	owner.do(owner.newWindowSlot().open(allAccess))
+	s.must(owner.qp.Close())
 }
 
 func windowNeedsABindableRegion(s *suite) {

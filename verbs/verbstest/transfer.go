@@ -161,7 +161,7 @@ func readsBeyondORD(s *suite) {
 // bothWaysAtOnce moves more than any socket holds, which hangs an end that stops receiving
 // while it cannot send.
 func bothWaysAtOnce(s *suite) {
-	const size = 12 << 20
+	size := min(12<<20, s.info.Limits.MessageSize)
 	var ends [2]*end
 	var sources, sinks, targets [2]memory
 	ends[0], ends[1] = s.newEnd(), s.newEnd()

@@ -4,6 +4,7 @@ package verbstest
 import (
 	"context"
 	"net/netip"
+	"strings"
 	"testing"
 
 	"github.com/krpingd/krpingd/internal/testenv"
@@ -15,6 +16,9 @@ type Target struct {
 	Device verbs.Device
 	// Addr is an address of this machine that the device serves.
 	Addr netip.Addr
+	// Quirks are the tests to skip, each with the fault of the driver that makes it so. A key is
+	// a test's name below that of the caller, such as "RemoteAccess/Write/NoRight".
+	Quirks map[string]string
 }
 
 // A suite is one test's view of the target.
@@ -23,6 +27,7 @@ type suite struct {
 	Target
 	ctx  context.Context
 	info verbs.DeviceInfo
+	root string
 }
 
 type testCase struct {
@@ -33,16 +38,24 @@ type testCase struct {
 
 // Run runs the suite as subtests. It skips those that need a feature which the device lacks.
 func Run(t *testing.T, target Target) {
+	root := t.Name() + "/"
 	for _, group := range [][]testCase{connectionCases(), transferCases(), keyCases(), queueCases(), failureCases()} {
 		for _, c := range group {
 			t.Run(c.name, func(t *testing.T) {
-				s := &suite{T: t, Target: target, ctx: testenv.Context(t), info: target.Device.Info()}
+				s := &suite{T: t, Target: target, ctx: testenv.Context(t), info: target.Device.Info(), root: root}
 				if err := s.info.Require(c.needs); err != nil {
 					t.Skip(err)
 				}
+				s.skipQuirk()
 				c.run(s)
 			})
 		}
+	}
+}
+
+func (s *suite) skipQuirk() {
+	if quirk, found := s.Quirks[strings.TrimPrefix(s.Name(), s.root)]; found {
+		s.Skip(quirk)
 	}
 }
 
@@ -55,7 +68,8 @@ func (s *suite) must(err error) {
 func (s *suite) each(name string, test func(*suite)) {
 	s.Run(name, func(t *testing.T) {
 		sub := *s
-		sub.T = t
+		sub.T, sub.ctx = t, testenv.Context(t)
+		sub.skipQuirk()
 		test(&sub)
 	})
 }

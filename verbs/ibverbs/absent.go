@@ -1,0 +1,34 @@
+//go:build !ibverbs
+
+package ibverbs
+
+import (
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+var errNotBuilt = errno.New(unix.ENODEV,
+	"this build cannot use kernel devices: install libibverbs-dev and librdmacm-dev, and build with -tags ibverbs")
+
+// A Provider is the kernel's devices. Its zero value is ready for use.
+type Provider struct{}
+
+// Devices lists the devices that the kernel has now, by name.
+func (*Provider) Devices() []Entry {
+	var entries []Entry
+	for _, name := range kernelDevices() {
+		entries = append(entries, Entry{Name: name, Err: errNotBuilt})
+	}
+	return entries
+}
+
+// Serving returns the device that serves an address of this machine, or an ENODEV. For a wildcard
+// it returns one that stands for them all, and can only listen.
+func (*Provider) Serving(netip.Addr) (verbs.Device, error) { return nil, errNotBuilt }
+
+// Close lets go of the devices. Every object on them must be closed first.
+func (*Provider) Close() error { return nil }

@@ -1,0 +1,127 @@
+//go:build ibverbs
+
+package ibverbs
+
+// #include "glue.h"
+import "C"
+
+import (
+	"errors"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// rxeWithInvalidate is the kernel's flag, which rxe hands on in place of IBV_WC_WITH_INV.
+const rxeWithInvalidate = 1 << 2
+
+// complete records a completion, and puts in out the next one that the application is to see, if
+// there is one. q is nil if it has been closed. A failed completion has no valid opcode, so the ID
+// tells the kind.
+func (q *qp) complete(c *cq, wc *C.struct_ibv_wc, out *verbs.Completion) bool {
+	if q == nil {
+		return false
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	kind, sequence := uint64(wc.wr_id)&^0xffffffff, uint32(wc.wr_id)
+	flushed := wc.status == C.IBV_WC_WR_FLUSH_ERR
+	if flushed || kind == idNudge {
+		q.suspectLocked(nil)
+	}
+	if kind == idSharedRecv {
+		done := record{id: q.srq.release(sequence), op: verbs.OpRecv}
+		q.finish(&done, wc)
+		*out = q.report(&done)
+		return true
+	}
+
+	w := &q.sends
+	if kind == idRecv {
+		w = &q.receives
+	}
+	ahead := sequence - w.oldest
+	if flushed || kind == idNudge || ahead >= uint32(w.records.Len()) {
+		return false
+	}
+	q.finish(w.records.At(int(ahead)), wc)
+	for i := int(ahead) - 1; i >= 0 && !w.records.At(i).awaited && !w.records.At(i).finished; i-- {
+		w.records.At(i).finished = true
+	}
+	done := w.nextDue(false)
+	if done == nil {
+		return false
+	}
+	*out = q.report(done)
+	if w.records.Len() > 0 && w.records.At(0).finished {
+		c.recordsDue.Store(true)
+	}
+	return true
+}
+
+func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
+	r.finished, r.status = true, verbs.Status(wc.status)
+	switch {
+	case r.status == verbs.Flushed:
+	case r.status != verbs.Success:
+		q.endLocked(q.completionError(r.op, wc))
+	case r.op == verbs.OpRecv:
+		q.nudges.stop()
+		r.length = int(wc.byte_len)
+		if wc.wc_flags&C.IBV_WC_WITH_INV != 0 || q.device.vendor == vendorRxe && wc.wc_flags&rxeWithInvalidate != 0 {
+			r.invalidated = *(*verbs.Key)(unsafe.Pointer(&wc.anon0))
+		}
+	}
+}
+
+func (q *qp) report(r *record) verbs.Completion {
+	return verbs.Completion{ID: r.id, QP: q.number, Status: r.status, Op: r.op, Length: r.length, Invalidated: r.invalidated}
+}
+
+// nextDue removes records up to the next that the application is to see, and returns it or nil.
+func (w *workQueue) nextDue(flush bool) *record {
+	for w.records.Len() > 0 && (flush || w.records.At(0).finished) {
+		r := w.pop()
+		if !r.finished {
+			r.status = verbs.Flushed
+		}
+		if r.signaled || r.status != verbs.Success {
+			return r
+		}
+	}
+	return nil
+}
+
+func (q *qp) completionError(op verbs.Opcode, wc *C.struct_ibv_wc) error {
+	if err := q.device.checkPort(int(q.port.Load())); errors.Is(err, unix.ENETDOWN) {
+		return err // which is news that may come later
+	}
+	if status := verbs.Status(wc.status); status == verbs.RetriesExceeded {
+		return errno.Errorf(unix.ETIMEDOUT, "the peer stopped answering: %v: %v", op, status)
+	}
+	return errno.Errorf(unix.EPROTO, "%s reports: %v: %s, vendor code %#x",
+		q.device.info.Name, op, C.GoString(C.ibv_wc_status_str(wc.status)), uint32(wc.vendor_err))
+}
+
+// deliver puts in out what the QP owes to c, and returns how many.
+func (q *qp) deliver(c *cq, flush bool, out []verbs.Completion) int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	n := 0
+	for _, side := range [...]struct {
+		cq    *cq
+		queue *workQueue
+	}{{q.sendCQ, &q.sends}, {q.recvCQ, &q.receives}} {
+		for ; side.cq == c && n < len(out); n++ {
+			done := side.queue.nextDue(flush)
+			if done == nil {
+				break
+			}
+			out[n] = q.report(done)
+		}
+	}
+	return n
+}

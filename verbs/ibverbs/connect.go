@@ -1,0 +1,262 @@
+//go:build ibverbs
+
+package ibverbs
+
+// #include "glue.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
+)
+
+const (
+	// resolveMillis is what the kernel gets for each step of finding a peer.
+	resolveMillis = 5000
+
+	// The reasons of an InfiniBand REJ.
+	reasonNoListener = 8
+	reasonConsumer   = 28
+)
+
+// await returns the id's next event, which must be one of wanted.
+func (id *cmID) await(ctx context.Context, wanted ...uint32) (cmEvent, error) {
+	select {
+	case <-ctx.Done():
+		return cmEvent{}, context.Cause(ctx)
+	case event := <-id.events:
+		if !slices.Contains(wanted, event.kind) {
+			return event, handshakeError(event)
+		}
+		return event, nil
+	}
+}
+
+func handshakeError(event cmEvent) error {
+	code := syscall.Errno(-event.status)
+	switch event.kind {
+	case C.RDMA_CM_EVENT_REJECTED:
+		// iWARP reports a rejection as it does a listener that closed. Only data tells them apart.
+		if event.status == reasonConsumer || event.status <= 0 && len(event.data) > 0 {
+			return &verbs.RejectError{PrivateData: event.data}
+		}
+		if event.status <= 0 || event.status == reasonNoListener {
+			return unix.ECONNREFUSED
+		}
+		return errno.Errorf(unix.ECONNREFUSED, "the peer's connection manager refused, with reason %d", event.status)
+	case C.RDMA_CM_EVENT_ADDR_ERROR, C.RDMA_CM_EVENT_ROUTE_ERROR:
+		return errno.Errorf(unix.EHOSTUNREACH, "no RDMA route to the host (%v)", event)
+	case C.RDMA_CM_EVENT_UNREACHABLE:
+		return errno.Errorf(unix.ETIMEDOUT, "the host's RDMA stack does not answer (%v)", event)
+	case C.RDMA_CM_EVENT_DEVICE_REMOVAL:
+		return errno.New(unix.ENODEV, "the device was removed")
+	case C.RDMA_CM_EVENT_DISCONNECTED:
+		return errno.New(unix.ECONNRESET, "the peer left in the handshake")
+	}
+	if code == unix.ECONNRESET || code == unix.ETIMEDOUT || code == unix.EHOSTUNREACH {
+		return fmt.Errorf("%w (%v)", code, event)
+	}
+	return errno.Errorf(unix.EPROTO, "the handshake failed (%v)", event)
+}
+
+// resolve returns an id with a route to remote that leaves by this device, and by no other.
+func (d *device) resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort, tos uint8) (*cmID, error) {
+	if !remote.IsValid() || remote.Port() == 0 {
+		return nil, errno.Errorf(unix.EINVAL, "%v is not an address and port to connect to", remote)
+	}
+	if remote.Addr().IsLoopback() || remote.Addr().IsUnspecified() {
+		return nil, d.doesNotServe(remote.Addr())
+	}
+	id, err := d.provider.cm.newID()
+	if err != nil {
+		return nil, err
+	}
+	if err := d.findRoute(ctx, id, source, remote, tos); err != nil {
+		id.destroy()
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
+		return nil, cmp.Or(d.checkAnyPort(), fmt.Errorf("cannot reach %v: %w", remote, err))
+	}
+	return id, nil
+}
+
+func (d *device) findRoute(ctx context.Context, id *cmID, source netip.Addr, remote netip.AddrPort, tos uint8) error {
+	if tos != 0 {
+		if err := id.setOption(C.RDMA_OPTION_ID_TOS, []byte{tos}); err != nil {
+			return err
+		}
+	}
+	result, err := C.rdma_resolve_addr(id.c, sockaddrOf(netip.AddrPortFrom(source, 0)), sockaddrOf(remote), resolveMillis)
+	if err := callError(result, err); err != nil {
+		return err
+	}
+	event, err := id.await(ctx, C.RDMA_CM_EVENT_ADDR_RESOLVED)
+	if event.status == -int(unix.ENODEV) || err == nil && id.deviceName() != d.info.Name {
+		return d.doesNotServe(remote.Addr())
+	}
+	if err = cmp.Or(err, d.checkPort(max(id.port(), 1))); err != nil {
+		return err
+	}
+	result, err = C.rdma_resolve_route(id.c, resolveMillis)
+	if err = callError(result, err); err == nil {
+		_, err = id.await(ctx, C.RDMA_CM_EVENT_ROUTE_RESOLVED)
+	}
+	return err
+}
+
+func (d *device) doesNotServe(addr netip.Addr) error {
+	return errno.Errorf(unix.ENODEV, "device %s does not serve %v: 'krpingd devices' lists what it does", d.info.Name, addr)
+}
+
+func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort) (verbs.Route, error) {
+	id, err := d.resolve(ctx, source, remote, 0)
+	if err != nil {
+		return verbs.Route{}, err
+	}
+	defer id.destroy()
+	return verbs.Route{Source: id.local().Addr(), Remote: remote}, nil
+}
+
+func (q *qp) checkParams(params verbs.ConnParams, maxData int) error {
+	info := &q.device.info
+	if params.CRC {
+		return info.Require(verbs.MPACRC)
+	}
+	return common.CheckParams(params, maxData, info.Limits.Reads)
+}
+
+func (q *qp) claim() error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.claimed || q.alive.Err() != nil {
+		return common.ErrQPUsed
+	}
+	q.claimed = true
+	return nil
+}
+
+// untilEnded returns a context that also ends with the QP.
+func (q *qp) untilEnded(ctx context.Context) (context.Context, func()) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(q.alive, func() { cancel(q.Err()) })
+	return ctx, func() {
+		stop()
+		cancel(nil)
+	}
+}
+
+func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	if err := q.checkParams(params, q.device.info.Limits.ConnectData); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+	if err := q.claim(); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+	ctx, cancel := q.untilEnded(ctx)
+	defer cancel()
+	id, err := q.device.resolve(ctx, route.Source, route.Remote, params.TOS)
+	if err != nil {
+		q.end(err)
+		return verbs.ConnInfo{}, err
+	}
+
+	info := verbs.ConnInfo{IRD: max(params.IRD, 1), ORD: max(params.ORD, 1)}
+	err = q.shake(id, false, info, params.PrivateData)
+	var reply cmEvent
+	if err == nil {
+		reply, err = id.await(ctx, C.RDMA_CM_EVENT_CONNECT_RESPONSE, C.RDMA_CM_EVENT_ESTABLISHED)
+	}
+	if err == nil && reply.kind == C.RDMA_CM_EVENT_CONNECT_RESPONSE { // which iWARP has not
+		info.IRD, info.ORD = reply.ird, reply.ord
+		err = q.whileAlive(func() error {
+			if err := codeError(C.krp_advance(id.c, q.c, -1, -1)); err != nil {
+				return err
+			}
+			result, err := C.rdma_establish(id.c)
+			return callError(result, err)
+		})
+	}
+	if err != nil && ctx.Err() == nil {
+		err = fmt.Errorf("cannot connect to %v: %w", route.Remote, err)
+	}
+	info.PrivateData = reply.data
+	return q.conclude(id, info, err)
+}
+
+// whileAlive calls act with the lock held, unless the QP has ended.
+func (q *qp) whileAlive(act func() error) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if err := q.Err(); err != nil {
+		return err
+	}
+	return act()
+}
+
+// shake sends the request or the acceptance.
+func (q *qp) shake(id *cmID, passive bool, depths verbs.ConnInfo, data []byte) error {
+	return q.whileAlive(func() error {
+		q.port.Store(uint32(id.port()))
+		ird, ord, role := C.int(depths.IRD), C.int(depths.ORD), C.int(0)
+		if passive {
+			role, q.accepting = 1, id
+			if err := codeError(C.krp_advance(id.c, q.c, ird, ord)); err != nil {
+				return err
+			}
+		}
+		return codeError(C.krp_handshake(id.c, q.c, role, ird, ord, unsafe.Pointer(unsafe.SliceData(data)), C.int(len(data))))
+	})
+}
+
+// heardBeforeEstablished completes a handshake whose last message was lost or overtaken by data.
+func (q *qp) heardBeforeEstablished() {
+	_ = q.whileAlive(func() error {
+		if q.accepting != nil {
+			C.rdma_notify(q.accepting.c, C.IBV_EVENT_COMM_EST) // EISCONN if the message came after all
+		}
+		return nil
+	})
+}
+
+// conclude gives the id to the QP if the handshake went well, and otherwise ends both.
+func (q *qp) conclude(id *cmID, info verbs.ConnInfo, err error) (verbs.ConnInfo, error) {
+	q.mu.Lock()
+	q.accepting = nil
+	if err = cmp.Or(err, q.Err()); err != nil {
+		q.endLocked(err)
+		q.mu.Unlock()
+		id.destroy()
+		return verbs.ConnInfo{}, err
+	}
+	q.id, q.connected = id, true
+	info.Local, info.Remote = id.local(), id.remote()
+	q.mu.Unlock()
+	id.handOver(q.handleEvent)
+	return info, nil
+}
+
+func (q *qp) handleEvent(event cmEvent) {
+	switch event.kind {
+	case C.RDMA_CM_EVENT_DISCONNECTED:
+		cause := verbs.ErrPeerDisconnected
+		if event.status != 0 {
+			cause = errno.Errorf(unix.ECONNRESET, "the peer reset the connection (%v)", event)
+		}
+		q.endByPeer(cause)
+	case C.RDMA_CM_EVENT_ESTABLISHED, C.RDMA_CM_EVENT_ADDR_CHANGE, C.RDMA_CM_EVENT_TIMEWAIT_EXIT:
+	default:
+		q.endByPeer(handshakeError(event))
+	}
+}

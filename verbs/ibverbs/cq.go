@@ -1,0 +1,231 @@
+//go:build ibverbs
+
+package ibverbs
+
+// #include "glue.h"
+import "C"
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+// pollBatch is the most completions that one call into C takes.
+const pollBatch = 64
+
+// A cq's lock comes before that of any QP.
+type cq struct {
+	seal.Provider
+	device *device
+	usage  common.Usage
+	spin   common.SpinPolicy
+	wake   chan struct{}
+	// recordsDue says that one of qps has completions that the device will not report.
+	recordsDue atomic.Bool
+	waiters    atomic.Int32
+
+	mu        sync.Mutex
+	c         *C.struct_ibv_cq // nil once closed
+	err       error
+	qps       map[uint32]*qp
+	polled    [pollBatch]C.struct_ibv_wc
+	harvested []verbs.Completion
+	owing     []debtor // kept so that polling allocates nothing
+}
+
+type debtor struct {
+	qp    *qp
+	ended bool
+}
+
+func (d *device) CreateCQ(depth int) (verbs.CQ, error) {
+	if err := common.CheckRange("CQ depth", depth, 1, d.info.Limits.CQDepth); err != nil {
+		return nil, err
+	}
+	if err := d.acquire(); err != nil {
+		return nil, err
+	}
+	created, err := C.ibv_create_cq(d.context, C.int(depth), nil, d.channel, 0)
+	if created == nil {
+		d.usage.Release()
+		return nil, d.cannot("create a CQ", err)
+	}
+	c := &cq{
+		device: d, c: created, spin: common.NewSpinPolicy(&d.spinners),
+		wake: make(chan struct{}, 1), qps: make(map[uint32]*qp),
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.cqs[uintptr(unsafe.Pointer(created))] = c
+	return c, nil
+}
+
+// setQP adds a QP or, given nil, removes one.
+func (c *cq) setQP(number uint32, q *qp) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.qps[number] = q; q == nil {
+		delete(c.qps, number)
+	}
+}
+
+func (c *cq) signal() {
+	select {
+	case c.wake <- struct{}{}:
+	default:
+	}
+}
+
+func (c *cq) announce() {
+	c.recordsDue.Store(true)
+	c.signal()
+}
+
+func (c *cq) fail(cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.err == nil {
+		c.err = cause
+	}
+	c.signal()
+}
+
+func (c *cq) Poll(out []verbs.Completion) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	n := copy(out, c.harvested)
+	c.harvested = c.harvested[n:]
+	for more := c.c != nil; more && n < len(out); {
+		// A QP that ended before this poll has all of its real completions in the queue by now.
+		c.owing = c.owing[:0]
+		if c.recordsDue.Swap(false) {
+			for _, q := range c.qps {
+				c.owing = append(c.owing, debtor{qp: q, ended: q.alive.Err() != nil})
+			}
+		}
+		taken, emptied := c.pollDevice(out[n:])
+		n += taken
+		for _, d := range c.owing {
+			n += d.qp.deliver(c, d.ended && emptied, out[n:])
+		}
+		if len(c.owing) > 0 && (!emptied || n == len(out)) {
+			c.recordsDue.Store(true)
+		}
+		more = !emptied || c.recordsDue.Load()
+	}
+	if n > 0 {
+		return n, nil
+	}
+	return 0, c.err
+}
+
+// harvest polls ahead of the application, which gets the completions from its next Poll.
+func (c *cq) harvest() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for emptied := c.c == nil; !emptied; {
+		var out [pollBatch]verbs.Completion
+		var n int
+		n, emptied = c.pollDevice(out[:])
+		c.harvested = append(c.harvested, out[:n]...)
+	}
+	c.signal()
+}
+
+// pollDevice crosses into C once.
+func (c *cq) pollDevice(out []verbs.Completion) (n int, emptied bool) {
+	asked := min(len(out), pollBatch)
+	got := int(C.ibv_poll_cq(c.c, C.int(asked), &c.polled[0]))
+	if got < 0 && c.err == nil && c.device.alive.Err() == nil {
+		c.err = errno.Errorf(unix.EIO, "%s cannot poll the CQ", c.device.info.Name)
+	}
+	for i := range got {
+		if wc := &c.polled[i]; c.qps[uint32(wc.qp_num)].complete(c, wc, &out[n]) {
+			n++
+		}
+	}
+	return n, got < asked
+}
+
+func (c *cq) Wait(ctx context.Context, out []verbs.Completion) (int, error) {
+	if len(out) == 0 {
+		return 0, common.ErrNoRoom
+	}
+	if n, err := c.spinFor(out); n > 0 || err != nil {
+		return n, err
+	}
+	// An arming yields one event, and so wakes one waiter. Each that leaves wakes the next.
+	c.waiters.Add(1)
+	defer func() {
+		if c.waiters.Add(-1) > 0 {
+			c.signal()
+		}
+	}()
+	for {
+		c.arm()
+		if n, err := c.Poll(out); n > 0 || err != nil { // for what came before the arming
+			return n, err
+		}
+		select {
+		case <-c.wake:
+		case <-ctx.Done():
+			if n, err := c.Poll(out); n > 0 || err != nil {
+				return n, err
+			}
+			return 0, context.Cause(ctx)
+		}
+		if n, err := c.Poll(out); n > 0 || err != nil {
+			return n, err
+		}
+	}
+}
+
+func (c *cq) spinFor(out []verbs.Completion) (int, error) {
+	n, err := c.Poll(out)
+	if n > 0 || err != nil || !c.spin.Begin() {
+		return n, err
+	}
+	for n == 0 && err == nil && c.spin.Again(false) {
+		n, err = c.Poll(out)
+	}
+	c.spin.End(n > 0)
+	return n, err
+}
+
+func (c *cq) arm() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.c == nil {
+		return
+	}
+	if err := codeError(C.ibv_req_notify_cq(c.c, 0)); err != nil && c.err == nil && c.device.alive.Err() == nil {
+		c.err = c.device.cannot("arm the CQ", err)
+	}
+}
+
+func (c *cq) Close() error {
+	if err := c.usage.Close("CQ"); err != nil {
+		return err
+	}
+	d := c.device
+	defer d.usage.Release()
+	c.mu.Lock()
+	destroyed := c.c
+	c.c, c.harvested, c.err = nil, nil, common.ErrClosed("CQ")
+	c.mu.Unlock()
+	c.signal()
+
+	d.mu.Lock()
+	delete(d.cqs, uintptr(unsafe.Pointer(destroyed)))
+	d.mu.Unlock()
+	return d.destroyed("CQ", C.ibv_destroy_cq(destroyed))
+}

@@ -1,0 +1,234 @@
+//go:build ibverbs
+
+package ibverbs
+
+// #include "glue.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+// The vendor IDs of Linux's software devices, whose quirks this package hides.
+const (
+	vendorSiw = 0x626d74
+	vendorRxe = 0xffffff
+)
+
+// A device has a context of its own, apart from librdmacm's. So its events come here, and it can
+// let go when the device is removed.
+type device struct {
+	seal.Provider
+	provider *Provider
+	info     verbs.DeviceInfo
+	index    C.int
+	vendor   uint32
+	ports    int
+	usage    common.Usage
+	spinners atomic.Int32
+
+	context           *C.struct_ibv_context
+	channel           *C.struct_ibv_comp_channel
+	filler            *C.struct_ibv_cq
+	asyncPump, cqPump *pump
+
+	// alive ends, with the cause, when the device has gone.
+	alive context.Context
+	die   context.CancelCauseFunc
+
+	mu  sync.Mutex
+	cqs map[uintptr]*cq
+	qps map[uint32]*qp
+}
+
+func openDevice(p *Provider, name string, found *C.struct_ibv_device) (*device, error) {
+	d := &device{provider: p, index: C.ibv_get_device_index(found), cqs: make(map[uintptr]*cq), qps: make(map[uint32]*qp)}
+	d.alive, d.die = context.WithCancelCause(context.Background())
+	var err error
+	if d.context, err = C.ibv_open_device(found); d.context == nil {
+		return nil, cmp.Or(err, error(unix.EIO))
+	}
+	if err := cmp.Or(d.describe(name, found.transport_type == C.IBV_TRANSPORT_IWARP), d.startEvents()); err != nil {
+		_ = d.close()
+		return nil, err
+	}
+	if d.vendor == vendorSiw {
+		// siw's library takes a queue that is mapped at offset 1 MiB for a failure, which limits
+		// the number of connections. This queue lies across that offset, so no other starts there.
+		d.filler = C.ibv_create_cq(d.context, 32768, nil, nil, 0)
+	}
+	return d, nil
+}
+
+func (d *device) describe(name string, iwarp bool) error {
+	var attr C.struct_ibv_device_attr
+	var port C.struct_ibv_port_attr
+	if err := cmp.Or(codeError(C.ibv_query_device(d.context, &attr)), codeError(C.krp_query_port(d.context, 1, &port))); err != nil {
+		return err
+	}
+	d.vendor, d.ports = uint32(attr.vendor_id), int(attr.phys_port_cnt)
+	d.info = verbs.DeviceInfo{
+		Name: name, Provider: "ibverbs", Transport: verbs.InfiniBand, ReadSinkAccess: verbs.LocalWrite,
+		Limits: verbs.Limits{
+			QueueDepth: int(attr.max_qp_wr), CQDepth: int(attr.max_cqe), SGEs: int(attr.max_sge),
+			ReadSGEs:    max(int(attr.max_sge_rd), 1),
+			Reads:       int(min(attr.max_qp_rd_atom, attr.max_qp_init_rd_atom, 128)),
+			MessageSize: int(min(port.max_msg_sz, 1<<31-1)), ConnectData: 56, AcceptData: 196, RejectData: 148,
+		},
+	}
+	switch {
+	case iwarp:
+		d.info.Transport, d.info.ReadSinkAccess = verbs.IWARP, verbs.LocalWrite|verbs.RemoteWrite
+		d.info.Limits.ConnectData, d.info.Limits.AcceptData = 251, 251
+	case port.link_layer == C.IBV_LINK_LAYER_ETHERNET:
+		d.info.Transport = verbs.RoCE
+	}
+	// MEM_MGT_EXTENSIONS promises a user program nothing.
+	if attr.device_cap_flags&(C.IBV_DEVICE_MEM_WINDOW_TYPE_2A|C.IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0 {
+		d.info.Features |= verbs.MemoryWindows | verbs.Invalidation
+	}
+	if attr.max_srq > 0 {
+		d.info.Features |= verbs.SharedReceiveQueue
+	}
+	return nil
+}
+
+// close gives EBUSY while the device has objects.
+func (d *device) close() error {
+	if err := d.usage.Close("device " + d.info.Name); err != nil {
+		return err
+	}
+	d.die(common.ErrClosed("device"))
+	d.asyncPump.stop()
+	d.cqPump.stop()
+	if d.filler != nil {
+		C.ibv_destroy_cq(d.filler)
+	}
+	if d.channel != nil {
+		C.ibv_destroy_comp_channel(d.channel)
+	}
+	C.ibv_close_device(d.context)
+	return nil
+}
+
+// acquire keeps the device open for a new object.
+func (d *device) acquire() error {
+	if err := context.Cause(d.alive); err != nil {
+		return err
+	}
+	return d.usage.Acquire("device")
+}
+
+func (d *device) Info() verbs.DeviceInfo { return d.info }
+
+func (d *device) portState(number int) (string, error) {
+	if err := d.acquire(); err != nil {
+		return "", err
+	}
+	defer d.usage.Release()
+	var attr C.struct_ibv_port_attr
+	if err := codeError(C.krp_query_port(d.context, C.uint8_t(number), &attr)); err != nil {
+		return "", fmt.Errorf("cannot query port %d of %s: %w", number, d.info.Name, err)
+	}
+	state := map[uint32]string{C.IBV_PORT_ACTIVE: "active", C.IBV_PORT_INIT: "init", C.IBV_PORT_ARMED: "armed"}[attr.state]
+	return cmp.Or(state, "down"), nil
+}
+
+// checkPort returns an ENETDOWN with the cure, unless the port is active.
+func (d *device) checkPort(number int) error {
+	state, err := d.portState(number)
+	if err != nil || state == "active" {
+		return err
+	}
+	cure := "check its cable, and bring its network interface up"
+	if state != "down" {
+		cure = "the fabric needs a subnet manager, such as opensm"
+	}
+	return errno.Errorf(unix.ENETDOWN, "port %d of %s is %s: %s", number, d.info.Name, state, cure)
+}
+
+func (d *device) checkAnyPort() (err error) {
+	for number := d.ports; number > 0; number-- {
+		if err = d.checkPort(number); err == nil {
+			break
+		}
+	}
+	return err
+}
+
+func (d *device) Ports() ([]verbs.Port, error) {
+	ports := make([]verbs.Port, d.ports)
+	for i := range ports {
+		state, err := d.portState(i + 1)
+		if err != nil {
+			return nil, err
+		}
+		ports[i] = verbs.Port{Number: i + 1, State: state}
+	}
+	for _, addr := range localAddrs() {
+		if server, number := d.provider.probe(addr); server == d {
+			ports[number-1].Addrs = append(ports[number-1].Addrs, addr)
+		}
+	}
+	return ports, nil
+}
+
+func localAddrs() (all []netip.Addr) {
+	interfaces, _ := net.Interfaces()
+	for _, iface := range interfaces {
+		addrs, _ := iface.Addrs()
+		for _, withMask := range addrs {
+			text, _, _ := strings.Cut(withMask.String(), "/")
+			if addr, err := netip.ParseAddr(text); err == nil && addr.IsLinkLocalUnicast() {
+				all = append(all, addr.WithZone(iface.Name))
+			} else if err == nil {
+				all = append(all, addr)
+			}
+		}
+	}
+	return all
+}
+
+// codeError converts the result of an ibv_* call, or of glue.h.
+func codeError(code C.int) error {
+	if code == 0 {
+		return nil
+	}
+	return syscall.Errno(max(code, -code))
+}
+
+// cannot explains the failure of a constructor, whose errno may be stale or missing.
+func (d *device) cannot(what string, cause error) error {
+	cause = cmp.Or(context.Cause(d.alive), cause, error(unix.EIO))
+	err := fmt.Errorf("%s cannot %s: %w", d.info.Name, what, cause)
+	var limit unix.Rlimit
+	if (errors.Is(cause, unix.ENOMEM) || errors.Is(cause, unix.EPERM)) &&
+		unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) == nil && limit.Cur != unix.RLIM_INFINITY {
+		return fmt.Errorf("%w; locked memory is limited to %d KiB: raise that with ulimit -l, or LimitMEMLOCK= in systemd", err, limit.Cur>>10)
+	}
+	return err
+}
+
+// destroyed converts the result of a destructor. On a device that has gone, its object has too.
+func (d *device) destroyed(what string, code C.int) error {
+	if err := codeError(code); err != nil && d.alive.Err() == nil {
+		return fmt.Errorf("%s cannot free the %s: %w", d.info.Name, what, err)
+	}
+	return nil
+}

@@ -1,0 +1,32 @@
+// Package ibverbs provides the kernel's RDMA devices (InfiniBand, RoCE and iWARP) through
+// rdma-core's libibverbs and librdmacm.
+//
+// It needs cgo, those libraries' headers, and the build tag ibverbs. Without the tag it still
+// lists the devices, each with an error that says how to get a build that can use it.
+//
+// User space has no fast registration and no local DMA key. Windows and invalidation are there if
+// the device has type 2 windows.
+package ibverbs
+
+import (
+	"os"
+
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// An Entry is one of the kernel's devices. It has either a Device, or the reason why not.
+type Entry struct {
+	Name   string
+	Device verbs.Device
+	Err    error
+}
+
+// kernelDevices returns the names of the devices, whether or not user space can reach them.
+func kernelDevices() []string {
+	entries, _ := os.ReadDir("/sys/class/infiniband") // absent until a driver loads
+	var names []string
+	for _, entry := range entries {
+		names = append(names, entry.Name())
+	}
+	return names
+}

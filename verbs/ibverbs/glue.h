@@ -1,0 +1,192 @@
+// What cgo cannot reach: macros and unions. Also each pair of calls that would otherwise cross
+// into C twice. An int result is 0 or a positive errno, unless its comment says otherwise.
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+
+// ibv_* calls return an errno, which siw negates. Some return -1 and set errno instead.
+static inline int krp_code(int result) { return result == -1 ? errno : abs(result); }
+
+static inline struct ibv_mr *krp_reg_mr(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access)
+{
+	return ibv_reg_mr(pd, (void *)addr, length, access);
+}
+
+static inline int krp_query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr)
+{
+	return ibv_query_port(context, port, attr);
+}
+
+// A krp_work is a work request with no union and no pointer. Its SGEs follow those of the one before.
+struct krp_work {
+	uint64_t id, remote_addr;
+	uintptr_t mw, mr;
+	uint32_t opcode, flags, key, access, sges;
+};
+
+struct krp_posted {
+	int count, code;
+};
+
+static inline struct krp_posted krp_post_send(struct ibv_qp *qp, struct krp_work *work, int count,
+					      struct ibv_sge *sges, struct ibv_send_wr *wrs)
+{
+	for (int i = 0; i < count; sges += work[i++].sges) {
+		struct ibv_send_wr *wr = &wrs[i];
+		*wr = (struct ibv_send_wr){
+			.wr_id = work[i].id, .next = i + 1 < count ? wr + 1 : NULL,
+			.sg_list = sges, .num_sge = work[i].sges, .opcode = work[i].opcode, .send_flags = work[i].flags,
+			.invalidate_rkey = work[i].key, .wr.rdma = { work[i].remote_addr, work[i].key },
+		};
+		if (wr->opcode == IBV_WR_BIND_MW) {
+			wr->num_sge = wr->invalidate_rkey = 0; // rxe insists
+			wr->bind_mw.mw = (struct ibv_mw *)work[i].mw;
+			wr->bind_mw.rkey = work[i].key;
+			wr->bind_mw.bind_info = (struct ibv_mw_bind_info){
+				(struct ibv_mr *)work[i].mr, sges->addr, sges->length, work[i].access
+			};
+		}
+	}
+	struct ibv_send_wr *bad = NULL;
+	struct krp_posted posted = { count, krp_code(ibv_post_send(qp, wrs, &bad)) };
+	if (posted.code)
+		posted.count = bad ? bad - wrs : 0;
+	// The library leaves this to its caller, and the next bind fails without it.
+	for (int i = 0; i < posted.count; i++)
+		if (wrs[i].opcode == IBV_WR_BIND_MW)
+			wrs[i].bind_mw.mw->rkey = work[i].key;
+	return posted;
+}
+
+// krp_post_recv posts to srq if there is one.
+static inline struct krp_posted krp_post_recv(struct ibv_qp *qp, struct ibv_srq *srq, struct krp_work *work, int count,
+					      struct ibv_sge *sges, struct ibv_recv_wr *wrs)
+{
+	for (int i = 0; i < count; sges += work[i++].sges)
+		wrs[i] = (struct ibv_recv_wr){ work[i].id, i + 1 < count ? &wrs[i + 1] : NULL, sges, work[i].sges };
+	struct ibv_recv_wr *bad = NULL;
+	struct krp_posted posted = { count, krp_code(srq ? ibv_post_srq_recv(srq, wrs, &bad) : ibv_post_recv(qp, wrs, &bad)) };
+	if (posted.code)
+		posted.count = bad ? bad - wrs : 0;
+	return posted;
+}
+
+// krp_post_empty_write gives no completion unless it is flushed.
+static inline int krp_post_empty_write(struct ibv_qp *qp, uint64_t id)
+{
+	struct ibv_send_wr wr = { .wr_id = id, .opcode = IBV_WR_RDMA_WRITE, .wr.rdma.rkey = 1 }, *bad;
+	return krp_code(ibv_post_send(qp, &wr, &bad));
+}
+
+// Destroying an object waits until its events are acknowledged, so each of the three getters
+// copies its event and acknowledges it at once. They give EAGAIN when there is none.
+
+static inline int krp_next_cq_event(struct ibv_comp_channel *channel, uintptr_t *which)
+{
+	struct ibv_cq *cq;
+	void *context;
+	if (ibv_get_cq_event(channel, &cq, &context))
+		return errno;
+	*which = (uintptr_t)cq;
+	ibv_ack_cq_events(cq, 1);
+	return 0;
+}
+
+struct krp_async_event {
+	enum ibv_event_type type;
+	uint32_t qp, port;
+	uintptr_t cq;
+};
+
+static inline int krp_next_async_event(struct ibv_context *context, struct krp_async_event *out)
+{
+	struct ibv_async_event event;
+	if (ibv_get_async_event(context, &event))
+		return errno;
+	*out = (struct krp_async_event){ .type = event.event_type };
+	switch (event.event_type) {
+	case IBV_EVENT_QP_FATAL:
+	case IBV_EVENT_QP_REQ_ERR:
+	case IBV_EVENT_QP_ACCESS_ERR:
+	case IBV_EVENT_COMM_EST:
+		out->qp = event.element.qp->qp_num;
+		break;
+	case IBV_EVENT_CQ_ERR:
+		out->cq = (uintptr_t)event.element.cq;
+		break;
+	case IBV_EVENT_PORT_ERR:
+		out->port = event.element.port_num;
+		break;
+	default:
+		break;
+	}
+	ibv_ack_async_event(&event);
+	return 0;
+}
+
+// An id's context is a serial number, because its address may be reused while an event is on its way.
+struct krp_cm_event {
+	enum rdma_cm_event_type type;
+	int status;
+	uintptr_t serial;
+	struct rdma_cm_id *child; // of a connect request, whose serial is the listener's
+	uint8_t ird, ord, data_len, data[256];
+};
+
+static inline int krp_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, uintptr_t serial)
+{
+	return rdma_create_id(channel, id, (void *)serial, RDMA_PS_TCP) ? errno : 0;
+}
+
+static inline void krp_set_serial(struct rdma_cm_id *id, uintptr_t serial) { id->context = (void *)serial; }
+
+static inline int krp_next_cm_event(struct rdma_event_channel *channel, struct krp_cm_event *out)
+{
+	struct rdma_cm_event *event;
+	if (rdma_get_cm_event(channel, &event))
+		return errno;
+	struct rdma_conn_param *conn = &event->param.conn;
+	*out = (struct krp_cm_event){
+		.type = event->event, .status = event->status, .serial = (uintptr_t)event->id->context,
+		.child = event->event == RDMA_CM_EVENT_CONNECT_REQUEST ? event->id : NULL,
+		.ird = conn->responder_resources, .ord = conn->initiator_depth,
+		.data_len = conn->private_data ? conn->private_data_len : 0,
+	};
+	if (out->data_len)
+		memcpy(out->data, conn->private_data, out->data_len);
+	rdma_ack_cm_event(event);
+	return 0;
+}
+
+// krp_advance takes a QP that the id does not own to ready-to-send, as librdmacm does one that it
+// does. A negative depth stays as the handshake agreed it.
+static inline int krp_advance(struct rdma_cm_id *id, struct ibv_qp *qp, int ird, int ord)
+{
+	for (enum ibv_qp_state state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
+		struct ibv_qp_attr attr = { .qp_state = state };
+		int mask, result;
+		if (rdma_init_qp_attr(id, &attr, &mask))
+			return errno;
+		if (ird >= 0)
+			attr.max_dest_rd_atomic = ird;
+		if (ord >= 0)
+			attr.max_rd_atomic = ord;
+		attr.min_rnr_timer = 12; // 0.64 ms, where the default is 655 ms
+		if ((result = ibv_modify_qp(qp, &attr, mask)))
+			return krp_code(result);
+	}
+	return 0;
+}
+
+// krp_handshake accepts if passive, and otherwise connects. An RNR count of 7 means forever.
+static inline int krp_handshake(struct rdma_cm_id *id, struct ibv_qp *qp, int passive, int ird, int ord,
+				const void *data, int data_len)
+{
+	struct rdma_conn_param param = {
+		.private_data = data, .private_data_len = data_len, .responder_resources = ird, .initiator_depth = ord,
+		.retry_count = 7, .rnr_retry_count = 7, .srq = qp->srq != NULL, .qp_num = qp->qp_num,
+	};
+	return (passive ? rdma_accept(id, &param) : rdma_connect(id, &param)) ? errno : 0;
+}

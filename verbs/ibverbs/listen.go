@@ -1,0 +1,219 @@
+//go:build ibverbs
+
+package ibverbs
+
+// #include "glue.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+// backlog is how many requests may wait for Next. Past it they are refused.
+const backlog = 1024
+
+type listener struct {
+	seal.Provider
+	provider *Provider
+	// only is the one device to take requests from, or nil for all.
+	only     *device
+	id       *cmID
+	addr     netip.AddrPort
+	requests chan cmEvent
+	open     context.Context
+	end      context.CancelCauseFunc
+
+	mu     sync.Mutex
+	closed bool
+}
+
+func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
+	if err := d.checkAnyPort(); err != nil {
+		return nil, err
+	}
+	return d.provider.listen(d, local)
+}
+
+func (p *Provider) listen(only *device, local netip.AddrPort) (verbs.Listener, error) {
+	if !local.IsValid() {
+		return nil, errno.New(unix.EINVAL, "there is no address to listen on")
+	}
+	life := context.Background()
+	if only != nil {
+		if err := only.acquire(); err != nil {
+			return nil, err
+		}
+		life = only.alive
+	}
+	l := &listener{provider: p, only: only, requests: make(chan cmEvent, backlog)}
+	l.open, l.end = context.WithCancelCause(life)
+	if err := l.start(local); err != nil {
+		_ = l.Close()
+		return nil, fmt.Errorf("cannot listen on %v: %w", local, err)
+	}
+	return l, nil
+}
+
+func (l *listener) start(local netip.AddrPort) (err error) {
+	if l.id, err = l.provider.cm.newID(); err != nil {
+		return err
+	}
+	l.id.handOver(l.handleEvent)
+	err = l.id.bind(local)
+	if d := l.only; d != nil && !local.Addr().IsUnspecified() {
+		if errors.Is(err, unix.ENODEV) || err == nil && l.id.deviceName() != d.info.Name {
+			return d.doesNotServe(local.Addr())
+		}
+		if err == nil {
+			err = d.checkPort(l.id.port())
+		}
+	}
+	if err != nil {
+		return err
+	}
+	l.addr = netip.AddrPortFrom(local.Addr(), l.id.local().Port())
+	result, err := C.rdma_listen(l.id.c, backlog)
+	return callError(result, err)
+}
+
+func (l *listener) handleEvent(event cmEvent) {
+	if event.kind == C.RDMA_CM_EVENT_DEVICE_REMOVAL {
+		l.end(handshakeError(event))
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if event.child != nil && !l.closed && len(l.requests) < backlog {
+		l.requests <- event
+	} else {
+		event.child.destroy()
+	}
+}
+
+func (l *listener) Addr() netip.AddrPort { return l.addr }
+
+func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
+	for {
+		select {
+		case <-l.open.Done():
+			return nil, context.Cause(l.open)
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		case event := <-l.requests:
+			d := l.provider.deviceOf(event.child)
+			if d == nil || l.only != nil && d != l.only || d.acquire() != nil {
+				event.child.destroy()
+				continue
+			}
+			return &request{device: d, id: event.child, info: verbs.ConnInfo{
+				Local: event.child.local(), Remote: event.child.remote(), PrivateData: event.data,
+				IRD: min(event.ird, d.info.Limits.Reads), ORD: min(event.ord, d.info.Limits.Reads),
+			}}, nil
+		}
+	}
+}
+
+func (l *listener) Close() error {
+	l.mu.Lock()
+	again := l.closed
+	l.closed = true
+	l.mu.Unlock()
+	if again {
+		return common.ErrClosed("listener")
+	}
+	l.end(common.ErrClosed("listener"))
+	l.id.destroy()
+	if l.only != nil {
+		defer l.only.usage.Release()
+	}
+	for {
+		select {
+		case event := <-l.requests:
+			event.child.destroy()
+		default:
+			return nil
+		}
+	}
+}
+
+type request struct {
+	seal.Provider
+	device *device
+	info   verbs.ConnInfo
+
+	mu sync.Mutex
+	id *cmID // nil once answered
+}
+
+func (r *request) Device() verbs.Device { return r.device }
+func (r *request) Info() verbs.ConnInfo { return r.info }
+
+// take makes the request answered, and returns its id.
+func (r *request) take() *cmID {
+	id := r.id
+	r.id = nil
+	return id
+}
+
+func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	q, _ := with.(*qp)
+	switch {
+	case r.id == nil:
+		return verbs.ConnInfo{}, common.ErrAnswered
+	case q == nil || q.device != r.device:
+		return verbs.ConnInfo{}, common.ErrForeignQP
+	}
+	if err := q.checkParams(params, r.device.info.Limits.AcceptData); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+	if err := q.claim(); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+	defer r.device.usage.Release()
+	ctx, cancel := q.untilEnded(ctx)
+	defer cancel()
+
+	id, info := r.take(), r.info
+	info.IRD, info.ORD = max(params.IRD, info.IRD, 1), max(params.ORD, 1)
+	if r.info.ORD > 0 || r.device.info.Transport != verbs.IWARP { // a revision 1 request names no depths
+		info.ORD = min(info.ORD, r.info.ORD)
+	}
+	err := q.shake(id, true, info, params.PrivateData)
+	if err == nil {
+		_, err = id.await(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
+	}
+	if err != nil && ctx.Err() == nil {
+		err = cmp.Or(context.Cause(r.device.alive), errno.Errorf(unix.ECONNRESET, "the peer left before it was accepted: %v", err))
+	}
+	return q.conclude(id, info, err)
+}
+
+func (r *request) Reject(privateData []byte) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.id == nil {
+		return common.ErrAnswered
+	}
+	if err := common.CheckPrivateData(privateData, r.device.info.Limits.RejectData); err != nil {
+		return err
+	}
+	defer r.device.usage.Release()
+	id := r.take()
+	C.rdma_reject(id.c, unsafe.Pointer(unsafe.SliceData(privateData)), C.uint8_t(len(privateData))) // a peer that has left needs none
+	id.destroy()
+	return nil
+}

@@ -1,0 +1,105 @@
+//go:build ibverbs
+
+package ibverbs
+
+// #include "glue.h"
+import "C"
+
+import (
+	"errors"
+	"sync"
+	"unsafe"
+
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+)
+
+// An srq keeps its records in slots, because its receives complete in any order.
+type srq struct {
+	seal.Provider
+	pd    *pd
+	usage common.Usage
+
+	mu     sync.Mutex
+	c      *C.struct_ibv_srq // nil once closed
+	ids    []uint64
+	vacant []uint32
+	batch
+}
+
+func (p *pd) CreateSRQ(depth, sges int) (verbs.SRQ, error) {
+	d := p.device
+	if err := errors.Join(
+		d.info.Require(verbs.SharedReceiveQueue),
+		common.CheckRange("SRQ depth", depth, 1, d.info.Limits.QueueDepth),
+		common.CheckRange("SGE count", sges, 1, d.info.Limits.SGEs),
+	); err != nil {
+		return nil, err
+	}
+	if err := p.usage.Acquire("PD"); err != nil {
+		return nil, err
+	}
+	attr := C.struct_ibv_srq_init_attr{attr: C.struct_ibv_srq_attr{max_wr: C.uint32_t(depth), max_sge: C.uint32_t(sges)}}
+	c, err := C.ibv_create_srq(p.c, &attr)
+	if c == nil {
+		p.usage.Release()
+		return nil, d.cannot("create an SRQ", err)
+	}
+	s := &srq{pd: p, c: c, ids: make([]uint64, depth), batch: newBatch(depth, sges, C.sizeof_struct_ibv_recv_wr)}
+	for slot := range uint32(depth) {
+		s.vacant = append(s.vacant, slot)
+	}
+	return s, nil
+}
+
+func (s *srq) PostRecv(requests []verbs.RecvRequest) (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.c == nil {
+		return 0, common.ErrClosed("SRQ")
+	}
+	s.reset()
+	var err error
+	for i, request := range requests {
+		if _, err = common.Measure(request.Local, s.maxSGEs, s.pd.device.info.Limits.MessageSize); err == nil && i == len(s.vacant) {
+			err = common.ErrRecvQueueFull
+		}
+		if err != nil {
+			break
+		}
+		slot := s.vacant[len(s.vacant)-1-i]
+		s.ids[slot] = request.ID
+		s.addReceive(s.pd.device, idSharedRecv|C.uint64_t(slot), request.Local)
+	}
+	if len(s.work) == 0 {
+		return 0, err
+	}
+	posted := C.krp_post_recv(nil, s.c, &s.work[0], C.int(len(s.work)), unsafe.SliceData(s.sges), (*C.struct_ibv_recv_wr)(s.wrs))
+	if posted.code != 0 {
+		err = s.pd.device.cannot("take the receive", codeError(posted.code))
+	}
+	s.vacant = s.vacant[:len(s.vacant)-int(posted.count)]
+	return int(posted.count), err
+}
+
+// release frees the slot of a receive that has completed, and returns its ID.
+func (s *srq) release(slot uint32) uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.vacant = append(s.vacant, slot)
+	return s.ids[slot]
+}
+
+func (s *srq) Close() error {
+	if err := s.usage.Close("SRQ"); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	defer s.pd.usage.Release()
+	destroyed := s.c
+	s.c = nil
+	s.free()
+	return s.pd.device.destroyed("SRQ", C.ibv_destroy_srq(destroyed))
+}

@@ -1,0 +1,243 @@
+//go:build ibverbs
+
+package ibverbs
+
+// Drivers differ in what they complete, and when: siw lets a Write overtake a Read and drops work
+// that is posted as its connection ends, and a removed device flushes nothing. So a QP keeps its
+// own record of outstanding work:
+//
+//  1. PostSend and PostRecv record each request, and give the device its sequence number.
+//  2. complete matches a completion to its record. It ignores the device's flushes.
+//  3. deliver hands records out in the order posted. Once the QP has ended and the device has no
+//     more to say, it flushes what is left.
+
+// #include "glue.h"
+import "C"
+
+import (
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
+)
+
+// A work request's ID on the device is one of these and a sequence number, or a slot of an SRQ.
+const (
+	idSend = iota << 32
+	idRecv
+	idSharedRecv
+	idNudge
+)
+
+type record struct {
+	id     uint64
+	op     verbs.Opcode
+	length int
+	// signaled work is reported to the application, and awaited work by the device.
+	signaled, awaited bool
+	invalidated       verbs.Key
+	finished          bool
+	status            verbs.Status
+}
+
+// A workQueue is the record of one queue, and the room in which its posts are built.
+type workQueue struct {
+	records common.Ring[record]
+	oldest  uint32 // the sequence number of the first record
+	batch
+}
+
+// A batch is the requests of one post.
+type batch struct {
+	maxSGEs int
+	work    []C.struct_krp_work
+	// These two are linked by pointers, so they are in C's memory.
+	sges []C.struct_ibv_sge
+	wrs  unsafe.Pointer
+}
+
+func newBatch(depth, sges int, wrSize C.size_t) batch {
+	depth = max(depth, 1)
+	list := (*C.struct_ibv_sge)(C.malloc(C.size_t(depth*sges) * C.sizeof_struct_ibv_sge))
+	return batch{
+		maxSGEs: sges, work: make([]C.struct_krp_work, 0, depth),
+		sges: unsafe.Slice(list, depth*sges)[:0], wrs: C.malloc(C.size_t(depth) * wrSize),
+	}
+}
+
+func newWorkQueue(depth, sges int, wrSize C.size_t) workQueue {
+	return workQueue{records: common.NewRing[record](depth), batch: newBatch(depth, sges, wrSize)}
+}
+
+func (b *batch) free() {
+	C.free(unsafe.Pointer(unsafe.SliceData(b.sges)))
+	C.free(b.wrs)
+}
+
+func (b *batch) reset() { b.work, b.sges = b.work[:0], b.sges[:0] }
+
+// add leaves out empty elements, since to some devices a length of 0 means 2 GiB.
+func (b *batch) add(work C.struct_krp_work, list []verbs.SGE) {
+	for _, sge := range list {
+		if len(sge.Bytes) > 0 {
+			work.sges++
+			b.sges = append(b.sges, C.struct_ibv_sge{
+				addr: C.uint64_t(common.AddressOf(sge.Bytes)), length: C.uint32_t(len(sge.Bytes)), lkey: C.uint32_t(sge.Key),
+			})
+		}
+	}
+	b.work = append(b.work, work)
+}
+
+func (b *batch) addReceive(d *device, id C.uint64_t, list []verbs.SGE) {
+	b.add(C.struct_krp_work{id: id}, list)
+	if last := &b.work[len(b.work)-1]; last.sges == 0 && d.vendor == vendorSiw { // which refuses an empty list
+		last.sges, b.sges = 1, append(b.sges, C.struct_ibv_sge{})
+	}
+}
+
+// nextID is that of the next request to join the batch.
+func (w *workQueue) nextID(kind uint64) C.uint64_t {
+	return C.uint64_t(kind | uint64(w.oldest+uint32(w.records.Len()+len(w.work))))
+}
+
+func (w *workQueue) full() bool { return w.records.Len()+len(w.work) == w.records.Cap() }
+
+func (w *workQueue) pop() *record {
+	w.oldest++
+	return w.records.Pop()
+}
+
+func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	switch {
+	case q.c == nil:
+		return 0, common.ErrClosed("QP")
+	case !q.connected && q.alive.Err() == nil:
+		return 0, common.ErrNotConnected
+	}
+	q.pd.mu.RLock()
+	defer q.pd.mu.RUnlock()
+	w := &q.sends
+	w.reset()
+	var refusal error
+	for i := 0; i < len(requests) && refusal == nil; i++ {
+		refusal = q.prepareSend(&requests[i])
+	}
+
+	posted := C.struct_krp_posted{count: C.int(len(w.work))}
+	if posted.count > 0 && q.alive.Err() == nil {
+		posted = C.krp_post_send(q.c, &w.work[0], posted.count, unsafe.SliceData(w.sges), (*C.struct_ibv_send_wr)(w.wrs))
+		q.nudges.start(q)
+	}
+	count, err := q.settlePost(posted, len(w.work), refusal, q.sendCQ)
+	for i := range requests[:count] {
+		r := &requests[i]
+		length, _ := common.Measure(r.Local, w.maxSGEs, q.device.info.Limits.MessageSize)
+		*w.records.Push() = record{
+			id: r.ID, op: r.Op, length: length, signaled: r.Flags&verbs.Unsignaled == 0, awaited: w.work[i].flags&C.IBV_SEND_SIGNALED != 0,
+		}
+	}
+	return count, err
+}
+
+func (q *qp) prepareSend(request *verbs.SendRequest) error {
+	w, info := &q.sends, &q.device.info
+	if err := common.CheckShape(request); err != nil {
+		return err
+	}
+	work := C.struct_krp_work{id: w.nextID(idSend), remote_addr: C.uint64_t(request.Remote.Addr), key: C.uint32_t(request.Remote.Key)}
+	var needs verbs.Features
+	maxSGEs := w.maxSGEs
+	switch request.Op {
+	case verbs.OpSend:
+		work.opcode = C.IBV_WR_SEND
+	case verbs.OpSendInvalidate:
+		work.opcode, needs = C.IBV_WR_SEND_WITH_INV, verbs.Invalidation
+	case verbs.OpWrite:
+		work.opcode = C.IBV_WR_RDMA_WRITE
+	case verbs.OpRead:
+		work.opcode, maxSGEs = C.IBV_WR_RDMA_READ, min(maxSGEs, info.Limits.ReadSGEs)
+	case verbs.OpInvalidate:
+		work.opcode, needs = C.IBV_WR_LOCAL_INV, verbs.Invalidation
+	case verbs.OpBind:
+		work.opcode = C.IBV_WR_BIND_MW
+		if err := q.pd.prepareBind(q, request, &work); err != nil {
+			return err
+		}
+	case verbs.OpReadInvalidate:
+		needs = verbs.ReadInvalidation
+	default:
+		needs = verbs.FastRegistration
+	}
+	if request.Flags&verbs.Unsignaled == 0 || request.Op == verbs.OpRead && q.device.vendor == vendorSiw {
+		work.flags |= C.IBV_SEND_SIGNALED
+	}
+	if request.Flags&verbs.Fence != 0 {
+		work.flags |= C.IBV_SEND_FENCE
+	}
+	if err := info.Require(needs); err != nil {
+		return err
+	}
+	if _, err := common.Measure(request.Local, maxSGEs, info.Limits.MessageSize); err != nil {
+		return err
+	}
+	if w.full() {
+		return common.ErrSendQueueFull
+	}
+	w.add(work, request.Local)
+	return nil
+}
+
+// settlePost returns how many of the prepared requests count as posted, and why no more.
+func (q *qp) settlePost(posted C.struct_krp_posted, prepared int, refusal error, c *cq) (int, error) {
+	switch err := codeError(posted.code); {
+	case q.alive.Err() != nil:
+		c.announce()
+	case err == nil:
+	case errno.Of(err) == unix.ENOMEM:
+		return int(posted.count), q.device.cannot("take the work", err)
+	case errno.Of(err) == unix.ENOTCONN || errno.Of(err) == unix.ECONNRESET: // the cause is on its way
+		q.suspectLocked(nil)
+	default:
+		q.suspectLocked(errno.Errorf(unix.EPROTO, "%s refused the work: %v", q.device.info.Name, err))
+	}
+	return prepared, refusal
+}
+
+func (q *qp) PostRecv(requests []verbs.RecvRequest) (int, error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	switch {
+	case q.c == nil:
+		return 0, common.ErrClosed("QP")
+	case q.srq != nil:
+		return 0, common.ErrUsesSRQ
+	}
+	w := &q.receives
+	w.reset()
+	var refusal error
+	for _, request := range requests {
+		if _, refusal = common.Measure(request.Local, w.maxSGEs, q.device.info.Limits.MessageSize); refusal == nil && w.full() {
+			refusal = common.ErrRecvQueueFull
+		}
+		if refusal != nil {
+			break
+		}
+		w.addReceive(q.device, w.nextID(idRecv), request.Local)
+	}
+
+	posted := C.struct_krp_posted{count: C.int(len(w.work))}
+	if posted.count > 0 && q.alive.Err() == nil {
+		posted = C.krp_post_recv(q.c, nil, &w.work[0], posted.count, unsafe.SliceData(w.sges), (*C.struct_ibv_recv_wr)(w.wrs))
+	}
+	count, err := q.settlePost(posted, len(w.work), refusal, q.recvCQ)
+	for _, request := range requests[:count] {
+		*w.records.Push() = record{id: request.ID, op: verbs.OpRecv, signaled: true, awaited: true}
+	}
+	return count, err
+}
