@@ -133,6 +133,8 @@ func (c *config) modeOn(device verbs.DeviceInfo) (MemMode, error) {
 	case mode != "":
 	case device.Features.Has(fast):
 		mode = FastReg
+	case c.serverInv && device.Features.Has(windows):
+		mode = Window
 	default:
 		mode = MR
 	}
@@ -143,7 +145,7 @@ func (c *config) modeOn(device verbs.DeviceInfo) (MemMode, error) {
 	}{
 		{mode == FastReg, "mem_mode=fastreg", fast},
 		{mode == Window, "mem_mode=mw", windows},
-		{c.serverInv && mode != Window, "server_inv", fast},
+		{c.serverInv && mode == MR, "server_inv", windows},
 		{c.readInv, "read_inv", fast | verbs.ReadInvalidation},
 		{c.localDMAKey, "local_dma_lkey", verbs.LocalDMAKey},
 		{c.crc, "crc", verbs.MPACRC},
@@ -151,6 +153,9 @@ func (c *config) modeOn(device verbs.DeviceInfo) (MemMode, error) {
 		if err := device.Require(need.features); need.applies && err != nil {
 			return "", fmt.Errorf("cannot do %s: %w", need.option, err)
 		}
+	}
+	if c.size > device.Limits.MessageSize {
+		return "", errno.Errorf(unix.EOPNOTSUPP, "cannot do size=%d: the limit of device %s is %d", c.size, device.Name, device.Limits.MessageSize)
 	}
 	if c.txDepth > device.Limits.QueueDepth {
 		return "", errno.Errorf(unix.EOPNOTSUPP, "cannot do txdepth=%d: the limit of device %s is %d",

@@ -38,7 +38,11 @@ func (r *run) locate() (netip.AddrPort, verbs.Device, error) {
 			return netip.AddrPort{}, nil, err
 		}
 	}
-	device, err := r.env.Device(r.config.device, addr)
+	served := addr
+	if r.config.role == Client && r.config.source.IsValid() && !addr.IsLoopback() {
+		served = r.config.source
+	}
+	device, err := r.env.Device(r.config.device, served)
 	return netip.AddrPortFrom(addr, uint16(r.config.port)), device, err
 }
 

@@ -184,7 +184,7 @@ func (e *endpoint) collect() error {
 
 // count leaves out the goodbye, so that the counters and the trace stay the module's.
 func (e *endpoint) count(c *verbs.Completion, length int) {
-	if !e.parting {
+	if isGoodbye := e.parting && (c.Op == verbs.OpRecv) == (e.config.role == Server); !isGoodbye {
 		e.traceCompletion(c)
 		e.update(func(s *Status) { s.Counters.add(c.Op, length) })
 	}
@@ -223,7 +223,10 @@ func (e *endpoint) completionError(c *verbs.Completion) error {
 	case c.Status == verbs.RemoteInvalidRequest && verbs.Opcode(c.ID) == verbs.OpRecv && e.slot.key == 0:
 		cause = fmt.Errorf("%w; a server with server_inv needs a client with mem_mode=fastreg or mw", cause)
 	}
-	return errno.Errorf(unix.EPROTO, "the %v completed with status %d, %v: %w", verbs.Opcode(c.ID), c.Status, c.Status, cause)
+	if errors.Is(cause, unix.ECONNRESET) { // the peer left because of this failure
+		cause = errno.Wrap(unix.EPROTO, cause)
+	}
+	return fmt.Errorf("the %v completed with status %d, %v: %w", verbs.Opcode(c.ID), c.Status, c.Status, cause)
 }
 
 // during says where in the protocol err happened.

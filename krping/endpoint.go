@@ -1,7 +1,7 @@
 package krping
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"io"
 	"slices"
@@ -104,7 +104,7 @@ func (e *endpoint) closeQueues() (err error) {
 		err = e.qp.Close()
 	}
 	if e.cq != nil {
-		err = errors.Join(err, e.cq.Close())
+		err = cmp.Or(err, e.cq.Close())
 	}
 	e.qp, e.cq = nil, nil
 	return err
@@ -115,7 +115,7 @@ func (e *endpoint) close(result error) error {
 	e.trace("krping_free_buffers called on cb " + pointer(e))
 	err := e.closeQueues()
 	for _, object := range slices.Backward(e.owned) {
-		err = errors.Join(err, object.Close())
+		err = cmp.Or(err, object.Close())
 	}
 	if result == nil && err != nil {
 		return fmt.Errorf("cannot free the test's resources: %w", err)

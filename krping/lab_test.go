@@ -4,14 +4,34 @@ package krping
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"os/exec"
 	"strings"
 	"testing"
 
 	"github.com/krpingd/krpingd/internal/testenv"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/ibverbs"
 	"github.com/krpingd/krpingd/verbs/iwarp"
 )
+
+func TestGuestPingLoopAllocatesNothing(t *testing.T) {
+	addr, err := netip.ParseAddr(os.Getenv("LAB_GUEST"))
+	if err != nil {
+		testenv.Lacks(t, "the lab: use scripts/interop/run")
+	}
+	var provider ibverbs.Provider
+	testenv.CloseLater(t, &provider)
+	device, err := provider.Serving(addr)
+	testenv.Must(t, err)
+	options := "validate"
+	if device.Info().Features.Has(verbs.MemoryWindows) {
+		options += ",mem_mode=mw"
+	}
+	server := startOn(t, &spy{Device: device}, "server,addr="+addr.String())
+	checkNoAllocations(server, startOn(t, &spy{Device: device}, server.clientCommand(options)))
+}
 
 func TestLabPeerToPeerWithSiw(t *testing.T) {
 	guest := os.Getenv("LAB_GUEST")

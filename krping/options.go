@@ -97,7 +97,7 @@ func options() []option {
 		},
 		{
 			names: []string{"mem_mode"}, value: "MODE", set: setMemMode,
-			help: "fastreg (or reg): a new key for each advert, the default where the device can. mr: each buffer registered once. " +
+			help: "fastreg (or reg): a new key for each advert, the default where the device can. mr: each buffer registered once, the default elsewhere. " +
 				"mw (or window): a window bound for each advert. dma: one key over the session's buffers.",
 		},
 		{
@@ -106,7 +106,7 @@ func options() []option {
 		},
 		{
 			names: []string{"server_inv", "server_invalidate"}, set: do(func(c *config) { c.serverInv = true }),
-			help: "The server invalidates the client's keys, by Send with Invalidate. A client with it checks that the server does.",
+			help: "The server invalidates the client's keys, by Send with Invalidate. A client with it checks that the server does. It implies fastreg or, on a device without that, mw.",
 		},
 		{
 			names: []string{"read_inv", "read-inv"}, set: do(func(c *config) { c.readInv = true }),

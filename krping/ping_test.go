@@ -133,20 +133,28 @@ func TestPingLoopAllocatesNothing(t *testing.T) {
 	testenv.NeedExactAllocations(t)
 	for _, options := range []string{"", "server_inv,read_inv,crc", "mem_mode=mw,size=100k", "mem_mode=mr,local_dma_lkey"} {
 		server, client := startPair(t, "validate,"+options, "validate,"+options)
-		pingsFrom := func(from, count uint64) {
-			client.until("more pings", func(s Status) bool { return s.Iterations >= from+count })
-		}
-		pingsFrom(0, 200)
-		var before, after runtime.MemStats
-		runtime.ReadMemStats(&before)
-		first := client.Status().Iterations
-		pingsFrom(first, 3000)
-		runtime.ReadMemStats(&after)
-		// The count is the whole process's, and the runtime starts a thread or fills a pool now and then.
-		if allocations := after.Mallocs - before.Mallocs; allocations > 100 {
-			t.Errorf("%q: %d allocations in %d pings", options, allocations, client.Status().Iterations-first)
-		}
-		client.cancel(nil)
-		bothPass(server, client)
+		checkNoAllocations(server, client)
 	}
+}
+
+// checkNoAllocations watches an endless pair, and then stops it.
+func checkNoAllocations(server, client *started) {
+	const pings = 2000
+	pingsFrom := func(from, count uint64) {
+		client.until("more pings", func(s Status) bool { return s.Iterations >= from+count })
+	}
+	pingsFrom(0, 200)
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	pingsFrom(client.Status().Iterations, pings)
+	runtime.ReadMemStats(&after)
+	// The count is the whole process's, in which a thread starts or a timer fires now and then.
+	// An allocation in the loop would add at least one for each ping.
+	if allocations := after.Mallocs - before.Mallocs; allocations > pings/2 {
+		client.t.Errorf("%s: %d allocations in %d pings", client.config.trace[0], allocations, pings)
+	} else {
+		client.t.Logf("%d allocations in %d pings", allocations, pings)
+	}
+	client.cancel(nil)
+	bothPass(server, client)
 }

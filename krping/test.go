@@ -29,8 +29,8 @@ type Test struct {
 
 // Env is what a test needs from the program that runs it. Only Device must be set.
 type Env struct {
-	// Device chooses the device on which to listen at addr, or to reach it. name is the one that
-	// the command asks for, or empty.
+	// Device chooses the device on which to listen at addr, to reach it, or to connect from it.
+	// name is the one that the command asks for, or empty.
 	Device func(name string, addr netip.Addr) (verbs.Device, error)
 	// Log takes the lines that are always logged. The verdict is not among them.
 	Log func(line string)

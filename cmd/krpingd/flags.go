@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"net/netip"
 	"os"
 
 	"github.com/spf13/pflag"
@@ -10,6 +9,7 @@ import (
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/ibverbs"
 	"github.com/krpingd/krpingd/verbs/iwarp"
 )
 
@@ -26,8 +26,12 @@ func (f *sharedFlags) declare(flags *pflag.FlagSet) {
 
 // devices is the one place that says which providers the program has.
 func (f *sharedFlags) devices() (*devices.Set, error) {
-	set := &devices.Set{All: []verbs.Device{iwarp.New(iwarp.Config{})}, Default: f.device}
-	_, err := set.Choose("", netip.Addr{})
+	// The kernel takes back what its provider holds when the process ends.
+	set := &devices.Set{Software: []verbs.Device{iwarp.New(iwarp.Config{})}, Kernel: new(ibverbs.Provider), Default: f.device}
+	if f.device == "" {
+		return set, nil
+	}
+	_, err := set.Named(f.device)
 	return set, err
 }
 

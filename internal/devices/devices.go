@@ -3,6 +3,7 @@ package devices
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -11,36 +12,93 @@ import (
 
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/ibverbs"
 )
 
-// A Set is the devices of one process.
+// Kernel is the part of [ibverbs.Provider] that a Set uses.
+type Kernel interface {
+	Devices() []ibverbs.Entry
+	Serving(local netip.Addr) (verbs.Device, error)
+}
+
+// A Set is the devices of one process. The kernel's may come and go.
 type Set struct {
-	// All has the fallback first.
-	All []verbs.Device
+	// Software has the fallback first.
+	Software []verbs.Device
+	Kernel   Kernel
 	// Default names the device for a command that names none. It may be empty.
 	Default string
 }
 
-// Choose returns the device with that name or, without one, the default.
-func (s *Set) Choose(name string, _ netip.Addr) (verbs.Device, error) {
-	name = cmp.Or(name, s.Default)
+func (s *Set) software() []ibverbs.Entry {
+	var entries []ibverbs.Entry
+	for _, device := range s.Software {
+		entries = append(entries, ibverbs.Entry{Name: device.Info().Name, Device: device})
+	}
+	return entries
+}
+
+// Named returns the device with that name. It asks the kernel only if it must.
+func (s *Set) Named(name string) (verbs.Device, error) {
 	var known []string
-	for _, device := range s.All {
-		info := device.Info()
-		if name == "" || name == info.Name {
-			return device, nil
+	for _, list := range []func() []ibverbs.Entry{s.software, s.Kernel.Devices} {
+		for _, entry := range list() {
+			if entry.Name == name {
+				return entry.Device, entry.Err
+			}
+			known = append(known, entry.Name)
 		}
-		known = append(known, info.Name)
 	}
 	return nil, errno.Errorf(unix.ENODEV, "there is no device %q; there is %s", name, strings.Join(known, ", "))
+}
+
+// Choose returns the device on which to listen at addr, or to reach it. On a machine that has RDMA
+// devices it never falls back to software unasked, or a user might believe that a NIC had passed.
+func (s *Set) Choose(name string, addr netip.Addr) (verbs.Device, error) {
+	fallback := s.Software[0]
+	if name = cmp.Or(name, s.Default); name != "" {
+		return s.Named(name)
+	}
+	if addr.IsLoopback() || len(s.Kernel.Devices()) == 0 {
+		return fallback, nil
+	}
+	// The device that reaches a peer is the one that has the route's source address.
+	local := addr
+	if route, err := fallback.Resolve(context.Background(), netip.Addr{}, netip.AddrPortFrom(addr, 1)); err == nil && !addr.IsUnspecified() {
+		local = route.Source
+	}
+	device, err := s.Kernel.Serving(local)
+	if err != nil {
+		return nil, fmt.Errorf("%w; dev=%s would test the path to %v in software, and no NIC", err, fallback.Info().Name, addr)
+	}
+	return device, nil
 }
 
 // Listing has one line for each device, its name first.
 func (s *Set) Listing() []byte {
 	var text []byte
-	for _, device := range s.All {
-		info := device.Info()
-		text = fmt.Appendf(text, "%s transport=%s provider=%s features=%v\n", info.Name, info.Transport, info.Provider, info.Features)
+	for _, entry := range append(s.software(), s.Kernel.Devices()...) {
+		text = fmt.Appendln(text, entry.Name, describe(entry))
 	}
 	return text
+}
+
+func describe(entry ibverbs.Entry) string {
+	if entry.Err != nil {
+		return "unusable: " + entry.Err.Error()
+	}
+	ports, err := entry.Device.Ports()
+	if err != nil {
+		return "unusable: " + err.Error()
+	}
+	info := entry.Device.Info()
+	fields := []string{"transport=" + string(info.Transport), "provider=" + info.Provider}
+	for _, port := range ports {
+		var addrs []string
+		for _, addr := range port.Addrs {
+			addrs = append(addrs, addr.String())
+		}
+		fields = append(fields, fmt.Sprintf("port%d=%s addrs%[1]d=%[3]s", port.Number, port.State, cmp.Or(strings.Join(addrs, ","), "-")))
+	}
+	return strings.Join(append(fields, "features="+cmp.Or(info.Features.String(), "-")), " ")
 }

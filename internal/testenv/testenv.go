@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"runtime/debug"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -121,7 +122,8 @@ func Main(m *testing.M) {
 		status = 1
 	}
 	for fd, open := range descriptors.Open() {
-		if before[fd] != open {
+		// librdmacm keeps its contexts for the life of the process.
+		if before[fd] != open && !strings.Contains(open, "infiniband") {
 			fmt.Fprintln(os.Stderr, "the tests left a descriptor open:", open)
 			status = 1
 		}
