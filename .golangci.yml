@@ -1,6 +1,4 @@
 version: "2"
-run:
-  build-tags: [lab]
 linters:
   default: standard
   enable:

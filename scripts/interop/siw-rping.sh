@@ -30,7 +30,7 @@ echo "ok - a smaller rping server is a failure"
 port=$((port + 1))
 krping "server,addr=$LAB_HOST,port=$port,server_inv" 2>/dev/null &
 server=$!
-await listening "$port"
+await listening
 rping 15 -c -a "$LAB_HOST" -p "$port" -C 3 >/dev/null
 exits 1 wait "$server"
 last_line_has " failed: .*invalid STag (0/1/0).*which rping has not"

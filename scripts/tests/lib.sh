@@ -6,6 +6,7 @@
 #   $ip, $at  a loopback address that no other test uses, and "addr=$ip,port=9999"
 #   $TEST_SH  the command that starts another shell of the kind under test
 set -eu
+export KRPINGD_DEVICE=iwarp0 # even on a machine with RDMA hardware
 
 tmp=$(mktemp -d)
 mnt=$tmp/proc

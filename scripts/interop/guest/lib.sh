@@ -1,0 +1,15 @@
+# shellcheck shell=bash
+# For the tests that run inside the guest, each with the name of its device as its argument.
+# shellcheck source=scripts/interop/lib.sh
+. "${BASH_SOURCE[0]%/*}/../lib.sh"
+unset KRPINGD_DEVICE
+# shellcheck disable=SC2034
+device=$1
+
+# pair ADDR OPTIONS: a server and a client on this machine must both pass.
+pair() {
+	port=$((port + 1))
+	krping "server,addr=$1,port=$port,background,name=server"
+	krping "client,addr=$1,port=$port,count=5,validate,name=client,$2"
+	ctl server wait
+}

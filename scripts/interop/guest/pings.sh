@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Echoes into a mount pass against real rping and against themselves, and leak no verbs object.
+# shellcheck source=scripts/interop/guest/lib.sh
+. "${0%/*}/lib.sh"
+start_daemon
+has "$mnt/devices" "^$device transport=\(iWARP\|RoCE\) provider=ibverbs port1=active addrs1=$LAB_GUEST,2001:db8::2[, ]"
+
+for size in 64 65535; do
+	client_against_rping "$LAB_GUEST" "$size" 5
+	server_against_rping "$LAB_GUEST" "$size" 5
+done
+client_against_rping 2001:db8::2 64 5
+server_against_rping 2001:db8::2 64 5
+last_line_has " device=$device "
+
+for options in size=1 size=1M dmamr poll,txdepth=1 "tos=0x68,src=$LAB_GUEST,dev=$device"; do pair "$LAB_GUEST" "$options"; done
+result_has client "\"device\":\"$device\".*\"mem_mode\":\"mr\""
+if [[ $device == rxe0 ]]; then
+	pair "$LAB_GUEST" mem_mode=mw,count=200
+	pair "$LAB_GUEST" server_inv,count=200
+	result_has server '"mem_mode":"mw"'
+	client_against_rping "$LAB_GUEST" 64 5 mem_mode=mw
+	echo "ok - mem_mode=mw and server_inv pass on $device"
+fi
+
+# A wildcard takes clients on the kernel's devices, and a conflict is explained to both ends.
+krping "server,addr=0.0.0.0,port=0,size=64,persist,background,name=standing"
+chosen=$(sed 's/.*"local":"[^"]*:\([0-9]*\)".*/\1/' "$mnt/sessions/standing/result")
+krping "client,addr=$LAB_GUEST,port=$chosen,count=1"
+gives "refused" "$mnt/krping" "client,addr=$LAB_GUEST,port=$chosen,size=65,name=client"
+result_has client "client's size is 65 and the server's is 64"
+ctl standing stop
+result_has standing '"clients":{"passed":1,"failed":1,'
+
+objects() { rdma resource show "$device"; }
+objects_are() { [[ $(objects) == "$1" ]]; }
+before=$(objects)
+echo clear >"$mnt/results"
+for _ in {1..500}; do pair "$LAB_GUEST" count=1; done
+same "$(grep -c '"state":"passed"' "$mnt/results")" 1000
+await objects_are "$before"
+echo "ok - 1,000 sessions leave $(objects)"

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# The ibverbs provider on the guest's rxe0.
+# shellcheck source=scripts/interop/lib.sh
+. "${0%/*}/lib.sh"
+
+for script in conformance pings refusals hotplug; do guest_runs "$script" rxe0; done
