@@ -30,6 +30,9 @@ linters:
       # An example shows the calls that matter, without the checks of its deferred clean-up.
       - path: example_test\.go
         linters: [errcheck]
+      # This one is in the code that cgo generates.
+      - path: verbs/ibverbs/
+        text: "dupSubExpr:"
 formatters:
   enable: [gofmt, goimports]
   settings:

@@ -9,7 +9,7 @@ port=$((10000 + $$ % 100 * 200))
 # rping SECONDS ARG...: its status proves nothing, and it may hang at its end, so only its output counts.
 rping() { "$in_guest" "timeout $1 stdbuf -oL rping ${*:2} 2>&1" || true; }
 in_guest=guest
-[[ ! -d /sys/class/infiniband/${1:-none} ]] || in_guest=eval
+[[ ! -d /sys/class/infiniband/${1:-none} ]] || in_guest="eval"
 
 # guest_runs SCRIPT DEVICE: runs one of guest/ there, with the programs that were built here.
 guest_runs() { guest "export PATH=$PATH; timeout 500 bash $PWD/scripts/interop/guest/$1.sh $2"; }

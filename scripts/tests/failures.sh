@@ -13,9 +13,9 @@ refused ETIMEDOUT "no client came" "server,$at,wait=0.01"
 refused EADDRNOTAVAIL "203.0.113.1" "server,addr=203.0.113.1,port=9999"
 stats_are "" || fail "a failed command left a session"
 
-krping "server,$at" &
+krping "server,$at,name=first" &
 server=$!
-await stats_are "1 listen"
+await result_shows first '"listening"'
 refused EADDRINUSE "$ip:9999" "server,$at"
 
 krping "client,$at" 2>/dev/null &

@@ -58,7 +58,7 @@ func (d *device) qpNumbered(number uint32) *qp {
 	return d.qps[number]
 }
 
-func (d *device) allQPs() []*qp {
+func (d *device) queuePairs() []*qp {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return slices.Collect(maps.Values(d.qps))
@@ -82,7 +82,7 @@ func (d *device) handle(event *C.struct_krp_async_event) {
 		}
 	case C.IBV_EVENT_PORT_ERR:
 		cause := errno.Errorf(unix.ENETDOWN, "port %d of %s went down", event.port, d.info.Name)
-		for _, q := range d.allQPs() {
+		for _, q := range d.queuePairs() {
 			if q.port.Load() == uint32(event.port) {
 				q.end(cause)
 			}
@@ -95,7 +95,7 @@ func (d *device) handle(event *C.struct_krp_async_event) {
 // fail ends all that waits on the device.
 func (d *device) fail(cause error) {
 	d.die(cause)
-	for _, q := range d.allQPs() {
+	for _, q := range d.queuePairs() {
 		q.end(cause)
 	}
 }

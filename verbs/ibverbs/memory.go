@@ -208,6 +208,6 @@ func (p *pd) prepareBind(q *qp, request *verbs.SendRequest, work *C.struct_krp_w
 	}
 	w.binder.Store(q)
 	work.mw, work.mr = C.uintptr_t(uintptr(unsafe.Pointer(w.c))), C.uintptr_t(uintptr(unsafe.Pointer(r.c)))
-	work.access = C.uint32_t(accessFlags(request.Access & (verbs.RemoteRead | verbs.RemoteWrite)))
+	work.access = accessFlags(request.Access & (verbs.RemoteRead | verbs.RemoteWrite))
 	return nil
 }
