@@ -46,7 +46,8 @@ type QP interface {
 	// Number tells this QP's completions from those of others on the device.
 	Number() uint32
 	// Connect asks the listener at the end of route for a connection. It gives ECONNREFUSED if
-	// nobody listens, and a [*RejectError] if the listener says no. A failure ends the QP.
+	// nobody listens, and a [*RejectError] if the listener says no. On a NIC, a rejection with
+	// no private data cannot be told from the first. A failure ends the QP.
 	Connect(ctx context.Context, route Route, params ConnParams) (ConnInfo, error)
 	// PostSend queues requests in order, up to the first bad one, and returns how many it took.
 	// It gives ENOMEM when the queue is full, and ENOTCONN before the QP has connected.

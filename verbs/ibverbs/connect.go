@@ -47,11 +47,12 @@ func handshakeError(event cmEvent) error {
 	code := syscall.Errno(-event.status)
 	switch event.kind {
 	case C.RDMA_CM_EVENT_REJECTED:
-		// iWARP reports a rejection as it does a listener that closed. Only data tells them apart.
-		if event.status == reasonConsumer || event.status <= 0 && len(event.data) > 0 {
+		// The kernel refuses in the same way for a listener that has closed, or that has the port
+		// at another address. Only data shows that an application said no.
+		if slices.ContainsFunc(event.data, func(b byte) bool { return b != 0 }) {
 			return &verbs.RejectError{PrivateData: event.data}
 		}
-		if event.status <= 0 || event.status == reasonNoListener {
+		if event.status <= 0 || event.status == reasonNoListener || event.status == reasonConsumer {
 			return unix.ECONNREFUSED
 		}
 		return errno.Errorf(unix.ECONNREFUSED, "the peer's connection manager refused, with reason %d", event.status)
@@ -205,19 +206,23 @@ func (q *qp) whileAlive(act func() error) error {
 	return act()
 }
 
-// shake sends the request or the acceptance.
+// shake sends the request or the acceptance. It holds the QP's lock only to prepare, because siw
+// makes its TCP connection inside the call, and events must not wait for that.
 func (q *qp) shake(id *cmID, passive bool, depths verbs.ConnInfo, data []byte) error {
-	return q.whileAlive(func() error {
+	q.shaking.Lock()
+	defer q.shaking.Unlock()
+	ird, ord, role := C.int(depths.IRD), C.int(depths.ORD), C.int(0)
+	if err := q.whileAlive(func() error {
 		q.port.Store(uint32(id.port()))
-		ird, ord, role := C.int(depths.IRD), C.int(depths.ORD), C.int(0)
-		if passive {
-			role, q.accepting = 1, id
-			if err := codeError(C.krp_advance(id.c, q.c, ird, ord)); err != nil {
-				return err
-			}
+		if !passive {
+			return nil
 		}
-		return codeError(C.krp_handshake(id.c, q.c, role, ird, ord, unsafe.Pointer(unsafe.SliceData(data)), C.int(len(data))))
-	})
+		role, q.accepting = 1, id
+		return codeError(C.krp_advance(id.c, q.c, ird, ord))
+	}); err != nil {
+		return err
+	}
+	return codeError(C.krp_handshake(id.c, q.c, role, ird, ord, unsafe.Pointer(unsafe.SliceData(data)), C.int(len(data))))
 }
 
 // heardBeforeEstablished completes a handshake whose last message was lost or overtaken by data.

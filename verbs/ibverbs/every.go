@@ -20,6 +20,7 @@ type everyDevice struct {
 	seal.Provider
 	provider *Provider
 	info     verbs.DeviceInfo
+	devices  []*device
 }
 
 var errOnlyListens = errno.New(unix.EINVAL, "a wildcard address can only be listened on")
@@ -34,13 +35,19 @@ func newEveryDevice(devices []*device) everyDevice {
 		info.Limits.MessageSize = max(info.Limits.MessageSize, d.info.Limits.MessageSize)
 	}
 	info.Name = strings.Join(names, "+")
-	return everyDevice{provider: devices[0].provider, info: info}
+	return everyDevice{provider: devices[0].provider, info: info, devices: devices}
 }
 
 func (e everyDevice) Info() verbs.DeviceInfo { return e.info }
 
 func (e everyDevice) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	return e.provider.listen(nil, local)
+	var err error
+	for _, d := range e.devices {
+		if err = d.checkAnyPort(); err == nil {
+			return e.provider.listen(nil, local)
+		}
+	}
+	return nil, err
 }
 
 func (everyDevice) Ports() ([]verbs.Port, error)              { return nil, errOnlyListens }

@@ -6,7 +6,6 @@ package ibverbs
 import "C"
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -51,7 +50,9 @@ func (p *Provider) listen(only *device, local netip.AddrPort) (verbs.Listener, e
 	if !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")
 	}
-	life := context.Background()
+	p.mu.Lock()
+	life := p.populated
+	p.mu.Unlock()
 	if only != nil {
 		if err := only.acquire(); err != nil {
 			return nil, err
@@ -197,7 +198,14 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 		_, err = id.await(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
 	}
 	if err != nil && ctx.Err() == nil {
-		err = cmp.Or(context.Cause(r.device.alive), errno.Errorf(unix.ECONNRESET, "the peer left before it was accepted: %v", err))
+		switch errno.Of(err) {
+		case unix.ECONNREFUSED, unix.ECONNRESET, unix.ECONNABORTED, unix.ENOTCONN, unix.EPIPE:
+			err = errno.Errorf(unix.ECONNRESET, "the peer left before it was accepted: %v", err)
+		case unix.EINVAL: // which from here must not read as a bad argument
+			err = errno.Wrap(unix.EPROTO, r.device.cannot("accept the connection", err))
+		default:
+			err = r.device.cannot("accept the connection", err)
+		}
 	}
 	return q.conclude(id, info, err)
 }

@@ -8,6 +8,7 @@ import "C"
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"maps"
 	"net/netip"
@@ -37,6 +38,9 @@ type Provider struct {
 	// removed devices stay open until their last object is closed.
 	removed []*device
 	cm      *connectionManager
+	// populated ends when the last device has gone, and with it each wildcard listener.
+	populated  context.Context
+	depopulate context.CancelCauseFunc
 
 	stopScans chan struct{}
 	scans     sync.WaitGroup
@@ -64,7 +68,7 @@ func (p *Provider) Devices() []Entry {
 
 // explainUnusable finds why a device is missing from libibverbs's list, or could not be opened.
 func explainUnusable(name string, failure error) error {
-	cure := "it is being removed, or its user-space driver is missing (package ibverbs-providers)"
+	cure := "its user-space driver is missing (package ibverbs-providers), it is being removed, or it was renamed and krpingd needs a restart"
 	if nodes, _ := os.ReadDir("/dev/infiniband"); len(nodes) == 0 {
 		cure = "/dev/infiniband is missing: load ib_uverbs and rdma_ucm or, in a container, add --device /dev/infiniband"
 	} else if err := unix.Access("/dev/infiniband/rdma_cm", unix.R_OK|unix.W_OK); errors.Is(err, unix.ENOENT) {
@@ -93,10 +97,12 @@ func (p *Provider) scan(openNew bool) (failures map[string]error) {
 	}
 
 	for name, d := range p.devices {
-		if found := present[name]; found == nil || C.ibv_get_device_index(found) != d.index {
+		if found := present[name]; found == nil || C.ibv_get_device_index(found) != d.index || d.alive.Err() != nil {
 			d.fail(errno.Errorf(unix.ENODEV, "device %s was removed", name))
 			p.removed = append(p.removed, d)
-			delete(p.devices, name)
+			if delete(p.devices, name); len(p.devices) == 0 {
+				p.depopulate(errno.Errorf(unix.ENODEV, "the last device, %s, was removed", name))
+			}
 		}
 	}
 	before := len(p.removed)
@@ -125,10 +131,14 @@ func (p *Provider) open(name string, found *C.struct_ibv_device) (err error) {
 		p.scans.Go(p.scanUntilStopped)
 	}
 	d, err := openDevice(p, name, found)
-	if err == nil {
-		p.devices[name] = d
+	if err != nil {
+		return err
 	}
-	return err
+	if len(p.devices) == 0 {
+		p.populated, p.depopulate = context.WithCancelCause(context.Background())
+	}
+	p.devices[name] = d
+	return nil
 }
 
 func (p *Provider) scanUntilStopped() {

@@ -39,6 +39,9 @@ type qp struct {
 	alive context.Context
 	die   context.CancelCauseFunc
 
+	// shaking keeps Close away while a handshake call uses c. It comes before mu.
+	shaking sync.Mutex
+
 	mu                 sync.Mutex
 	c                  *C.struct_ibv_qp // nil once closed
 	id                 *cmID
@@ -195,8 +198,13 @@ func (q *qp) endLocked(cause error) {
 }
 
 func (q *qp) Close() error {
+	q.Disconnect()
+	if q.srq != nil {
+		q.recvCQ.harvest() // or the SRQ would lose the slots of receives that nobody polled
+	}
+	q.shaking.Lock()
+	defer q.shaking.Unlock()
 	q.mu.Lock()
-	q.endLocked(verbs.ErrDisconnected)
 	destroyed, id := q.c, q.id
 	q.c, q.id = nil, nil
 	q.mu.Unlock()

@@ -24,6 +24,7 @@ func queueCases() []testCase {
 		{name: "BadObjects", run: badObjects},
 		{name: "ObjectsInUse", run: objectsInUse},
 		{name: "SharedReceiveQueue", needs: verbs.SharedReceiveQueue, run: sharedReceiveQueue},
+		{name: "SharedReceivesOutliveAQP", needs: verbs.SharedReceiveQueue, run: sharedReceivesOutliveAQP},
 	}
 }
 
@@ -243,4 +244,24 @@ func sharedReceiveQueue(s *suite) {
 	first.qp.Disconnect()
 	first.expectNothing()
 	deliver(second, 2)
+}
+
+// sharedReceivesOutliveAQP closes QPs that have a completion which nobody took.
+func sharedReceivesOutliveAQP(s *suite) {
+	pd := s.newPD()
+	srq, err := pd.CreateSRQ(2, 1)
+	s.must(err)
+	testenv.CloseLater(s, srq)
+	for range 4 {
+		_, err := srq.PostRecv([]verbs.RecvRequest{{}})
+		s.must(err)
+		e, peer := &end{suite: s, pd: pd, cq: s.newCQ(depth)}, s.newEnd()
+		e.qp, err = s.Device.CreateQP(verbs.QPConfig{PD: pd, SendCQ: e.cq, RecvCQ: e.cq, SRQ: srq, SendDepth: 1})
+		s.must(err)
+		s.connect(peer, e, verbs.ConnParams{})
+		peer.do(verbs.SendRequest{Op: verbs.OpSend})
+		// The answer to a Read shows that the Send before it has arrived.
+		peer.do(verbs.SendRequest{Op: verbs.OpRead, Local: peer.register(1, allAccess).all(), Remote: e.register(1, allAccess).Remote()})
+		s.must(e.qp.Close())
+	}
 }

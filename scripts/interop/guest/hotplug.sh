@@ -44,4 +44,11 @@ for interval in 0 1000; do
 	if grep '^extra' "$mnt/devices"; then fail "the removed device is listed"; fi
 done
 pair "$LAB_GUEST" ""
+
+# A wildcard ends with the last device, whose removal waits for the daemon. So this test runs last.
+krping "server,addr=0.0.0.0,background,name=wildcard"
+rdma link del "$device" &
+gives "No such device" "$mnt/sessions/wildcard/ctl" wait
+stop_daemon
+wait $!
 echo "ok - link down, removal and addition beside $device"
