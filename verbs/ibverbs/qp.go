@@ -42,12 +42,12 @@ type qp struct {
 	// shaking keeps Close away while a handshake call uses c. It comes before mu.
 	shaking sync.Mutex
 
-	mu                 sync.Mutex
-	c                  *C.struct_ibv_qp // nil once closed
-	id                 *cmID
-	accepting          *cmID // until the handshake ends
-	claimed, connected bool
-	sends, receives    workQueue
+	mu                         sync.Mutex
+	c                          *C.struct_ibv_qp // nil once closed
+	id                         *cmID
+	accepting                  *cmID // until the handshake ends
+	claimed, connected, halted bool
+	sends, receives            workQueue
 	// suspicion is the cause so far of a QP that has failed and is yet to end.
 	suspicion error
 	timer     *time.Timer
@@ -160,6 +160,12 @@ func (q *qp) suspectLocked(cause error) {
 // endByPeer ends the QP with what it has come to suspect, or else with cause.
 func (q *qp) endByPeer(cause error) {
 	// The peer may be leaving because of work that failed here, which is then the real cause.
+	// Its completion can trail the news, but not the change of state.
+	q.mu.Lock()
+	if q.alive.Err() == nil {
+		q.halt()
+	}
+	q.mu.Unlock()
 	q.sendCQ.harvest()
 	q.recvCQ.harvest()
 	q.mu.Lock()
@@ -179,7 +185,16 @@ func (q *qp) end(cause error) {
 	q.endLocked(cause)
 }
 
-// endLocked disconnects on this side too, for until it does an InfiniBand peer waits.
+// halt stops the device's work. It disconnects on this side too, for until then an InfiniBand peer
+// waits. Both calls fail only if there is nothing left to stop.
+func (q *qp) halt() {
+	if q.connected && !q.halted {
+		C.rdma_disconnect(q.id.c)
+	}
+	C.ibv_modify_qp(q.c, &C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)
+	q.halted = true
+}
+
 func (q *qp) endLocked(cause error) {
 	if q.alive.Err() != nil {
 		return
@@ -188,10 +203,7 @@ func (q *qp) endLocked(cause error) {
 		q.timer.Stop()
 	}
 	q.nudges.stop()
-	if q.connected {
-		C.rdma_disconnect(q.id.c) // fails only if the connection is gone already
-	}
-	C.ibv_modify_qp(q.c, &C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)
+	q.halt()
 	q.die(cause)
 	q.sendCQ.announce()
 	q.recvCQ.announce()

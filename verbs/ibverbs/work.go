@@ -130,7 +130,7 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	}
 
 	posted := C.struct_krp_posted{count: C.int(len(w.work))}
-	if posted.count > 0 && q.alive.Err() == nil {
+	if posted.count > 0 && !q.halted {
 		posted = C.krp_post_send(q.c, &w.work[0], posted.count, unsafe.SliceData(w.sges), (*C.struct_ibv_send_wr)(w.wrs))
 		q.nudges.start(q)
 	}
@@ -232,7 +232,7 @@ func (q *qp) PostRecv(requests []verbs.RecvRequest) (int, error) {
 	}
 
 	posted := C.struct_krp_posted{count: C.int(len(w.work))}
-	if posted.count > 0 && q.alive.Err() == nil {
+	if posted.count > 0 && !q.halted {
 		posted = C.krp_post_recv(q.c, nil, &w.work[0], posted.count, unsafe.SliceData(w.sges), (*C.struct_ibv_recv_wr)(w.wrs))
 	}
 	count, err := q.settlePost(posted, len(w.work), refusal, q.recvCQ)
