@@ -45,10 +45,11 @@ for interval in 0 1000; do
 done
 pair "$LAB_GUEST" ""
 
-# A wildcard ends with the last device, whose removal waits for the daemon. So this test runs last.
+# A wildcard ends with the last device, whose removal waits for the daemon.
 krping "server,addr=0.0.0.0,background,name=wildcard"
 rdma link del "$device" &
 gives "No such device" "$mnt/sessions/wildcard/ctl" wait
 stop_daemon
 wait $!
+rdma link add "$device" type "${device%0}" netdev eth0
 echo "ok - link down, removal and addition beside $device"
