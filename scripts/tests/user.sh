@@ -37,5 +37,5 @@ if cat "$mnt/krping" 2>/dev/null; then fail "another user entered the tree"; fi
 as_user sh -ec "echo server,$at,background >$mnt/krping"
 as_user krpingd exec --attach "$mnt" -- sh -ec "echo client,$at,count=1 >/proc/krping"
 kill "$(sed 's/.* //' said)"
-await test ! -e "$mnt"
-await sh -c "! ls -A $tmp | grep -qx proc"
+await as_user test ! -e "$mnt"
+if grep " $mnt " /proc/mounts; then fail "the tree is still mounted"; fi
