@@ -101,7 +101,7 @@ func supervise(config Config, work workDir, link *os.File) (int, error) {
 	command := again("entrant:" + string(work))
 	command.SysProcAttr.Pdeathsig = unix.SIGKILL
 	if err := command.Start(); err != nil {
-		return 0, explainNamespaceFailure(errors.Unwrap(err))
+		return 0, explainNamespaceFailure(err)
 	}
 	go relaySignals(link, command.Process) // for as long as the process lives
 

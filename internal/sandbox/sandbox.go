@@ -11,7 +11,6 @@
 package sandbox
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -61,8 +60,11 @@ func Run(config Config) (int, error) {
 
 // again returns a command that runs this program as a later stage, in a new mount namespace.
 func again(stage string) *exec.Cmd {
+	// By its name, because /proc/self/exe belongs to the old namespace, and in a chroot the next
+	// stage could then not find itself.
+	self, err := os.Executable()
 	return &exec.Cmd{
-		Path: "/proc/self/exe", Args: os.Args, Env: append(os.Environ(), stageVariable+"="+stage),
+		Path: self, Err: err, Args: os.Args, Env: append(os.Environ(), stageVariable+"="+stage),
 		Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
 		SysProcAttr: &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS},
 	}
@@ -97,7 +99,7 @@ func launch() (int, error) {
 		keeper.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
 	}
 	if err := keeper.Start(); err != nil {
-		return StatusSetupFailed, explainNamespaceFailure(errors.Unwrap(err))
+		return StatusSetupFailed, explainNamespaceFailure(err)
 	}
 	_ = unix.Close(ends[1])
 
