@@ -20,11 +20,15 @@ for options in size=1 size=3,server_inv size=200k,read_inv size=65537,mem_mode=m
 	krping "client,addr=127.0.0.1,port=$port,count=3,validate,crc,tos=0x68,$options"
 	wait $!
 done
-# A Terminate, which is the last thing that the capture waits for.
+# A Write to a key that does not exist draws a Terminate, the last thing that the capture waits for.
 port=$((port + 1))
-krping "server,addr=127.0.0.1,port=$port,server_inv" 2>/dev/null &
-(krping "client,addr=127.0.0.1,port=$port,mem_mode=mr,crc") 2>/dev/null || true
-exits 1 wait $!
+krping "server,addr=127.0.0.1,port=$port,background,name=last"
+exec 3<>"/dev/tcp/127.0.0.1/$port"
+printf 'MPA ID Req Frame\x50\x02\x00\x04\x00\x01\x00\x01' >&3
+head -c 24 <&3 >/dev/null
+printf '\x00\x11\xc1\x40\x00\x00\x22\x02\x00\x00\x00\x00\x00\x00\x00\x00abc\x00\xfd\xeb\x79\x6e' >&3
+gives "Protocol error" "$mnt/sessions/last/ctl" wait
+exec 3>&-
 
 dissect() { tshark -r "$tmp/pcap" -o tcp.try_heuristic_first:TRUE --disable-protocol rpcordma --disable-protocol smb_direct "$@" 2>/dev/null; }
 has_terminate() { [[ -n $(dissect -Y 'iwarp_rdma.opcode == 7') ]]; }
@@ -39,6 +43,6 @@ dissect -Y "$ours && iwarp_mpa.fpdu" -V >"$tmp/dissected"
 fpdus=$(grep -c 'ULPDU length' "$tmp/dissected")
 same "$(grep -c '(Good CRC32)' "$tmp/dissected")" "$fpdus"
 [[ $fpdus -gt 600 ]] || fail "tshark found only $fpdus FPDUs"
-has "$tmp/dissected" 'STag cannot be Invalidated'
+has "$tmp/dissected" 'Invalid STag'
 has "$tmp/dissected" 'Differentiated Services Field: 0x68'
 echo "ok - tshark: $fpdus FPDUs, none malformed, every CRC good"
