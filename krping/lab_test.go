@@ -30,7 +30,8 @@ func TestGuestPingLoopAllocatesNothing(t *testing.T) {
 		options += ",mem_mode=mw"
 	}
 	server := startOn(t, &spy{Device: device}, "server,addr="+addr.String())
-	checkNoAllocations(server, startOn(t, &spy{Device: device}, server.clientCommand(options)))
+	// The scan for removed devices allocates four times a second, and the guest is slow.
+	checkNoAllocations(server, startOn(t, &spy{Device: device}, server.clientCommand(options)), 1000)
 }
 
 func TestLabPeerToPeerWithSiw(t *testing.T) {

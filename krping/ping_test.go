@@ -2,6 +2,7 @@ package krping
 
 import (
 	"fmt"
+	"math"
 	"runtime"
 	"slices"
 	"strings"
@@ -133,27 +134,31 @@ func TestPingLoopAllocatesNothing(t *testing.T) {
 	testenv.NeedExactAllocations(t)
 	for _, options := range []string{"", "server_inv,read_inv,crc", "mem_mode=mw,size=100k", "mem_mode=mr,local_dma_lkey"} {
 		server, client := startPair(t, "validate,"+options, "validate,"+options)
-		checkNoAllocations(server, client)
+		checkNoAllocations(server, client, 0)
 	}
 }
 
-// checkNoAllocations watches an endless pair, and then stops it.
-func checkNoAllocations(server, client *started) {
+// checkNoAllocations watches an endless pair, and then stops it. background is how many
+// allocations the rest of the process may make meanwhile.
+func checkNoAllocations(server, client *started, background uint64) {
 	const pings = 2000
 	pingsFrom := func(from, count uint64) {
 		client.until("more pings", func(s Status) bool { return s.Iterations >= from+count })
 	}
 	pingsFrom(0, 200)
-	var before, after runtime.MemStats
-	runtime.ReadMemStats(&before)
-	pingsFrom(client.Status().Iterations, pings)
-	runtime.ReadMemStats(&after)
-	// The count is the whole process's, in which a thread starts or a timer fires now and then.
-	// An allocation in the loop would add at least one for each ping.
-	if allocations := after.Mallocs - before.Mallocs; allocations > pings/2 {
-		client.t.Errorf("%s: %d allocations in %d pings", client.config.trace[0], allocations, pings)
-	} else {
-		client.t.Logf("%d allocations in %d pings", allocations, pings)
+	// The count is the whole process's, in which a thread starts or a pool fills now and then. An
+	// allocation in the loop would show in every stretch, so the best one counts.
+	allocations := uint64(math.MaxUint64)
+	for try := 0; try < 20 && allocations > background; try++ {
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		pingsFrom(client.Status().Iterations, pings)
+		runtime.ReadMemStats(&after)
+		allocations = min(allocations, after.Mallocs-before.Mallocs)
+	}
+	client.t.Logf("%d allocations in %d pings", allocations, pings)
+	if allocations > background {
+		client.t.Errorf("%s allocates", client.config.trace[0])
 	}
 	client.cancel(nil)
 	bothPass(server, client)
