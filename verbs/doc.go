@@ -22,7 +22,7 @@
 // completion of a Send or a Write frees its buffers, and does not prove that the data arrived.
 //
 // Memory belongs to the device from the post until the completion. Read what a peer wrote only
-// after the completion of a Send that followed it.
+// after the completion of a Send that followed it, or after [QP.AwaitByte].
 //
 // # Errors
 //

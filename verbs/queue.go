@@ -12,6 +12,8 @@ type CQ interface {
 	Poll(out []Completion) (int, error)
 	// Wait is Poll that blocks until it has a completion, ctx ends or the CQ is closed.
 	Wait(ctx context.Context, out []Completion) (int, error)
+	// Grow makes room for at least depth completions. A device that cannot gives EOPNOTSUPP.
+	Grow(depth int) error
 	// Close frees the queue, which no QP may still use.
 	Close() error
 
@@ -23,6 +25,8 @@ type CQ interface {
 type SRQ interface {
 	// PostRecv is as in [QP].
 	PostRecv(requests []RecvRequest) (int, error)
+	// Grow is as in [CQ].
+	Grow(depth int) error
 	// Close frees the queue, which no QP may still use.
 	Close() error
 
@@ -54,6 +58,10 @@ type QP interface {
 	PostSend(requests []SendRequest) (int, error)
 	// PostRecv is the same for receives, which may be posted before connecting.
 	PostRecv(requests []RecvRequest) (int, error)
+	// AwaitByte spins until the peer's Write has made *b equal want, or until ctx or the QP ends.
+	// Software providers place a Write in order, so its earlier bytes may then be read. Most NICs
+	// do too, though no standard says so.
+	AwaitByte(ctx context.Context, b *byte, want byte) error
 	// Disconnect ends the connection and flushes outstanding work. It may be called at any time.
 	Disconnect()
 	// Done is closed once the QP has ended, for whatever reason. On a NIC, a failed completion

@@ -212,6 +212,21 @@ func (c *cq) arm() {
 	}
 }
 
+func (c *cq) Grow(depth int) error {
+	if err := common.CheckRange("CQ depth", depth, 1, c.device.info.Limits.CQDepth); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.err != nil || depth <= int(c.c.cqe) {
+		return c.err
+	}
+	if err := codeError(C.ibv_resize_cq(c.c, C.int(depth))); err != nil {
+		return c.device.cannot("resize a CQ", err)
+	}
+	return nil
+}
+
 func (c *cq) Close() error {
 	if err := c.usage.Close("CQ"); err != nil {
 		return err

@@ -39,6 +39,8 @@ type device struct {
 	usage    common.Usage
 	spinners atomic.Int32
 
+	resizesSRQs bool
+
 	context           *C.struct_ibv_context
 	channel           *C.struct_ibv_comp_channel
 	filler            *C.struct_ibv_cq
@@ -99,6 +101,7 @@ func (d *device) describe(name string, iwarp bool) error {
 	if attr.device_cap_flags&(C.IBV_DEVICE_MEM_WINDOW_TYPE_2A|C.IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0 {
 		d.info.Features |= verbs.MemoryWindows | verbs.Invalidation
 	}
+	d.resizesSRQs = attr.device_cap_flags&C.IBV_DEVICE_SRQ_RESIZE != 0
 	if attr.max_srq > 0 {
 		d.info.Features |= verbs.SharedReceiveQueue
 	}

@@ -8,10 +8,12 @@ import "C"
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
 	"sync"
 	"sync/atomic"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -140,6 +142,17 @@ func (q *qp) Number() uint32        { return q.number }
 func (q *qp) Done() <-chan struct{} { return q.alive.Done() }
 func (q *qp) Err() error            { return context.Cause(q.alive) }
 func (q *qp) Disconnect()           { q.end(verbs.ErrDisconnected) }
+
+func (q *qp) AwaitByte(ctx context.Context, b *byte, want byte) error {
+	// Go has no atomic byte, so this loads the word around it, which is on the same page.
+	offset := uintptr(unsafe.Pointer(b)) % 4
+	word := (*uint32)(unsafe.Add(unsafe.Pointer(b), -int(offset)))
+	return common.SpinUntil(ctx, q.Err, func() bool {
+		var bytes [4]byte
+		binary.NativeEndian.PutUint32(bytes[:], atomic.LoadUint32(word))
+		return bytes[offset] == want
+	})
+}
 
 // suspect ends the QP soon, by when a better cause may have come. cause may be nil.
 func (q *qp) suspect(cause error) {

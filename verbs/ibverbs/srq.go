@@ -10,6 +10,8 @@ import (
 	"sync"
 	"unsafe"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/common"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
@@ -81,6 +83,32 @@ func (s *srq) PostRecv(requests []verbs.RecvRequest) (int, error) {
 	}
 	s.vacant = s.vacant[:len(s.vacant)-int(posted.count)]
 	return int(posted.count), err
+}
+
+func (s *srq) Grow(depth int) error {
+	d := s.pd.device
+	if err := common.CheckRange("SRQ depth", depth, 1, d.info.Limits.QueueDepth); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.c == nil:
+		return common.ErrClosed("SRQ")
+	case depth <= len(s.ids):
+		return nil
+	case !d.resizesSRQs:
+		return d.cannot("resize an SRQ", unix.EOPNOTSUPP)
+	}
+	if err := codeError(C.ibv_modify_srq(s.c, &C.struct_ibv_srq_attr{max_wr: C.uint32_t(depth)}, C.IBV_SRQ_MAX_WR)); err != nil {
+		return d.cannot("resize an SRQ", err)
+	}
+	for len(s.ids) < depth {
+		s.vacant, s.ids = append(s.vacant, uint32(len(s.ids))), append(s.ids, 0)
+	}
+	s.free()
+	s.batch = newBatch(depth, s.maxSGEs, C.sizeof_struct_ibv_recv_wr)
+	return nil
 }
 
 // release frees the slot of a receive that has completed, and returns its ID.

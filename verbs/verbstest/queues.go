@@ -24,6 +24,8 @@ func queueCases() []testCase {
 		{name: "BadObjects", run: badObjects},
 		{name: "ObjectsInUse", run: objectsInUse},
 		{name: "SharedReceiveQueue", needs: verbs.SharedReceiveQueue, run: sharedReceiveQueue},
+		{name: "GrowCQ", run: growCQ},
+		{name: "GrowSRQ", needs: verbs.SharedReceiveQueue, run: growSRQ},
 		{name: "SharedReceivesOutliveAQP", needs: verbs.SharedReceiveQueue, run: sharedReceivesOutliveAQP},
 	}
 }
@@ -263,5 +265,47 @@ func sharedReceivesOutliveAQP(s *suite) {
 		// The answer to a Read shows that the Send before it has arrived.
 		peer.do(verbs.SendRequest{Op: verbs.OpRead, Local: peer.register(1, allAccess).all(), Remote: e.register(1, allAccess).Remote()})
 		s.must(e.qp.Close())
+	}
+}
+
+func (s *suite) mustGrow(err error) {
+	if errors.Is(err, unix.EOPNOTSUPP) {
+		s.Skip(err)
+	}
+	s.must(err)
+}
+
+func growCQ(s *suite) {
+	a, b := s.newEndOn(s.newPD(), s.newCQ(2), nil), s.newEnd()
+	s.connect(a, b, verbs.ConnParams{})
+	write := verbs.SendRequest{Op: verbs.OpWrite, Remote: b.register(1, allAccess).Remote()}
+	a.do(write)
+	for write.ID = 0; write.ID < depth; write.ID++ {
+		if a.post(write); write.ID == 1 {
+			s.mustGrow(a.cq.Grow(depth))
+		}
+	}
+	for id := range uint64(depth) {
+		a.expect(id, verbs.Success)
+	}
+}
+
+func growSRQ(s *suite) {
+	pd := s.newPD()
+	srq, err := pd.CreateSRQ(2, 1)
+	s.must(err)
+	testenv.CloseLater(s, srq)
+	for id := range uint64(depth) {
+		if id == 2 {
+			s.mustGrow(srq.Grow(depth))
+		}
+		_, err := srq.PostRecv([]verbs.RecvRequest{{ID: id}})
+		s.must(err)
+	}
+	e, peer := s.newEndOn(pd, s.newCQ(depth), srq), s.newEnd()
+	s.connect(peer, e, verbs.ConnParams{})
+	for id := range uint64(depth) {
+		peer.do(verbs.SendRequest{Op: verbs.OpSend})
+		e.expect(id, verbs.Success)
 	}
 }

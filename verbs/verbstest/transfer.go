@@ -1,9 +1,12 @@
 package verbstest
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
@@ -20,6 +23,7 @@ func transferCases() []testCase {
 		{name: "Fence", run: fence},
 		{name: "ReadsBeyondORD", run: readsBeyondORD},
 		{name: "BothWaysAtOnce", run: bothWaysAtOnce},
+		{name: "AwaitByte", run: awaitByte},
 		{name: "NoAllocation", run: noAllocation},
 	}
 }
@@ -45,6 +49,25 @@ func sizes(s *suite) {
 			s.sameBytes(back.bytes, source.bytes)
 		})
 	}
+}
+
+func awaitByte(s *suite) {
+	a, b := s.newPair()
+	for size := 100_000; size < 100_004; size++ {
+		source, target := a.register(size, 0).filled(1), b.register(size, allAccess)
+		source.bytes[size-1] = 0x5a
+		a.post(verbs.SendRequest{ID: 1, Op: verbs.OpWrite, Local: source.all(), Remote: target.Remote()})
+		s.must(b.qp.AwaitByte(s.ctx, &target.bytes[size-1], 0x5a))
+		s.sameBytes(target.bytes, source.bytes)
+		a.expect(1, verbs.Success)
+	}
+
+	never := &b.register(1, allAccess).bytes[0]
+	ctx, cancel := context.WithCancelCause(s.ctx)
+	go cancel(unix.EINTR)
+	testenv.Fails(s, b.qp.AwaitByte(ctx, never, 1), unix.EINTR)
+	a.qp.Disconnect()
+	testenv.Fails(s, b.qp.AwaitByte(s.ctx, never, 1), unix.ECONNRESET)
 }
 
 func emptyMessages(s *suite) {

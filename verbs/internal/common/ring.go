@@ -9,6 +9,15 @@ type Ring[T any] struct {
 // NewRing returns an empty ring.
 func NewRing[T any](capacity int) Ring[T] { return Ring[T]{slots: make([]T, capacity)} }
 
+// Grow adds slots until there are capacity of them, and keeps the entries.
+func (r *Ring[T]) Grow(capacity int) {
+	if capacity > len(r.slots) {
+		slots := make([]T, capacity)
+		copy(slots[copy(slots, r.slots[r.head:]):], r.slots[:r.head])
+		r.slots, r.head = slots, 0
+	}
+}
+
 // Len is the number of entries.
 func (r *Ring[T]) Len() int { return r.size }
 

@@ -1,6 +1,8 @@
 package common
 
 import (
+	"cmp"
+	"context"
 	"runtime"
 	"sync/atomic"
 	"time"
@@ -75,4 +77,25 @@ func (p *SpinPolicy) End(paid bool) {
 	}
 	p.spinners.Add(-1)
 	p.busy.Store(false)
+}
+
+// SpinUntil waits for something that nothing announces, unless ctx ends or ended gives an error.
+// Once it has waited long, it looks less and less often.
+func SpinUntil(ctx context.Context, ended func() error, reached func() bool) error {
+	const turnsPerYield, patience, longestNap = 16, 5 * time.Millisecond, 10 * time.Millisecond
+	start := time.Now()
+	for turn := 1; ; turn++ {
+		err := cmp.Or(ended(), context.Cause(ctx)) // first, since what came before the end counts
+		if reached() {
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+		if waited := time.Since(start); waited > patience {
+			time.Sleep(min(waited/50, longestNap))
+		} else if turn%turnsPerYield == 0 {
+			runtime.Gosched() // the peer may be a goroutine that needs this core
+		}
+	}
 }

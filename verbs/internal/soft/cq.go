@@ -187,6 +187,18 @@ func (c *cq) park(ctx context.Context) {
 	c.wakeOne()
 }
 
+func (c *cq) Grow(depth int) error {
+	if err := common.CheckRange("CQ depth", depth, 1, maxCQDepth); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.err == nil {
+		c.ring.Grow(depth)
+	}
+	return c.err
+}
+
 func (c *cq) Close() error {
 	if err := c.usage.Close("CQ"); err != nil {
 		return err

@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"context"
 	"sync"
 
 	"github.com/krpingd/krpingd/verbs"
@@ -97,6 +98,16 @@ func (q *QP) Err() error {
 	default:
 		return nil
 	}
+}
+
+// AwaitByte implements [verbs.QP]. The transport places Writes with Mu held.
+func (q *QP) AwaitByte(ctx context.Context, b *byte, want byte) error {
+	return common.SpinUntil(ctx, q.Err, func() bool {
+		q.recvCQ.drive()
+		q.Mu.Lock()
+		defer q.Mu.Unlock()
+		return *b == want
+	})
 }
 
 // State returns the present state.

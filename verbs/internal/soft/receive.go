@@ -85,6 +85,19 @@ func (r *receiveQueue) take(into *Receive) bool {
 	return true
 }
 
+func (r *receiveQueue) Grow(depth int) error {
+	if err := common.CheckRange("SRQ depth", depth, 1, maxQueueDepth); err != nil {
+		return err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed {
+		return common.ErrClosed("SRQ")
+	}
+	r.ring.Grow(depth)
+	return nil
+}
+
 func (r *receiveQueue) Close() error {
 	if err := r.usage.Close("SRQ"); err != nil {
 		return err
