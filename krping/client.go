@@ -94,7 +94,7 @@ func (e *endpoint) sendPing(n uint64) error {
 		return during(n, "waiting for the server to write", err)
 	}
 	took := time.Since(start)
-	e.watchdog.rest()
+	e.watchdog.Rest()
 
 	if e.config.validate {
 		if err := compare(sink.local.Bytes, source.local.Bytes, n); err != nil {
@@ -104,7 +104,7 @@ func (e *endpoint) sendPing(n uint64) error {
 	e.logData("ping data: ", sink.local.Bytes)
 	e.update(func(s *Status) {
 		s.countPing(e.config.size)
-		e.latency.record(took)
+		e.latency.Record(took)
 	})
 	return nil
 }

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/patience"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -69,11 +70,8 @@ type config struct {
 }
 
 func defaults() config {
-	return config{size: 64, txDepth: 64, timeout: 30 * time.Second}
+	return config{size: 64, txDepth: 64, timeout: patience.DefaultTimeout}
 }
-
-// defaultClientWait lets a client that was started together with its server find it.
-const defaultClientWait = 2 * time.Second
 
 // settle checks the options against each other, and fills in what they imply.
 func (c *config) settle() error {
@@ -94,7 +92,7 @@ func (c *config) settle() error {
 		return fmt.Errorf("src=%v and addr=%v are not of one address family", c.source, c.addr)
 	}
 	if c.role == Client && !c.waitGiven {
-		c.wait = defaultClientWait
+		c.wait = patience.DefaultClientWait
 	}
 	c.persist = c.persist && c.role == Server
 	return c.checkKeys()

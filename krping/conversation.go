@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/patience"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -22,7 +23,7 @@ type conversation struct {
 	// idle also ends as soon as the test is stopped. It serves while betweenPings.
 	idle         context.Context
 	betweenPings bool
-	watchdog     *watchdog
+	watchdog     *patience.Watchdog
 
 	requests [pingDepth]verbs.SendRequest
 	lists    [pingDepth][1]verbs.SGE
@@ -58,8 +59,8 @@ var errUnanswered = errors.New("the peer did not finish the ping in hand")
 func (e *endpoint) converse(talk func() error) error {
 	alive, giveUp := context.WithCancelCause(context.WithoutCancel(e.stop))
 	defer giveUp(nil)
-	e.alive, e.watchdog = alive, newWatchdog(e.config.timeout, func() { giveUp(e.errTimeout()) })
-	defer e.watchdog.stop()
+	e.alive, e.watchdog = alive, patience.NewWatchdog(e.config.timeout, func() { giveUp(e.errTimeout()) })
+	defer e.watchdog.Stop()
 	idle, stopIdling := context.WithCancelCause(alive)
 	e.idle = idle
 	defer context.AfterFunc(e.stop, func() {
@@ -109,7 +110,7 @@ func (e *endpoint) post() error {
 	if e.hasMessage {
 		return errOutOfTurn
 	}
-	e.watchdog.expect()
+	e.watchdog.Expect()
 	_, err := e.qp.PostSend(e.requests[:e.queued])
 	e.queued = 0
 	return e.postError(err)

@@ -45,20 +45,6 @@ func TestPauseEndsWithTheConnectionOrAStop(t *testing.T) {
 	bothPass(server, client)
 }
 
-func TestPercentiles(t *testing.T) {
-	var recorder latencyRecorder
-	for i := 10_000; i > 0; i-- {
-		recorder.record(time.Duration(i) * time.Microsecond)
-	}
-	got := recorder.summary()
-	testenv.Equal(t, "the extremes", [2]time.Duration{got.Min, got.Max}, [2]time.Duration{time.Microsecond, 10 * time.Millisecond})
-	for want, got := range map[time.Duration]time.Duration{5000_000: got.P50, 9900_000: got.P99, 9990_000: got.P999} {
-		if (got - want).Abs() > want/100 {
-			t.Errorf("got %v, want %v", got, want)
-		}
-	}
-}
-
 func TestSourceAddress(t *testing.T) {
 	server, client := startPair(t, "", "count=1,src=127.0.0.9")
 	bothPass(server, client)

@@ -12,7 +12,7 @@ import (
 )
 
 func (e *endpoint) answerPings() error {
-	e.watchdog.expect() // a client that has connected owes its first ping
+	e.watchdog.Expect() // a client that has connected owes its first ping
 	for n := uint64(0); ; n++ {
 		// A client that is finished leaves here, and nowhere else.
 		e.betweenPings = true
@@ -20,7 +20,7 @@ func (e *endpoint) answerPings() error {
 		e.betweenPings = e.parting
 		if e.parting {
 			e.stopClock()
-			e.watchdog.expect()
+			e.watchdog.Expect()
 			_ = e.awaitMessage() // lets the client close first, as the module does
 		}
 		if e.parting || errors.Is(err, verbs.ErrPeerDisconnected) {
@@ -84,7 +84,7 @@ func (e *endpoint) answerPing(n uint64, source advert) error {
 	if err := e.writeSink(buffer, sink); err != nil {
 		return during(n, "writing the sink", err)
 	}
-	e.watchdog.rest()
+	e.watchdog.Rest()
 	e.update(func(s *Status) { s.countPing(source.length) })
 	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/latency"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -24,7 +25,7 @@ type Test struct {
 	mu           sync.Mutex
 	status       Status
 	runningSince time.Time
-	latency      latencyRecorder
+	latency      latency.Recorder
 }
 
 // Env is what a test needs from the program that runs it. Only Device must be set.

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/hostname"
+	"github.com/krpingd/krpingd/internal/patience"
 	"github.com/krpingd/krpingd/internal/sessionname"
 )
 
@@ -80,14 +82,12 @@ func setSize(c *config, value string) (err error) {
 }
 
 func seconds(set func(*config, time.Duration)) setter {
-	const most = 1e9
 	return func(c *config, value string) error {
-		s, err := strconv.ParseFloat(value, 64)
-		if err != nil || strings.Trim(value, "0123456789.eE-") != "" || s < 0 || s > most {
-			return fmt.Errorf("%w: give seconds, such as 2 or 0.5", errNotNumeric)
+		d, err := patience.ParseSeconds(value)
+		if err != nil {
+			return fmt.Errorf("%w: %w", errNotNumeric, err)
 		}
-		// Rounding up keeps a tiny value from becoming 0, which means forever.
-		set(c, time.Duration(math.Ceil(s*float64(time.Second))))
+		set(c, d)
 		return nil
 	}
 }
@@ -108,11 +108,11 @@ func setMemMode(c *config, value string) error {
 
 func address(ipv6Only bool) setter {
 	return func(c *config, value string) error {
-		addr, err := netip.ParseAddr(value)
-		switch {
-		case err != nil && !isHostName(value):
-			return fmt.Errorf("%q is neither an IP address nor a host name", value)
-		case ipv6Only && addr.Is4():
+		if err := hostname.Check(value); err != nil {
+			return err
+		}
+		addr, _ := netip.ParseAddr(value)
+		if ipv6Only && addr.Is4() {
 			return fmt.Errorf("addr6=%s is not an IPv6 address: use addr=", value)
 		}
 		c.addr, c.host, c.ipv6Only = addr.Unmap(), value, ipv6Only
@@ -142,15 +142,4 @@ func setName(c *config, value string) error {
 		c.name = value
 	}
 	return err
-}
-
-// isHostName turns away what can only be a mistyped address, such as 10.0.0 or 10.0.0.256.
-func isHostName(text string) bool {
-	labels := strings.Split(strings.TrimSuffix(strings.ToLower(text), "."), ".")
-	for _, label := range labels {
-		if label == "" || strings.Trim(label, "abcdefghijklmnopqrstuvwxyz0123456789-_") != "" {
-			return false
-		}
-	}
-	return strings.Trim(labels[len(labels)-1], "0123456789") != ""
 }

@@ -6,6 +6,8 @@ import (
 	"math"
 	"net/netip"
 	"time"
+
+	"github.com/krpingd/krpingd/internal/latency"
 )
 
 // State is where a session is in its life.
@@ -75,6 +77,16 @@ type Counters struct {
 	ReadMsgs   uint64 `json:"read_msgs"`
 }
 
+// Add adds times as much as more.
+func (c *Counters) Add(more Counters, times uint64) {
+	*c = Counters{
+		c.SendBytes + times*more.SendBytes, c.SendMsgs + times*more.SendMsgs,
+		c.RecvBytes + times*more.RecvBytes, c.RecvMsgs + times*more.RecvMsgs,
+		c.WriteBytes + times*more.WriteBytes, c.WriteMsgs + times*more.WriteMsgs,
+		c.ReadBytes + times*more.ReadBytes, c.ReadMsgs + times*more.ReadMsgs,
+	}
+}
+
 // String gives the counters as the krping module prints them.
 func (c Counters) String() string {
 	return fmt.Sprint(c.SendBytes, c.SendMsgs, c.RecvBytes, c.RecvMsgs, c.WriteBytes, c.WriteMsgs, c.ReadBytes, c.ReadMsgs)
@@ -94,6 +106,15 @@ type Latency struct {
 	P99  float64 `json:"p99"`
 	P999 float64 `json:"p999"`
 	Max  float64 `json:"max"`
+}
+
+// NewLatency converts a summary, and returns nil for an empty one.
+func NewLatency(s latency.Summary) *Latency {
+	if s.Max == 0 {
+		return nil
+	}
+	us := func(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
+	return &Latency{Min: us(s.Min), P50: us(s.P50), P99: us(s.P99), P999: us(s.P999), Max: us(s.Max)}
 }
 
 // Line returns the result as one line of JSON.

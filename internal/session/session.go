@@ -71,6 +71,13 @@ func (s *Session) Tracing() bool { return s.table.log.Debug.Load() }
 // Ready is how a job says, once, that it listens or has connected.
 func (s *Session) Ready() { close(s.ready) }
 
+// RunChild makes a session of one client of a standing server, and attends it.
+func (s *Session) RunChild(ctx context.Context, job Job) (Result, error) {
+	child := s.table.Start(Spec{Tool: s.identity.Tool, Command: s.identity.Command, Parent: s, Job: job})
+	err := child.Attend(ctx, false)
+	return child.Result(), err
+}
+
 // Progress is the cheap part of Result.
 func (s *Session) Progress() Progress {
 	s.mu.Lock()

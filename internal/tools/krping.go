@@ -4,12 +4,12 @@ package tools
 import (
 	"context"
 	"fmt"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/latency"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/krping"
 	"github.com/krpingd/krpingd/procfs"
@@ -41,7 +41,7 @@ func (k Krping) Start(command string) (s *session.Session, background bool) {
 	case test.Status().Background && k.Foreground:
 		spec.Job = session.Refusal{Why: errNoBackground}
 	default:
-		spec.Job, background = krpingJob{Krping: k, test: test, command: command}, test.Status().Background
+		spec.Job, background = krpingJob{Krping: k, test: test}, test.Status().Background
 	}
 	return k.Sessions.Start(spec), background
 }
@@ -70,16 +70,15 @@ func (k Krping) InUse() int { return len(k.Sessions.Live(krpingTool)) }
 
 type krpingJob struct {
 	Krping
-	test    *krping.Test
-	command string
+	test *krping.Test
 }
 
 func (j krpingJob) Run(ctx context.Context, s *session.Session) error {
 	return j.test.Run(ctx, krping.Env{
 		Device: j.Devices.Choose, Log: s.Log, Trace: s.Trace, Tracing: s.Tracing, Ready: s.Ready,
 		RunClient: func(ctx context.Context, client *krping.Test) error {
-			job := krpingJob{Krping: j.Krping, test: client}
-			return j.Sessions.Start(session.Spec{Tool: krpingTool, Command: j.command, Parent: s, Job: job}).Attend(ctx, false)
+			_, err := s.RunChild(ctx, krpingJob{Krping: j.Krping, test: client})
+			return err
 		},
 	})
 }
@@ -106,10 +105,6 @@ func (j krpingJob) Progress() session.Progress {
 }
 
 func (j krpingJob) Latency() *session.Latency {
-	l, timed := j.test.Latency()
-	if !timed {
-		return nil
-	}
-	us := func(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
-	return &session.Latency{Min: us(l.Min), P50: us(l.P50), P99: us(l.P99), P999: us(l.P999), Max: us(l.Max)}
+	l, _ := j.test.Latency()
+	return session.NewLatency(latency.Summary(l))
 }

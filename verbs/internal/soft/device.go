@@ -47,6 +47,11 @@ func (*Device) Alloc(size int) (verbs.Buffer, error) {
 	if size < 1 {
 		return nil, errno.Errorf(unix.EINVAL, "cannot allocate %d bytes", size)
 	}
+	// Go cannot recover from an allocation that the kernel refuses.
+	var machine unix.Sysinfo_t
+	if unix.Sysinfo(&machine) == nil && uint64(size)/uint64(machine.Unit) > uint64(machine.Totalram)/2 { //nolint:unconvert // it has 32 bits on some machines
+		return nil, errno.Errorf(unix.ENOMEM, "cannot allocate %d bytes, which is over half of the machine's memory", size)
+	}
 	return &buffer{bytes: make([]byte, size)}, nil
 }
 

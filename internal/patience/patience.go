@@ -1,0 +1,64 @@
+// Package patience bounds the waits of a test in the same way for every tool.
+package patience
+
+import (
+	"context"
+	"errors"
+	"math"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// What a test allows unless its command says otherwise.
+const (
+	// DefaultTimeout is how long a peer may owe an answer.
+	DefaultTimeout = 30 * time.Second
+	// DefaultClientWait is how long a client tries again while nobody listens.
+	DefaultClientWait = 2 * time.Second
+)
+
+// ParseSeconds reads a time as commands give it.
+func ParseSeconds(text string) (time.Duration, error) {
+	const most = 1e9
+	s, err := strconv.ParseFloat(text, 64)
+	if err != nil || strings.Trim(text, "0123456789.eE-") != "" || s < 0 || s > most {
+		return 0, errors.New("give seconds, such as 2 or 0.5")
+	}
+	// Rounding up keeps a tiny value from becoming 0, which means forever.
+	return time.Duration(math.Ceil(s * float64(time.Second))), nil
+}
+
+// Limited returns ctx, made to end with cause after limit unless that is 0.
+func Limited(ctx context.Context, limit time.Duration, cause error) (context.Context, context.CancelFunc) {
+	if limit == 0 {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeoutCause(ctx, limit, cause)
+}
+
+// Sleep returns nil after d, or the cause of ctx if that ends first.
+func Sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// Retry calls try until it asks for no more, or wait has passed, and returns its last error. The
+// pause between tries doubles from 2 ms to 200 ms.
+func Retry(ctx context.Context, wait time.Duration, try func() (again bool, err error)) error {
+	giveUp := time.Now().Add(wait)
+	for pause := 2 * time.Millisecond; ; pause = min(2*pause, 200*time.Millisecond) {
+		again, err := try()
+		left := time.Until(giveUp)
+		if !again || left <= 0 {
+			return err
+		}
+		if err := Sleep(ctx, min(pause, left)); err != nil {
+			return err
+		}
+	}
+}
