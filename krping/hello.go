@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/peertext"
 )
 
 // A hello is the magic, and then these, big-endian. Later releases may append fields that are safe
@@ -121,5 +122,5 @@ func reasonIn(privateData []byte) string {
 	if !fromKrpingd(privateData) {
 		return ""
 	}
-	return printable(bytes.TrimRight(privateData[len(magic):], "\x00"))
+	return peertext.Printable(bytes.TrimRight(privateData[len(magic):], "\x00"))
 }

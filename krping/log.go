@@ -1,10 +1,10 @@
 package krping
 
 import (
-	"bytes"
 	"fmt"
 	"strings"
 
+	"github.com/krpingd/krpingd/internal/peertext"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -17,23 +17,8 @@ func (r *run) log(line string) {
 // logData is the line of the verbose option.
 func (r *run) logData(label string, data []byte) {
 	if r.config.verbose {
-		text, _, _ := bytes.Cut(data[:min(len(data), 64)], []byte{0})
-		r.log(label + printable(text))
+		r.log(label + peertext.Head(data))
 	}
-}
-
-// printable escapes a peer's bytes, and keeps them from spelling the words that scripts grep for.
-func printable(data []byte) string {
-	var text strings.Builder
-	for i, b := range data {
-		verdict := bytes.HasPrefix(data[i:], []byte(" error")) || bytes.HasPrefix(data[i:], []byte(" failed"))
-		if b < ' ' || b > '~' || verdict {
-			fmt.Fprintf(&text, `\x%02x`, b)
-		} else {
-			text.WriteByte(b)
-		}
-	}
-	return text.String()
 }
 
 // tracing guards each trace line that takes work to format, so that a ping allocates nothing.
