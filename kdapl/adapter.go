@@ -1,0 +1,188 @@
+package kdapl
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// An Adapter is a name in a registry, and the port of a device that it stands for.
+type Adapter struct {
+	Name string
+	// Origin is empty for the name that a device gave its port. For an entry it is "FILE:LINE" or "added".
+	Origin string
+	// Err says why the adapter cannot be opened. The fields below are then not set.
+	Err error
+
+	Device string
+	Port   int
+	// State is that of [verbs.Port].
+	State string
+	// Addrs are where its service points listen. A wildcard stands for all of its family.
+	Addrs []netip.Addr
+
+	device verbs.Device
+}
+
+// Serves reports whether local is among the adapter's addresses.
+func (a Adapter) Serves(local netip.Addr) bool {
+	return slices.ContainsFunc(a.Addrs, func(own netip.Addr) bool {
+		return own == local || own.IsUnspecified() && own.Is4() == local.Is4()
+	})
+}
+
+// portsOf stands for a device that cannot be asked by one adapter with the error.
+func portsOf(device verbs.Device) []Adapter {
+	name := device.Info().Name
+	ports, err := device.Ports()
+	if err != nil {
+		return []Adapter{{Name: portName(name, 1), Err: err}}
+	}
+	adapters := make([]Adapter, len(ports))
+	for i, port := range ports {
+		adapters[i] = Adapter{
+			Name: portName(name, port.Number), Device: name, Port: port.Number, State: port.State, Addrs: port.Addrs, device: device,
+		}
+	}
+	return adapters
+}
+
+func portName(device string, port int) string { return device + string(rune('a'+port-1)) }
+
+// list looks into the wanted names alone, since asking a kernel device takes milliseconds.
+func (r *Registry) list(wanted func(name string) bool) (adapters []Adapter) {
+	devices := r.config.Devices()
+	for _, device := range devices {
+		name, someWanted := device.Info().Name, false
+		for port := 1; port <= 'z'-'a'+1; port++ {
+			someWanted = someWanted || wanted(portName(name, port))
+		}
+		if someWanted {
+			adapters = append(adapters, r.meet(device)...)
+		}
+	}
+	adapters = slices.DeleteFunc(adapters, func(a Adapter) bool { return !wanted(a.Name) || r.removed[a.Name] })
+	for _, e := range r.entries {
+		i := slices.IndexFunc(adapters, func(a Adapter) bool { return a.Name == e.name })
+		switch {
+		case !wanted(e.name):
+		case i < 0:
+			adapters = append(adapters, r.resolve(e, devices))
+		case adapters[i].Origin == "" || adapters[i].Err != nil:
+			adapters[i] = r.resolve(e, devices)
+		}
+	}
+	return adapters
+}
+
+// meet returns the adapters of a device, and traces them the first time.
+func (r *Registry) meet(device verbs.Device) []Adapter {
+	name, adapters := device.Info().Name, portsOf(device)
+	if !r.traced[name] {
+		r.traced[name] = true
+		trace := tracer(r.config.Trace)
+		trace.printf("kDAPL: Inside dapl_add_one called by %s", name)
+		for _, adapter := range adapters {
+			trace.printf("KDAPL : Added device %s to the registry", adapter.Name)
+		}
+	}
+	return adapters
+}
+
+func (r *Registry) resolve(e entry, devices []verbs.Device) Adapter {
+	adapter, err := r.portFor(e, devices)
+	if err != nil {
+		adapter = Adapter{Err: err}
+	}
+	adapter.Name, adapter.Origin = e.name, e.origin
+	return adapter
+}
+
+func (r *Registry) portFor(e entry, devices []verbs.Device) (Adapter, error) {
+	if e.nondefault {
+		return Adapter{}, errors.New("its entry says nondefault")
+	}
+	if i := slices.IndexFunc(devices, func(d verbs.Device) bool { return d.Info().Name == e.where }); i >= 0 {
+		for _, port := range portsOf(devices[i]) {
+			if port.Err != nil || port.Port == max(e.port, 1) {
+				return port, port.Err
+			}
+		}
+		return Adapter{}, fmt.Errorf("device %s has no port %d", e.where, e.port)
+	}
+
+	addrs, err := addressesOf(e.where)
+	if err != nil {
+		return Adapter{}, err
+	}
+	if r.config.Serving != nil {
+		device, err := r.config.Serving(addrs[0])
+		if err != nil {
+			return Adapter{}, err
+		}
+		devices = []verbs.Device{device}
+	}
+	port, found := portServing(addrs[0], devices)
+	if !found {
+		return Adapter{}, fmt.Errorf("no device serves %v", addrs[0])
+	}
+	port.Addrs = slices.DeleteFunc(addrs, func(addr netip.Addr) bool { return !port.Serves(addr) })
+	return port, nil
+}
+
+// portServing prefers a port that has the address to one that has a wildcard.
+func portServing(local netip.Addr, devices []verbs.Device) (best Adapter, found bool) {
+	for _, device := range devices {
+		for _, port := range portsOf(device) {
+			if slices.Contains(port.Addrs, local) || !found && port.Serves(local) {
+				best, found = port, true
+			}
+		}
+	}
+	return best, found
+}
+
+// addressesOf takes an address of this machine or the name of an interface. IPv4 comes first.
+func addressesOf(where string) ([]netip.Addr, error) {
+	literal, notLiteral := netip.ParseAddr(where)
+	if literal = literal.Unmap(); literal.IsLoopback() {
+		return []netip.Addr{literal}, nil
+	}
+	interfaces, err := net.Interfaces()
+	if err != nil {
+		return nil, err
+	}
+	for _, iface := range interfaces {
+		if notLiteral == nil && slices.Contains(addressesOn(iface), literal) {
+			return []netip.Addr{literal}, nil
+		}
+		if iface.Name != where {
+			continue
+		}
+		if addrs := addressesOn(iface); len(addrs) > 0 {
+			return addrs, nil
+		}
+		return nil, fmt.Errorf("interface %s has no address", where)
+	}
+	if notLiteral == nil {
+		return nil, fmt.Errorf("%v is not an address of this machine", literal)
+	}
+	return nil, fmt.Errorf("there is no device or interface %s", where)
+}
+
+func addressesOn(iface net.Interface) (addrs []netip.Addr) {
+	withMasks, _ := iface.Addrs() // an interface that has gone has none
+	for _, withMask := range withMasks {
+		if prefix, err := netip.ParsePrefix(withMask.String()); err == nil && prefix.Addr().IsLinkLocalUnicast() {
+			addrs = append(addrs, prefix.Addr().WithZone(iface.Name))
+		} else if err == nil {
+			addrs = append(addrs, prefix.Addr())
+		}
+	}
+	slices.SortStableFunc(addrs, func(a, b netip.Addr) int { return a.BitLen() - b.BitLen() })
+	return addrs
+}

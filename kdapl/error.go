@@ -1,0 +1,90 @@
+package kdapl
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// A failure is a code and its cause in words.
+type failure struct {
+	code  Code
+	cause error
+}
+
+func (f *failure) Error() string { return fmt.Sprintf("%v (%v)", f.cause, f.code) }
+
+// Unwrap puts the errno of the cause, if it has one, ahead of that of the code.
+func (f *failure) Unwrap() []error { return []error{f.code, f.cause, f.code.errno()} }
+
+func (c Code) because(format string, args ...any) error {
+	return &failure{code: c, cause: fmt.Errorf(format, args...)}
+}
+
+func (c Code) errno() syscall.Errno {
+	switch c &^ subtypeMask {
+	case ErrProviderNotFound:
+		return unix.ENODEV
+	case ErrProviderAlreadyRegistered:
+		return unix.EEXIST
+	case ErrProviderInUse:
+		return unix.EBUSY
+	case ErrConnQualInUse:
+		return unix.EADDRINUSE
+	case ErrInvalidAddress:
+		return unix.EADDRNOTAVAIL
+	case ErrModelNotSupported, ErrNotImplemented:
+		return unix.EOPNOTSUPP
+	case ErrInsufficientResources, ErrQueueFull:
+		return unix.EAGAIN
+	case ErrTimeoutExpired:
+		return unix.ETIMEDOUT
+	case ErrAbort, ErrInterruptedCall:
+		return unix.ECANCELED
+	case ErrPrivilegesViolation, ErrProtectionViolation:
+		return unix.EACCES
+	case ErrInternal:
+		return unix.EIO
+	default:
+		return unix.EINVAL
+	}
+}
+
+// codeOf returns 0 for nil.
+func codeOf(err error) Code {
+	code, found := errors.AsType[Code](err)
+	if err != nil && !found {
+		return ErrInternal
+	}
+	return code
+}
+
+// deviceError explains why the device could not do what. shortage is the code for running out.
+func (ia *IA) deviceError(what string, shortage Code, cause error) error {
+	code := ErrInternal
+	switch number, _ := errors.AsType[syscall.Errno](cause); number {
+	case unix.EOPNOTSUPP:
+		code = ErrNotImplemented
+	case unix.ENOMEM, unix.EAGAIN, unix.EMFILE, unix.ENFILE, unix.ENOSPC, unix.ENOBUFS, unix.EPERM:
+		code = shortage
+	case unix.EADDRINUSE:
+		code = ErrConnQualInUse
+	case unix.EACCES:
+		code = ErrConnQualUnavailable
+	case unix.EADDRNOTAVAIL, unix.ENETDOWN:
+		code = addressUnreachable
+	default:
+	}
+	return code.because("adapter %s cannot %s: %w", ia.adapter.Name, what, cause)
+}
+
+func waitError(ctx context.Context) error {
+	code := ErrInterruptedCall
+	if errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		code = ErrTimeoutExpired
+	}
+	return &failure{code: code, cause: context.Cause(ctx)}
+}
