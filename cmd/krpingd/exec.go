@@ -10,7 +10,6 @@ import (
 	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
 
-	"github.com/krpingd/krpingd/internal/daemon"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/sandbox"
 	"github.com/krpingd/krpingd/internal/standin"
@@ -33,6 +32,9 @@ func newExec(shared *sharedFlags) *cobra.Command {
 				if command.Flags().Changed("device") {
 					return errors.New("--device cannot change a daemon that is running: give it to that daemon, or use dev=")
 				}
+				if command.Flags().Changed("dat-conf") {
+					return errors.New("--dat-conf cannot change a daemon that is running: give it to that daemon, or write to its dat/registry")
+				}
 				tree = func(string) (string, io.Closer, error) { return attachTo(attach, shared.debug) }
 			}
 			status, err := sandbox.Run(sandbox.Config{Command: args, Tree: tree})
@@ -47,10 +49,6 @@ func newExec(shared *sharedFlags) *cobra.Command {
 // privateTree's log ends with the command, so failures also go to standard error, as the kernel's
 // would go to the console.
 func (f *sharedFlags) privateTree(dir string) (string, io.Closer, error) {
-	set, err := f.devices()
-	if err != nil {
-		return "", nil, err
-	}
 	stderr := kmsg.NewQueue(os.Stderr)
 	log := f.newLog(func(level zerolog.Level, _ uint64, line string) (err error) {
 		if level >= zerolog.ErrorLevel {
@@ -58,7 +56,7 @@ func (f *sharedFlags) privateTree(dir string) (string, io.Closer, error) {
 		}
 		return err
 	})
-	d, err := startDaemon(daemon.Config{Mount: dir, Log: log, Devices: set})
+	d, err := f.startDaemon(dir, log)
 	return dir, closerFunc(func() error { return errors.Join(d.Close(), log.Close(stderr)) }), err
 }
 

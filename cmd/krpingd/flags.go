@@ -1,9 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"os"
 
+	"github.com/rs/zerolog"
 	"github.com/spf13/pflag"
 
 	"github.com/krpingd/krpingd/internal/devices"
@@ -15,12 +17,13 @@ import (
 
 // sharedFlags are those that every command takes.
 type sharedFlags struct {
-	device string
-	debug  bool
+	device, datConf string
+	debug           bool
 }
 
 func (f *sharedFlags) declare(flags *pflag.FlagSet) {
 	flags.StringVar(&f.device, "device", os.Getenv("KRPINGD_DEVICE"), "the device `NAME` for tests that name none (or set KRPINGD_DEVICE)")
+	flags.StringVar(&f.datConf, "dat-conf", "", "read more DAT adapters from `FILE` (default $DAT_OVERRIDE, or else /etc/dat.conf)")
 	flags.BoolVar(&f.debug, "debug", false, "log the debug trace of every test")
 }
 
@@ -33,6 +36,23 @@ func (f *sharedFlags) devices() (*devices.Set, error) {
 	}
 	_, err := set.Named(f.device)
 	return set, err
+}
+
+// adapters logs the bad lines of dat.conf, which spoil no other.
+func (f *sharedFlags) adapters(log *kmsg.Log) (*devices.Adapters, error) {
+	set, err := f.devices()
+	if err != nil {
+		return nil, err
+	}
+	adapters := devices.NewAdapters(set, log.Trace)
+	if f.debug {
+		adapters.Adapters() // so that the trace meets the devices now, as the module's did on loading
+	}
+	badLines, err := adapters.LoadConf(cmp.Or(f.datConf, os.Getenv("DAT_OVERRIDE")))
+	for _, bad := range badLines {
+		log.Add(zerolog.WarnLevel, 0, "krpingd: skipped "+bad.Error())
+	}
+	return adapters, err
 }
 
 func (f *sharedFlags) newLog(sink kmsg.Sink) *kmsg.Log {

@@ -17,6 +17,7 @@ import (
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/sandbox"
 	"github.com/krpingd/krpingd/internal/standin"
+	"github.com/krpingd/krpingd/internal/tools"
 )
 
 const (
@@ -37,7 +38,11 @@ func main() {
 	if name := filepath.Base(os.Args[0]); slices.Contains(sandbox.StandIns(), name) {
 		os.Exit(standin.Run(name, os.Args[1:], sandbox.TreeInside, os.Stdout, os.Stderr))
 	}
-	os.Exit(execute(newRoot()))
+	root := newRoot()
+	if tool := toolNamed(filepath.Base(os.Args[0])); tool != "" {
+		root.SetArgs(append([]string{tool}, os.Args[1:]...))
+	}
+	os.Exit(execute(root))
 }
 
 func execute(root *cobra.Command) int {
@@ -74,6 +79,9 @@ func newRoot() *cobra.Command {
 	root.SilenceErrors, root.SilenceUsage, root.Args = true, true, nil
 	shared.declare(root.PersistentFlags())
 	root.AddCommand(newServe(&shared), newExec(&shared), newRun(&shared), newDevices(&shared))
+	for _, program := range tools.Programs() {
+		root.AddCommand(newDAPL(&shared, program))
+	}
 	return root
 }
 

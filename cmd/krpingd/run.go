@@ -11,6 +11,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/console"
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tools"
 	"github.com/krpingd/krpingd/krping"
@@ -37,17 +38,25 @@ func run(shared *sharedFlags, out *console.Console, options string) error {
 	if err != nil {
 		return err
 	}
+	return runAlone(shared.newLog(out.Log), out, func(host tools.Host) *session.Session {
+		s, _ := tools.Krping{Host: host, Devices: set}.Start(options)
+		return s
+	})
+}
+
+// runAlone shows one session, and gives its verdict as the exit status.
+func runAlone(log *kmsg.Log, out *console.Console, start func(tools.Host) *session.Session) error {
 	ctx, stop := untilSignal()
 	defer stop()
 
 	var lostOutput atomic.Pointer[error]
-	sessions := session.NewTable(shared.newLog(out.Log))
+	sessions := session.NewTable(log)
 	sessions.Finished = func(result session.Result) {
 		if err := out.Finished(result); err != nil {
 			lostOutput.Store(&err)
 		}
 	}
-	s, _ := tools.Krping{Sessions: sessions, Devices: set, Foreground: true}.Start(options)
+	s := start(tools.Host{Sessions: sessions, Foreground: true})
 	defer context.AfterFunc(ctx, func() { s.Stop(context.Cause(ctx)) })()
 	out.ShowProgress(s)
 
@@ -86,12 +95,12 @@ func optionsHelp() string {
 func newDevices(shared *sharedFlags) *cobra.Command {
 	return &cobra.Command{
 		Use:   "devices",
-		Short: "List the devices that tests can use",
+		Short: "List the devices and the DAT adapters that tests can use",
 		Args:  cobra.NoArgs,
 		RunE: action(func(command *cobra.Command, _ []string) error {
-			set, err := shared.devices()
+			adapters, err := shared.adapters(shared.newLog(new(console.Console).Log))
 			if err == nil {
-				_, err = command.OutOrStdout().Write(set.Listing())
+				_, err = command.OutOrStdout().Write(append(adapters.Set.Listing(), adapters.Listing()...))
 			}
 			return err
 		}),

@@ -50,10 +50,6 @@ func (f *serveFlags) serve() error {
 		}
 		return err
 	}
-	set, err := f.devices()
-	if err != nil {
-		return err
-	}
 	log, closeLog, err := f.openLog()
 	if err != nil {
 		return err
@@ -62,7 +58,7 @@ func (f *serveFlags) serve() error {
 
 	ctx, stop := untilSignal()
 	defer stop()
-	d, err := startDaemon(daemon.Config{Mount: f.mount, Log: log, Devices: set})
+	d, err := f.startDaemon(f.mount, log)
 	if err != nil {
 		return err
 	}
@@ -90,8 +86,12 @@ func (f *serveFlags) openLog() (log *kmsg.Log, closeLog func(), err error) {
 	return log, func() { _ = log.Close(queue) }, nil
 }
 
-func startDaemon(config daemon.Config) (*daemon.Daemon, error) {
-	d, err := daemon.Start(config)
+func (f *sharedFlags) startDaemon(mount string, log *kmsg.Log) (*daemon.Daemon, error) {
+	adapters, err := f.adapters(log)
+	if err != nil {
+		return nil, err
+	}
+	d, err := daemon.Start(daemon.Config{Mount: mount, Log: log, Adapters: adapters})
 	if errors.Is(err, procfs.ErrCannotMount) {
 		err = fmt.Errorf("%w. 'krpingd run' needs no mount", err)
 	}

@@ -23,6 +23,8 @@ const (
 // to standard error. With JSON, standard output has results and nothing else.
 type Console struct {
 	JSON bool
+	// NoSummary is for a tool that prints its own report.
+	NoSummary bool
 
 	mu    sync.Mutex
 	drawn bool
@@ -53,7 +55,7 @@ func (c *Console) Finished(result session.Result) error {
 	switch {
 	case c.JSON:
 		return c.print(os.Stdout, string(result.Line()))
-	case result.Parent == 0:
+	case result.Parent == 0 && !c.NoSummary:
 		return c.print(os.Stdout, summary(result))
 	}
 	return nil

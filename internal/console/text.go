@@ -44,8 +44,11 @@ func summary(r session.Result) string {
 }
 
 func totals(r session.Result) string {
-	what := count(int(r.Iterations), "ping")
-	if r.Clients == nil {
+	what := count(int(r.Iterations), "iteration")
+	if r.Test == "ping" {
+		what = count(int(r.Iterations), "ping")
+	}
+	if r.Clients == nil && r.Size > 0 {
 		what += " of " + count(r.Size, "byte")
 	}
 	return fmt.Sprintf("%s in %.3f s, %.2f MB/s", what, r.Seconds, float64(r.BytesPerSecond)/1e6)

@@ -17,9 +17,9 @@ import (
 
 // Config is what a daemon serves, and where.
 type Config struct {
-	Mount   string
-	Log     *kmsg.Log
-	Devices *devices.Set
+	Mount    string
+	Log      *kmsg.Log
+	Adapters *devices.Adapters
 }
 
 // A Daemon is a mounted tree and its sessions.
@@ -32,7 +32,8 @@ type Daemon struct {
 // Start returns once the tree is mounted. The caller must then call Serve or Close.
 func Start(config Config) (*Daemon, error) {
 	sessions := session.NewTable(config.Log)
-	server, err := procfs.Mount(config.Mount, tree.New(config.Log, sessions, config.Devices), procfs.Options{Name: "krpingd"})
+	root := tree.New(tree.Config{Log: config.Log, Sessions: sessions, Adapters: config.Adapters})
+	server, err := procfs.Mount(config.Mount, root, procfs.Options{Name: "krpingd"})
 	if err != nil {
 		return nil, err
 	}

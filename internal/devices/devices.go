@@ -62,16 +62,29 @@ func (s *Set) Choose(name string, addr netip.Addr) (verbs.Device, error) {
 	if addr.IsLoopback() || len(s.Kernel.Devices()) == 0 {
 		return fallback, nil
 	}
-	// The device that reaches a peer is the one that has the route's source address.
-	local := addr
-	if route, err := fallback.Resolve(context.Background(), netip.Addr{}, netip.AddrPortFrom(addr, 1)); err == nil && !addr.IsUnspecified() {
-		local = route.Source
-	}
-	device, err := s.Kernel.Serving(local)
+	device, err := s.Kernel.Serving(s.sourceFor(addr))
 	if err != nil {
 		return nil, fmt.Errorf("%w; dev=%s would test the path to %v in software, and no NIC", err, fallback.Info().Name, addr)
 	}
 	return device, nil
+}
+
+// sourceFor returns the address from which this machine reaches addr. The device that has it is the
+// one that does the reaching.
+func (s *Set) sourceFor(addr netip.Addr) netip.Addr {
+	route, err := s.Software[0].Resolve(context.Background(), netip.Addr{}, netip.AddrPortFrom(addr, 1))
+	if err != nil || addr.IsUnspecified() {
+		return addr
+	}
+	return route.Source
+}
+
+func joined(addrs []netip.Addr) string {
+	var texts []string
+	for _, addr := range addrs {
+		texts = append(texts, addr.String())
+	}
+	return cmp.Or(strings.Join(texts, ","), "-")
 }
 
 // Listing has one line for each device, its name first.
@@ -94,11 +107,7 @@ func describe(entry ibverbs.Entry) string {
 	info := entry.Device.Info()
 	fields := []string{"transport=" + string(info.Transport), "provider=" + info.Provider}
 	for _, port := range ports {
-		var addrs []string
-		for _, addr := range port.Addrs {
-			addrs = append(addrs, addr.String())
-		}
-		fields = append(fields, fmt.Sprintf("port%d=%s addrs%[1]d=%[3]s", port.Number, port.State, cmp.Or(strings.Join(addrs, ","), "-")))
+		fields = append(fields, fmt.Sprintf("port%d=%s addrs%[1]d=%[3]s", port.Number, port.State, joined(port.Addrs)))
 	}
 	return strings.Join(append(fields, "features="+cmp.Or(info.Features.String(), "-")), " ")
 }

@@ -50,6 +50,13 @@ func (l *Log) Add(level zerolog.Level, session uint64, line string) string {
 	return line
 }
 
+// Trace adds a debug line of the daemon's own, if debug is on.
+func (l *Log) Trace(line string) {
+	if l.Debug.Load() {
+		l.Add(zerolog.DebugLevel, 0, line)
+	}
+}
+
 // Close drops the sink, so that no late line reaches it, and closes what it wrote to.
 func (l *Log) Close(out io.Closer) error {
 	l.mu.Lock()

@@ -43,6 +43,7 @@ type Progress struct {
 	Test     string         `json:"test,omitempty"`
 	Role     string         `json:"role,omitempty"`
 	Device   string         `json:"device,omitempty"`
+	Adapter  string         `json:"adapter,omitempty"`
 	Local    netip.AddrPort `json:"local,omitzero"`
 	Peer     netip.AddrPort `json:"peer,omitzero"`
 	Size     int            `json:"size,omitempty"`

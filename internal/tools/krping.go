@@ -1,55 +1,28 @@
-// Package tools turns the commands of each test tool into sessions.
 package tools
 
 import (
 	"context"
 	"fmt"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/krpingd/krpingd/internal/devices"
-	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/latency"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/krping"
-	"github.com/krpingd/krpingd/procfs"
 )
 
 const krpingTool = "krping"
 
-var (
-	errTooLong      = errno.Errorf(unix.E2BIG, "a command must be shorter than %d bytes", procfs.MaxCommand)
-	errNoBackground = errno.New(unix.EINVAL, "background needs a daemon to leave the session with: use the shell's & here")
-)
-
 // Krping runs krping commands.
 type Krping struct {
-	Sessions *session.Table
-	Devices  *devices.Set
-	// Foreground says that the process ends with the command, so that it cannot do background.
-	Foreground bool
+	Host
+	Devices *devices.Set
 }
 
-// Start makes a session of an option string, even a bad one, and says whether it asks for background.
-func (k Krping) Start(command string) (s *session.Session, background bool) {
-	spec := session.Spec{Tool: krpingTool, Command: command, Name: krping.NameIn(command)}
-	switch test, err := krping.Parse(command); {
-	case len(command) >= procfs.MaxCommand:
-		spec.Job = session.Refusal{Why: errTooLong}
-	case err != nil:
-		spec.Job = session.Refusal{Why: err}
-	case test.Status().Background && k.Foreground:
-		spec.Job = session.Refusal{Why: errNoBackground}
-	default:
-		spec.Job, background = krpingJob{Krping: k, test: test}, test.Status().Background
-	}
-	return k.Sessions.Start(spec), background
-}
-
-// Run is a write to the module's /proc/krping.
-func (k Krping) Run(ctx context.Context, command string) error {
-	s, background := k.Start(command)
-	return s.Attend(ctx, background)
+// Start implements [Tool].
+func (k Krping) Start(command string) (*session.Session, bool) {
+	test, err := krping.Parse(command)
+	spec := session.Spec{Tool: krpingTool, Command: command, Name: krping.NameIn(command), Job: krpingJob{Krping: k, test: test}}
+	return k.start(spec, err == nil && test.Status().Background, err)
 }
 
 // Stats is the content of the module's /proc/krping.

@@ -17,12 +17,12 @@ import (
 // that it lasts from one attached command to the next. Only that command uses it.
 func (t tree) execDir() procfs.Dir {
 	var unloaded atomic.Bool
-	debugAtStart := t.log.Debug.Load()
+	debugAtStart := t.Log.Debug.Load()
 	return procfs.FixedDir(map[string]procfs.Node{
 		"module": procfs.File{
 			// The number of users, or nothing while the module is unloaded.
 			Snapshot: func() []byte {
-				if users := t.InUse(); users > 0 || !unloaded.Load() {
+				if users := t.krping.InUse(); users > 0 || !unloaded.Load() {
 					return fmt.Appendln(nil, users)
 				}
 				return nil
@@ -31,10 +31,10 @@ func (t tree) execDir() procfs.Dir {
 				switch {
 				case word != "load" && word != "unload":
 					return t.badWord("module", word, "load or unload")
-				case word == "unload" && t.InUse() > 0:
+				case word == "unload" && t.krping.InUse() > 0:
 					return unix.EBUSY
 				case word == "unload":
-					t.log.Debug.Store(debugAtStart)
+					t.Log.Debug.Store(debugAtStart)
 				}
 				unloaded.Store(word == "unload")
 				return nil
@@ -45,18 +45,18 @@ func (t tree) execDir() procfs.Dir {
 			if priority, text, found := strings.Cut(line, ">"); found && strings.TrimRight(priority, "0123456789") == "<" {
 				line = text
 			}
-			t.log.Add(zerolog.InfoLevel, 0, line)
+			t.Log.Add(zerolog.InfoLevel, 0, line)
 			return nil
 		}},
 		"dmesg": procfs.File{
-			Snapshot: t.log.Ring.Records,
+			Snapshot: t.Log.Ring.Records,
 			// The number of the first line to keep.
 			Write: func(_ context.Context, word string) error {
 				line, err := strconv.ParseInt(word, 10, 64)
 				if err != nil {
 					return t.badWord("dmesg", word, "a line number")
 				}
-				t.log.Ring.ClearBefore(line)
+				t.Log.Ring.ClearBefore(line)
 				return nil
 			},
 		},

@@ -16,26 +16,45 @@ import (
 	"github.com/krpingd/krpingd/procfs"
 )
 
+// Config is what the tree shows.
+type Config struct {
+	Log      *kmsg.Log
+	Sessions *session.Table
+	Adapters *devices.Adapters
+}
+
 type tree struct {
-	tools.Krping
-	log *kmsg.Log
+	Config
+	krping tools.Krping
 }
 
 // New returns the root of the tree.
-func New(log *kmsg.Log, sessions *session.Table, set *devices.Set) procfs.Dir {
-	t := tree{Krping: tools.Krping{Sessions: sessions, Devices: set}, log: log}
-	return procfs.FixedDir(map[string]procfs.Node{
-		"krping": procfs.File{
-			Snapshot: t.Stats, Write: t.Run,
-			TooLong: func(start string) { _ = t.Run(context.Background(), start) }, // which refuses it
-		},
+func New(config Config) procfs.Dir {
+	host, set := tools.Host{Sessions: config.Sessions}, config.Adapters.Set
+	t := tree{Config: config, krping: tools.Krping{Host: host, Devices: set}}
+	files := map[string]procfs.Node{
+		"krping":   toolFile(t.krping),
+		"dat":      t.datDir(),
 		"devices":  procfs.File{Snapshot: set.Listing},
-		"kmsg":     logFile(log.Ring),
+		"kmsg":     logFile(t.Log.Ring),
 		"debug":    t.debugFile(),
 		"results":  t.resultsFile(),
 		"sessions": t.sessionsDir(),
 		".exec":    t.execDir(),
-	})
+	}
+	for _, program := range tools.Programs() {
+		files[program.Name] = toolFile(tools.DAPL{Host: host, Program: program, Adapters: config.Adapters})
+	}
+	t.Log.Trace("Kdapltest Module Loaded - major 0") // its file is a plain one, and no device
+	return procfs.FixedDir(files)
+}
+
+func toolFile(tool tools.Tool) procfs.File {
+	run := func(ctx context.Context, command string) error { return tools.Run(ctx, tool, command) }
+	return procfs.File{
+		Snapshot: tool.Stats, Write: run,
+		TooLong: func(start string) { _ = run(context.Background(), start) }, // which refuses it
+	}
 }
 
 func logFile(ring *kmsg.Ring) procfs.File {
@@ -45,7 +64,7 @@ func logFile(ring *kmsg.Ring) procfs.File {
 func (t tree) debugFile() procfs.File {
 	return procfs.File{
 		Snapshot: func() []byte {
-			if t.log.Debug.Load() {
+			if t.Log.Debug.Load() {
 				return []byte("1\n")
 			}
 			return []byte("0\n")
@@ -54,7 +73,7 @@ func (t tree) debugFile() procfs.File {
 			if word != "0" && word != "1" {
 				return t.badWord("debug", word, "0 or 1")
 			}
-			t.log.Debug.Store(word == "1")
+			t.Log.Debug.Store(word == "1")
 			return nil
 		},
 	}
@@ -63,6 +82,6 @@ func (t tree) debugFile() procfs.File {
 // badWord logs the reason too, because some shells print none.
 func (t tree) badWord(file, word, valid string) error {
 	text := fmt.Sprintf("%s takes %s, not %q", file, valid, word)
-	t.log.Add(zerolog.WarnLevel, 0, "krpingd: "+text)
+	t.Log.Add(zerolog.WarnLevel, 0, "krpingd: "+text)
 	return errno.New(unix.EINVAL, text)
 }

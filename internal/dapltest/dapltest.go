@@ -1,0 +1,65 @@
+// Package dapltest is kdapltest, with the arguments, the reports and the wire protocol (version 6)
+// of Debian's dapltest. It uses package kdapl alone.
+package dapltest
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/dapltool"
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/session"
+)
+
+// A job is one command line.
+type job struct {
+	dapltool.Run
+	*args
+}
+
+// Parse makes a job of a command line. It returns the options that it understood even of a bad one.
+func Parse(env dapltool.Env, words []string) (session.Job, dapltool.Options, error) {
+	options, own, err := dapltool.TakeOptions(words)
+	if len(own) == 2 && own[0] == "-f" && err == nil {
+		var inFile []string
+		if inFile, err = readArguments(own[1], env.ReadFile); err == nil {
+			own, err = dapltool.TakeLongFlags(options.Flags(), inFile)
+		}
+	}
+	a, parseErr := parse(own)
+	if err = cmp.Or(err, parseErr); err != nil {
+		return nil, options, refusal(unix.EINVAL, err)
+	}
+	j := &job{Run: dapltool.Run{Env: env, Options: options, Debug: a.debug}, args: a}
+	j.Update(func(p *session.Progress) { p.Test = a.test.name })
+	return runner{j}, options, nil
+}
+
+// refusal gives code to a command that makes no sense, and EAGAIN to one that asks too much.
+func refusal(code syscall.Errno, why error) error {
+	if errors.Is(why, errOverLimit) {
+		code = unix.EAGAIN
+	}
+	return errno.Wrap(code, why)
+}
+
+// A runner is a job as a [session.Job].
+type runner struct{ *job }
+
+func (r runner) Run(ctx context.Context, s *session.Session) error {
+	r.Session = s
+	switch r.test.letter {
+	case "S":
+		return r.serve(ctx)
+	case "L":
+		return dapltool.Verdict(ctx, r.runLimits(ctx))
+	case "F":
+		return dapltool.Verdict(ctx, r.runCases(ctx))
+	default:
+		return dapltool.Verdict(ctx, r.runClient(ctx))
+	}
+}

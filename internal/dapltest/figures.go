@@ -1,0 +1,116 @@
+package dapltest
+
+import (
+	"fmt"
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// figures are what a performance client measures.
+type figures struct {
+	// took and cpu are those of the operations at full depth.
+	took, cpu time.Duration
+	// The rest are those of the single ones.
+	latency      spread
+	posts, reaps bySwitches
+}
+
+type spread struct {
+	count         int
+	sum, min, max time.Duration
+}
+
+// bySwitches tells the operations during which the thread kept its core from the others.
+type bySwitches struct{ without, with spread }
+
+func (f *figures) record(post, whole time.Duration, switched bool) {
+	f.latency.add(whole)
+	if switched {
+		f.posts.with.add(post)
+		f.reaps.with.add(whole - post)
+	} else {
+		f.posts.without.add(post)
+		f.reaps.without.add(whole - post)
+	}
+}
+
+func (s *spread) add(d time.Duration) {
+	if s.count == 0 {
+		s.min = d
+	}
+	s.count, s.sum, s.min, s.max = s.count+1, s.sum+d, min(s.min, d), max(s.max, d)
+}
+
+func microseconds(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
+
+func (s spread) mean() float64 { return microseconds(s.sum) / float64(s.count) }
+
+func (s spread) String() string {
+	if s.count == 0 {
+		return ""
+	}
+	return fmt.Sprintf("    Arithmetic mean      : %.2f us\n    maximum              : %.2f us\n    minimum              : %.2f us\n",
+		s.mean(), microseconds(s.max), microseconds(s.min))
+}
+
+func (b bySwitches) mean() float64 {
+	return spread{count: b.without.count + b.with.count, sum: b.without.sum + b.with.sum}.mean()
+}
+
+func (b bySwitches) describe(what string) string {
+	return fmt.Sprintf("    %d %s without context switches\n%v\n    %d %[2]s with context switches\n%[5]v", b.without.count, what, b.without, b.with.count, b.with)
+}
+
+func usage(who int) (u unix.Rusage) {
+	_ = unix.Getrusage(who, &u) // it fails only for a bad argument
+	return u
+}
+
+func processCPU() time.Duration {
+	u := usage(unix.RUSAGE_SELF)
+	return time.Duration(u.Utime.Nano() + u.Stime.Nano())
+}
+
+// contextSwitches also differs if the goroutine has moved to another thread.
+func contextSwitches() [2]int64 {
+	u := usage(unix.RUSAGE_THREAD)
+	return [2]int64{int64(unix.Gettid()), int64(u.Nvcsw + u.Nivcsw)} //nolint:unconvert // they have 32 bits on some machines
+}
+
+func (p *performance) report(f *figures) {
+	mode := "blocking"
+	if p.poll {
+		mode = "polling"
+	}
+	seconds, megabytes := f.took.Seconds(), float64(p.iterations)*float64(p.op.length())/(1<<20)
+	cpu := min(100, 100*f.cpu.Seconds()/seconds/float64(runtime.NumCPU()))
+	operations, bandwidth := float64(p.iterations)/seconds, megabytes/seconds
+	p.Printf(`------------------------- Statistics -------------------------
+    Mode                 : %s
+    Operation Type       : %v
+    Number of Operations : %d
+    Segment Size         : %d
+    Number of Segments   : %d
+    Pipeline Length      : %d
+
+    Total Time           : %.2f sec
+    Total Data Exchanged : %.2f MB
+    CPU Utilization      : %.2f
+    Operation Throughput : %.2f ops/sec
+    Bandwidth            : %.2f MB/sec
+
+Latency
+%v
+Time Per Post
+%s
+Time Per Reap
+%s
+NOTE: 1 MB = 1024 KB = 1048576 B`,
+		mode, p.op.transfer, p.iterations, p.op.size, p.op.segments, p.pipeline, seconds, megabytes, cpu, operations, bandwidth,
+		f.latency, f.posts.describe("posts"), f.reaps.describe("reaps"))
+	const rule = "---------------------------------------------------------------------"
+	p.Printf("%s\nraw: %v, %d, %d, %d, %d, %.2f, %.2f, %.2f, %.2f, %.2f, %.2f\n%[1]s", rule,
+		p.op.transfer, p.iterations, p.op.size, p.op.segments, p.pipeline, cpu, operations, bandwidth, f.latency.mean(), f.posts.mean(), f.reaps.mean())
+}

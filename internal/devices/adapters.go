@@ -1,0 +1,156 @@
+package devices
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/kdapl"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+const systemConf = "/etc/dat.conf"
+
+// Adapters is the DAT registry over a Set.
+type Adapters struct {
+	*kdapl.Registry
+	// Set is the devices behind the adapters.
+	Set *Set
+}
+
+// NewAdapters returns a registry of the devices' ports. trace takes its debug lines.
+func NewAdapters(set *Set, trace func(line string)) *Adapters {
+	a := &Adapters{Set: set}
+	a.Registry = kdapl.NewRegistry(kdapl.RegistryConfig{Devices: set.all, Serving: set.serving, Trace: trace})
+	return a
+}
+
+// LoadConf loads a dat.conf, and returns its bad lines. Given no name it loads the machine's, if there is one.
+func (a *Adapters) LoadConf(name string) (badLines []error, err error) {
+	path := cmp.Or(name, systemConf)
+	file, err := os.Open(path)
+	switch {
+	case err != nil && name != "":
+		return nil, fmt.Errorf("cannot read the dat.conf: %w", err)
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, nil
+	case err != nil:
+		return []error{err}, nil
+	}
+	defer func() { _ = file.Close() }()
+	if info, err := file.Stat(); err == nil && info.IsDir() {
+		return nil, fmt.Errorf("cannot read the dat.conf: %s is a folder", path)
+	}
+	return a.Load(path, file), nil
+}
+
+// An unusable device has a name, and an error for its ports. The registry asks it for nothing else.
+type unusable struct {
+	verbs.Device
+	name string
+	why  error
+}
+
+func (u unusable) Info() verbs.DeviceInfo       { return verbs.DeviceInfo{Name: u.name} }
+func (u unusable) Ports() ([]verbs.Port, error) { return nil, u.why }
+
+func (s *Set) all() []verbs.Device {
+	all := slices.Clone(s.Software)
+	for _, entry := range s.Kernel.Devices() {
+		if entry.Err != nil {
+			entry.Device = unusable{name: entry.Name, why: entry.Err}
+		}
+		all = append(all, entry.Device)
+	}
+	return all
+}
+
+// IsSoftware reports whether a device is one of this program's own.
+func (s *Set) IsSoftware(name string) bool {
+	return slices.ContainsFunc(s.Software, func(d verbs.Device) bool { return d.Info().Name == name })
+}
+
+// serving is for an entry that names an interface or an address. A kernel device that has it comes
+// first, and software then serves as it would by default.
+func (s *Set) serving(local netip.Addr) (verbs.Device, error) {
+	if !local.IsLoopback() && len(s.Kernel.Devices()) > 0 {
+		device, err := s.Kernel.Serving(local)
+		if err == nil {
+			return device, nil
+		} else if !s.IsSoftware(s.Default) {
+			return nil, fmt.Errorf("%w; --device %s would serve it in software", err, s.Software[0].Info().Name)
+		}
+	}
+	if s.IsSoftware(s.Default) {
+		return s.Named(s.Default)
+	}
+	return s.Software[0], nil
+}
+
+// Default returns the adapter on which to reach addr or, for a wildcard, all those to listen on.
+func (a *Adapters) Default(addr netip.Addr) ([]kdapl.Adapter, error) {
+	device, err := a.Set.Choose("", addr)
+	if software := a.Set.Software[0].Info().Name; err != nil && a.Set.Default == "" {
+		return nil, fmt.Errorf("%w; here that is the adapter %sa", err, software)
+	} else if err != nil {
+		return nil, err
+	}
+	// The device for a wildcard has the names of all that it stands for.
+	names := strings.Split(device.Info().Name, "+")
+	ports := slices.DeleteFunc(a.Adapters(), func(port kdapl.Adapter) bool {
+		return !slices.Contains(names, port.Device) || port.Name != port.Device+string(rune('a'+port.Port-1))
+	})
+	if len(ports) == 0 {
+		return nil, errno.Errorf(unix.ENODEV, "the registry has no adapter for the default device, %s: name one", device.Info().Name)
+	}
+	usable := slices.DeleteFunc(slices.Clone(ports), func(port kdapl.Adapter) bool { return port.State != "active" || len(port.Addrs) == 0 })
+	if len(usable) == 0 {
+		return ports[:1], nil // whose first use will say what is wrong
+	}
+	if addr.IsUnspecified() {
+		return usable, nil
+	}
+	local := a.Set.sourceFor(addr)
+	return usable[max(slices.IndexFunc(usable, func(port kdapl.Adapter) bool { return port.Serves(local) }), 0):][:1], nil
+}
+
+// word keeps a name from a file to one field of one line.
+func word(name string) string {
+	if strings.ContainsAny(name, ` "`) || kmsg.Escape(name) != name {
+		return strconv.Quote(name)
+	}
+	return name
+}
+
+// Listing has one line for each adapter, its name first.
+func (a *Adapters) Listing() (text []byte) {
+	for _, adapter := range a.Adapters() {
+		origin := word(cmp.Or(adapter.Origin, "device"))
+		if adapter.Err != nil {
+			text = fmt.Appendf(text, "%s from=%s absent: %s\n", word(adapter.Name), origin, kmsg.Escape(adapter.Err.Error()))
+			continue
+		}
+		text = fmt.Appendf(text, "%s from=%s device=%s port=%d state=%s addrs=%s\n",
+			word(adapter.Name), origin, adapter.Device, adapter.Port, adapter.State, joined(adapter.Addrs))
+	}
+	return text
+}
+
+// Objects has one line for each open adapter.
+func (a *Adapters) Objects() (text []byte) {
+	for _, u := range a.Usage() {
+		text = fmt.Appendf(text, "%s device=%s pz=%d evd=%d ep=%d psp=%d rsp=%d cr=%d lmr=%d rmr=%d srq=%d\n",
+			word(u.Adapter), u.Device, u.PZs, u.EVDs, u.EPs, u.PSPs, u.RSPs, u.CRs, u.LMRs, u.RMRs, u.SRQs)
+	}
+	return text
+}

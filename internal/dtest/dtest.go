@@ -1,0 +1,109 @@
+// Package dtest has the arguments, the output and the wire protocol of Debian's dtest, and the trace
+// of the 2006 one. It uses package kdapl alone.
+package dtest
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/dapltool"
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/session"
+)
+
+// A test is one end of one dtest.
+type test struct {
+	dapltool.Run
+	*args
+	output
+	objects
+	times
+	// scope has what the trace does not show.
+	scope dapltool.Scope
+	watch dapltool.Watch
+
+	announcer *announcer
+	side      *sideChannel
+	keys
+}
+
+// Parse makes a job of a command line. It returns the options that it understood even of a bad one.
+func Parse(env dapltool.Env, words []string) (session.Job, dapltool.Options, error) {
+	options, own, err := dapltool.TakeOptions(words)
+	a, parseErr := parse(own)
+	if err = cmp.Or(err, parseErr); err != nil {
+		return nil, options, errno.Wrap(unix.EINVAL, err)
+	}
+	t := &test{Run: dapltool.Run{Env: env, Options: options}, args: a}
+	t.output = output{printf: t.Printf, tracing: a.verbose}
+	t.Update(func(p *session.Progress) {
+		p.Test, p.Role, p.Size, p.Validate = "phases", a.role(), a.size, a.checkData || !a.pingPong
+		if a.pingPong {
+			p.Test = "pingpong"
+		} else if a.writeOnly {
+			p.Test = "write"
+		}
+	})
+	return runner{t}, options, nil
+}
+
+// A runner is a test as a [session.Job].
+type runner struct{ *test }
+
+func (r runner) Run(ctx context.Context, s *session.Session) error {
+	r.Session = s
+	err := dapltool.Verdict(ctx, r.run(ctx))
+	switch {
+	case err == nil:
+		r.report()
+		r.row("DAPL Test Complete. PASSED")
+	case ctx.Err() == nil || !errors.Is(err, context.Cause(ctx)):
+		r.row("DAPL Test Complete. FAILED")
+	}
+	return err
+}
+
+func (t *test) run(ctx context.Context) (err error) {
+	defer func() { err = cmp.Or(err, dapltool.During("cannot free the test's resources", t.freeAll())) }()
+	defer t.scope.Close(&err)
+	t.watch = t.Watch(ctx, &t.scope)
+	if t.namedByL {
+		t.always("DAPL_PROVIDER is %s", t.provider)
+	}
+	t.trace("Verbose")
+	if t.checkData {
+		t.always("Running DATA CHECK mode")
+	}
+	establish := t.connect
+	if t.isServer() {
+		establish = t.accept
+	}
+	if err := establish(); err != nil {
+		return err
+	}
+	if err := t.greet(); err != nil {
+		return dapltool.During("exchanging keys", err)
+	}
+	t.StartClock()
+	err = t.runPhases()
+	if t.StopClock(); err != nil {
+		return err
+	}
+	return dapltool.During("disconnecting", t.disconnect())
+}
+
+func (t *test) runPhases() error {
+	if t.pingPong {
+		return t.writePingPong()
+	}
+	if err := t.writePhase(); err != nil || t.writeOnly {
+		return dapltool.During("in the write phase", err)
+	}
+	if err := t.readPhase(); err != nil {
+		return dapltool.During("in the read phase", err)
+	}
+	return dapltool.During("in the ping phase", t.pingPhase())
+}

@@ -1,0 +1,56 @@
+package dtest
+
+import (
+	"cmp"
+
+	"github.com/krpingd/krpingd/internal/dapltool"
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/kdapl"
+)
+
+// A writer posts one burst of Writes, and asks for a completion on every -S of them and on the last.
+type writer struct {
+	*test
+	local                       []kdapl.Segment
+	posted, signaled, completed int
+}
+
+func (t *test) newWriter(length int) *writer {
+	return &writer{test: t, local: t.source.Segments(0, length, 1)}
+}
+
+func (w *writer) post() error {
+	if w.posted-w.completed == w.depth {
+		if err := w.reap(); err != nil {
+			return err
+		}
+	}
+	flags := kdapl.Suppress
+	if w.posted++; w.posted%w.signalEvery == 0 || w.posted == w.burst {
+		flags, w.signaled = 0, w.posted
+	}
+	return w.link.EP.PostWrite(w.local, w.remote, uint64(w.posted), flags)
+}
+
+// reap waits for one completion, which stands for the Writes before it too.
+func (w *writer) reap() error {
+	event, err := w.watch.Next(w.link.Requests)
+	if err = cmp.Or(err, dapltool.DTOError(event)); err != nil {
+		return err
+	}
+	count := event.Cookie - uint64(w.completed)
+	w.Count(dapltool.Tally{Counters: session.Counters{WriteBytes: count * uint64(w.local[0].Length), WriteMsgs: count}})
+	for n := w.completed + 1; w.verbose && n <= int(event.Cookie); n++ {
+		w.trace("rdma_write # %d completed", n)
+	}
+	w.completed = int(event.Cookie)
+	return nil
+}
+
+// drain waits for the completions that were asked for.
+func (w *writer) drain() (err error) {
+	for err == nil && w.completed < w.signaled {
+		err = w.reap()
+	}
+	return err
+}

@@ -1,0 +1,52 @@
+// Package tools turns the commands of each test tool into sessions.
+package tools
+
+import (
+	"context"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/procfs"
+)
+
+var (
+	errTooLong      = errno.Errorf(unix.E2BIG, "a command must be shorter than %d bytes", procfs.MaxCommand)
+	errNoBackground = errno.New(unix.EINVAL, "background needs a daemon to leave the session with: use the shell's & here")
+)
+
+// A Tool is the file of one test tool.
+type Tool interface {
+	// Start makes a session of a command, even a bad one, and says whether it asks for background.
+	Start(command string) (s *session.Session, background bool)
+	// Stats has a line for each live session.
+	Stats() []byte
+}
+
+// Run is a write to the tool's file.
+func Run(ctx context.Context, tool Tool, command string) error {
+	s, background := tool.Start(command)
+	return s.Attend(ctx, background)
+}
+
+// A Host is where sessions run.
+type Host struct {
+	Sessions *session.Table
+	// Foreground says that the process ends with the command, so that it cannot do background.
+	Foreground bool
+}
+
+// start runs a parsed command, or refuses it. bad is the parser's error.
+func (h Host) start(spec session.Spec, background bool, bad error) (*session.Session, bool) {
+	switch {
+	case len(spec.Command) >= procfs.MaxCommand:
+		bad = errTooLong
+	case bad == nil && background && h.Foreground:
+		bad = errNoBackground
+	}
+	if bad != nil {
+		spec.Job, background = session.Refusal{Why: bad}, false
+	}
+	return h.Sessions.Start(spec), background
+}
