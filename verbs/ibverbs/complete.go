@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"errors"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -69,7 +70,9 @@ func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
 	case r.status != verbs.Success:
 		q.endLocked(q.completionError(r.op, wc))
 	case r.op == verbs.OpRecv:
-		q.nudges.stop()
+		if q.nudges.stop(); q.device.vendor == vendorSiw {
+			q.lastReceive = time.Now()
+		}
 		r.length = int(wc.byte_len)
 		if wc.wc_flags&C.IBV_WC_WITH_INV != 0 || q.device.vendor == vendorRxe && wc.wc_flags&rxeWithInvalidate != 0 {
 			r.invalidated = *(*verbs.Key)(unsafe.Pointer(&wc.anon0))

@@ -27,6 +27,10 @@ import (
 // the asynchronous event and the disconnect come by different roads, in any order.
 const causeDelay = 200 * time.Millisecond
 
+// finGap is how long after a receive siw waits to disconnect. A peer that is siw too fails its Send,
+// if the FIN comes back before its transmit routine has returned.
+const finGap = 50 * time.Millisecond
+
 // A qp is not made on a connection manager's id, so that it can exist, with receives posted,
 // before there is any address to connect to.
 type qp struct {
@@ -54,6 +58,8 @@ type qp struct {
 	suspicion error
 	timer     *time.Timer
 	nudges    nudger
+	// lastReceive is kept only on siw.
+	lastReceive time.Time
 }
 
 func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
@@ -141,7 +147,19 @@ func (q *qp) setListed(as *qp) {
 func (q *qp) Number() uint32        { return q.number }
 func (q *qp) Done() <-chan struct{} { return q.alive.Done() }
 func (q *qp) Err() error            { return context.Cause(q.alive) }
-func (q *qp) Disconnect()           { q.end(verbs.ErrDisconnected) }
+
+func (q *qp) Disconnect() {
+	q.mu.Lock()
+	gap := finGap - time.Since(q.lastReceive)
+	q.mu.Unlock()
+	if gap > 0 {
+		select {
+		case <-time.After(gap):
+		case <-q.Done():
+		}
+	}
+	q.end(verbs.ErrDisconnected)
+}
 
 func (q *qp) AwaitByte(ctx context.Context, b *byte, want byte) error {
 	// Go has no atomic byte, so this loads the word around it, which is on the same page.

@@ -1,6 +1,7 @@
 package iwarp
 
 import (
+	"errors"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -14,11 +15,18 @@ import (
 // unread bytes resets the connection, which can lose a last Send or a Terminate.
 const lingerLimit = 500 * time.Millisecond
 
+// finGap is how long a FIN to another host waits for the peer's own. siw fails a Send that has
+// arrived, if the FIN comes back before its transmit routine has returned.
+const finGap = 50 * time.Millisecond
+
 // closing is the state of a socket whose QP has ended.
 type closing struct {
 	farewell []byte // still to write
 	linger   *time.Timer
-	closed   chan struct{}
+	// finHeld is set until the finGap has passed.
+	finHeld *time.Timer
+	remote  bool
+	closed  chan struct{}
 }
 
 func (q *qp) Disconnect() {
@@ -86,6 +94,14 @@ func (q *qp) end(cause error, farewell []byte) {
 		defer q.Mu.Unlock()
 		q.closeSocket()
 	})
+	if q.closing.remote && errors.Is(cause, verbs.ErrDisconnected) {
+		q.closing.finHeld = time.AfterFunc(finGap, func() {
+			q.Mu.Lock()
+			defer q.Mu.Unlock()
+			q.closing.finHeld = nil
+			q.drain()
+		})
+	}
 	q.drain()
 }
 
@@ -101,7 +117,7 @@ func (q *qp) drain() {
 			c.farewell = c.farewell[n:]
 		}
 	}
-	if len(c.farewell) == 0 {
+	if len(c.farewell) == 0 && c.finHeld == nil {
 		_ = unix.Shutdown(int(q.socket), unix.SHUT_WR) // the read finds any fault
 		q.watch.WantWrite(false)
 	}
@@ -117,7 +133,9 @@ func (q *qp) closeSocket() {
 	if c.linger == nil {
 		return
 	}
-	c.linger.Stop()
+	if c.linger.Stop(); c.finHeld != nil {
+		c.finHeld.Stop()
+	}
 	c.linger, c.farewell = nil, nil
 	q.watch.Stop()
 	_ = unix.Close(int(q.socket))

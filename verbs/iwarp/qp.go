@@ -74,7 +74,7 @@ func (q *qp) establish(conn *net.TCPConn, t terms) (verbs.ConnInfo, error) {
 		return verbs.ConnInfo{}, err
 	}
 	q.socket, q.crc = s, t.CRC
-	q.tx, q.closing = newTransmitter(s.mss(), t.IRD), closing{closed: make(chan struct{})}
+	q.tx, q.closing = newTransmitter(s.mss(), t.IRD), closing{closed: make(chan struct{}), remote: !t.Remote.Addr().IsLoopback()}
 	q.Establish(t.ORD, q.watch)
 	q.open(t)
 	return t.ConnInfo, nil
