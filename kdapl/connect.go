@@ -7,6 +7,7 @@ import (
 	"math"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -176,7 +177,17 @@ func (c *connection) awaitEnd(ctx context.Context, pair *queuePair) Event {
 	case <-pair.qp.Done():
 	case <-ctx.Done():
 	case <-c.draining:
-		pair.awaitRequests(ctx)
+		var draining sync.WaitGroup
+		draining.Go(func() {
+			pair.awaitRequests(ctx)
+			c.cancel()
+		})
+		select {
+		case <-pair.qp.Done():
+			c.cancel()
+		case <-ctx.Done():
+		}
+		draining.Wait()
 	}
 	pair.qp.Disconnect()
 	event := Event{Number: ConnectionBroken, Err: pair.qp.Err()}

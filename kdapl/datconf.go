@@ -16,7 +16,7 @@ import (
 const (
 	maxConfSize = 1 << 20
 	maxNameLen  = 255
-	blanks      = " \t\r\u00a0"
+	blanks      = " \t\r\n\u00a0"
 )
 
 // An entry is a line of dat.conf, less what only a loadable library would need.

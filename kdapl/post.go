@@ -67,10 +67,11 @@ func (ep *EP) post(op Op, local []Segment, remote RemoteSegment, cookie uint64, 
 	}
 	ep.mu.Lock()
 	defer ep.mu.Unlock()
-	p, length := ep.pair, 0
+	p := ep.pair
 	if p == nil || ep.state != Connected && ep.state != Disconnected {
 		return epUnconnected.because("cannot post a %v in state %v", op, ep.state)
 	}
+	var length int
 	if p.list, length, err = p.pz.gather(p.list[:0], op, local, p.attr.Segments); err != nil {
 		return err
 	}

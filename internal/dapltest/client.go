@@ -53,7 +53,7 @@ func (j *job) runClient(ctx context.Context) (err error) {
 	if trial == nil {
 		j.Printf("Quit_Cmd.server_name: %s", j.host)
 		j.Printf("Quit_Cmd.device_name: %s", j.adapter)
-		return nil
+		return c.Disconnected(w)
 	}
 	return trial.run(w, peer)
 }
@@ -95,7 +95,7 @@ func (j *job) ask(w dapltool.Watch, c *control, server kdapl.ConnectParams) (pee
 	if _, err := j.NoteConnected(&c.Link); err != nil {
 		return peer{}, err
 	}
-	j.command.encode(c.bytes(clientInfoMessage), c.bytes(commandMessage))
+	j.encode(c.bytes(clientInfoMessage), c.bytes(commandMessage))
 	for _, message := range []int{clientInfoMessage, commandMessage} {
 		// An answer shows that these arrived, and a flush of the receive that they did not.
 		if err := c.EP.PostSend(c.segments(message, controlLen), 0, 0); err != nil {

@@ -77,7 +77,7 @@ func (p *performance) run(w dapltool.Watch, peer peer) error {
 	if err := p.oneByOne(w, &f); err != nil {
 		return dapltool.During("measuring the latency", err)
 	}
-	if err := dapltool.Parting(p.Send(w, p.outbox.All())); err != nil {
+	if err := p.Parting(p.Send(w, p.outbox.All())); err != nil {
 		return dapltool.During("ending the test", err)
 	}
 	p.report(&f)

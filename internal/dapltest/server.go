@@ -68,7 +68,7 @@ func (s *server) verdict(ending error) error {
 	if c := s.Progress().Clients; c.Failed > 0 {
 		return fmt.Errorf("%d of %d clients failed, the first so: %w", c.Failed, c.Passed+c.Failed+c.Stopped, s.firstFailure)
 	}
-	if errors.Is(ending, errQuit) || s.stop.Err() != nil {
+	if errors.Is(ending, errQuit) || errors.Is(ending, context.Cause(s.stop)) {
 		return nil
 	}
 	return ending

@@ -109,7 +109,7 @@ func (t *thread) sync(beforeAnswer func() error) error {
 		return err
 	}
 	if beforeAnswer == nil {
-		return t.each(func(ep *endpoint) error { return dapltool.Parting(send(ep)) })
+		return t.each(func(ep *endpoint) error { return ep.Parting(send(ep)) })
 	}
 	if err := beforeAnswer(); err != nil {
 		return err

@@ -148,7 +148,7 @@ func (v *visit) prepare(asked *command) (t trial, firstPort int, err error) {
 // answer sends the server's one message, and ends the control connection.
 func (v *visit) answer(w dapltool.Watch, length int) error {
 	c := v.control
-	err := dapltool.Parting(c.Send(w, c.segments(serverInfoMessage, length)))
+	err := c.Parting(c.Send(w, c.segments(serverInfoMessage, length)))
 	if err == nil {
 		err = c.Disconnect(w, kdapl.Graceful)
 	}

@@ -134,6 +134,8 @@ func (w Watch) Receive(events *Events, length int) error {
 	return cmp.Or(err, MessageError(event, length))
 }
 
+var errLocalEP = errno.New(unix.EPROTO, kdapl.DTOLocalEP.String())
+
 // DTOError returns nil for a DTO that succeeded. For a flush, it is why the connection ended.
 func DTOError(event kdapl.Event) error {
 	switch {
@@ -143,6 +145,8 @@ func DTOError(event kdapl.Event) error {
 		return fmt.Errorf("%w (the %v ended with %v)", event.Err, event.Op, event.Status)
 	case errors.Is(event.Err, unix.ETIMEDOUT), errors.Is(event.Err, unix.ENETDOWN):
 		return fmt.Errorf("the %v ended with %v: %w", event.Op, event.Status, event.Err)
+	case event.Status == kdapl.DTOLocalEP:
+		return fmt.Errorf("the %v ended with %w: %w", event.Op, errLocalEP, event.Err)
 	}
 	return errno.Errorf(unix.EPROTO, "the %v ended with %v: %v", event.Op, event.Status, event.Err)
 }

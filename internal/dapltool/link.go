@@ -17,7 +17,8 @@ type Link struct {
 	EP                       *kdapl.EP
 	Receives, Requests, Conn *Events
 	// early is the receives to post again for another try at connecting.
-	early [][]kdapl.Segment
+	early  [][]kdapl.Segment
+	parted bool
 }
 
 // CreateLink makes a link that lasts as long as the scope. attr may be nil.
@@ -132,10 +133,11 @@ func (l *Link) Send(w Watch, local []kdapl.Segment) error {
 	return w.Complete(l.Requests)
 }
 
-// Parting is for the error of a last request. A peer that has all it needs may leave at once, and
-// its disconnect can overtake the acknowledgement.
-func Parting(err error) error {
-	if errors.Is(err, unix.ECONNRESET) {
+// Parting is for the error of a last request. A peer that has all it needs may leave at once, and its
+// disconnect can overtake the completion. The request is then flushed or, on siw, fails.
+func (l *Link) Parting(err error) error {
+	if errors.Is(err, unix.ECONNRESET) || errors.Is(err, errLocalEP) {
+		l.parted = true
 		return nil
 	}
 	return err
@@ -156,8 +158,8 @@ func (l *Link) Disconnected(w Watch) error {
 	switch {
 	case errors.Is(err, unix.ETIMEDOUT):
 		return fmt.Errorf("the disconnect event never came: %w", err)
-	case err != nil || event.Number == kdapl.ConnectionDisconnected:
+	case err != nil || event.Number == kdapl.ConnectionDisconnected || l.parted:
 		return err
 	}
-	return Parting(connectionError(event))
+	return l.Parting(connectionError(event))
 }

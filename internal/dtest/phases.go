@@ -103,7 +103,7 @@ func (t *test) writeAndClose(next dapltool.Buffer) error {
 	t.say("Sending RDMA WRITE completion message")
 	switch err := t.sendKey(next); {
 	case t.isServer() && t.writeOnly:
-		return dapltool.Parting(err)
+		return t.link.Parting(err)
 	case t.isServer() || err != nil:
 		return err
 	}
@@ -239,7 +239,7 @@ func (t *test) sendPing(first byte, n int) error {
 	t.trace("%s: SND buffer %s contains: %#x len=%d", t.label(), start(t.source), signed(first), t.size)
 	err := t.send(t.source.All())
 	if t.isServer() && n == pings-1 {
-		return dapltool.Parting(err)
+		return t.link.Parting(err)
 	}
 	return err
 }

@@ -73,7 +73,7 @@ func (t *test) serve(w *writer, size, n int) error {
 	}
 	t.Count(dapltool.Tally{Iterations: 1, Payload: 2 * uint64(size)})
 	// If the client has left too soon, the wait for the next round says so.
-	return dapltool.Parting(w.drain())
+	return t.link.Parting(w.drain())
 }
 
 func (t *test) awaitRound(size, n int) error {

@@ -103,3 +103,10 @@ gives() {
 	if LC_ALL=C dd if="$line" of="$2" bs=8192 2>"$line.said"; then fail "'$3' was written"; fi
 	has "$line.said" "$1"
 }
+
+kdapltest() { echo "$*" >"$mnt/kdapltest"; }
+dtest() { echo "$*" >"$mnt/dtest"; }
+nothing_is_open() { same "$(cat "$mnt/dat/objects")" ""; }
+
+# own_adapter prints a dat.conf that ties the adapter "own" to $ip.
+own_adapter() { echo "own u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 \"$ip 0\" \"\""; }

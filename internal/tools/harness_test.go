@@ -1,0 +1,134 @@
+package tools
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/testenv"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/ibverbs"
+	"github.com/krpingd/krpingd/verbs/iwarp"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+// A bench has the adapter "good" at an address of its own, and "bad0a" on a device that misbehaves.
+type bench struct {
+	*testing.T
+	ctx      context.Context
+	addr     netip.Addr
+	bad      *badDevice
+	adapters *devices.Adapters
+	sessions *session.Table
+
+	mu  sync.Mutex
+	log strings.Builder
+}
+
+type fakeKernel []ibverbs.Entry
+
+func (k fakeKernel) Devices() []ibverbs.Entry               { return k }
+func (fakeKernel) Serving(netip.Addr) (verbs.Device, error) { return nil, unix.ENODEV }
+
+func newBench(t *testing.T, kernel ...ibverbs.Entry) *bench {
+	pid := os.Getpid()
+	b := &bench{
+		T: t, ctx: testenv.Context(t), addr: netip.AddrFrom4([4]byte{127, byte(pid>>16 + 128), byte(pid >> 8), byte(pid)}),
+		bad: &badDevice{Device: iwarp.New(iwarp.Config{Name: "bad0"})},
+	}
+	b.sessions = session.NewTable(kmsg.New(func(_ zerolog.Level, _ uint64, line string) error {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.log.WriteString(line + "\n")
+		return nil
+	}))
+	b.adapters = devices.NewAdapters(&devices.Set{Software: []verbs.Device{iwarp.New(iwarp.Config{}), b.bad}, Kernel: fakeKernel(kernel)}, nil)
+	testenv.Must(t, b.adapters.Add(fmt.Sprintf(`good u2.0 threadsafe default - dapl.2.0 "%v 0" ""`, b.addr)))
+	t.Cleanup(func() {
+		b.sessions.Close()
+		testenv.Equal(t, "dat/objects", string(b.adapters.Objects()), "")
+	})
+	return b
+}
+
+// start takes the tool's name as the first word, and puts the bench's address for HOST.
+func (b *bench) start(line string) *session.Session {
+	name, command, _ := strings.Cut(strings.ReplaceAll(line, "HOST", b.addr.String()), " ")
+	programs := Programs()
+	program := programs[slices.IndexFunc(programs, func(p Program) bool { return p.Name == name })]
+	s, _ := DAPL{Host: Host{Sessions: b.sessions}, Program: program, Adapters: b.adapters}.Start(command)
+	return s
+}
+
+func (b *bench) serve(line string) *session.Session {
+	b.Helper()
+	s := b.start(line)
+	testenv.Must(b, s.Attend(b.ctx, true))
+	return s
+}
+
+func (b *bench) wait(s *session.Session) error { return s.Attend(b.ctx, false) }
+func (b *bench) run(line string) error         { return b.wait(b.start(line)) }
+
+func (b *bench) logged() string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.log.String()
+}
+
+// A badDevice serves clients. Its fields are set before a test starts.
+type badDevice struct {
+	verbs.Device
+	// corrupts is the length of the messages in which it flips a bit, at offset flips.
+	corrupts, flips int
+	// lingers keeps a QP connected until it is closed.
+	lingers chan struct{}
+	// noPDs makes every PD after this many fail.
+	pds, maxPDs int
+}
+
+func (d *badDevice) CreatePD() (verbs.PD, error) {
+	if d.pds++; d.maxPDs != 0 && d.pds > d.maxPDs {
+		return nil, unix.ENOMEM
+	}
+	return d.Device.CreatePD()
+}
+
+func (d *badDevice) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
+	qp, err := d.Device.CreateQP(config)
+	return badQP{qp, d}, err
+}
+
+type badQP struct {
+	verbs.QP
+	device *badDevice
+}
+
+// PostSend flips the bit back, since a short message has gone to the socket by then.
+func (q badQP) PostSend(requests []verbs.SendRequest) (int, error) {
+	if local := requests[0].Local; len(local) > 0 && len(local[0].Bytes) == q.device.corrupts && requests[0].Op != verbs.OpRead {
+		flip := func() { local[0].Bytes[q.device.flips] ^= 0x40 }
+		flip()
+		defer flip()
+	}
+	return q.QP.PostSend(requests)
+}
+
+func (q badQP) Disconnect() {
+	if q.device.lingers != nil {
+		<-q.device.lingers
+	}
+	q.QP.Disconnect()
+}
