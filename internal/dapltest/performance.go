@@ -16,7 +16,7 @@ type performance struct {
 	op       op
 	pipeline int
 	data     dapltool.Buffer
-	// message is the key, and later the client's last word.
+	// These have the key and the client's last word. Probes land in the inbox too.
 	inbox, outbox dapltool.Buffer
 
 	local  []kdapl.Segment
@@ -41,7 +41,7 @@ func newPerformance(e end) (_ trial, err error) {
 	if p.data, err = e.scope.CreateBuffer(pz, p.op.length(), privileges); err != nil {
 		return nil, err
 	}
-	if p.inbox, err = e.scope.CreateBuffer(pz, keyLen, kdapl.LocalWrite); err != nil {
+	if p.inbox, err = e.scope.CreateBuffer(pz, keyLen, e.info.ReadSink); err != nil {
 		return nil, err
 	}
 	if p.outbox, err = e.scope.CreateBuffer(pz, keyLen, kdapl.LocalRead); err != nil {
@@ -98,15 +98,6 @@ func (p *performance) lend(w dapltool.Watch, client peer) error {
 	return p.Disconnect(w, kdapl.Abrupt)
 }
 
-// confirm returns once the Writes so far have arrived. Their completions do not show that, and the
-// answer to a Read behind them does.
-func (p *performance) confirm(w dapltool.Watch) error {
-	if err := p.EP.PostRead(nil, p.target, 0, 0); err != nil {
-		return err
-	}
-	return w.Complete(p.Requests)
-}
-
 func (p *performance) stream(w dapltool.Watch, f *figures) error {
 	tally := dapltool.Tally{Counters: p.counters(p.op), Iterations: 1}
 	cpu, start := processCPU(), time.Now()
@@ -123,7 +114,10 @@ func (p *performance) stream(w dapltool.Watch, f *figures) error {
 		p.Count(tally)
 	}
 	if p.op.transfer == rdmaWrite {
-		if err := p.confirm(w); err != nil {
+		if err := p.PostProbe(p.inbox, p.target); err != nil {
+			return err
+		}
+		if err := w.Complete(p.Requests); err != nil {
 			return err
 		}
 	}
@@ -141,7 +135,7 @@ func (p *performance) oneByOne(w dapltool.Watch, f *figures) error {
 		switches, start := contextSwitches(), time.Now()
 		err := post(p.EP, p.op.transfer, p.local, p.target, 0)
 		if err == nil && needsConfirming {
-			err = p.EP.PostRead(nil, p.target, 0, 0)
+			err = p.PostProbe(p.inbox, p.target)
 		}
 		posted := time.Now()
 		if err == nil {

@@ -133,6 +133,13 @@ func (l *Link) Send(w Watch, local []kdapl.Segment) error {
 	return w.Complete(l.Requests)
 }
 
+// PostProbe posts a Read into sink, whose completion shows that the Writes before it have arrived,
+// which their own do not. It has one byte, since a busy siw answers an empty Read wrongly.
+func (l *Link) PostProbe(sink Buffer, remote kdapl.RemoteSegment) error {
+	local := [...]kdapl.Segment{{LMR: sink.LMR, Length: min(remote.Length, 1)}}
+	return l.EP.PostRead(local[:], remote, 0, 0)
+}
+
 // Parting is for the error of a last request. A peer that has all it needs may leave at once, and its
 // disconnect can overtake the completion. The request is then flushed or, on siw, fails.
 func (l *Link) Parting(err error) error {

@@ -95,13 +95,16 @@ func (t *test) registerMemory() error {
 		return err
 	}
 	t.trace("Registered Send RDMA Buffer %s", start(t.source))
+	inboxLen := 1 // for a probe
 	if !t.pingPong && !t.writeOnly {
 		// Only one ping is on its way at a time, so large ones share their memory.
-		slots := min(max((1<<20)/t.size, 1), pings)
-		if err := cmp.Or(t.register(&t.readable, &t.scopes.source, t.size, kdapl.RemoteRead),
-			t.register(&t.inbox, &t.scopes.target, slots*t.size, t.info.ReadSink)); err != nil {
+		inboxLen = min(max((1<<20)/t.size, 1), pings) * t.size
+		if err := t.register(&t.readable, &t.scopes.source, t.size, kdapl.RemoteRead); err != nil {
 			return err
 		}
+	}
+	if err := t.register(&t.inbox, &t.scopes.target, inboxLen, t.info.ReadSink); err != nil {
+		return err
 	}
 	t.trace("Register RDMA memory done")
 	return nil

@@ -121,8 +121,8 @@ func (t *test) writeBurst() (err error) {
 	if err != nil || !t.isServer() {
 		return err
 	}
-	// Nothing from the client shows that the server's Writes have arrived. The answer to a Read does.
-	if err := t.link.EP.PostRead(nil, t.remote, 0, 0); err != nil {
+	// Nothing from the client shows that the server's Writes have arrived.
+	if err := t.link.PostProbe(t.inbox, t.remote); err != nil {
 		return err
 	}
 	return t.watch.Complete(t.link.Requests)

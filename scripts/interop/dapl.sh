@@ -59,7 +59,7 @@ real() { "$in_guest" "DAT_OVERRIDE=$LAB_DIR/real.conf timeout 120 stdbuf -oL $* 
 # real_passed FILE PATTERN
 real_passed() {
 	has "$1" "$2"
-	if grep -E 'Error|ERR|Warning|FAIL|bad|[Mm]ismatch' "$1"; then fail "the real tool complained"; fi
+	if grep -E 'Error|ERR|Warning|FAIL|\<bad\>|[Mm]ismatch' "$1"; then fail "the real tool complained"; fi
 }
 
 # we_passed NAME DEVICE

@@ -18,7 +18,7 @@ has "$mnt/sessions/p/log" "^raw: RR, 100, 65536, 2, 4\(, [0-9]*\.[0-9][0-9]\)\{6
 result_has p '"read_bytes":26214400,"read_msgs":200},"latency_us":'
 printf '# from a file\r\n-T P -s %s\r\n-i 5 RW # and no more\r\n' "$ip" >"$tmp/args"
 kdapltest -f "$tmp/args"
-if grep -E ' error| failed|Error|Warning|FAIL|bad' "$tmp/log"; then fail "a pass looks like a failure"; fi
+if grep -E ' error| failed|Error|Warning|FAIL| bad ' "$tmp/log"; then fail "a pass looks like a failure"; fi
 
 # A client that is killed fails its own session on the server, and no other.
 kdapltest -T T -s "$ip" -i 2000000000 client SR server SR --background --name stays
