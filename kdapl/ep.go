@@ -25,7 +25,7 @@ type EPConfig struct {
 	PZ *PZ
 	// Without an EVD, the completions of that queue give no events.
 	RecvEVD, RequestEVD, ConnectEVD *EVD
-	// SRQ, if set, takes the place of the EP's own receive queue.
+	// SRQ, if set, takes the place of the EP's own receive queue. It needs a RecvEVD.
 	SRQ *SRQ
 	// Attr may be nil, for all the defaults.
 	Attr *EPAttr
@@ -97,6 +97,8 @@ func (ia *IA) settle(c EPConfig, badAttr Code) (EPConfig, error) {
 		return c, badRequestEVD.because("the request EVD is freed, or lacks EVDDTO")
 	case c.ConnectEVD != nil && !ia.takes(c.ConnectEVD, EVDConnection):
 		return c, badConnectEVD.because("the connection EVD is freed, or lacks EVDConnection")
+	case c.SRQ != nil && c.RecvEVD == nil:
+		return c, badRecvEVD.because("an EP with an SRQ needs a receive EVD, to tell which receives it has used")
 	case c.SRQ != nil && (!ia.owns(c.SRQ) || c.SRQ.pz != c.PZ):
 		return c, badSRQ.because("the SRQ is freed, or in another PZ")
 	}

@@ -206,6 +206,7 @@ func (p *queuePair) complete(c *verbs.Completion) (Event, bool) {
 	}
 	if r.binding != nil {
 		event.Number, event.RMR = RMRBindCompletion, r.binding.rmr
+		r.binding.completed = true
 		r.binding.settle(worked)
 	}
 	return event, !r.marker && (!r.silent || !worked)
@@ -249,7 +250,9 @@ func (p *queuePair) close() error {
 	}
 	p.qp.Disconnect()
 	p.eachQueue(func(q *workQueue) {
-		if q.evd.collect(); q.records.len() > 0 && q.evd.pairs[p.qp.Number()] == p {
+		q.evd.collect()
+		owed := func(r record) bool { return !r.silent && !r.marker }
+		if slices.ContainsFunc(q.records.all(), owed) && q.evd.pairs[p.qp.Number()] == p {
 			q.evd.loseCompletions()
 		}
 	})

@@ -25,6 +25,9 @@ type binding struct {
 	RMRInfo
 	// window is nil for an unbind.
 	window verbs.KeySlot
+	// evd gets its completion, and guards completed.
+	evd       *EVD
+	completed bool
 }
 
 // RMRInfo describes an RMR as its latest bind leaves it. Unless it is bound, only PZ is set.
@@ -60,8 +63,8 @@ func (pz *PZ) CreateRMR() (*RMR, error) {
 }
 
 // Bind posts a bind on a connected EP, and returns how its peer can name the memory. A local Length
-// of 0 unbinds. A Send that is posted after the bind may carry the result. The earlier binding has
-// ended by the time the request EVD gives the [RMRBindCompletion].
+// of 0 unbinds. A Send that is posted after the bind may carry the result. The earlier binding ends
+// at once or, if its own bind is still queued, when the request EVD takes in this one's completion.
 func (rmr *RMR) Bind(ep *EP, local Segment, privileges Privileges, cookie uint64, flags CompletionFlags) (RemoteSegment, error) {
 	ia, err := lock(rmr)
 	if err != nil {
@@ -77,7 +80,7 @@ func (rmr *RMR) Bind(ep *EP, local Segment, privileges Privileges, cookie uint64
 		return RemoteSegment{}, err
 	}
 
-	b, request := &binding{rmr: rmr, RMRInfo: RMRInfo{PZ: rmr.pz}}, marker()
+	b, request := &binding{rmr: rmr, evd: ep.pair.requests.evd, RMRInfo: RMRInfo{PZ: rmr.pz}}, marker()
 	if local.Length > 0 {
 		if b.window, err = rmr.pz.pd.CreateWindow(); err != nil {
 			return RemoteSegment{}, ia.deviceError("create a memory window", noRegion, err)
@@ -97,7 +100,25 @@ func (rmr *RMR) Bind(ep *EP, local Segment, privileges Privileges, cookie uint64
 		b.settle(false)
 		return RemoteSegment{}, err
 	}
+	rmr.revokeBefore(b)
 	return b.Remote, nil
+}
+
+// revokeBefore ends the earlier bindings that have completed. Closing the window of one that has not
+// would make it fail.
+func (rmr *RMR) revokeBefore(latest *binding) {
+	rmr.mu.Lock()
+	earlier := slices.Clone(rmr.bindings[:max(slices.Index(rmr.bindings, latest), 0)])
+	rmr.mu.Unlock()
+	for _, b := range earlier {
+		b.evd.mu.Lock()
+		b.evd.collect()
+		completed := b.completed
+		b.evd.mu.Unlock()
+		if completed {
+			b.settle(false)
+		}
+	}
 }
 
 func (rmr *RMR) checkBind(ep *EP, local Segment, privileges Privileges, flags CompletionFlags) error {
@@ -131,12 +152,12 @@ func (rmr *RMR) checkBind(ep *EP, local Segment, privileges Privileges, flags Co
 	return nil
 }
 
-// settle follows a bind. One that worked ends those before it, and one that did not ends itself.
-func (b *binding) settle(worked bool) {
+// settle makes a binding the present one, which ends those before it, or else ends it.
+func (b *binding) settle(stands bool) {
 	rmr := b.rmr
 	rmr.mu.Lock()
 	defer rmr.mu.Unlock()
-	if i := slices.Index(rmr.bindings, b); i >= 0 && worked {
+	if i := slices.Index(rmr.bindings, b); i >= 0 && stands {
 		_ = rmr.revoke(0, i) // a window that the device will not free shows when its LMR is freed
 	} else if i >= 0 {
 		_ = rmr.revoke(i, i+1)

@@ -114,6 +114,29 @@ func TestRMR(t *testing.T) {
 	r.must(lmr.Free())
 }
 
+func TestSuppressedUnbindRevokesAtOnce(t *testing.T) {
+	r := newRig(t)
+	a, b := r.end(), r.end(func(c *EPConfig) { c.RequestEVD = nil })
+	r.connect(a, b)
+	lmr, rmr := r.blank(4), must(r.pz.CreateRMR())
+	remote := must(rmr.Bind(b.EP, all(lmr)[0], RemoteRead, 0, Suppress))
+	must(rmr.Bind(b.EP, Segment{}, 0, 0, Suppress))
+	r.must(a.PostRead(all(r.blank(4)), remote, 1, 0))
+	r.completes(a.RequestEVD, 1, DTORemoteAccess)
+	r.must(lmr.Free())
+}
+
+func TestSuppressedRequestIsNotMissed(t *testing.T) {
+	r := newRig(t)
+	a, b := r.pair()
+	r.must(b.PostRecv(nil, 1))
+	r.must(a.PostSend(nil, 0, Suppress))
+	r.completes(b.RecvEVD, 1, DTOSuccess)
+	r.must(a.Free())
+	r.empty(a.RequestEVD)
+	r.empty(must(r.ia.Query()).AsyncEVD)
+}
+
 // A plain device has no optional features.
 type plain struct{ verbs.Device }
 
@@ -142,6 +165,7 @@ func TestSRQ(t *testing.T) {
 		}
 		r.must(srq.PostRecv([]Segment{{inbox, i, 1}}, uint64(i)))
 	}
+	r.gives(0x80050016, errorOf(r.ia.CreateEP(EPConfig{PZ: r.pz, SRQ: srq})))
 	async := must(r.ia.Query()).AsyncEVD
 	for i, text := range []string{"x", "y", "z"} {
 		a, b := r.end(), r.end(func(c *EPConfig) { c.SRQ, c.RecvEVD = srq, shared })
