@@ -100,6 +100,9 @@ func (p *performance) lend(w dapltool.Watch, client peer) error {
 
 func (p *performance) stream(w dapltool.Watch, f *figures) error {
 	tally := dapltool.Tally{Counters: p.counters(p.op), Iterations: 1}
+	if p.op.transfer == rdmaRead {
+		tally.Payload = uint64(p.op.length())
+	}
 	cpu, start := processCPU(), time.Now()
 	p.StartClock()
 	for posted, done := 0, 0; done < p.iterations; done++ {
@@ -120,10 +123,10 @@ func (p *performance) stream(w dapltool.Watch, f *figures) error {
 		if err := w.Complete(p.Requests); err != nil {
 			return err
 		}
+		p.Count(dapltool.Tally{Payload: uint64(p.iterations) * uint64(p.op.length())})
 	}
 	p.StopClock()
 	f.took, f.cpu = time.Since(start), processCPU()-cpu
-	p.Count(dapltool.Tally{Payload: uint64(p.iterations) * uint64(p.op.length())})
 	return nil
 }
 

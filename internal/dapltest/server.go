@@ -24,6 +24,8 @@ type server struct {
 	// stop ends when the user wants the server to, and quit makes it take no more clients.
 	stop context.Context
 	quit context.CancelCauseFunc
+	// closed is closed once the server has freed its ports.
+	closed chan struct{}
 	// arrived ends the time that --wait limits.
 	arrived func() bool
 
@@ -40,7 +42,7 @@ func (j *job) serve(ctx context.Context) (err error) {
 	}
 	open, quit := context.WithCancelCause(ctx)
 	defer quit(nil)
-	s := &server{job: j, quota: quota{controlPort: j.port}, stop: ctx, quit: quit}
+	s := &server{job: j, quota: quota{controlPort: j.port}, stop: ctx, quit: quit, closed: make(chan struct{})}
 	var scope dapltool.Scope
 	defer scope.Close(&err)
 	desks, err := s.openDesks(&scope)
@@ -58,6 +60,7 @@ func (j *job) serve(ctx context.Context) (err error) {
 		serving.Go(func() { quit(s.receive(open, d)) })
 	}
 	serving.Wait()
+	close(s.closed)
 	s.clients.Wait()
 	j.StopClock()
 	j.Printf("DT_cs_Server (%s):  Exiting.", j.Progress().Adapter)

@@ -91,6 +91,7 @@ func (v *visit) serve(w dapltool.Watch) error {
 	}
 	if err == nil && t == nil {
 		v.server.quit(errQuit)
+		<-v.server.closed // so that the client can start the next server at once
 	}
 	if err = cmp.Or(err, v.answer(w, length)); err != nil || t == nil {
 		return err

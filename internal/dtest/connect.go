@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"fmt"
 	"net/netip"
 	"slices"
 	"sync"
@@ -18,11 +19,14 @@ import (
 	"github.com/krpingd/krpingd/kdapl"
 )
 
-const qualifier = 45248
+const (
+	qualifier   = 45248
+	greetingLen = 48
+)
 
 // greeting is the private data, which counts up from 1 in a request and from 2 in an acceptance.
 func greeting(first byte) []byte {
-	data := make([]byte, 48)
+	data := make([]byte, greetingLen)
 	for i := range data {
 		data[i] = first + byte(i)
 	}
@@ -62,10 +66,13 @@ func (t *test) accept() error {
 		return err
 	}
 	request, err := cr.Query()
-	if err = cmp.Or(err, checkGreeting(request.PrivateData, 1)); err != nil {
-		return cmp.Or(err, cr.Reject(nil))
-	}
 	t.Update(func(p *session.Progress) { p.State, p.Peer = session.Connecting, request.Remote })
+	if err = cmp.Or(err, checkGreeting(request.PrivateData, 1)); err == nil {
+		t.peerIsKrpingd, err = t.checkTerms(request.PrivateData[greetingLen:])
+	}
+	if err != nil {
+		return cmp.Or(err, cr.Reject(fmt.Appendf(nil, "%.128s", err)))
+	}
 	if err := patience.Sleep(t.watch, time.Duration(t.acceptDelay)*time.Second); err != nil {
 		return err
 	}
@@ -176,6 +183,9 @@ func (t *test) connect() error {
 	t.trace("Connecting to server")
 
 	params := kdapl.ConnectParams{Addr: server, Qualifier: qualifier, PrivateData: greeting(1)}
+	if t.peerIsKrpingd = t.side.fromKrpingd; t.peerIsKrpingd {
+		params.PrivateData = append(params.PrivateData, t.terms()...)
+	}
 	if t.Timeout > 0 {
 		params.Timeout = t.Timeout + time.Duration(t.acceptDelay)*time.Second
 	}
@@ -184,6 +194,9 @@ func (t *test) connect() error {
 			t.trace("dat_ep_connect completed")
 			t.always("Waiting for connect response")
 		}))
+		if err != nil && t.peerIsKrpingd && len(answer) > 0 {
+			return fmt.Errorf("%w: %.128s", err, bytes.TrimRight(answer, "\x00"))
+		}
 		if err = cmp.Or(err, checkGreeting(answer, 2)); err == nil {
 			t.Session.Ready()
 		}

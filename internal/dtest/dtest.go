@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 
 	"golang.org/x/sys/unix"
 
@@ -27,6 +28,8 @@ type test struct {
 
 	announcer *announcer
 	side      *sideChannel
+	// peerIsKrpingd says that the peer has the same flags, and data that is known throughout.
+	peerIsKrpingd bool
 	keys
 }
 
@@ -89,10 +92,13 @@ func (t *test) run(ctx context.Context) (err error) {
 	}
 	t.StartClock()
 	err = t.runPhases()
-	if t.StopClock(); err != nil {
-		return err
+	if t.StopClock(); err == nil {
+		err = dapltool.During("disconnecting", t.disconnect())
 	}
-	return dapltool.During("disconnecting", t.disconnect())
+	if err != nil && !t.peerIsKrpingd {
+		return fmt.Errorf("%w; check that both ends have the same flags", err)
+	}
+	return err
 }
 
 func (t *test) runPhases() error {

@@ -1,6 +1,7 @@
 package dtest
 
 import (
+	"bytes"
 	"fmt"
 	"strings"
 	"time"
@@ -40,6 +41,9 @@ func (c content) put(buffer []byte) {
 
 // check lets each byte be that of either content.
 func (c content) check(buffer []byte, or content) error {
+	if text := min(max(len(c), len(or)), len(buffer)); bytes.Count(buffer[text:], []byte{'b'}) == len(buffer)-text {
+		buffer = buffer[:text]
+	}
 	for i, got := range buffer {
 		if got != c.at(i) && got != or.at(i) {
 			return mismatch(i, c.at(i), got)
@@ -69,12 +73,13 @@ func (t *test) writePhase() error {
 	if err := t.measure(&t.writing, func() error { return t.writeAndClose(next) }); err != nil {
 		return err
 	}
-	for _, written := range []bool{t.writes(), t.peerWrites()} {
-		if written {
+	// Nothing tells how often a real peer wrote.
+	for _, known := range []bool{t.writes(), t.peerWrites() && t.peerIsKrpingd} {
+		if known {
 			t.Count(dapltool.Tally{Payload: uint64(t.burst) * uint64(t.size)})
 		}
 	}
-	if t.writeOnly {
+	if t.writeOnly && (t.writes() || t.peerIsKrpingd) {
 		t.Count(dapltool.Tally{Iterations: uint64(t.burst)})
 	}
 	t.always("%s: RDMA write buffer contains: %s", t.label(), peertext.Head(t.target.Bytes))
@@ -170,11 +175,15 @@ func (t *test) read(n int) error {
 	}
 	t.trace("rdma_read # %d completed", n+1)
 	t.Count(dapltool.Tally{Counters: session.Counters{ReadBytes: uint64(t.size), ReadMsgs: 1}, Payload: uint64(t.size)})
+	want := contentOf(!t.isServer(), "read")
+	if t.peerIsKrpingd {
+		return want.check(sink, want)
+	}
 	if !t.writes() {
 		return nil // a real peer's buffer then has whatever it started with
 	}
 	// A real peer may not yet have put its text over the one that this end wrote.
-	return contentOf(!t.isServer(), "read").check(sink, contentOf(t.isServer(), "write"))
+	return want.check(sink, contentOf(t.isServer(), "write"))
 }
 
 func (t *test) pingPhase() error {
@@ -253,9 +262,11 @@ func (t *test) receivePing(want byte, n int) error {
 	first := &t.inbox.Bytes[offset]
 	t.trace("inbound message; message arrived!")
 	t.trace("%s: RCV buffer %s contains: %#x len=%d", t.label(), address(first), signed(*first), t.size)
-	if *first != want {
-		return mismatch(0, want, *first)
+	// A krpingd peer sends what it wrote, but for the first byte.
+	ping, whole := t.inbox.Bytes[offset:][:1], content([]byte{want})+contentOf(!t.isServer(), "write")[1:]
+	if t.peerIsKrpingd {
+		ping = t.inbox.Bytes[offset:][:t.size]
 	}
-	*first = 0 // or it would pass for the next ping in this slot
-	return nil
+	defer clear(ping) // or it would pass for the next ping in this slot
+	return whole.check(ping, whole)
 }

@@ -26,18 +26,18 @@ import (
 const (
 	sidePort        = 15828
 	announcementLen = 128
-	// readyMark ends a krpingd server's announcement, where the real one has leftover memory. It
+	// krpingdMark ends a krpingd server's announcement, where the real one has leftover memory. It
 	// promises a byte once the receives for the pings are posted.
-	readyMark = "KRPD"
+	krpingdMark = "KRPD"
 	// realPause is how long the real ends sleep in the place of that byte.
 	realPause = time.Second
 )
 
 type announcement struct {
 	// addr is not valid if the server has no IPv4 address to give.
-	addr      netip.Addr
-	provider  string
-	saysReady bool
+	addr        netip.Addr
+	provider    string
+	fromKrpingd bool
 }
 
 // The address is its four bytes read as a little-endian number.
@@ -50,7 +50,7 @@ func (a announcement) encode() []byte {
 	}
 	message := make([]byte, announcementLen)
 	copy(message, fmt.Sprintf("0000:00000000:00000000:%08x:%s", number, a.provider[:min(len(a.provider), 63)]))
-	copy(message[announcementLen-len(readyMark):], readyMark)
+	copy(message[announcementLen-len(krpingdMark):], krpingdMark)
 	return message
 }
 
@@ -62,7 +62,7 @@ func decodeAnnouncement(message []byte) (a announcement, err error) {
 	if number, _ := strconv.ParseUint(string(fields[1]), 16, 32); number != 0 {
 		a.addr, _ = netip.AddrFromSlice(binary.LittleEndian.AppendUint32(nil, uint32(number)))
 	}
-	a.provider, a.saysReady = string(fields[2]), bytes.HasSuffix(message, []byte(readyMark))
+	a.provider, a.fromKrpingd = string(fields[2]), bytes.HasSuffix(message, []byte(krpingdMark))
 	return a, nil
 }
 
@@ -192,7 +192,7 @@ func (s *sideChannel) read(ctx context.Context, into []byte) error {
 
 // awaitReady returns once the server has posted its receives for the pings.
 func (t *test) awaitReady() error {
-	if !t.side.saysReady {
+	if !t.side.fromKrpingd {
 		return patience.Sleep(t.watch, realPause)
 	}
 	t.watch.Expect()

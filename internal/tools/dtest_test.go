@@ -24,17 +24,30 @@ func TestDtestFindsWrongData(t *testing.T) {
 		says           string
 	}{
 		{"-b 77 -B 3", 60, unix.EBADMSG, unix.ECONNRESET, "in the write phase: data mismatch! offset 60: want 0x62, got 0x22"},
+		{"-b 77 -B 3 -u", 60, unix.EBADMSG, unix.ECONNRESET, "in the ping phase: ping 0: data mismatch! offset 60"},
 		{"-D -b 77", 60, unix.ECONNRESET, unix.EBADMSG, "in round 1 of size 77: data mismatch! offset 60: want 0x00, got 0x40"},
 	} {
 		t.Run(c.args, func(t *testing.T) {
 			b := newBench(t)
 			b.bad.corrupts, b.bad.flips = 77, c.flips
+			b.bad.sparesWrites = strings.Contains(c.says, "ping 0")
 			s := b.serve("dtest -P good " + c.args)
 			testenv.Equal(t, "the client's errno", errno.Of(b.run("dtest -P bad0a -h HOST "+c.args)), c.client)
 			testenv.Equal(t, "the server's errno", errno.Of(b.wait(s)), c.server)
 			testenv.Contains(t, b.logged(), c.says)
 			testenv.Equal(t, "the number of FAILED lines", strings.Count(b.logged(), ": DAPL Test Complete. FAILED\n"), 2)
 		})
+	}
+}
+
+func TestDtestEndsThatDisagreeSaySo(t *testing.T) {
+	b := newBench(t)
+	for args, want := range map[string]string{
+		"-B 1": "-B 1", "-u": "-u -B 1000", "-w": "-w -B 1000", "-D -a": "-W -D -a -B 1000", "-W -i 2": "-W -i 2 -B 1000",
+	} {
+		s, says := b.serve("dtest -P good -b 8"), "the client has "+want+" and the server has -B 1000"
+		testenv.Fails(t, b.run("dtest -h HOST -b 8 "+args), unix.ECONNREFUSED, says)
+		testenv.Fails(t, b.wait(s), unix.EPROTO, says)
 	}
 }
 

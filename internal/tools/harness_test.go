@@ -93,9 +93,10 @@ type badDevice struct {
 	verbs.Device
 	// corrupts is the length of the messages in which it flips a bit, at offset flips.
 	corrupts, flips int
+	sparesWrites    bool
 	// lingers keeps a QP connected until it is closed.
 	lingers chan struct{}
-	// noPDs makes every PD after this many fail.
+	// Every PD after maxPDs fails.
 	pds, maxPDs int
 }
 
@@ -118,7 +119,8 @@ type badQP struct {
 
 // PostSend flips the bit back, since a short message has gone to the socket by then.
 func (q badQP) PostSend(requests []verbs.SendRequest) (int, error) {
-	if local := requests[0].Local; len(local) > 0 && len(local[0].Bytes) == q.device.corrupts && requests[0].Op != verbs.OpRead {
+	carries := requests[0].Op == verbs.OpSend || requests[0].Op == verbs.OpWrite && !q.device.sparesWrites
+	if local := requests[0].Local; carries && len(local) > 0 && len(local[0].Bytes) == q.device.corrupts {
 		flip := func() { local[0].Bytes[q.device.flips] ^= 0x40 }
 		flip()
 		defer flip()

@@ -41,6 +41,14 @@ func TestManyValidatedConnections(t *testing.T) {
 	testenv.Equal(t, "the server's iterations", s.Result().Iterations, 10)
 }
 
+func TestPortIsFreeAfterAQuit(t *testing.T) {
+	b := newBench(t)
+	for range 100 {
+		b.serve(server)
+		testenv.Must(t, b.run(quit))
+	}
+}
+
 func TestMemoryStaysFlat(t *testing.T) {
 	testenv.NeedExactAllocations(t)
 	b := newBench(t)
