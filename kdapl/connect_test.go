@@ -74,10 +74,11 @@ func TestFailuresToConnect(t *testing.T) {
 	}
 }
 
-func TestGracefulDisconnectLetsRequestsFinish(t *testing.T) {
-	const size = 32 << 20 // more than the sockets hold
+func TestGracefulDisconnectLetsRequestsFinish(t *testing.T) { gracefulDisconnect(newRig(t)) }
+
+func gracefulDisconnect(r *rig) {
+	t, size := r.T, min(32<<20, must(r.ia.Query()).MaxMessageSize) // more than the sockets hold
 	for _, flags := range []CompletionFlags{0, Suppress} {
-		r := newRig(t)
 		a, b := r.pair()
 		r.must(b.PostRecv(all(must(r.pz.CreateLMR(size, LocalWrite))), 1))
 		r.must(b.PostRecv(nil, 2))
@@ -94,8 +95,9 @@ func TestGracefulDisconnectLetsRequestsFinish(t *testing.T) {
 	}
 }
 
-func TestModifyKeepsReceives(t *testing.T) {
-	r := newRig(t)
+func TestModifyKeepsReceives(t *testing.T) { modifyKeepsReceives(newRig(t)) }
+
+func modifyKeepsReceives(r *rig) {
 	a, b := r.end(), r.end()
 	for cookie := range uint64(2) {
 		r.must(b.PostRecv(all(r.blank(1)), cookie))

@@ -19,6 +19,9 @@ type Event struct {
 	// Length is the number of bytes that a DTO moved, if it succeeded.
 	Length int
 	RMR    *RMR
+	// HasImmediate marks a receive that the peer's [EP.PostWriteImmediate] completed.
+	HasImmediate bool
+	Immediate    [4]byte
 
 	// CR is that of a [ConnectionRequest].
 	CR *CR

@@ -25,17 +25,22 @@ func registryOf(devices ...verbs.Device) *Registry {
 // A rig is an IA on loopback, with a PZ. It is closed abruptly at the end.
 type rig struct {
 	*testing.T
-	ctx context.Context
-	ia  *IA
-	pz  *PZ
+	ctx  context.Context
+	addr netip.Addr
+	ia   *IA
+	pz   *PZ
 }
 
 func newRig(t *testing.T) *rig { return rigOn(t, iwarp.New(iwarp.Config{}), IAConfig{}) }
 
 func rigOn(t *testing.T, device verbs.Device, config IAConfig) *rig {
+	return rigAt(t, device, loopback, config)
+}
+
+func rigAt(t *testing.T, device verbs.Device, addr netip.Addr, config IAConfig) *rig {
 	registry := registryOf(device)
-	testenv.Must(t, registry.Add(loopbackEntry))
-	r := &rig{T: t, ctx: testenv.Context(t)}
+	testenv.Must(t, registry.Add(strings.Replace(loopbackEntry, loopback.String(), addr.String(), 1)))
+	r := &rig{T: t, ctx: testenv.Context(t), addr: addr}
 	r.ia = must(registry.Open("lo", config))
 	r.pz = must(r.ia.CreatePZ())
 	t.Cleanup(func() {
@@ -116,7 +121,9 @@ func (r *rig) end(changes ...func(*EPConfig)) end {
 
 func (r *rig) listen(flag PSPFlag) (*EVD, ConnectParams) {
 	evd := r.evd(8, EVDCR)
-	return evd, paramsFor(must(must(r.ia.CreatePSP(0, evd, flag)).Query()).Qualifier)
+	params := paramsFor(must(must(r.ia.CreatePSP(0, evd, flag)).Query()).Qualifier)
+	params.Addr = r.addr
+	return evd, params
 }
 
 func paramsFor(qualifier Qualifier) ConnectParams {

@@ -200,7 +200,7 @@ func (p *queuePair) complete(c *verbs.Completion) (Event, bool) {
 	case !worked:
 		event.Err = p.qp.Err()
 	case r.op == OpRecv:
-		event.Length = c.Length
+		event.Length, event.HasImmediate, event.Immediate = c.Length, c.HasImmediate, c.Immediate
 	default:
 		event.Length = r.length
 	}

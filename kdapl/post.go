@@ -48,20 +48,26 @@ func errNoPZ() error { return epNotReady.because("the EP has no PZ") }
 // PostSend sends local to the peer's oldest receive. Like an RDMA Read or Write it needs a
 // [Connected] EP, or a [Disconnected] one, which flushes it.
 func (ep *EP) PostSend(local []Segment, cookie uint64, flags CompletionFlags) error {
-	return ep.post(OpSend, local, RemoteSegment{}, cookie, flags)
+	return ep.post(OpSend, local, RemoteSegment{}, nil, cookie, flags)
 }
 
 // PostWrite copies local to the start of remote.
 func (ep *EP) PostWrite(local []Segment, remote RemoteSegment, cookie uint64, flags CompletionFlags) error {
-	return ep.post(OpWrite, local, remote, cookie, flags)
+	return ep.post(OpWrite, local, remote, nil, cookie, flags)
+}
+
+// PostWriteImmediate is PostWrite that also completes the peer's oldest receive, with four bytes. It
+// is OpenFabrics' extension for InfiniBand and RoCE.
+func (ep *EP) PostWriteImmediate(local []Segment, remote RemoteSegment, immediate [4]byte, cookie uint64, flags CompletionFlags) error {
+	return ep.post(OpWrite, local, remote, &immediate, cookie, flags)
 }
 
 // PostRead fills local from the start of remote. Its memory needs [IAInfo.ReadSink].
 func (ep *EP) PostRead(local []Segment, remote RemoteSegment, cookie uint64, flags CompletionFlags) error {
-	return ep.post(OpRead, local, remote, cookie, flags)
+	return ep.post(OpRead, local, remote, nil, cookie, flags)
 }
 
-func (ep *EP) post(op Op, local []Segment, remote RemoteSegment, cookie uint64, flags CompletionFlags) (err error) {
+func (ep *EP) post(op Op, local []Segment, remote RemoteSegment, immediate *[4]byte, cookie uint64, flags CompletionFlags) (err error) {
 	if err := checkLive(ep); err != nil {
 		return err
 	}
@@ -81,9 +87,11 @@ func (ep *EP) post(op Op, local []Segment, remote RemoteSegment, cookie uint64, 
 	case op != OpSend && length > remote.Length:
 		return ErrLength.because("the %v has %d bytes, and the remote segment only %d", op, length, remote.Length)
 	}
-	return p.postRequest(
-		verbs.SendRequest{Op: op.verb(), Flags: flags.sendFlags(), Local: p.list, Remote: verbs.Remote{Addr: remote.Address, Key: verbs.Key(remote.Context)}},
-		record{cookie: cookie, op: op, length: length, silent: flags&Suppress != 0})
+	request := verbs.SendRequest{Op: op.verb(), Flags: flags.sendFlags(), Local: p.list, Remote: verbs.Remote{Addr: remote.Address, Key: verbs.Key(remote.Context)}}
+	if immediate != nil {
+		request.Op, request.Immediate = verbs.OpWriteImmediate, *immediate
+	}
+	return p.postRequest(request, record{cookie: cookie, op: op, length: length, silent: flags&Suppress != 0})
 }
 
 // gather checks the memory of a DTO, appends it to list, and returns its length too.

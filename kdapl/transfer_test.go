@@ -10,8 +10,10 @@ import (
 	"github.com/krpingd/krpingd/verbs/iwarp"
 )
 
-func TestTransfers(t *testing.T) {
-	r := newRig(t)
+func TestTransfers(t *testing.T) { transfers(newRig(t)) }
+
+func transfers(r *rig) {
+	t := r.T
 	a, b := r.pair()
 	source, inbox, target, back := r.memory("0123456789"), r.blank(8), r.blank(8), r.blank(6)
 	pieces := []Segment{{source, 7, 3}, {source, 0, 2}}
@@ -86,8 +88,13 @@ func TestQueuesWithNoEVD(t *testing.T) {
 	}
 }
 
-func TestRMR(t *testing.T) {
-	r := newRig(t)
+func TestRMR(t *testing.T) { rmrs(newRig(t)) }
+
+func rmrs(r *rig) {
+	t := r.T
+	if !must(r.ia.Query()).HasRMRs {
+		t.Skip("the device has no memory windows")
+	}
 	a, b := r.pair()
 	lmr, sink, rmr := must(r.pz.CreateLMR(10, LocalRead)), r.blank(4), must(r.pz.CreateRMR())
 	copy(lmr.Bytes(), "0123456789")
@@ -151,12 +158,16 @@ func TestWhatADeviceLacksIsNamed(t *testing.T) {
 	r.gives(0x8fff0000, errorOf(r.pz.CreateRMR()), "adapter lo cannot create an RMR: device iwarp0 lacks memory-windows")
 	testenv.Fails(t, errorOf(r.pz.CreateSRQ(SRQAttr{RecvDTOs: 1, Segments: 1})), unix.EOPNOTSUPP, "cannot create an SRQ")
 	a, _ := r.pair()
+	r.gives(0x8fff0000, a.PostWriteImmediate(nil, RemoteSegment{}, [4]byte{}, 0, 0), "adapter lo cannot take the RDMA Write with Immediate")
 	r.gives(0x80090000, a.PostRead(make([]Segment, 2), RemoteSegment{}, 0, 0), "adapter lo cannot do an RDMA Read of 2 segments")
 }
 
-func TestSRQ(t *testing.T) {
-	r := newRig(t)
-	srq, shared, inbox := must(r.pz.CreateSRQ(SRQAttr{RecvDTOs: 2, Segments: 1, LowWatermark: 2})), r.evd(8, EVDDTO), r.blank(3)
+func TestSRQ(t *testing.T) { srqs(newRig(t)) }
+
+func srqs(r *rig) {
+	t := r.T
+	srq, shared, inbox := must(r.pz.CreateSRQ(SRQAttr{RecvDTOs: 3, Segments: 1, LowWatermark: 2})), r.evd(8, EVDDTO), r.blank(3)
+	r.must(srq.Resize(2))
 	for i := range 3 {
 		if i == 2 {
 			r.gives(0x80030002, srq.PostRecv(nil, 0))

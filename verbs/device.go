@@ -101,6 +101,7 @@ const (
 	LocalDMAKey                             // [PD.LocalDMAKey]
 	SharedReceiveQueue                      // [PD.CreateSRQ]
 	MPACRC                                  // [ConnParams.CRC]
+	ImmediateData                           // [OpWriteImmediate]
 )
 
 // Has reports whether f includes all of wanted.
@@ -111,7 +112,7 @@ func (f Features) String() string {
 	var names []string
 	for bit, name := range []string{
 		"fast-registration", "memory-windows", "invalidation", "read-invalidation",
-		"local-dma-key", "shared-receive-queue", "mpa-crc",
+		"local-dma-key", "shared-receive-queue", "mpa-crc", "immediate-data",
 	} {
 		if f.Has(1 << bit) {
 			names = append(names, name)

@@ -16,6 +16,8 @@ type SendRequest struct {
 	Flags SendFlags
 	// Access is the rights that OpFastRegister or OpBind grants.
 	Access Access
+	// Immediate is what OpWriteImmediate carries, in the order of the wire.
+	Immediate [4]byte
 	// Local is the memory on this side. The list itself is copied by the post.
 	Local []SGE
 	// Remote has the meaning that Op gives it.
@@ -40,6 +42,9 @@ const (
 	OpSendInvalidate
 	// OpWrite copies Local to the peer's memory at Remote.
 	OpWrite
+	// OpWriteImmediate is OpWrite that also completes the peer's oldest receive, whose memory it
+	// leaves alone.
+	OpWriteImmediate
 	// OpRead copies the peer's memory at Remote to Local.
 	OpRead
 	// OpReadInvalidate is OpRead that then invalidates the key of its one Local element.
@@ -58,7 +63,7 @@ const (
 
 // String returns the name of the operation.
 func (o Opcode) String() string {
-	return nameOf(uint8(o), "", "Send", "Send with Invalidate", "RDMA Write", "RDMA Read",
+	return nameOf(uint8(o), "", "Send", "Send with Invalidate", "RDMA Write", "RDMA Write with Immediate", "RDMA Read",
 		"RDMA Read with Invalidate", "fast registration", "window bind", "local invalidation", "receive")
 }
 
@@ -84,6 +89,9 @@ type Completion struct {
 	Length int
 	// Invalidated is the key that a received Send invalidated, or 0.
 	Invalidated Key
+	// HasImmediate marks a receive that an OpWriteImmediate of Length bytes completed.
+	HasImmediate bool
+	Immediate    [4]byte
 }
 
 // Status is how work ended. The numbers are those of rdma-core.

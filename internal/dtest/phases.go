@@ -83,7 +83,7 @@ func (t *test) writePhase() error {
 		t.Count(dapltool.Tally{Iterations: uint64(t.burst)})
 	}
 	t.always("%s: RDMA write buffer contains: %s", t.label(), peertext.Head(t.target.Bytes))
-	if want := contentOf(!t.isServer(), "write"); t.peerWrites() {
+	if want := contentOf(!t.isServer(), "write"); t.peerWrites() && !t.endsWithImmediate() {
 		if err := want.check(t.target.Bytes, want); err != nil {
 			return err
 		}
@@ -96,6 +96,11 @@ func (t *test) writePhase() error {
 func (t *test) writeAndClose(next dapltool.Buffer) error {
 	if t.writes() {
 		if err := t.writeBurst(); err != nil {
+			return err
+		}
+	}
+	if t.peerWrites() && t.endsWithImmediate() {
+		if err := t.awaitLastWrite(); err != nil {
 			return err
 		}
 	}

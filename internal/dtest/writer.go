@@ -3,10 +3,31 @@ package dtest
 import (
 	"cmp"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/krpingd/krpingd/internal/dapltool"
+	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/kdapl"
 )
+
+// lastWrite is 0x7777 as a little-endian machine has it.
+var lastWrite = [4]byte{0x77, 0x77}
+
+// endsWithImmediate reports whether each end's last Write carries lastWrite, as a real peer's does
+// under -w on InfiniBand and RoCE. That peer also changes its data from one Write to the next.
+func (t *test) endsWithImmediate() bool {
+	return t.writeOnly && !t.pingPong && !t.peerIsKrpingd && t.info.Transport != "iWARP"
+}
+
+func (t *test) awaitLastWrite() error {
+	event, err := t.watch.Next(t.link.Receives)
+	if err = cmp.Or(err, dapltool.MessageError(event, t.size)); err == nil && (!event.HasImmediate || event.Immediate != lastWrite) {
+		err = errno.Errorf(unix.EPROTO, "the peer's last Write lacks the immediate data % x", lastWrite)
+	}
+	t.received++ // it has used up a receive
+	return err
+}
 
 // A writer posts one burst of Writes, and asks for a completion on every -S of them and on the last.
 type writer struct {
@@ -28,6 +49,9 @@ func (w *writer) post() error {
 	flags := kdapl.Suppress
 	if w.posted++; w.posted%w.signalEvery == 0 || w.posted == w.burst {
 		flags, w.signaled = 0, w.posted
+	}
+	if w.posted == w.burst && w.endsWithImmediate() {
+		return w.link.EP.PostWriteImmediate(w.local, w.remote, lastWrite, uint64(w.posted), flags)
 	}
 	return w.link.EP.PostWrite(w.local, w.remote, uint64(w.posted), flags)
 }

@@ -74,6 +74,9 @@ func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
 			q.lastReceive = time.Now()
 		}
 		r.length = int(wc.byte_len)
+		if r.hasImmediate = wc.opcode == C.IBV_WC_RECV_RDMA_WITH_IMM; r.hasImmediate {
+			r.immediate = wc.anon0
+		}
 		if wc.wc_flags&C.IBV_WC_WITH_INV != 0 || q.device.vendor == vendorRxe && wc.wc_flags&rxeWithInvalidate != 0 {
 			r.invalidated = *(*verbs.Key)(unsafe.Pointer(&wc.anon0))
 		}
@@ -81,7 +84,10 @@ func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
 }
 
 func (q *qp) report(r *record) verbs.Completion {
-	return verbs.Completion{ID: r.id, QP: q.number, Status: r.status, Op: r.op, Length: r.length, Invalidated: r.invalidated}
+	return verbs.Completion{
+		ID: r.id, QP: q.number, Status: r.status, Op: r.op, Length: r.length,
+		Invalidated: r.invalidated, HasImmediate: r.hasImmediate, Immediate: r.immediate,
+	}
 }
 
 // nextDue removes records up to the next that the application is to see, and returns it or nil.

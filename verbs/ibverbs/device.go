@@ -101,6 +101,9 @@ func (d *device) describe(name string, iwarp bool) error {
 	if attr.device_cap_flags&(C.IBV_DEVICE_MEM_WINDOW_TYPE_2A|C.IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0 {
 		d.info.Features |= verbs.MemoryWindows | verbs.Invalidation
 	}
+	if !iwarp {
+		d.info.Features |= verbs.ImmediateData
+	}
 	d.resizesSRQs = attr.device_cap_flags&C.IBV_DEVICE_SRQ_RESIZE != 0
 	if attr.max_srq > 0 {
 		d.info.Features |= verbs.SharedReceiveQueue

@@ -23,7 +23,7 @@ static inline int krp_query_port(struct ibv_context *context, uint8_t port, stru
 struct krp_work {
 	uint64_t id, remote_addr;
 	uintptr_t mw, mr;
-	uint32_t opcode, flags, key, access, sges;
+	uint32_t opcode, flags, key, access, sges, immediate;
 };
 
 struct krp_posted {
@@ -40,6 +40,8 @@ static inline struct krp_posted krp_post_send(struct ibv_qp *qp, struct krp_work
 			.sg_list = sges, .num_sge = work[i].sges, .opcode = work[i].opcode, .send_flags = work[i].flags,
 			.invalidate_rkey = work[i].key, .wr.rdma = { work[i].remote_addr, work[i].key },
 		};
+		if (wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
+			wr->imm_data = work[i].immediate;
 		if (wr->opcode == IBV_WR_BIND_MW) {
 			wr->num_sge = wr->invalidate_rkey = 0; // rxe insists
 			wr->bind_mw.mw = (struct ibv_mw *)work[i].mw;

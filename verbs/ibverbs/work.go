@@ -15,6 +15,7 @@ package ibverbs
 import "C"
 
 import (
+	"encoding/binary"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -39,6 +40,8 @@ type record struct {
 	// signaled work is reported to the application, and awaited work by the device.
 	signaled, awaited bool
 	invalidated       verbs.Key
+	immediate         [4]byte
+	hasImmediate      bool
 	finished          bool
 	status            verbs.Status
 }
@@ -160,6 +163,9 @@ func (q *qp) prepareSend(request *verbs.SendRequest) error {
 		work.opcode, needs = C.IBV_WR_SEND_WITH_INV, verbs.Invalidation
 	case verbs.OpWrite:
 		work.opcode = C.IBV_WR_RDMA_WRITE
+	case verbs.OpWriteImmediate:
+		work.opcode, needs = C.IBV_WR_RDMA_WRITE_WITH_IMM, verbs.ImmediateData
+		work.immediate = C.uint32_t(binary.NativeEndian.Uint32(request.Immediate[:]))
 	case verbs.OpRead:
 		work.opcode, maxSGEs = C.IBV_WR_RDMA_READ, min(maxSGEs, info.Limits.ReadSGEs)
 	case verbs.OpInvalidate:

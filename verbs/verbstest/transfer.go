@@ -23,6 +23,7 @@ func transferCases() []testCase {
 		{name: "Fence", run: fence},
 		{name: "ReadsBeyondORD", run: readsBeyondORD},
 		{name: "BothWaysAtOnce", run: bothWaysAtOnce},
+		{name: "WriteImmediate", run: writeImmediate},
 		{name: "AwaitByte", run: awaitByte},
 		{name: "NoAllocation", run: noAllocation},
 	}
@@ -49,6 +50,22 @@ func sizes(s *suite) {
 			s.sameBytes(back.bytes, source.bytes)
 		})
 	}
+}
+
+func writeImmediate(s *suite) {
+	a, b := s.newPair()
+	source, target := a.register(5000, 0).filled(1), b.register(5000, allAccess)
+	write := verbs.SendRequest{Op: verbs.OpWriteImmediate, Local: source.all(), Remote: target.Remote(), Immediate: [4]byte{1, 2, 3, 4}}
+	if !s.info.Features.Has(verbs.ImmediateData) {
+		_, err := a.qp.PostSend([]verbs.SendRequest{write})
+		testenv.Fails(s, err, unix.EOPNOTSUPP, "immediate-data")
+		return
+	}
+	b.postRecv(7)
+	a.do(write)
+	c := b.expect(7, verbs.Success)
+	testenv.Equal(s, "the completion", c, verbs.Completion{ID: 7, QP: c.QP, Op: verbs.OpRecv, Length: 5000, HasImmediate: true, Immediate: write.Immediate})
+	s.sameBytes(target.bytes, source.bytes)
 }
 
 func awaitByte(s *suite) {
