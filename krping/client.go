@@ -1,6 +1,7 @@
 package krping
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -12,8 +13,8 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// ping is the whole life of a client.
-func (r *run) ping() (err error) {
+// visit is the whole life of a client.
+func (r *run) visit() (err error) {
 	e, route, err := r.resolve()
 	if err != nil {
 		return err
@@ -25,10 +26,14 @@ func (r *run) ping() (err error) {
 	if err := e.connect(route); err != nil {
 		return err
 	}
-	return e.converse(e.sendPings)
+	if e.config.kind() != Ping {
+		return e.converse(e.benchmark)
+	}
+	return e.converse(func() error { return e.iterate(e.sendPing) })
 }
 
-func (e *endpoint) sendPings() error {
+// iterate runs a test that does one thing at a time, for as long as the command says.
+func (e *endpoint) iterate(once func(n uint64) error) error {
 	c, start := &e.config, time.Now()
 	pause := time.NewTimer(c.interval)
 	defer pause.Stop()
@@ -40,7 +45,7 @@ func (e *endpoint) sendPings() error {
 	}
 
 	for n := uint64(0); e.stop.Err() == nil; n++ {
-		if err := e.sendPing(n); err != nil {
+		if err := once(n); err != nil {
 			return err
 		}
 		if n+1 == uint64(c.count) {
@@ -52,7 +57,7 @@ func (e *endpoint) sendPings() error {
 			case <-pause.C:
 			case <-e.stop.Done():
 			case <-e.qp.Done():
-				return during(n+1, "before it began", e.qp.Err())
+				return e.during(n+1, "before it began", e.qp.Err())
 			}
 		}
 		if timeLeft() <= 0 {
@@ -62,18 +67,34 @@ func (e *endpoint) sendPings() error {
 	return e.sayGoodbye(context.Cause(e.stop))
 }
 
-// sayGoodbye ends a test between pings, with a result that no fate of the goodbye changes.
+// sayGoodbye ends a test between iterations. Unless the server has Writes of its own to finish, no
+// fate of the goodbye changes the result.
 func (e *endpoint) sayGoodbye(result error) error {
-	e.stopClock()
-	if e.peerIsKrpingd {
-		e.parting = true
-		copy(e.outbox.Bytes, goodbye)
-		e.queue(verbs.SendRequest{Op: verbs.OpSend}, e.outbox)
-		if e.post() == nil {
-			_ = e.awaitWork()
-		}
+	if e.config.duplex && e.config.kind() == Bandwidth && e.peerIsKrpingd {
+		e.sendGoodbye()
+		return cmp.Or(e.awaitDuplex(), result)
+	}
+	if e.stopClock(); e.peerIsKrpingd {
+		e.sendGoodbye()
 	}
 	return result
+}
+
+func (e *endpoint) sendGoodbye() {
+	e.leaving, e.betweenPings = true, false
+	encodeGoodbye(e.outbox.Bytes, e.Status().Iterations)
+	e.queue(verbs.SendRequest{Op: verbs.OpSend}, e.outbox)
+	if e.post() == nil {
+		_ = e.awaitWork()
+	}
+}
+
+func (e *endpoint) queueAdvert(b dataBuffer) {
+	advert{Remote: b.remote, length: e.config.size}.encode(e.outbox.Bytes)
+	if e.tracing() {
+		e.trace(fmt.Sprintf("RDMA addr %x rkey %x len %d", b.remote.Addr, b.remote.Key, e.config.size))
+	}
+	e.queue(verbs.SendRequest{Op: verbs.OpSend}, e.outbox)
 }
 
 func (e *endpoint) sendPing(n uint64) error {
@@ -88,10 +109,10 @@ func (e *endpoint) sendPing(n uint64) error {
 		if n == 0 && peerEnded(err) && e.sawFlush && !e.peerIsKrpingd {
 			err = fmt.Errorf("%w; is the server's size less than %d?", err, e.config.size)
 		}
-		return during(n, "waiting for the server to read", err)
+		return e.during(n, "waiting for the server to read", err)
 	}
 	if err := e.advertise(sink); err != nil {
-		return during(n, "waiting for the server to write", err)
+		return e.during(n, "waiting for the server to write", err)
 	}
 	took := time.Since(start)
 	e.watchdog.Rest()
@@ -102,10 +123,7 @@ func (e *endpoint) sendPing(n uint64) error {
 		}
 	}
 	e.logData("ping data: ", sink.local.Bytes)
-	e.update(func(s *Status) {
-		s.countPing(e.config.size)
-		e.latency.Record(took)
-	})
+	e.countRound(took)
 	return nil
 }
 
@@ -113,11 +131,7 @@ func (e *endpoint) sendPing(n uint64) error {
 func (e *endpoint) advertise(b dataBuffer) error {
 	// The module invalidates even a key that is invalid, but not every device allows that of a window.
 	b = e.rekey(b, !e.config.serverInv && (e.mode == FastReg || e.slot.valid))
-	advert{Remote: b.remote, length: e.config.size}.encode(e.outbox.Bytes)
-	if e.tracing() {
-		e.trace(fmt.Sprintf("RDMA addr %x rkey %x len %d", b.remote.Addr, b.remote.Key, e.config.size))
-	}
-	e.queue(verbs.SendRequest{Op: verbs.OpSend}, e.outbox)
+	e.queueAdvert(b)
 	if err := e.post(); err != nil {
 		return err
 	}

@@ -37,8 +37,14 @@ const (
 // Kind is which test to run.
 type Kind string
 
-// Ping is the test that runs unless an option names another.
-const Ping Kind = "ping"
+// The tests. Ping runs unless an option names another.
+const (
+	Ping         Kind = "ping"
+	ReadLatency  Kind = "rlat"
+	WriteLatency Kind = "wlat"
+	Bandwidth    Kind = "bw"
+	FastRegLoop  Kind = "fr"
+)
 
 const maxSize = 64 << 20
 
@@ -62,6 +68,7 @@ type config struct {
 
 	validate, verbose, debug, poll, crc bool
 	serverInv, readInv, localDMAKey     bool
+	duplex                              bool
 
 	// clientCount is the count in the hello that a server got.
 	clientCount int
@@ -78,7 +85,7 @@ func (c *config) settle() error {
 	switch {
 	case c.role == "":
 		return errors.New("must be either client or server")
-	case c.role == Server && slices.Contains(c.kinds, "fr"):
+	case c.role == Server && slices.Contains(c.kinds, FastRegLoop):
 		return errors.New("must be client to run frtest")
 	case len(c.kinds) > 1:
 		return errors.New("Pick only one test: fr, bw, rlat, wlat") //nolint:staticcheck // the module's words
@@ -95,7 +102,46 @@ func (c *config) settle() error {
 		c.wait = patience.DefaultClientWait
 	}
 	c.persist = c.persist && c.role == Server
-	return c.checkKeys()
+	if err := c.checkKeys(); err != nil {
+		return err
+	}
+	return c.fitToKind()
+}
+
+// fitToKind drops the options that concern another test, as the module does.
+func (c *config) fitToKind() error {
+	switch kind := c.kind(); {
+	case kind == Ping:
+		return nil
+	case c.role == Client && c.interval > 0 && (kind == Bandwidth || kind == FastRegLoop):
+		return fmt.Errorf("%s has no pauses, so it takes no interval=", kind)
+	case c.role == Client && kind == FastRegLoop && (c.memMode == MR || c.memMode == DMA):
+		return fmt.Errorf("fr needs mem_mode=fastreg or mw, not %s, whose keys cannot be invalidated", c.memMode)
+	}
+	c.serverInv, c.readInv = false, false
+	c.validate = c.validate && c.kind() != FastRegLoop
+	c.duplex = c.duplex && c.kind() == Bandwidth
+	return nil
+}
+
+// payload is the bytes that one iteration carries for one end that starts it, both ways added.
+func (c *config) payload() uint64 {
+	switch c.kind() {
+	case Ping, WriteLatency:
+		return 2 * uint64(c.size)
+	case FastRegLoop:
+		return 0
+	default:
+		return uint64(c.size)
+	}
+}
+
+// unit is what the messages call an iteration.
+func (c *config) unit() string {
+	if c.kind() == Ping {
+		return "ping"
+	}
+	return "iteration"
 }
 
 func (c *config) checkKeys() error {
@@ -126,12 +172,12 @@ func (c *config) modeOn(device verbs.DeviceInfo) (MemMode, error) {
 		fast    = verbs.FastRegistration | verbs.Invalidation
 		windows = verbs.MemoryWindows | verbs.Invalidation
 	)
-	mode := c.memMode
+	mode, registers := c.memMode, c.role == Client && c.kind() == FastRegLoop
 	switch {
 	case mode != "":
 	case device.Features.Has(fast):
 		mode = FastReg
-	case c.serverInv && device.Features.Has(windows):
+	case (c.serverInv || registers) && device.Features.Has(windows):
 		mode = Window
 	default:
 		mode = MR
@@ -144,6 +190,7 @@ func (c *config) modeOn(device verbs.DeviceInfo) (MemMode, error) {
 		{mode == FastReg, "mem_mode=fastreg", fast},
 		{mode == Window, "mem_mode=mw", windows},
 		{c.serverInv && mode == MR, "server_inv", windows},
+		{registers && mode == MR, "fr", fast},
 		{c.readInv, "read_inv", fast | verbs.ReadInvalidation},
 		{c.localDMAKey, "local_dma_lkey", verbs.LocalDMAKey},
 		{c.crc, "crc", verbs.MPACRC},

@@ -38,11 +38,13 @@ type conversation struct {
 	hasMessage  bool
 	message     [messageSize]byte
 	invalidated verbs.Key
-	// parting says that the goodbye is being sent, or has come.
-	parting bool
+	// leaving says that this end's goodbye is being sent. parting says that the peer's has come, with
+	// the number of its iterations.
+	leaving, parting bool
+	peerCount        uint64
 
 	completions [2 * pingDepth]verbs.Completion
-	// sawFlush says that the first of completions was a flush, which the trace shows after the
+	// sawFlush says that the test ended on a flush, which the trace shows after the
 	// disconnect that caused it.
 	sawFlush bool
 }
@@ -79,7 +81,7 @@ func (e *endpoint) converse(talk func() error) error {
 	e.traceEvent(disconnected, e.request)
 	e.trace("krping: DISCONNECT EVENT...")
 	if e.sawFlush {
-		e.traceCompletion(&e.completions[0])
+		e.trace("cq flushed")
 	}
 	n, _ := e.cq.Poll(e.completions[:]) // only the trace cares for what is left
 	for i := range n {
@@ -107,10 +109,11 @@ func (e *endpoint) queue(request verbs.SendRequest, local verbs.SGE) {
 }
 
 func (e *endpoint) post() error {
-	if e.hasMessage {
+	if e.hasMessage && !e.leaving {
 		return errOutOfTurn
 	}
 	e.watchdog.Expect()
+	defer e.add(&e.posting, e.now())
 	_, err := e.qp.PostSend(e.requests[:e.queued])
 	e.queued = 0
 	return e.postError(err)
@@ -156,7 +159,7 @@ func (e *endpoint) awaitMessage() error {
 // collect handles one completion. Taking no more leaves the flush that follows the peer's last
 // message for the step that it really ends.
 func (e *endpoint) collect() error {
-	if err := e.nextCompletion(); err != nil {
+	if _, err := e.nextCompletions(e.completions[:1]); err != nil {
 		return err
 	}
 	c := &e.completions[0]
@@ -168,8 +171,12 @@ func (e *endpoint) collect() error {
 		e.count(c, e.outstandingLen)
 		return nil
 	}
-	if e.peerIsKrpingd && e.config.role == Server && string(e.inbox.Bytes[:c.Length]) == goodbye {
-		e.parting = true
+	return e.takeMessage(c)
+}
+
+func (e *endpoint) takeMessage(c *verbs.Completion) error {
+	if count, ok := decodeGoodbye(e.inbox.Bytes[:c.Length]); ok && e.peerIsKrpingd && (e.config.role == Server || e.config.duplex) {
+		e.parting, e.peerCount = true, count
 	}
 	e.count(c, c.Length)
 	switch {
@@ -185,27 +192,31 @@ func (e *endpoint) collect() error {
 
 // count leaves out the goodbye, so that the counters and the trace stay the module's.
 func (e *endpoint) count(c *verbs.Completion, length int) {
-	if isGoodbye := e.parting && (c.Op == verbs.OpRecv) == (e.config.role == Server); !isGoodbye {
+	if isGoodbye := c.Op == verbs.OpRecv && e.parting || c.Op == verbs.OpSend && e.leaving; !isGoodbye {
 		e.traceCompletion(c)
 		e.update(func(s *Status) { s.Counters.add(c.Op, length) })
 	}
 }
 
-func (e *endpoint) nextCompletion() error {
-	ctx, out := e.alive, e.completions[:1]
+// nextCompletions waits for at least one.
+func (e *endpoint) nextCompletions(out []verbs.Completion) (int, error) {
+	ctx, start := e.alive, e.now()
 	if e.betweenPings {
 		ctx = e.idle
 	}
+	defer e.add(&e.waiting, start)
 	if !e.config.poll {
-		_, err := e.cq.Wait(ctx, out)
-		return err
+		defer e.add(&e.lastPoll, start)
+		return e.cq.Wait(ctx, out)
 	}
 	for spins := 1; ; spins++ {
+		start := e.now()
 		if n, err := e.cq.Poll(out); n > 0 || err != nil {
-			return err
+			e.add(&e.lastPoll, start)
+			return n, err
 		}
 		if ctx.Err() != nil {
-			return context.Cause(ctx)
+			return 0, context.Cause(ctx)
 		}
 		if spins%256 == 0 {
 			runtime.Gosched() // the other end may be a goroutine that needs this core
@@ -231,11 +242,11 @@ func (e *endpoint) completionError(c *verbs.Completion) error {
 }
 
 // during says where in the protocol err happened.
-func during(ping uint64, step string, err error) error {
+func (e *endpoint) during(n uint64, step string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("ping %d, %s: %w", ping, step, err)
+	return fmt.Errorf("%s %d, %s: %w", e.config.unit(), n, step, err)
 }
 
 // peerEnded reports whether err is the peer's closing or terminating the connection.

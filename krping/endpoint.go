@@ -36,6 +36,7 @@ type endpoint struct {
 	slot keySlot
 
 	conversation
+	bench
 }
 
 // checkDevice is the step before a test takes any resources.
@@ -71,14 +72,19 @@ func (e *endpoint) open() (err error) {
 }
 
 func (e *endpoint) openQueues() error {
-	cq, err := e.device.CreateCQ(2 * pingDepth)
+	sendDepth, signaled := max(e.config.txDepth, pingDepth), pingDepth
+	if kind := e.config.kind(); kind == Bandwidth || kind == FastRegLoop {
+		sendDepth = min(sendDepth+1, e.info.Limits.QueueDepth) // with a probe
+		signaled = sendDepth
+	}
+	cq, err := e.device.CreateCQ(signaled + pingDepth)
 	if err != nil {
 		return fmt.Errorf("cannot create a CQ: %w", err)
 	}
 	e.cq = cq
 	e.trace("created cq " + pointer(cq))
 	qp, err := e.device.CreateQP(verbs.QPConfig{
-		PD: e.pd, SendCQ: cq, RecvCQ: cq, SendDepth: max(e.config.txDepth, pingDepth), RecvDepth: 1,
+		PD: e.pd, SendCQ: cq, RecvCQ: cq, SendDepth: sendDepth, RecvDepth: 1,
 	})
 	if err != nil {
 		return fmt.Errorf("cannot create a QP: %w", err)
@@ -128,8 +134,12 @@ func (e *endpoint) connParams(privateData []byte) verbs.ConnParams {
 }
 
 func (e *endpoint) noteEstablished(conn verbs.ConnInfo) {
-	e.update(func(s *Status) { s.Connected, s.Local, s.Peer = true, conn.Local, conn.Remote })
-	e.peerIsKrpingd = fromKrpingd(conn.PrivateData)
+	if e.peerIsKrpingd = fromKrpingd(conn.PrivateData); e.peerIsKrpingd && e.config.role == Client {
+		e.config.adoptWelcome(conn.PrivateData)
+	}
+	e.update(func(s *Status) {
+		s.Connected, s.Local, s.Peer, s.Validate = true, conn.Local, conn.Remote, e.config.validate
+	})
 	e.traceEvent(established, e.request)
 	e.trace("ESTABLISHED")
 }

@@ -117,7 +117,6 @@ func TestCannotStart(t *testing.T) {
 	testenv.Fails(t, start(t, "client,wait=0.02,"+freePort(t)).wait(), unix.ECONNREFUSED, "tried for 20ms")
 	testenv.Fails(t, start(t, "server,wait=0.01,addr=127.0.0.1").wait(), unix.ETIMEDOUT, "no client came")
 	testenv.Fails(t, start(t, "server,addr=203.0.113.1").wait(), unix.EADDRNOTAVAIL, "one of this machine's")
-	testenv.Fails(t, start(t, "client,bw,"+freePort(t)).wait(), unix.EOPNOTSUPP, "bw")
 
 	first := start(t, "server,addr=127.0.0.1")
 	testenv.Fails(t, start(t, first.clientCommand("server")).wait(), unix.EADDRINUSE, first.addr().String())

@@ -117,6 +117,8 @@ type spy struct {
 	lacks verbs.Features
 	// privateData, if not nil, replaces a client's hello. An empty one makes it like the module.
 	privateData []byte
+	// sges is room for a meddler's longer lists.
+	sges int
 	// meddle may change a request just before it is posted.
 	meddle func(*verbs.SendRequest)
 
@@ -134,6 +136,7 @@ func (s *spy) Info() verbs.DeviceInfo {
 }
 
 func (s *spy) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
+	config.MaxSGEs = s.sges
 	qp, err := s.Device.CreateQP(config)
 	return &spyQP{QP: qp, spy: s}, err
 }
@@ -188,11 +191,16 @@ func (q *spyQP) PostSend(requests []verbs.SendRequest) (int, error) {
 	return q.QP.PostSend(requests)
 }
 
+func isGoodbye(message []byte) bool {
+	_, ok := decodeGoodbye(message)
+	return ok
+}
+
 func (s *spy) record(request *verbs.SendRequest) {
 	const enough = 100
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(s.work) == enough || len(request.Local) > 0 && string(request.Local[0].Bytes) == goodbye {
+	if len(s.work) == enough || len(request.Local) > 0 && isGoodbye(request.Local[0].Bytes) {
 		return
 	}
 	name := map[verbs.Opcode]string{

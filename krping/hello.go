@@ -4,13 +4,15 @@ package krping
 // ignore the first, and so never meet the others.
 //
 //  1. The client's private data is a hello, which says what test it wants.
-//  2. The server's private data is the magic, followed in a rejection by the reason as text.
+//  2. The server's private data is the magic, and then its flags or, in a rejection, the reason as text.
 //  3. A client that ends well sends a goodbye, so that its server can tell it from one that died.
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -31,11 +33,24 @@ const (
 	magic        = "KRPD"
 	helloVersion = 1
 	helloLen     = 16
-	helloPing    = 1
-
-	// goodbye cannot be an advert, whose last four bytes are a length that is never 0.
-	goodbye = magic + " goodbye\x00\x00\x00\x00"
 )
+
+// helloKinds has each test at its number.
+var helloKinds = []Kind{1: Ping, ReadLatency, WriteLatency, Bandwidth, FastRegLoop}
+
+// A goodbye is the magic, the number of iterations, and four zeros. So it cannot be an advert, which
+// ends in a length that is never 0.
+func encodeGoodbye(message []byte, iterations uint64) {
+	clear(message)
+	binary.BigEndian.PutUint64(message[copy(message, magic):], iterations)
+}
+
+func decodeGoodbye(message []byte) (iterations uint64, ok bool) {
+	if len(message) != messageSize || !fromKrpingd(message) || decodeAdvert(message).length != 0 {
+		return 0, false
+	}
+	return binary.BigEndian.Uint64(message[len(magic):]), true
+}
 
 type helloFlags uint16
 
@@ -45,27 +60,33 @@ const (
 	wantsReadInv
 	wantsLocalDMAKey
 	hasFixedKeys // which the server must not invalidate
-	knownFlags   = hasFixedKeys<<1 - 1
+	wantsDuplex
+	knownFlags = wantsDuplex<<1 - 1
 )
 
 // sharedOptions are those that a client passes on to its server.
 func (c *config) sharedOptions() map[helloFlags]*bool {
 	return map[helloFlags]*bool{
 		wantsValidate: &c.validate, wantsServerInv: &c.serverInv, wantsReadInv: &c.readInv, wantsLocalDMAKey: &c.localDMAKey,
+		wantsDuplex: &c.duplex,
 	}
 }
 
-func (c *config) hello(mode MemMode) []byte {
-	var flags helloFlags
+func (c *config) flags() (flags helloFlags) {
 	for flag, set := range c.sharedOptions() {
 		if *set {
 			flags |= flag
 		}
 	}
+	return flags
+}
+
+func (c *config) hello(mode MemMode) []byte {
+	flags := c.flags()
 	if mode == MR || mode == DMA {
 		flags |= hasFixedKeys
 	}
-	b := append([]byte(magic), helloVersion, helloPing)
+	b := append([]byte(magic), helloVersion, byte(slices.Index(helloKinds, c.kind())))
 	b = binary.BigEndian.AppendUint16(b, uint16(flags))
 	b = binary.BigEndian.AppendUint32(b, uint32(c.size))
 	return binary.BigEndian.AppendUint32(b, uint32(c.count))
@@ -81,17 +102,23 @@ func (c *config) adopt(hello []byte) error {
 	}
 	flags := helloFlags(binary.BigEndian.Uint16(hello[6:]))
 	size, count := int(binary.BigEndian.Uint32(hello[8:])), int(binary.BigEndian.Uint32(hello[12:]))
+	var kind Kind
+	if int(hello[5]) < len(helloKinds) {
+		kind = helloKinds[hello[5]]
+	}
 	var conflict string
 	switch {
-	case hello[4] != helloVersion || hello[5] != helloPing || flags&^knownFlags != 0:
+	case hello[4] != helloVersion || kind == "" || flags&^knownFlags != 0:
 		conflict = "the client asks for something that the server does not know: upgrade the server"
+	case len(c.kinds) > 0 && kind != c.kind():
+		conflict = fmt.Sprintf("the client's test is %s and the server's is %s: leave the test off the server", kind, c.kind())
 	case size < 1 || size > maxSize:
 		conflict = fmt.Sprintf("the client's size of %d is out of range", size)
-	case c.sizeGiven && size > c.size:
+	case c.sizeGiven && kind != FastRegLoop && (size > c.size || size < c.size && kind != Ping):
 		conflict = fmt.Sprintf("the client's size is %d and the server's is %d: leave size= off the server", size, c.size)
 	case count > 0 && count < c.count:
 		conflict = fmt.Sprintf("the client's count is %d and the server's is %d: leave count= off the server", count, c.count)
-	case c.serverInv && flags&hasFixedKeys != 0:
+	case c.serverInv && kind == Ping && flags&hasFixedKeys != 0:
 		conflict = "the server has server_inv, which needs a client with mem_mode=fastreg or mw"
 	}
 	if conflict != "" {
@@ -101,14 +128,29 @@ func (c *config) adopt(hello []byte) error {
 	if !c.sizeGiven {
 		c.size = size
 	}
-	c.clientCount = count
+	if c.clientCount = count; kind != Ping {
+		c.kinds = []Kind{kind}
+	}
 	for flag, set := range c.sharedOptions() {
 		*set = *set || flags&flag != 0
 	}
-	if err := c.checkKeys(); err != nil {
+	if err := cmp.Or(c.fitToKind(), c.checkKeys()); err != nil {
 		return errno.Errorf(unix.EPROTO, "the client's options do not fit the server's: %w", err)
 	}
 	return nil
+}
+
+// welcome is a server's answer to a hello.
+func (c *config) welcome() []byte {
+	return binary.BigEndian.AppendUint16([]byte(magic), uint16(c.flags()))
+}
+
+// adoptWelcome takes the options of a server that, in a benchmark, need the client's help.
+func (c *config) adoptWelcome(welcome []byte) {
+	if len(welcome) >= len(magic)+2 && c.kind() != Ping {
+		flags := helloFlags(binary.BigEndian.Uint16(welcome[len(magic):]))
+		c.validate, c.duplex = c.validate || flags&wantsValidate != 0, c.duplex || flags&wantsDuplex != 0
+	}
 }
 
 // rejection is the private data that tells a client why, cut to limit bytes.

@@ -15,7 +15,9 @@ import (
 func TestHelloOnTheWire(t *testing.T) {
 	c := mustParse(t, someClient+"size=4k,count=258,validate,local_dma_lkey")
 	testenv.Equal(t, "the hello", hex.EncodeToString(c.hello(MR)), "4b525044"+"01"+"01"+"0019"+"00001000"+"00000102")
-	testenv.Equal(t, "the length of the goodbye", len(goodbye), messageSize)
+	goodbye := make([]byte, messageSize)
+	encodeGoodbye(goodbye, 0x0102)
+	testenv.Equal(t, "the goodbye", string(goodbye), "KRPD\x00\x00\x00\x00\x00\x00\x01\x02\x00\x00\x00\x00")
 }
 
 func TestServerNeedsOnlyAnAddress(t *testing.T) {

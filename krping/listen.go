@@ -74,7 +74,7 @@ func (r *run) serveClient(request verbs.Request) (err error) {
 		if err := r.config.adopt(conn.PrivateData); err != nil {
 			return reject(request, err)
 		}
-		r.update(func(s *Status) { s.Size, s.Validate = r.config.size, r.config.validate })
+		r.update(func(s *Status) { s.Kind, s.Size = r.config.kind(), r.config.size })
 	}
 	e, err := r.checkDevice(request.Device())
 	if err != nil {
@@ -91,12 +91,15 @@ func (r *run) serveClient(request verbs.Request) (err error) {
 	defer cancel()
 	var greeting []byte
 	if fromKrpingd(conn.PrivateData) {
-		greeting = []byte(magic)
+		greeting = e.config.welcome()
 	}
 	if conn, err = request.Accept(ctx, e.qp, e.connParams(greeting)); err != nil {
 		return reject(request, err)
 	}
 	e.noteEstablished(conn)
+	if e.config.kind() != Ping {
+		return e.converse(e.benchmark)
+	}
 	return e.converse(e.answerPings)
 }
 

@@ -37,6 +37,9 @@ func (e *endpoint) openMemory() error {
 	}
 	e.inbox = verbs.SGE{Bytes: messages[:messageSize], Key: mr.LocalKey()}
 	e.outbox = verbs.SGE{Bytes: messages[messageSize:], Key: mr.LocalKey()}
+	if e.config.kind() != Ping {
+		return nil
+	}
 
 	rights := []verbs.Access{e.info.ReadSinkAccess}
 	if e.config.role == Client {
@@ -48,28 +51,30 @@ func (e *endpoint) openMemory() error {
 		return err
 	}
 	var allRights verbs.Access
+	var buffers []*dataBuffer
+	e.data = make([]dataBuffer, len(rights))
 	for i, access := range rights {
-		e.data = append(e.data, dataBuffer{
+		e.data[i] = dataBuffer{
 			local:  verbs.SGE{Bytes: all[i*size:][:size]},
 			remote: verbs.Remote{Addr: fastRegBase + uint64(i*size)}, access: access,
-		})
-		allRights |= access
+		}
+		allRights, buffers = allRights|access, append(buffers, &e.data[i])
 	}
 
 	switch {
 	case e.mode == FastReg:
-		return e.openFastMR()
+		return e.openFastMR(size)
 	case e.mode == DMA:
-		return e.registerTogether(all, allRights, e.data)
+		return e.registerTogether(all, allRights, buffers...)
 	case e.mode == Window && e.config.role == Client:
-		if err := e.registerTogether(all, verbs.LocalWrite|verbs.Bindable, e.data); err != nil {
+		if err := e.registerTogether(all, verbs.LocalWrite|verbs.Bindable, buffers...); err != nil {
 			return err
 		}
 		return e.openSlot(e.pd.CreateWindow())
 	}
 	// A server advertises nothing, so it has no use for a window.
-	for i, b := range e.data {
-		if err := e.registerTogether(b.local.Bytes, b.access, e.data[i:i+1]); err != nil {
+	for _, b := range buffers {
+		if err := e.registerTogether(b.local.Bytes, b.access, b); err != nil {
 			return err
 		}
 	}
@@ -94,22 +99,23 @@ func (e *endpoint) register(memory []byte, access verbs.Access) (verbs.MR, error
 }
 
 // registerTogether makes one region of memory, which the buffers fill in order.
-func (e *endpoint) registerTogether(memory []byte, access verbs.Access, buffers []dataBuffer) error {
+func (e *endpoint) registerTogether(memory []byte, access verbs.Access, buffers ...*dataBuffer) error {
 	mr, err := e.register(memory, access)
 	if err != nil {
 		return err
 	}
-	for i := range buffers {
-		buffers[i].local.Key, buffers[i].remote = mr.LocalKey(), mr.Remote().Add(i*e.config.size)
+	remote := mr.Remote()
+	for _, b := range buffers {
+		b.local.Key, b.remote, remote = mr.LocalKey(), remote, remote.Add(len(b.local.Bytes))
 	}
 	return nil
 }
 
-func (e *endpoint) openFastMR() error {
-	if err := e.openSlot(e.pd.CreateFastMR(e.config.size)); err != nil {
+func (e *endpoint) openFastMR(size int) error {
+	if err := e.openSlot(e.pd.CreateFastMR(size)); err != nil {
 		return err
 	}
-	pages := (e.config.size + os.Getpagesize() - 1) / os.Getpagesize()
+	pages := (size + os.Getpagesize() - 1) / os.Getpagesize()
 	e.trace(fmt.Sprintf("krping: reg rkey %#x page_list_len %d", e.slot.key, pages))
 	return nil
 }

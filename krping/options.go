@@ -67,7 +67,7 @@ func options() []option {
 		{
 			names: []string{"count"}, value: "N", trace: "count %s",
 			set:  integer("count", 0, math.MaxInt32, func(c *config) *int { return &c.count }),
-			help: "How many pings; 0, the default, is endless. A server fails if its client leaves after fewer.",
+			help: "How many pings, or operations of a benchmark; 0, the default, is endless. A server fails if its client leaves after fewer.",
 		},
 		{
 			names: []string{"duration"}, value: "SECONDS",
@@ -77,15 +77,15 @@ func options() []option {
 		{
 			names: []string{"interval"}, value: "SECONDS",
 			set:  seconds(func(c *config, d time.Duration) { c.interval = d }),
-			help: "A client's pause between pings.",
+			help: "A client's pause between pings, or between the operations of rlat and wlat.",
 		},
 		{
 			names: []string{"size"}, value: "BYTES", trace: "size %s", set: setSize,
-			help: "Bytes in a ping, from 1 to 64M; k and M are powers of 1024. The default is 64, or on a server that of a krpingd client. A server's must be at least its client's.",
+			help: "Bytes in a ping, from 1 to 64M; k and M are powers of 1024. The default is 64, or on a server that of a krpingd client. A server's must be at least its client's, and in a benchmark the same.",
 		},
 		{
 			names: []string{"validate"}, trace: "validate data", set: do(func(c *config) { c.validate = true }),
-			help: "A client compares the echo with what it sent. A server checks the pattern that it reads.",
+			help: "A client compares the echo with what it sent. A server checks the pattern that it reads. The benchmarks check all their data.",
 		},
 		{
 			names: []string{"verbose"}, trace: "verbose", set: do(func(c *config) { c.verbose = true }),
@@ -119,7 +119,7 @@ func options() []option {
 		{
 			names: []string{"txdepth", "tx-depth"}, value: "N", trace: "txdepth %s",
 			set:  integer("txdepth", 1, 32768, func(c *config) *int { return &c.txDepth }),
-			help: "The depth of the send queue, 64 by default. A ping needs 4, and gets them whatever this says.",
+			help: "The depth of the send queue, 64 by default. bw keeps that many Writes in flight, and fr half as many registrations.",
 		},
 		{
 			names: []string{"tos"}, value: "N",
@@ -142,20 +142,30 @@ func options() []option {
 		{
 			names: []string{"timeout"}, value: "SECONDS",
 			set:  seconds(func(c *config, d time.Duration) { c.timeout = d }),
-			help: "How long the peer may owe an answer (default 30; 0: forever). Nothing is owed between pings.",
+			help: "How long the peer may owe an answer (default 30; 0: forever). Nothing is owed between pings, or to the passive end of a benchmark.",
 		},
-		{names: []string{"rlat"}, set: benchmark("rlat"), help: notYet},
-		{names: []string{"wlat"}, set: benchmark("wlat"), help: notYet},
-		{names: []string{"bw"}, set: benchmark("bw"), help: notYet},
-		{names: []string{"fr"}, value: "N", optional: true, set: setFR, help: notYet},
 		{
-			names: []string{"duplex"}, set: do(func(*config) {}),
-			help: "Concerns bw alone. As in the module, a ping ignores it.",
+			names: []string{"rlat"}, set: benchmark(ReadLatency),
+			help: "Time RDMA Reads, one at a time.",
+		},
+		{
+			names: []string{"wlat"}, set: benchmark(WriteLatency),
+			help: "Time RDMA Writes that the server answers with its own. Both ends spin on their memory.",
+		},
+		{
+			names: []string{"bw"}, set: benchmark(Bandwidth),
+			help: "Measure the bandwidth of RDMA Writes, with txdepth of them in flight.",
+		},
+		{
+			names: []string{"duplex"}, set: do(func(c *config) { c.duplex = true }),
+			help: "In bw, the server writes too. As in the module, the other tests ignore it.",
+		},
+		{
+			names: []string{"fr"}, value: "N", optional: true, set: setFR,
+			help: "A client registers and invalidates memory over and over, and sends nothing. Without fast registration it binds a window. N has no effect.",
 		},
 	}
 }
-
-const notYet = "One of the module's benchmarks. This version refuses it with EOPNOTSUPP."
 
 // An OptionHelp describes one option of the command string.
 type OptionHelp struct {

@@ -67,8 +67,9 @@ func fillPayload(payload []byte, n uint64) {
 }
 
 // checkPayload needs no second buffer: past its head, a good payload equals itself one period on.
-func checkPayload(payload []byte, n uint64) error {
-	start, _ := head(n)
+// It should be that of ping number, and came in iteration n.
+func checkPayload(payload []byte, number, n uint64) error {
+	start, _ := head(number)
 	text := payload[:len(payload)-1]
 	known := min(len(text), headLen)
 	if bytes.Equal(text[:known], start[:known]) && payload[len(text)] == 0 &&
@@ -76,7 +77,7 @@ func checkPayload(payload []byte, n uint64) error {
 		return nil
 	}
 	want := make([]byte, len(payload))
-	fillPayload(want, n)
+	fillPayload(want, number)
 	return compare(payload, want, n)
 }
 
@@ -93,9 +94,11 @@ func compare(got, want []byte, n uint64) error {
 		n, at, len(want), want[at:end], got[at:end])
 }
 
-// spoil makes every byte differ from that of any payload, so that data which never came cannot
-// pass for data that did. The last ping's would: that of ping 9 is almost that of ping 10.
+// spoil makes every byte differ from that of any payload, and from 0, so that data which never came
+// cannot pass for data that did. The last ping's would: that of ping 9 is almost that of ping 10.
 func spoil(sink []byte) {
-	clear(sink)
-	sink[len(sink)-1] = 0xff
+	sink[0] = 0xff
+	for filled := 1; filled < len(sink); filled *= 2 {
+		copy(sink[filled:], sink[:filled])
+	}
 }

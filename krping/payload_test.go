@@ -39,12 +39,12 @@ func TestAnyWrongByteIsFound(t *testing.T) {
 
 		payload := make([]byte, size)
 		fillPayload(payload, n)
-		if err := checkPayload(payload, n); err != nil || string(payload) != string(want) {
+		if err := checkPayload(payload, n, n); err != nil || string(payload) != string(want) {
 			t.Fatalf("got %q and %v, want %q", payload, err, want)
 		}
 		at := rapid.IntRange(0, size-1).Draw(t, "at")
 		payload[at] ^= rapid.ByteMin(1).Draw(t, "flip")
-		if err := checkPayload(payload, n); err == nil || !strings.Contains(err.Error(), fmt.Sprintf("offset %d of", at)) {
+		if err := checkPayload(payload, n, n); err == nil || !strings.Contains(err.Error(), fmt.Sprintf("offset %d of", at)) {
 			t.Fatalf("got %v", err)
 		}
 	})

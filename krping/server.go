@@ -17,17 +17,16 @@ func (e *endpoint) answerPings() error {
 		// A client that is finished leaves here, and nowhere else.
 		e.betweenPings = true
 		source, err := e.awaitAdvert()
-		e.betweenPings = e.parting
+		e.betweenPings = false
 		if e.parting {
 			e.stopClock()
-			e.watchdog.Expect()
-			_ = e.awaitMessage() // lets the client close first, as the module does
+			e.awaitClose()
 		}
 		if e.parting || errors.Is(err, verbs.ErrPeerDisconnected) {
 			return e.clientLeft(n)
 		}
 		if err != nil {
-			return during(n, "waiting for the source advert", err)
+			return e.during(n, "waiting for the source advert", err)
 		}
 		if err := e.answerPing(n, source); err != nil {
 			return err
@@ -38,14 +37,22 @@ func (e *endpoint) answerPings() error {
 	}
 }
 
+// awaitClose follows a goodbye, and lets the client close first, as the module does.
+func (e *endpoint) awaitClose() {
+	e.betweenPings = true
+	e.watchdog.Expect()
+	_ = e.awaitMessage()
+}
+
 func (e *endpoint) clientLeft(pings uint64) error {
+	unit := e.config.unit()
 	switch {
 	case pings < uint64(e.config.count):
-		return errno.Errorf(unix.ECONNRESET, "the client left after %d of %d pings", pings, e.config.count)
+		return errno.Errorf(unix.ECONNRESET, "the client left after %d of %d %ss", pings, e.config.count, unit)
 	case pings == 0:
-		return errno.New(unix.ECONNRESET, "the client left before its first ping")
+		return errno.New(unix.ECONNRESET, "the client left before its first "+unit)
 	case e.peerIsKrpingd && !e.parting:
-		return errno.Errorf(unix.ECONNRESET, "the client went away after %d pings without finishing: see its log", pings)
+		return errno.Errorf(unix.ECONNRESET, "the client went away after %d %ss without finishing: see its log", pings, unit)
 	}
 	return nil
 }
@@ -65,27 +72,27 @@ func (e *endpoint) answerPing(n uint64, source advert) error {
 		if n == 1 && e.config.serverInv && peerEnded(err) {
 			err = fmt.Errorf("%w; server_inv needs a client that has a new key for each advert, which rping has not", err)
 		}
-		return during(n, "reading the source", err)
+		return e.during(n, "reading the source", err)
 	}
 	e.logData("server ping data: ", buffer.local.Bytes)
 	if e.config.validate {
-		if err := checkPayload(buffer.local.Bytes, n); err != nil {
+		if err := checkPayload(buffer.local.Bytes, n, n); err != nil {
 			return err
 		}
 	}
 
 	sink, err := e.awaitSinkAdvert(source)
 	if err != nil {
-		return during(n, "waiting for the sink advert", err)
+		return e.during(n, "waiting for the sink advert", err)
 	}
 	if sink.length < source.length {
 		return errno.Errorf(unix.EPROTO, "ping %d: the client's sink has %d bytes and its source has %d", n, sink.length, source.length)
 	}
 	if err := e.writeSink(buffer, sink); err != nil {
-		return during(n, "writing the sink", err)
+		return e.during(n, "writing the sink", err)
 	}
 	e.watchdog.Rest()
-	e.update(func(s *Status) { s.countPing(source.length) })
+	e.update(func(s *Status) { s.Iterations, s.PayloadBytes = n+1, s.PayloadBytes+2*uint64(source.length) })
 	return nil
 }
 

@@ -30,11 +30,12 @@ type Status struct {
 	Device      string
 	Local, Peer netip.AddrPort
 
-	// Iterations counts the pings that have completed.
+	// Iterations counts the pings that have completed, or the operations of a benchmark. Its passive
+	// end learns the number when a krpingd client ends.
 	Iterations uint64
-	// PayloadBytes is what they carried, both directions added.
+	// PayloadBytes is what they are known to have delivered, both directions added.
 	PayloadBytes uint64
-	// Elapsed is the time from connecting to the end of the last ping, or to now.
+	// Elapsed is the time from the start of the first to the end of the last, or to now.
 	Elapsed  time.Duration
 	Counters Counters
 }
@@ -74,11 +75,6 @@ func (t *Test) stopClock() {
 			s.Elapsed, t.runningSince = time.Since(t.runningSince), time.Time{}
 		}
 	})
-}
-
-func (s *Status) countPing(size int) {
-	s.Iterations++
-	s.PayloadBytes += 2 * uint64(size)
 }
 
 func (c *Counters) merge(more Counters) {

@@ -67,8 +67,6 @@ func (t *Test) Run(ctx context.Context, env Env) error {
 		return errno.New(unix.EINVAL, "the test has no device to run on")
 	case t.begun.Swap(true):
 		return errno.New(unix.EINVAL, "the test has run already")
-	case t.config.kind() != Ping:
-		return errno.Errorf(unix.EOPNOTSUPP, "this version cannot run the %s test", t.config.kind())
 	}
 	r := &run{Test: t, env: env, stop: ctx}
 	for _, line := range t.config.trace {
@@ -82,7 +80,7 @@ func (t *Test) Run(ctx context.Context, env Env) error {
 	if t.config.role == Server {
 		return r.serve()
 	}
-	return r.verdict(r.ping())
+	return r.verdict(r.visit())
 }
 
 // A run is a Test under way.

@@ -31,7 +31,7 @@ func setFR(c *config, value string) error {
 			return err
 		}
 	}
-	return benchmark("fr")(c, "")
+	return benchmark(FastRegLoop)(c, "")
 }
 
 // errNotNumeric is reported together with the token, in the module's words.

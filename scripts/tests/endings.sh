@@ -17,7 +17,6 @@ ends() {
 ends EINVAL "Invalid argument" 2 "client"
 ends E2BIG "Argument list too long" 2 "$(printf '%4096s' , | tr ' ' ,)"
 ends ENODEV "No such device" 1 "server,$at,dev=mlx5_9"
-ends EOPNOTSUPP "not supported" 1 "client,$at,bw"
 ends EADDRNOTAVAIL "Cannot assign" 1 "server,addr=203.0.113.1"
 ends ECONNREFUSED "Connection refused" 1 "client,$at,wait=0"
 ends ETIMEDOUT "timed out" 1 "server,$at,wait=0.01"

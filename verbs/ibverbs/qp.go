@@ -165,10 +165,10 @@ func (q *qp) AwaitByte(ctx context.Context, b *byte, want byte) error {
 	// Go has no atomic byte, so this loads the word around it, which is on the same page.
 	offset := uintptr(unsafe.Pointer(b)) % 4
 	word := (*uint32)(unsafe.Add(unsafe.Pointer(b), -int(offset)))
-	return common.SpinUntil(ctx, q.Err, func() bool {
+	return common.SpinUntil(ctx, q.Err, func() (reached, moved bool) {
 		var bytes [4]byte
 		binary.NativeEndian.PutUint32(bytes[:], atomic.LoadUint32(word))
-		return bytes[offset] == want
+		return bytes[offset] == want, false
 	})
 }
 

@@ -1,7 +1,6 @@
 package common
 
 import (
-	"cmp"
 	"context"
 	"runtime"
 	"sync/atomic"
@@ -80,19 +79,24 @@ func (p *SpinPolicy) End(paid bool) {
 }
 
 // SpinUntil waits for something that nothing announces, unless ctx ends or ended gives an error.
-// Once it has waited long, it looks less and less often.
-func SpinUntil(ctx context.Context, ended func() error, reached func() bool) error {
-	const turnsPerYield, patience, longestNap = 16, 5 * time.Millisecond, 10 * time.Millisecond
-	start := time.Now()
+// Once look has long seen nothing move, it looks less and less often.
+func SpinUntil(ctx context.Context, ended func() error, look func() (reached, moved bool)) error {
+	const turnsPerYield, patience, longestNap = 256, 5 * time.Millisecond, 10 * time.Millisecond
+	stillSince := time.Now()
 	for turn := 1; ; turn++ {
-		err := cmp.Or(ended(), context.Cause(ctx)) // first, since what came before the end counts
-		if reached() {
+		err := ended() // first, since what came before the end counts
+		reached, moved := look()
+		switch {
+		case reached:
 			return nil
-		}
-		if err != nil {
+		case err != nil:
 			return err
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case moved:
+			stillSince = time.Now()
 		}
-		if waited := time.Since(start); waited > patience {
+		if waited := time.Since(stillSince); waited > patience {
 			time.Sleep(min(waited/50, longestNap))
 		} else if turn%turnsPerYield == 0 {
 			runtime.Gosched() // the peer may be a goroutine that needs this core

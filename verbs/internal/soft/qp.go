@@ -102,11 +102,11 @@ func (q *QP) Err() error {
 
 // AwaitByte implements [verbs.QP]. The transport places Writes with Mu held.
 func (q *QP) AwaitByte(ctx context.Context, b *byte, want byte) error {
-	return common.SpinUntil(ctx, q.Err, func() bool {
-		q.recvCQ.drive()
+	return common.SpinUntil(ctx, q.Err, func() (reached, moved bool) {
+		moved = q.recvCQ.drive()
 		q.Mu.Lock()
 		defer q.Mu.Unlock()
-		return *b == want
+		return *b == want, moved
 	})
 }
 
