@@ -25,11 +25,13 @@ func newRun(shared *sharedFlags) *cobra.Command {
 		Long: "Runs one end of a test from the option string that the krping file takes. It exits with 0 if the\n" +
 			"test passed, 1 if it failed, 2 for a bad command and 130 if it was stopped early.\n\n" + optionsHelp(),
 		Example: `  krpingd run server,addr=0.0.0.0,port=9999
-  krpingd run client,addr=192.0.2.1,port=9999,count=1000,size=4k,validate`,
+  krpingd run client,addr=192.0.2.1,port=9999,count=1000,size=4k,validate
+  krpingd run --sweep client,addr=192.0.2.1,port=9999,rlat`,
 		Args: cobra.MinimumNArgs(1),
 		RunE: action(func(_ *cobra.Command, args []string) error { return run(shared, &out, strings.Join(args, ",")) }),
 	}
 	command.Flags().BoolVar(&out.JSON, "json", false, "print the result as one line of JSON")
+	command.Flags().BoolVar(&out.Sweep, "sweep", false, "run a client at each power of two up to size= (8M), against a persist server, and print a table")
 	return command
 }
 
@@ -38,14 +40,20 @@ func run(shared *sharedFlags, out *console.Console, options string) error {
 	if err != nil {
 		return err
 	}
-	return runAlone(shared.newLog(out.Log), out, func(host tools.Host) *session.Session {
-		s, _ := tools.Krping{Host: host, Devices: set}.Start(options)
+	steps := []string{options}
+	if out.Sweep {
+		if steps, err = sweepSteps(options); err != nil {
+			return err
+		}
+	}
+	return runAlone(shared.newLog(out.Log), out, len(steps), func(host tools.Host, step int) *session.Session {
+		s, _ := tools.Krping{Host: host, Devices: set}.Start(steps[step])
 		return s
 	})
 }
 
-// runAlone shows one session, and gives its verdict as the exit status.
-func runAlone(log *kmsg.Log, out *console.Console, start func(tools.Host) *session.Session) error {
+// runAlone shows sessions in turn, up to the first that does not pass, whose verdict is the exit status.
+func runAlone(log *kmsg.Log, out *console.Console, steps int, start func(host tools.Host, step int) *session.Session) error {
 	ctx, stop := untilSignal()
 	defer stop()
 
@@ -56,19 +64,22 @@ func runAlone(log *kmsg.Log, out *console.Console, start func(tools.Host) *sessi
 			lostOutput.Store(&err)
 		}
 	}
-	s := start(tools.Host{Sessions: sessions, Foreground: true})
-	defer context.AfterFunc(ctx, func() { s.Stop(context.Cause(ctx)) })()
-	out.ShowProgress(s)
+	for step := range steps {
+		s := start(tools.Host{Sessions: sessions, Foreground: true}, step)
+		detach := context.AfterFunc(ctx, func() { s.Stop(context.Cause(ctx)) })
+		out.ShowProgress(s)
+		detach()
 
-	switch code := errno.Of(s.Err()); {
-	case s.Result().State == session.Stopped:
-		return exitError{status: statusStopped}
-	case code == unix.EINVAL || code == unix.E2BIG:
-		return exitError{status: statusUsage}
-	case s.Err() != nil:
-		return exitError{status: statusFailed}
-	case lostOutput.Load() != nil:
-		return fmt.Errorf("cannot print the result: %w", *lostOutput.Load())
+		switch code := errno.Of(s.Err()); {
+		case s.Result().State == session.Stopped, s.Err() == nil && ctx.Err() != nil && step < steps-1:
+			return exitError{status: statusStopped}
+		case code == unix.EINVAL || code == unix.E2BIG:
+			return exitError{status: statusUsage}
+		case s.Err() != nil:
+			return exitError{status: statusFailed}
+		case lostOutput.Load() != nil:
+			return fmt.Errorf("cannot print the result: %w", *lostOutput.Load())
+		}
 	}
 	return nil
 }

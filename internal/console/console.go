@@ -25,9 +25,12 @@ type Console struct {
 	JSON bool
 	// NoSummary is for a tool that prints its own report.
 	NoSummary bool
+	// Sweep makes standard output a table, with a row for each session that passes.
+	Sweep bool
 
-	mu    sync.Mutex
-	drawn bool
+	mu      sync.Mutex
+	drawn   bool
+	hasHead bool
 }
 
 func (c *Console) print(to io.Writer, text string) error {
@@ -43,7 +46,10 @@ func (c *Console) print(to io.Writer, text string) error {
 
 // Log is a kmsg.Sink.
 func (c *Console) Log(level zerolog.Level, _ uint64, line string) error {
-	if c.JSON || level >= zerolog.WarnLevel {
+	if c.Sweep && level == zerolog.InfoLevel {
+		return nil
+	}
+	if c.JSON || c.Sweep || level >= zerolog.WarnLevel {
 		return c.print(os.Stderr, line+"\n")
 	}
 	return c.print(os.Stdout, line+"\n")
@@ -55,6 +61,12 @@ func (c *Console) Finished(result session.Result) error {
 	switch {
 	case c.JSON:
 		return c.print(os.Stdout, string(result.Line()))
+	case c.Sweep && result.State != session.Passed:
+	case c.Sweep && !c.hasHead:
+		c.hasHead = true
+		return c.print(os.Stdout, tableHead(result)+tableRow(result))
+	case c.Sweep:
+		return c.print(os.Stdout, tableRow(result))
 	case result.Parent == 0 && !c.NoSummary:
 		return c.print(os.Stdout, summary(result))
 	}
