@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# What the comparisons share. Each measurement is a function that runs a server and a client, two
+# processes, and prints one number.
+
+: "${PAIRS:=7}" "${ADDR:=127.0.0.1}"
+port=20000
+
+# listening tcp|udp: waits until something has the port.
+listening() {
+	for _ in {1..3000}; do
+		[[ $(ss -Hln "--$1" "sport = :$port") ]] && return
+		sleep 0.01
+	done
+	echo "nothing listens on port $port" >&2
+	return 1
+}
+
+# krping FILTER BOTH_ENDS CLIENT: prints a figure from the client's result.
+krping() {
+	krpingd run "server,addr=$ADDR,port=$port,$2" >/dev/null &
+	krpingd run --json "client,addr=$ADDR,port=$port,wait=60,$2,$3" 2>/dev/null | jq -e "select(.state == \"passed\") | $1"
+	wait $!
+}
+
+median() { sort -g | awk '{ v[NR] = $1 } END { print (v[int((NR + 1) / 2)] + v[int(NR / 2) + 1]) / 2 }'; }
+
+# compare NAME OURS THEIRS [GOAL]: a row with the medians of interleaved pairs, and of their ratios.
+compare() {
+	[[ $1 =~ ${ONLY:-.} ]] || return 0
+	local figures='' ours theirs
+	for ((pair = 0; pair < PAIRS; pair++)); do
+		port=$((port + 20))
+		ours=$(eval "$2")
+		port=$((port + 20))
+		theirs=$(eval "$3")
+		figures+="$ours $theirs $(awk "BEGIN { print $ours / $theirs }")"$'\n'
+	done
+	column() { printf %s "$figures" | cut -d ' ' -f "$1" | median; }
+	printf '| %s | %.4g | %.4g | %.2f | %s |\n' "$1" "$(column 1)" "$(column 2)" "$(column 3)" "${4:-}"
+}
+
+heading() { printf '| Measure | krpingd | The other | Ratio | Goal |\n| --- | --- | --- | --- | --- |\n'; }
