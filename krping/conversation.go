@@ -28,9 +28,8 @@ type conversation struct {
 	requests [pingDepth]verbs.SendRequest
 	lists    [pingDepth][1]verbs.SGE
 	queued   int
-	// outstanding is the signalled work that has not completed. There is at most one.
-	outstanding    bool
-	outstandingLen int
+	// outstanding counts the signalled work that has not completed.
+	outstanding int
 
 	receive     [1]verbs.RecvRequest
 	receiveList [1]verbs.SGE
@@ -96,13 +95,13 @@ func (r *run) errTimeout() error {
 
 // queue adds work to the next post.
 func (e *endpoint) queue(request verbs.SendRequest, local verbs.SGE) {
-	request.ID = uint64(request.Op)
+	request.ID = uint64(len(local.Bytes))<<8 | uint64(request.Op) // a completion need have neither
 	if local.Bytes != nil {
 		e.lists[e.queued][0] = local
 		request.Local = e.lists[e.queued][:]
 	}
 	if request.Flags&verbs.Unsignaled == 0 {
-		e.outstanding, e.outstandingLen = true, len(local.Bytes)
+		e.outstanding++
 	}
 	e.requests[e.queued] = request
 	e.queued++
@@ -137,7 +136,7 @@ func (e *endpoint) postError(err error) error {
 
 // awaitWork waits until the posted work has completed.
 func (e *endpoint) awaitWork() error {
-	for e.outstanding {
+	for e.outstanding > 0 {
 		if err := e.collect(); err != nil {
 			return err
 		}
@@ -147,7 +146,7 @@ func (e *endpoint) awaitWork() error {
 
 // awaitMessage also waits for the peer's next message, and leaves it in e.message.
 func (e *endpoint) awaitMessage() error {
-	for e.outstanding || !e.hasMessage {
+	for e.outstanding > 0 || !e.hasMessage {
 		if err := e.collect(); err != nil {
 			return err
 		}
@@ -167,8 +166,8 @@ func (e *endpoint) collect() error {
 		return e.completionError(c)
 	}
 	if c.Op != verbs.OpRecv {
-		e.outstanding = false
-		e.count(c, e.outstandingLen)
+		e.outstanding--
+		e.count(c, int(c.ID>>8))
 		return nil
 	}
 	return e.takeMessage(c)

@@ -49,7 +49,7 @@ func (e *endpoint) registerOverAndOver() error {
 			goal, stopped = posted, context.Cause(e.stop)
 		}
 	}
-	e.outstanding = false
+	e.outstanding = 0
 	return e.sayGoodbye(stopped)
 }
 

@@ -149,13 +149,17 @@ func (e *endpoint) writeSink(buffer dataBuffer, sink advert) (err error) {
 		e.trace(fmt.Sprintf("rdma write from lkey %x laddr %x len %d", buffer.local.Key, buffer.remote.Addr, len(buffer.local.Bytes)))
 	}
 	e.queue(verbs.SendRequest{Op: verbs.OpWrite, Remote: sink.Remote}, buffer.local)
-	if err := e.post(); err != nil {
-		return err
+	// The go-ahead cannot overtake the Write, so they leave together. Only the trace needs the
+	// module's wait between them.
+	if e.tracing() {
+		if err := e.post(); err != nil {
+			return err
+		}
+		if err := e.awaitWork(); err != nil {
+			return err
+		}
+		e.trace("server rdma write complete ")
 	}
-	if err := e.awaitWork(); err != nil {
-		return err
-	}
-	e.trace("server rdma write complete ")
 	if err := e.goAhead(sink); err != nil {
 		return err
 	}

@@ -96,7 +96,7 @@ func (e *endpoint) echoWrites() error {
 func (e *endpoint) endOfRounds(rounds uint64, cause error) error {
 	e.stopClock()
 	if e.qp.Err() != nil && !e.parting {
-		e.outstanding = false
+		e.outstanding = 0
 		if err := e.awaitMessage(); err == nil && !e.parting {
 			return errOutOfTurn
 		}

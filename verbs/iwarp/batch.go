@@ -75,6 +75,15 @@ func (b *batch) release() {
 	batches.Put(b)
 }
 
+// roomFor returns the most that the next FPDU should take. With CRCs on that is the rest of the TCP
+// segment, if that is worth filling, since a segment that stays short ends the batch.
+func (b *batch) roomFor(mss int) int {
+	if b.crc && b.segmentRoom >= leastMSS/2 {
+		return b.segmentRoom
+	}
+	return mss
+}
+
 // admit reports whether an FPDU may join the batch. The first always may.
 //
 // With CRCs on, siw sees a false error if TCP cuts a trailer in two. So then a batch is one TCP

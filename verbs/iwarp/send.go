@@ -167,7 +167,7 @@ func (q *qp) fill() bool {
 	tx.batch = b
 	for q.nextMessage() {
 		left := m.length - m.framed
-		m.header.PayloadLen = min(left, m.header.Opcode.MaxPayload(tx.mss))
+		m.header.PayloadLen = min(left, m.header.Opcode.MaxPayload(b.roomFor(tx.mss)))
 		m.header.Last = m.header.PayloadLen == left
 		if !b.admit(&m.header, tx.mss) || !q.frame(b, m) {
 			break

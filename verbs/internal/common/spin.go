@@ -12,6 +12,8 @@ const (
 	spinLimit = 100 * time.Microsecond
 	// yieldEvery lets other goroutines in, which Go would otherwise do only every 10 ms.
 	yieldEvery = time.Millisecond
+	// movesThatPay is how often a spin that ends with no completion must have served the peer.
+	movesThatPay = 4
 	// maxBackoff is the most waits that park at once before spinning is tried again.
 	maxBackoff = 1024
 )
@@ -24,9 +26,10 @@ type SpinPolicy struct {
 	cores    int32
 	epoch    time.Time
 
+	skip atomic.Int32
 	// busy admits one spinner to a CQ, and guards the rest.
 	busy                atomic.Bool
-	skip, backoff       int
+	backoff, moves      int32
 	deadline, nextYield time.Duration
 }
 
@@ -35,13 +38,17 @@ func NewSpinPolicy(spinners *atomic.Int32) SpinPolicy {
 	return SpinPolicy{spinners: spinners, cores: int32(runtime.GOMAXPROCS(0)), epoch: time.Now()}
 }
 
+// Due reports whether the next wait would spin. If not, it counts as one that did without.
+func (p *SpinPolicy) Due() bool {
+	return p.cores > 1 && (p.skip.Load() <= 0 || p.skip.Add(-1) < 0)
+}
+
 // Begin reports whether to spin. If so, the caller must call End.
 func (p *SpinPolicy) Begin() bool {
 	if p.cores < 2 || !p.busy.CompareAndSwap(false, true) {
 		return false
 	}
-	if p.skip > 0 {
-		p.skip--
+	if !p.Due() {
 		p.busy.Store(false)
 		return false
 	}
@@ -49,7 +56,7 @@ func (p *SpinPolicy) Begin() bool {
 		p.End(false)
 		return false
 	}
-	p.deadline = time.Since(p.epoch) + spinLimit
+	p.deadline, p.moves = time.Since(p.epoch)+spinLimit, 0
 	return true
 }
 
@@ -57,7 +64,7 @@ func (p *SpinPolicy) Begin() bool {
 func (p *SpinPolicy) Again(moved bool) bool {
 	now := time.Since(p.epoch)
 	if moved {
-		p.deadline = now + spinLimit
+		p.deadline, p.moves = now+spinLimit, min(p.moves+1, movesThatPay)
 	}
 	if now > p.nextYield {
 		p.nextYield = now + yieldEvery
@@ -68,10 +75,10 @@ func (p *SpinPolicy) Again(moved bool) bool {
 
 // End records whether the spin found what it waited for.
 func (p *SpinPolicy) End(paid bool) {
-	if paid {
+	if paid || p.moves == movesThatPay {
 		p.backoff /= 2
 	} else {
-		p.skip = p.backoff
+		p.skip.Store(p.backoff)
 		p.backoff = min(2*p.backoff+1, maxBackoff)
 	}
 	p.spinners.Add(-1)

@@ -87,6 +87,18 @@ func (c *cq) wakeOne() {
 	}
 }
 
+// rouse wakes a parked waiter that has nothing to take, if it would spin.
+func (c *cq) rouse() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.parked > 0 && !c.ready() && c.spin.Due() {
+		select {
+		case c.wake <- struct{}{}:
+		default:
+		}
+	}
+}
+
 func (c *cq) ready() bool { return c.ring.Len() > 0 || c.err != nil }
 
 func (c *cq) take(out []verbs.Completion) (int, error) {
@@ -171,7 +183,7 @@ func (c *cq) park(ctx context.Context) {
 
 	watches := *c.driven.Load()
 	for _, watch := range watches {
-		watch.beginPark()
+		watch.beginPark(c)
 	}
 	select {
 	case <-c.wake:

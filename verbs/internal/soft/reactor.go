@@ -2,7 +2,6 @@ package soft
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"os"
 	"runtime"
@@ -10,6 +9,7 @@ import (
 	"sync"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -98,18 +98,17 @@ func (p *poller) run(raw syscall.RawConn) {
 
 // serve drives the sockets that are ready, and reports whether there may be more.
 func (p *poller) serve(events []unix.EpollEvent) bool {
-	n, err := unix.EpollWait(p.fd, events, 0)
-	if err != nil {
-		return errors.Is(err, unix.EINTR)
+	// A call that goes through the scheduler would wake its monitor thread each time.
+	n, _, code := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.fd), uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
+	if code != 0 {
+		return code == unix.EINTR
 	}
 	for _, event := range events[:n] {
 		p.mu.Lock()
 		watch := p.watches[event.Fd]
 		p.mu.Unlock()
 		if watch != nil {
-			watch.lock.Lock()
-			watch.progress()
-			watch.lock.Unlock()
+			watch.serve()
 		}
 	}
 	return n > 0

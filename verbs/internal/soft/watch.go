@@ -24,6 +24,8 @@ type Watch struct {
 	borrowed atomic.Bool // changes under mu
 	driven   atomic.Bool // since the loan was last checked
 	parked   atomic.Int32
+	// sleeper is the CQ of the waiter that parked last.
+	sleeper atomic.Pointer[cq]
 
 	mu      sync.Mutex
 	events  uint32
@@ -75,9 +77,22 @@ func (w *Watch) WantWrite(want bool) {
 	}
 }
 
+// serve makes progress for the reactor. Traffic that completes nothing, as at the target of Reads
+// and Writes, rouses a parked waiter to spin for more: each sleep costs the peer a wake-up.
+func (w *Watch) serve() {
+	w.lock.Lock()
+	moved := w.progress()
+	w.lock.Unlock()
+	if moved && w.parked.Load() > 0 {
+		w.sleeper.Load().rouse()
+	}
+}
+
 // drive makes progress on a waiter's own goroutine.
 func (w *Watch) drive() bool {
-	w.driven.Store(true)
+	if !w.driven.Load() {
+		w.driven.Store(true)
+	}
 	if !w.borrowed.Load() && w.parked.Load() == 0 {
 		w.borrow()
 	}
@@ -125,7 +140,8 @@ func (w *Watch) GiveBack() {
 }
 
 // beginPark keeps the socket in the reactor for a waiter that goes to sleep.
-func (w *Watch) beginPark() {
+func (w *Watch) beginPark(sleeper *cq) {
+	w.sleeper.Store(sleeper)
 	w.parked.Add(1)
 	w.GiveBack()
 }
