@@ -85,10 +85,10 @@ func (q *qp) nextMessage() bool {
 	case tx.message.active:
 	case tx.emptyWriteDue:
 		tx.emptyWriteDue = false
-		q.begin(message{header: wire.Header{Opcode: wire.OpWrite, STag: emptySTag}})
+		q.begin(wire.OpWrite, verbs.Remote{Key: emptySTag}, 0)
 	case tx.emptyReadDue:
 		tx.emptyReadDue = false
-		q.begin(readRequest(wire.ReadRequest{SinkSTag: emptySTag, SourceSTag: emptySTag}))
+		q.beginRead(wire.ReadRequest{SinkSTag: emptySTag, SourceSTag: emptySTag})
 	case tx.responseWasLast: // take turns, so that neither side's work starves the other's
 		return q.beginWork() || q.beginResponse()
 	default:
@@ -103,10 +103,8 @@ func (q *qp) beginResponse() bool {
 	}
 	request := *q.tx.responses.Pop()
 	q.tx.responseWasLast = true
-	q.begin(message{
-		header: wire.Header{Opcode: wire.OpReadResponse, STag: request.SinkSTag, Offset: request.SinkOffset},
-		length: int(request.Length), request: request,
-	})
+	q.begin(wire.OpReadResponse, verbs.Remote{Addr: request.SinkOffset, Key: verbs.Key(request.SinkSTag)}, int(request.Length))
+	q.tx.message.request = request
 	return true
 }
 
@@ -121,40 +119,46 @@ func (q *qp) beginWork() bool {
 	if work == nil {
 		return false
 	}
-	m := message{header: wire.Header{Opcode: wire.OpSend}, length: work.Length, work: work}
-	switch {
-	case work.IsRead():
-		m = readRequest(wire.ReadRequest{
+	q.tx.responseWasLast = false
+	if work.IsRead() {
+		q.beginRead(wire.ReadRequest{
 			SinkSTag: sinkSTag(work), SinkOffset: work.Sink.Addr, Length: uint32(work.Length),
 			SourceSTag: uint32(work.Remote.Key), SourceOffset: work.Remote.Addr,
 		})
-	case work.Op == verbs.OpWrite:
-		m.header = wire.Header{Opcode: wire.OpWrite, STag: uint32(work.Remote.Key), Offset: work.Remote.Addr}
-	case work.Op == verbs.OpSendInvalidate:
-		m.header = wire.Header{Opcode: wire.OpSendInvalidate, STag: uint32(work.Remote.Key)}
+		return true
 	}
-	q.tx.responseWasLast = false
-	q.begin(m)
+	switch work.Op {
+	case verbs.OpWrite:
+		q.begin(wire.OpWrite, work.Remote, work.Length)
+	case verbs.OpSendInvalidate:
+		q.begin(wire.OpSendInvalidate, verbs.Remote{Key: work.Remote.Key}, work.Length)
+	default:
+		q.begin(wire.OpSend, verbs.Remote{}, work.Length)
+	}
+	q.tx.message.work = work
 	return true
 }
 
 func sinkSTag(read *soft.Work) uint32 { return max(uint32(read.Sink.Key), emptySTag) }
 
-func readRequest(request wire.ReadRequest) message {
-	return message{header: wire.Header{Opcode: wire.OpReadRequest}, length: wire.ReadRequestLen, request: request}
+func (q *qp) beginRead(request wire.ReadRequest) {
+	q.begin(wire.OpReadRequest, verbs.Remote{}, wire.ReadRequestLen)
+	q.tx.message.request = request
 }
 
-func (q *qp) begin(m message) {
+// begin sets the message in place, since copying one costs a small Write a tenth of its time.
+func (q *qp) begin(opcode wire.Opcode, at verbs.Remote, length int) {
 	tx := &q.tx
-	if opcode := m.header.Opcode; !opcode.Tagged() {
+	m := &tx.message
+	m.active, m.length, m.framed, m.work = true, length, 0, nil
+	m.header.Opcode, m.header.STag, m.header.Offset, m.header.MSN = opcode, uint32(at.Key), at.Addr, 0
+	if !opcode.Tagged() {
 		tx.sent[opcode.Queue()]++
 		m.header.MSN = tx.sent[opcode.Queue()]
 	}
-	if m.length > m.header.Opcode.MaxPayload(tx.mss) {
+	if length > opcode.MaxPayload(tx.mss) {
 		tx.mss = q.socket.mss() // it grows with the peer's window, and shrinks with the path
 	}
-	m.active = true
-	tx.message = m
 }
 
 // fill gathers a batch, and reports whether there was anything to put in it.
@@ -244,8 +248,9 @@ func (q *qp) flush() bool {
 	}
 	q.noteSent()
 	for _, finished := range b.advance(n) {
-		q.Finish(finished.work)
+		finished.work.Finish()
 	}
+	q.Retire()
 	if b.empty() {
 		b.release()
 		q.tx.batch = nil

@@ -67,6 +67,12 @@ func (c *cq) countWatch(watch *Watch, change int) {
 func (c *cq) push(completion verbs.Completion) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.add(completion)
+	c.wakeOne()
+}
+
+// add is push for a caller that holds the lock, and wakes a waiter itself.
+func (c *cq) add(completion verbs.Completion) {
 	switch {
 	case c.err != nil:
 	case c.ring.Full():
@@ -74,7 +80,6 @@ func (c *cq) push(completion verbs.Completion) {
 	default:
 		*c.ring.Push() = completion
 	}
-	c.wakeOne()
 }
 
 // wakeOne wakes a parked waiter if there is something for it. That one wakes the next.

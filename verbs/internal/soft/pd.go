@@ -4,6 +4,7 @@ import (
 	"crypto/rand"
 	"encoding/binary"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -30,6 +31,8 @@ type PD struct {
 	// invalidation or a Close has returned, no peer is still touching the memory.
 	mu      sync.RWMutex
 	regions map[uint32]*region
+	// revocations counts the keys that have ended, so that a QP can trust its last check of one.
+	revocations atomic.Uint64
 }
 
 type regionKind uint8
@@ -166,4 +169,5 @@ func (r *region) revoke() {
 		r.parent.windows--
 	}
 	r.grant = grant{}
+	r.pd.revocations.Add(1)
 }

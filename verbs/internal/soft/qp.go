@@ -39,6 +39,7 @@ type QP struct {
 	sends   common.Ring[Work]
 	started int                // how many of sends have been handed to the transport
 	reads   common.Ring[*Work] // in flight; its capacity is the ORD
+	checked checkedSource
 
 	receives       *receiveQueue
 	sharesReceives bool

@@ -6,7 +6,7 @@ package soft
 //  2. StartNext checks its keys. It carries out key changes itself, and hands the rest to the
 //     transport, holding back what a fence or the ORD says must wait.
 //  3. The transport calls Finish or FinishRead.
-//  4. retire completes finished work in the order posted.
+//  4. Retire completes finished work in the order posted.
 
 import (
 	"golang.org/x/sys/unix"
@@ -49,9 +49,12 @@ func (q *QP) Enqueue(requests []verbs.SendRequest) (int, error) {
 			return i, err
 		}
 		work := q.sends.Push()
-		list := work.Local[:0]
-		*work = Work{SendRequest: *request, Length: length, Status: verbs.Flushed}
-		work.Local = list[:copy(list[:cap(list)], request.Local)]
+		list := work.Local[:len(request.Local)]
+		for i := range list { // which for so few is quicker than copy
+			list[i] = request.Local[i]
+		}
+		work.SendRequest, work.Local = *request, list
+		work.Length, work.Sink, work.Status, work.finished = length, verbs.Remote{}, verbs.Flushed, false
 		if q.state == Ended {
 			q.flushSends()
 		}
@@ -82,6 +85,10 @@ func (q *QP) StartNext() (*Work, error) {
 		if work.Flags&verbs.Fence != 0 && q.reads.Len() > 0 || work.IsRead() && q.reads.Full() {
 			break
 		}
+		if q.checked.covers(work, q.PD) {
+			q.started++
+			return work, nil
+		}
 		if work.Op < verbs.OpFastRegister {
 			return q.startTransfer(work)
 		}
@@ -89,7 +96,8 @@ func (q *QP) StartNext() (*Work, error) {
 			return nil, q.refuse(work, verbs.BindError, work.Remote.Key, denial)
 		}
 		q.started++
-		q.Finish(work)
+		work.Finish()
+		q.Retire()
 	}
 	return nil, nil
 }
@@ -112,9 +120,27 @@ func (q *QP) startTransfer(work *Work) (*Work, error) {
 	}
 	if work.IsRead() {
 		*q.reads.Push() = work
+	} else if len(work.Local) == 1 {
+		q.checked = checkedSource{sge: work.Local[0], revocations: q.PD.revocations.Load()}
 	}
 	q.started++
 	return work, nil
+}
+
+// A checkedSource is the memory of the last Send or Write. A stream of small ones would otherwise
+// spend a fifth of its time on the PD's lock.
+type checkedSource struct {
+	sge         verbs.SGE
+	revocations uint64
+}
+
+func (c *checkedSource) covers(work *Work, pd *PD) bool {
+	if work.Op > verbs.OpWrite || len(work.Local) != 1 {
+		return false
+	}
+	sge := &work.Local[0]
+	return sge.Key == c.sge.Key && len(sge.Bytes) <= len(c.sge.Bytes) &&
+		common.AddressOf(sge.Bytes) == common.AddressOf(c.sge.Bytes) && c.revocations == pd.revocations.Load()
 }
 
 // refuse fails work, but only once the good work ahead of it has completed.
@@ -131,11 +157,8 @@ func (w *Work) Fail(status verbs.Status, key verbs.Key, denial Denial) error {
 	return errno.Errorf(unix.EPROTO, "%v: %v: key %#x %v", w.Op, status, key, denial)
 }
 
-// Finish records that work other than a Read is done.
-func (q *QP) Finish(work *Work) {
-	work.finished = true
-	q.retire()
-}
+// Finish records that work other than a Read is done. A call of [QP.Retire] must follow.
+func (w *Work) Finish() { w.finished = true }
 
 // OldestRead returns the Read whose response is due, or nil.
 func (q *QP) OldestRead() *Work {
@@ -164,16 +187,21 @@ func (q *QP) FinishRead() error {
 			return work.Fail(verbs.BindError, work.Sink.Key, denial)
 		}
 	}
-	q.Finish(work)
+	work.Finish()
+	q.Retire()
 	return nil
 }
 
-func (q *QP) retire() {
+// Retire completes the work that is finished, in the order posted.
+func (q *QP) Retire() {
+	q.sendCQ.mu.Lock()
+	defer q.sendCQ.mu.Unlock()
+	defer q.sendCQ.wakeOne()
 	for q.started > 0 && q.sends.At(0).finished {
 		work := q.sends.Pop()
 		q.started--
 		if work.Flags&verbs.Unsignaled == 0 {
-			q.sendCQ.push(verbs.Completion{ID: work.ID, QP: q.number, Op: work.Op, Length: work.Length})
+			q.sendCQ.add(verbs.Completion{ID: work.ID, QP: q.number, Op: work.Op, Length: work.Length})
 		}
 	}
 }
