@@ -231,6 +231,7 @@ func (c *cq) Close() error {
 	if err := c.usage.Close("CQ"); err != nil {
 		return err
 	}
+	c.spin.Close()
 	d := c.device
 	defer d.usage.Release()
 	c.mu.Lock()

@@ -11,7 +11,6 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -37,7 +36,7 @@ type device struct {
 	vendor   uint32
 	ports    int
 	usage    common.Usage
-	spinners atomic.Int32
+	spinners common.Spinners
 
 	resizesSRQs bool
 

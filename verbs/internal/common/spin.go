@@ -5,12 +5,20 @@ import (
 	"runtime"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const (
-	// spinLimit outlasts a round trip to a sleeping peer on the same machine or the same switch.
-	spinLimit = 100 * time.Microsecond
-	// yieldEvery lets other goroutines in, which Go would otherwise do only every 10 ms.
+	// shortSpin outlasts a round trip to a peer that is awake, on the same machine or the same switch.
+	shortSpin = 50 * time.Microsecond
+	// longSpin outlasts the waking of a peer too, which in a busy virtual machine is slow. Two ends
+	// that gave up sooner would keep each other asleep.
+	longSpin = time.Millisecond
+	// fewCQs is how many a device may have for its waiters to try long spins. More would waste too
+	// much time in learning that they do not pay.
+	fewCQs = 16
+	// yieldEvery lets other goroutines in when every core spins, which Go would do only every 10 ms.
 	yieldEvery = time.Millisecond
 	// movesThatPay is how often a spin that ends with no completion must have served the peer.
 	movesThatPay = 4
@@ -18,25 +26,34 @@ const (
 	maxBackoff = 1024
 )
 
-// A SpinPolicy decides when the waiter on a CQ spins. Nothing tells a process that cores are to
-// spare, but a spin that finds nothing suggests that they are not, or that the peer is far away.
-// So each such spin doubles the number of waits that do without.
+// Spinners is what the policies of one device share. Its zero value is ready for use.
+type Spinners struct {
+	spinning, policies atomic.Int32
+}
+
+// A SpinPolicy decides when the waiter on a CQ spins. A spin that finds nothing, or finds another
+// thread wanting its core, suggests that cores are short or that the peer is far away. So each such
+// spin doubles the number of waits that do without.
 type SpinPolicy struct {
-	spinners *atomic.Int32 // across the device
-	cores    int32
-	epoch    time.Time
+	shared *Spinners
+	cores  int32
+	epoch  time.Time
+	skip   atomic.Int32
 
-	skip atomic.Int32
 	// busy admits one spinner to a CQ, and guards the rest.
-	busy                atomic.Bool
-	backoff, moves      int32
-	deadline, nextYield time.Duration
+	busy                  atomic.Bool
+	backoff, moves        int32
+	stillSince, nextYield time.Duration
 }
 
-// NewSpinPolicy returns a policy that shares its count of spinners with others.
-func NewSpinPolicy(spinners *atomic.Int32) SpinPolicy {
-	return SpinPolicy{spinners: spinners, cores: int32(runtime.GOMAXPROCS(0)), epoch: time.Now()}
+// NewSpinPolicy returns a policy, which the caller must close.
+func NewSpinPolicy(shared *Spinners) SpinPolicy {
+	shared.policies.Add(1)
+	return SpinPolicy{shared: shared, cores: int32(runtime.GOMAXPROCS(0)), epoch: time.Now()}
 }
+
+// Close follows that of the CQ.
+func (p *SpinPolicy) Close() { p.shared.policies.Add(-1) }
 
 // Due reports whether the next wait would spin. If not, it counts as one that did without.
 func (p *SpinPolicy) Due() bool {
@@ -45,18 +62,15 @@ func (p *SpinPolicy) Due() bool {
 
 // Begin reports whether to spin. If so, the caller must call End.
 func (p *SpinPolicy) Begin() bool {
-	if p.cores < 2 || !p.busy.CompareAndSwap(false, true) {
+	if !p.Due() || !p.busy.CompareAndSwap(false, true) {
 		return false
 	}
-	if !p.Due() {
-		p.busy.Store(false)
-		return false
-	}
-	if p.spinners.Add(1) > p.cores {
+	p.moves = 0
+	if p.shared.spinning.Add(1) > p.cores {
 		p.End(false)
 		return false
 	}
-	p.deadline, p.moves = time.Since(p.epoch)+spinLimit, 0
+	p.stillSince = time.Since(p.epoch)
 	return true
 }
 
@@ -64,13 +78,23 @@ func (p *SpinPolicy) Begin() bool {
 func (p *SpinPolicy) Again(moved bool) bool {
 	now := time.Since(p.epoch)
 	if moved {
-		p.deadline, p.moves = now+spinLimit, min(p.moves+1, movesThatPay)
+		p.stillSince, p.moves = now, min(p.moves+1, movesThatPay)
 	}
-	if now > p.nextYield {
+	if now > p.nextYield && p.shared.spinning.Load() >= p.cores {
 		p.nextYield = now + yieldEvery
 		runtime.Gosched()
 	}
-	return now < p.deadline
+	if still := now - p.stillSince; still > shortSpin {
+		return still < longSpin && p.shared.policies.Load() <= fewCQs && !giveWay()
+	}
+	return true
+}
+
+// giveWay offers the core to other threads, and reports whether one took it.
+func giveWay() bool {
+	start := time.Now()
+	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	return time.Since(start) > 10*time.Microsecond
 }
 
 // End records whether the spin found what it waited for.
@@ -81,7 +105,7 @@ func (p *SpinPolicy) End(paid bool) {
 		p.skip.Store(p.backoff)
 		p.backoff = min(2*p.backoff+1, maxBackoff)
 	}
-	p.spinners.Add(-1)
+	p.shared.spinning.Add(-1)
 	p.busy.Store(false)
 }
 
@@ -105,7 +129,10 @@ func SpinUntil(ctx context.Context, ended func() error, look func() (reached, mo
 		}
 		if waited := time.Since(stillSince); waited > patience {
 			time.Sleep(min(waited/50, longestNap))
-		} else if turn%turnsPerYield == 0 {
+		} else if waited > shortSpin {
+			giveWay()
+		}
+		if turn%turnsPerYield == 0 {
 			runtime.Gosched() // the peer may be a goroutine that needs this core
 		}
 	}

@@ -121,11 +121,11 @@ func (c *cq) take(out []verbs.Completion) (int, error) {
 
 // drive does the I/O of the connections behind the queue, and reports whether any bytes moved.
 func (c *cq) drive() bool {
-	moved := false
-	for _, watch := range *c.driven.Load() {
+	moved, watches, loans := false, *c.driven.Load(), &c.device.Reactor.loans
+	for _, watch := range watches {
 		moved = watch.drive() || moved
 	}
-	return moved
+	return moved || int(loans.count.Load()) > len(watches) && loans.help()
 }
 
 func (c *cq) Poll(out []verbs.Completion) (int, error) {
@@ -190,6 +190,7 @@ func (c *cq) park(ctx context.Context) {
 	for _, watch := range watches {
 		watch.beginPark(c)
 	}
+	c.device.Reactor.loans.recall()
 	select {
 	case <-c.wake:
 	case <-ctx.Done():
@@ -220,6 +221,7 @@ func (c *cq) Close() error {
 	if err := c.usage.Close("CQ"); err != nil {
 		return err
 	}
+	c.spin.Close()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.ring, c.err = common.Ring[verbs.Completion]{}, common.ErrClosed("CQ")

@@ -7,6 +7,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -39,7 +40,7 @@ type Device struct {
 	Reactor Reactor
 
 	lastQP   atomic.Uint32
-	spinners atomic.Int32
+	spinners common.Spinners
 }
 
 // Alloc implements [verbs.Device].

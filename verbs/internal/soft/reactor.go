@@ -20,6 +20,8 @@ import (
 // The sockets sit in epoll sets of its own, and only those sets in Go's poller, because a socket
 // there would wake a thread for every packet, even while a waiter spins on it.
 type Reactor struct {
+	loans loans
+
 	mu      sync.Mutex
 	pollers []*poller
 }

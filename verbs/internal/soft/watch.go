@@ -23,6 +23,7 @@ type Watch struct {
 
 	borrowed atomic.Bool // changes under mu
 	driven   atomic.Bool // since the loan was last checked
+	attended atomic.Bool // since another waiter last offered to help
 	parked   atomic.Int32
 	// sleeper is the CQ of the waiter that parked last.
 	sleeper atomic.Pointer[cq]
@@ -90,12 +91,17 @@ func (w *Watch) serve() {
 
 // drive makes progress on a waiter's own goroutine.
 func (w *Watch) drive() bool {
-	if !w.driven.Load() {
+	if !w.driven.Load() || !w.attended.Load() {
 		w.driven.Store(true)
+		w.attended.Store(true)
 	}
 	if !w.borrowed.Load() && w.parked.Load() == 0 {
 		w.borrow()
 	}
+	return w.tryProgress()
+}
+
+func (w *Watch) tryProgress() bool {
 	if !w.lock.TryLock() {
 		return false // its holder is making the progress
 	}
@@ -108,6 +114,7 @@ func (w *Watch) borrow() {
 	defer w.mu.Unlock()
 	if !w.stopped && !w.borrowed.Load() && w.control(unix.EPOLL_CTL_DEL) == nil {
 		w.borrowed.Store(true)
+		w.reactor.loans.add(w)
 		w.loan.Reset(loanPeriod)
 	}
 }
@@ -136,6 +143,7 @@ func (w *Watch) GiveBack() {
 		return
 	}
 	w.borrowed.Store(false)
+	w.reactor.loans.remove(w)
 	w.loan.Stop()
 }
 
@@ -153,6 +161,7 @@ func (w *Watch) Stop() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.stopped = true
+	w.reactor.loans.remove(w)
 	w.loan.Stop()
 	_ = w.control(unix.EPOLL_CTL_DEL) // a borrowed socket is out of the set already
 	w.poller.mu.Lock()
