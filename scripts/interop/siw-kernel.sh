@@ -7,7 +7,7 @@ for script in conformance pings refusals hotplug; do guest_runs "$script" siw0; 
 
 # Against iwarp0 out here, in both roles.
 start_daemon
-for options in size=64 size=1M; do
+for options in size=64 size=1M rlat wlat,size=9k bw,duplex,size=9k; do
 	port=$((port + 1))
 	krping "server,addr=$LAB_HOST,port=$port,background,name=here"
 	guest "$(command -v krpingd) run client,addr=$LAB_HOST,port=$port,count=10,validate,$options" >"$tmp/there"

@@ -23,6 +23,17 @@ if [[ $device == rxe0 ]]; then
 	echo "ok - mem_mode=mw and server_inv pass on $device"
 fi
 
+for test in rlat wlat bw bw,duplex; do
+	for options in count=300 "dmamr,poll,size=100k,txdepth=2"; do pair "$LAB_GUEST" "$test,$options"; done
+	[[ $device != rxe0 ]] || pair "$LAB_GUEST" "$test,mem_mode=mw"
+done
+if [[ $device == rxe0 ]]; then
+	pair "$LAB_GUEST" fr,count=300
+else
+	refused EOPNOTSUPP "cannot do fr: device siw0 lacks" "client,addr=$LAB_GUEST,port=1,fr"
+fi
+echo "ok - the benchmarks pass on $device"
+
 # A wildcard takes clients on the kernel's devices, and a conflict is explained to both ends.
 krping "server,addr=0.0.0.0,port=0,size=64,persist,background,name=standing"
 chosen=$(sed 's/.*"local":"[^"]*:\([0-9]*\)".*/\1/' "$mnt/sessions/standing/result")
