@@ -15,8 +15,10 @@ const (
 	Suppress CompletionFlags = 0x1
 	// BarrierFence makes the request wait for all earlier RDMA Reads.
 	BarrierFence CompletionFlags = 0x8
+	// More is not DAT's. It is [verbs.More]: a request without this flag follows soon.
+	More CompletionFlags = 0x80
 
-	allCompletionFlags = Suppress | BarrierFence
+	allCompletionFlags = Suppress | BarrierFence | More
 )
 
 func (f CompletionFlags) sendFlags() (flags verbs.SendFlags) {
@@ -25,6 +27,9 @@ func (f CompletionFlags) sendFlags() (flags verbs.SendFlags) {
 	}
 	if f&BarrierFence != 0 {
 		flags |= verbs.Fence
+	}
+	if f&More != 0 {
+		flags |= verbs.More
 	}
 	return flags
 }

@@ -47,7 +47,8 @@ func (e *endpoint) newStream() *stream {
 			break
 		}
 		s.writes = append(s.writes, verbs.SendRequest{
-			ID: uint64(verbs.OpWrite), Op: verbs.OpWrite, Local: []verbs.SGE{e.source(slot)}, Remote: e.remote.Add(slot * c.size),
+			ID: uint64(verbs.OpWrite), Op: verbs.OpWrite, Flags: verbs.More, // a probe ends them
+			Local: []verbs.SGE{e.source(slot)}, Remote: e.remote.Add(slot * c.size),
 		})
 	}
 	if !c.validate {

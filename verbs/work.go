@@ -76,6 +76,9 @@ const (
 	Unsignaled SendFlags = 1 << iota
 	// Fence makes work wait until all earlier Reads have ended.
 	Fence
+	// More promises that work without this flag follows soon. Until then, or for 200 ms, the provider
+	// may hold back a packet that is not full.
+	More
 )
 
 // A Completion reports finished work. Unless Status is Success, only ID, QP and Status are valid.

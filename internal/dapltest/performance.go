@@ -100,14 +100,15 @@ func (p *performance) lend(w dapltool.Watch, client peer) error {
 
 func (p *performance) stream(w dapltool.Watch, f *figures) error {
 	tally := dapltool.Tally{Counters: p.counters(p.op), Iterations: 1}
+	flags := kdapl.More // since a probe ends the Writes
 	if p.op.transfer == rdmaRead {
-		tally.Payload = uint64(p.op.length())
+		tally.Payload, flags = uint64(p.op.length()), 0
 	}
 	cpu, start := processCPU(), time.Now()
 	p.StartClock()
 	for posted, done := 0, 0; done < p.iterations; done++ {
 		for ; posted < p.iterations && posted-done < p.pipeline && w.Err() == nil; posted++ {
-			if err := post(p.EP, p.op.transfer, p.local, p.target, 0); err != nil {
+			if err := post(p.EP, p.op.transfer, p.local, p.target, flags); err != nil {
 				return err
 			}
 		}

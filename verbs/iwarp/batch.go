@@ -25,7 +25,9 @@ const (
 // A batch is FPDUs on their way to one system call. Headers, trailers and small payloads are in
 // staging, and large payloads stay where they are.
 type batch struct {
-	crc     bool
+	crc bool
+	// urgent says that some message lacks the More flag.
+	urgent  bool
 	staging []byte
 	iovecs  []unix.Iovec
 	listed  int // bytes of staging that iovecs cover
@@ -101,10 +103,13 @@ func (b *batch) admit(h *wire.Header, mss int) bool {
 	return true
 }
 
-// flags keeps TCP from joining a record to the next.
+// flags keeps TCP from joining a record to the next, or else lets it wait for more.
 func (b *batch) flags() uintptr {
 	if b.crc {
 		return unix.MSG_EOR
+	}
+	if !b.urgent {
+		return unix.MSG_MORE
 	}
 	return 0
 }

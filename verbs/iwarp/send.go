@@ -156,9 +156,6 @@ func (q *qp) begin(opcode wire.Opcode, at verbs.Remote, length int) {
 		tx.sent[opcode.Queue()]++
 		m.header.MSN = tx.sent[opcode.Queue()]
 	}
-	if length > opcode.MaxPayload(tx.mss) {
-		tx.mss = q.socket.mss() // it grows with the peer's window, and shrinks with the path
-	}
 }
 
 // fill gathers a batch, and reports whether there was anything to put in it.
@@ -169,6 +166,9 @@ func (q *qp) fill() bool {
 	tx := &q.tx
 	b, m := newBatch(q.crc), &tx.message
 	tx.batch = b
+	if m.length > m.header.Opcode.MaxPayload(tx.mss) {
+		tx.mss = q.socket.mss() // it grows with the peer's window, and shrinks with the path
+	}
 	for q.nextMessage() {
 		left := m.length - m.framed
 		m.header.PayloadLen = min(left, m.header.Opcode.MaxPayload(b.roomFor(tx.mss)))
@@ -176,6 +176,7 @@ func (q *qp) fill() bool {
 		if !b.admit(&m.header, tx.mss) || !q.frame(b, m) {
 			break
 		}
+		b.urgent = b.urgent || m.work == nil || m.work.Flags&verbs.More == 0
 		m.framed += m.header.PayloadLen
 		m.header.Offset += uint64(m.header.PayloadLen)
 		m.active = !m.header.Last

@@ -24,6 +24,7 @@ func transferCases() []testCase {
 		{name: "ReadsBeyondORD", run: readsBeyondORD},
 		{name: "BothWaysAtOnce", run: bothWaysAtOnce},
 		{name: "WriteImmediate", run: writeImmediate},
+		{name: "More", run: more},
 		{name: "AwaitByte", run: awaitByte},
 		{name: "NoAllocation", run: noAllocation},
 	}
@@ -65,6 +66,16 @@ func writeImmediate(s *suite) {
 	a.do(write)
 	c := b.expect(7, verbs.Success)
 	testenv.Equal(s, "the completion", c, verbs.Completion{ID: 7, QP: c.QP, Op: verbs.OpRecv, Length: 5000, HasImmediate: true, Immediate: write.Immediate})
+	s.sameBytes(target.bytes, source.bytes)
+}
+
+func more(s *suite) {
+	a, b := s.newPair()
+	source, target := a.register(64, 0).filled(1), b.register(64, allAccess)
+	for i := range 64 {
+		a.do(verbs.SendRequest{Op: verbs.OpWrite, Flags: verbs.More, Local: []verbs.SGE{source.part(i, i+1)}, Remote: target.Remote().Add(i)})
+	}
+	a.tell(b)
 	s.sameBytes(target.bytes, source.bytes)
 }
 
