@@ -173,22 +173,22 @@ func (ep *EP) establish(info verbs.ConnInfo, event Event) {
 }
 
 func (c *connection) awaitEnd(ctx context.Context, pair *queuePair) Event {
-	select {
-	case <-pair.qp.Done():
-	case <-ctx.Done():
-	case <-c.draining:
-		var draining sync.WaitGroup
-		draining.Go(func() {
-			pair.awaitRequests(ctx)
-			c.cancel()
-		})
+	var draining sync.WaitGroup
+	for asked := c.draining; ; asked = nil {
 		select {
+		case <-asked:
+			draining.Go(func() {
+				pair.awaitRequests(ctx)
+				pair.qp.Disconnect()
+			})
+			continue
 		case <-pair.qp.Done():
-			c.cancel()
 		case <-ctx.Done():
 		}
-		draining.Wait()
+		break
 	}
+	c.cancel()
+	draining.Wait()
 	pair.qp.Disconnect()
 	event := Event{Number: ConnectionBroken, Err: pair.qp.Err()}
 	if errors.Is(event.Err, verbs.ErrDisconnected) || errors.Is(event.Err, verbs.ErrPeerDisconnected) {

@@ -40,6 +40,8 @@ type IAConfig struct {
 	// Trace, if set, takes the call trace of the IA and its objects, in the words of the 2005 kDAPL.
 	// It must not call this package.
 	Trace func(line string)
+	// Open, if set, returns the device to use in the place of the adapter's, such as one of package fault.
+	Open func(verbs.Device) (verbs.Device, error)
 }
 
 // Open opens the adapter with that name. The error for an unknown one lists those that there are.
@@ -54,7 +56,7 @@ func (r *Registry) Open(name string, config IAConfig) (*IA, error) {
 		return nil, r.errUnknown(name)
 	}
 	ia.trace.printf("kDAPL: dapl_ia_open (%s, %d, %v, %v)", name, length, at(&ia.async), at(ia))
-	err := ia.open(adapter, length)
+	err := ia.open(adapter, length, config.Open)
 	if ia.trace.returns("dapl_ia_open", err); err != nil {
 		return nil, err
 	}
@@ -62,9 +64,14 @@ func (r *Registry) Open(name string, config IAConfig) (*IA, error) {
 	return ia, nil
 }
 
-func (ia *IA) open(adapter Adapter, asyncLen int) error {
+func (ia *IA) open(adapter Adapter, asyncLen int, open func(verbs.Device) (verbs.Device, error)) (err error) {
 	if adapter.Err != nil {
 		return ErrProviderNotFound.because("cannot open adapter %s: %v", adapter.Name, adapter.Err)
+	}
+	if open != nil {
+		if adapter.device, err = open(adapter.device); err != nil {
+			return ErrInternal.because("cannot open adapter %s: %w", adapter.Name, err)
+		}
 	}
 	ia.ia, ia.adapter, ia.device, ia.info = ia, adapter, adapter.device, adapter.device.Info()
 	for kind := range ia.objects {

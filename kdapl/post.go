@@ -149,7 +149,7 @@ func (ep *EP) AwaitByte(ctx context.Context, lmr *LMR, offset int, want byte) er
 	if p == nil {
 		return kindEP.errStale()
 	}
-	switch err := p.qp.AwaitByte(ctx, &lmr.memory.bytes[offset], want); {
+	switch err := p.qp.AwaitByte(ctx, verbs.ByteWait{At: &lmr.memory.bytes[offset], Want: want}); {
 	case err == nil:
 		return nil
 	case ctx.Err() != nil:

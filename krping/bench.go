@@ -8,6 +8,7 @@ package krping
 //  3. The client disconnects, after its goodbye if the server is krpingd.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -167,8 +168,7 @@ func (e *endpoint) standBy() error {
 	switch {
 	case e.parting:
 		e.update(func(s *Status) { s.Iterations, s.PayloadBytes = e.peerCount, e.peerCount*e.config.payload() })
-		e.awaitClose()
-		return e.clientLeft(e.peerCount)
+		return cmp.Or(e.awaitClose(), e.clientLeft(e.peerCount))
 	case err == nil:
 		return errOutOfTurn
 	case errors.Is(err, verbs.ErrPeerDisconnected) && !e.peerIsKrpingd:

@@ -132,6 +132,34 @@ func TestBenchmarksEnd(t *testing.T) {
 	}
 }
 
+func TestDuplexServerOwesItsGoodbye(t *testing.T) {
+	const options = "bw,duplex,txdepth=32768,size=1,count=100000"
+	server, client := startPair(t, "txdepth=1", options)
+	bothPass(server, client)
+
+	hung := make(chan struct{})
+	defer close(hung)
+	server = startOn(t, &spy{meddle: func(request *verbs.SendRequest) {
+		if len(request.Local) > 0 && isGoodbye(request.Local[0].Bytes) {
+			<-hung
+		}
+	}}, "server,addr=127.0.0.1")
+	testenv.Fails(t, start(t, server.clientCommand("bw,duplex,count=1,timeout=0.2")).wait(), unix.ETIMEDOUT)
+}
+
+func TestBandwidthFindsALostWriteOfOneByte(t *testing.T) {
+	server := start(t, "server,addr=127.0.0.1")
+	lose := onNth(verbs.OpWrite, 70, func(request *verbs.SendRequest) { request.Local = nil })
+	testenv.Fails(t, startOn(t, lose, server.clientCommand("bw,validate,size=1,count=100")).wait(), unix.EBADMSG)
+}
+
+func TestWriteLatencySaysWhenItCannotValidate(t *testing.T) {
+	server, client := startOldPair(t, "wlat", "wlat,validate,count=1")
+	bothPass(server, client)
+	testenv.Contains(t, client.log(), "validate is off")
+	testenv.Equal(t, "validate", client.Status().Validate, false)
+}
+
 // A Write that TCP has taken is complete, and has not arrived.
 func TestBandwidthWaitsForTheData(t *testing.T) {
 	server := start(t, "server,addr=127.0.0.1")

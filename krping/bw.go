@@ -21,6 +21,9 @@ const (
 	probeEvery = 250 * time.Millisecond
 	// maxInFlight keeps large Writes from queueing for longer than a stop may take.
 	maxInFlight = 64 << 20
+	// duplexGrace is how long a server may go on writing after its client has finished. The client
+	// cannot see those Writes come, so only a bound lets it tell a slow server from a dead one.
+	duplexGrace = 500 * time.Millisecond
 )
 
 // A stream is the Writes of one end.
@@ -32,7 +35,7 @@ type stream struct {
 
 	// Each counts Writes. probed is those ahead of the latest probe.
 	goal, posted, completed, probed, arrived uint64
-	start, lastProbe                         time.Time
+	start, lastProbe, partedAt               time.Time
 }
 
 func (e *endpoint) newStream() *stream {
@@ -89,12 +92,12 @@ func (e *endpoint) stream() error {
 	return e.sayGoodbye(stopped)
 }
 
-// hasRunItsTime ends a server's Writes too once its client has ended short of its count.
+// hasRunItsTime ends a server's Writes at once if its client has ended short of its count.
 func (s *stream) hasRunItsTime(now time.Time) bool {
 	if c := &s.config; c.role == Client {
 		return c.duration > 0 && now.Sub(s.start) >= c.duration
 	}
-	return s.parting && s.peerCount < s.goal
+	return s.parting && (s.peerCount < s.goal || now.Sub(s.partedAt) >= duplexGrace)
 }
 
 func (s *stream) advance(now time.Time) error {
@@ -121,7 +124,16 @@ func (s *stream) postWrites() error {
 		return nil
 	}
 	for slot := uint64(0); s.config.validate && slot < count; slot++ {
-		fillPayload(s.writes[slot].Local[0].Bytes, s.posted+slot)
+		data := s.writes[slot].Local[0].Bytes
+		fillPayload(data, s.posted+slot)
+		data[len(data)-1] = byte(1 + (s.posted+slot)%251) // or a short one would equal the last in its slot
+	}
+	for n := s.posted; s.faults != nil && n < s.posted+count; n++ {
+		var back []byte
+		if s.config.validate {
+			back = s.own.local.Bytes[(s.slots()+int(n-s.posted))*s.config.size:][:s.config.size]
+		}
+		s.faults.Before(n, back)
 	}
 	s.posted += count
 	defer s.add(&s.posting, s.now())
@@ -159,6 +171,7 @@ func (s *stream) reap() error {
 // hear takes the peer's goodbye, which is the only message that may come.
 func (s *stream) hear(c *verbs.Completion) error {
 	if err := s.takeMessage(c); err != nil || s.parting {
+		s.partedAt = time.Now()
 		return err
 	}
 	return errOutOfTurn
@@ -190,13 +203,12 @@ func (e *endpoint) finishDuplex() error {
 	}
 	e.addPeersWrites()
 	e.sendGoodbye()
-	e.awaitClose()
-	return e.clientLeft(e.peerCount)
+	return cmp.Or(e.awaitClose(), e.clientLeft(e.peerCount))
 }
 
-// awaitDuplex is the client's side of that. The server owes it nothing while it writes.
+// awaitDuplex is the client's side of that.
 func (e *endpoint) awaitDuplex() error {
-	e.watchdog.Rest()
+	e.watchdog.Expect()
 	if err := e.awaitMessage(); err != nil {
 		return fmt.Errorf("waiting for the server to finish its Writes: %w", err)
 	}

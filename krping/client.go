@@ -111,6 +111,7 @@ func (e *endpoint) sendPing(n uint64) error {
 		}
 		return e.during(n, "waiting for the server to read", err)
 	}
+	e.faults.Before(n, sink.local.Bytes)
 	if err := e.advertise(sink); err != nil {
 		return e.during(n, "waiting for the server to write", err)
 	}

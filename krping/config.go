@@ -1,6 +1,7 @@
 package krping
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -12,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/patience"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 // Role is which end of a test this is.
@@ -70,6 +72,8 @@ type config struct {
 	serverInv, readInv, localDMAKey     bool
 	duplex                              bool
 
+	fault fault.Fault
+
 	// clientCount is the count in the hello that a server got.
 	clientCount int
 	// trace is what the module logs as it parses.
@@ -97,15 +101,16 @@ func (c *config) settle() error {
 		return errors.New("port= is missing or 0: give the server's port")
 	case c.role == Client && c.source.IsValid() && c.addr.IsValid() && c.source.Is4() != c.addr.Is4():
 		return fmt.Errorf("src=%v and addr=%v are not of one address family", c.source, c.addr)
+	case c.count > 0 && c.role == Client && c.fault.Iteration >= uint64(c.count):
+		return fmt.Errorf("fault=%v would come after the last of count=%d, since iterations count from 0", c.fault, c.count)
+	case c.role == Client && c.fault.Kind == fault.LoseDisconnect:
+		return errors.New("fault=lose_disconnect is for a server, since a client waits for none")
 	}
 	if c.role == Client && !c.waitGiven {
 		c.wait = patience.DefaultClientWait
 	}
 	c.persist = c.persist && c.role == Server
-	if err := c.checkKeys(); err != nil {
-		return err
-	}
-	return c.fitToKind()
+	return cmp.Or(c.fitToKind(), c.checkKeys())
 }
 
 // fitToKind drops the options that concern another test, as the module does.

@@ -28,6 +28,9 @@ func (r *run) locate() (netip.AddrPort, verbs.Device, error) {
 		served = r.config.source
 	}
 	device, err := r.env.Device(r.config.device, served)
+	if err == nil {
+		device, err = r.faults.Open(device)
+	}
 	return netip.AddrPortFrom(addr, uint16(r.config.port)), device, err
 }
 

@@ -137,6 +137,10 @@ func (e *endpoint) noteEstablished(conn verbs.ConnInfo) {
 	if e.peerIsKrpingd = fromKrpingd(conn.PrivateData); e.peerIsKrpingd && e.config.role == Client {
 		e.config.adoptWelcome(conn.PrivateData)
 	}
+	if c := &e.config; c.validate && !e.peerIsKrpingd && c.kind() == WriteLatency {
+		c.validate = false
+		e.log("validate is off: wlat can check only the data of a krpingd peer, since another's may still be arriving")
+	}
 	e.update(func(s *Status) {
 		s.Connected, s.Local, s.Peer, s.Validate = true, conn.Local, conn.Remote, e.config.validate
 	})

@@ -28,6 +28,7 @@ func (e *endpoint) registerOverAndOver() error {
 	var stopped error
 	for posted, done, start := uint64(0), uint64(0), time.Now(); done < goal; {
 		for ; posted < goal && posted-done < uint64(len(completions)); posted++ {
+			e.faults.Before(posted, nil)
 			if err := e.postRegistration(); err != nil {
 				return e.during(posted, "registering", err)
 			}

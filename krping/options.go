@@ -5,6 +5,8 @@ import (
 	"math"
 	"strings"
 	"time"
+
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 // An option is declared once, here. The parser, the help and the reference all read this table.
@@ -85,11 +87,11 @@ func options() []option {
 		},
 		{
 			names: []string{"validate"}, trace: "validate data", set: do(func(c *config) { c.validate = true }),
-			help: "A client compares the echo with what it sent. A server checks the pattern that it reads. The benchmarks check all their data.",
+			help: "A client compares the echo with what it sent. A server checks the pattern that it reads. rlat, wlat and bw check all their data.",
 		},
 		{
 			names: []string{"verbose"}, trace: "verbose", set: do(func(c *config) { c.verbose = true }),
-			help: "Log the first 64 bytes of every ping.",
+			help: "Log the first 64 bytes of every ping. The benchmarks log none.",
 		},
 		{
 			names: []string{"debug"}, set: do(func(c *config) { c.debug = true }),
@@ -119,7 +121,7 @@ func options() []option {
 		{
 			names: []string{"txdepth", "tx-depth"}, value: "N", trace: "txdepth %s",
 			set:  integer("txdepth", 1, 32768, func(c *config) *int { return &c.txDepth }),
-			help: "The depth of the send queue, 64 by default. bw keeps that many Writes in flight, and fr half as many registrations.",
+			help: "The depth of the send queue, 64 by default. bw keeps that many Writes in flight, within 64 MiB, and fr half as many registrations.",
 		},
 		{
 			names: []string{"tos"}, value: "N",
@@ -143,6 +145,14 @@ func options() []option {
 			names: []string{"timeout"}, value: "SECONDS",
 			set:  seconds(func(c *config, d time.Duration) { c.timeout = d }),
 			help: "How long the peer may owe an answer (default 30; 0: forever). Nothing is owed between pings, or to the passive end of a benchmark.",
+		},
+		{
+			names: []string{"fault"}, value: "KIND[@N]",
+			set: func(c *config, value string) (err error) {
+				c.fault, err = fault.Parse(value)
+				return err
+			},
+			help: "Inject a fault at this end: corrupt, disconnect, stall or bad_rkey in iteration N (default 0), or reject, lose_disconnect, no_register or no_device.",
 		},
 		{
 			names: []string{"rlat"}, set: benchmark(ReadLatency),

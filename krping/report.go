@@ -57,6 +57,9 @@ func (e *endpoint) report() {
 		line += fmt.Sprintf("round trip min/p50/p99/p99.9/max = %.2f/%.2f/%.2f/%.2f/%.2f us", us(l.Min), us(l.P50), us(l.P99), us(l.P999), us(l.Max))
 	} else if rate := perSecond * float64(s.Size); kind == Bandwidth {
 		line += fmt.Sprintf("%.2f MB/s, %.3f Gbit/s, %.0f messages a second", rate/1e6, 8*rate/1e9, perSecond)
+		if e.config.duplex {
+			line += " from this end"
+		}
 	} else {
 		line += fmt.Sprintf("%.0f rounds a second", perSecond)
 	}

@@ -12,6 +12,7 @@ func (e *endpoint) readOnce(n uint64) error {
 	if e.config.validate {
 		spoil(sink.Bytes)
 	}
+	e.faults.Before(n, sink.Bytes)
 	start := time.Now()
 	e.queue(verbs.SendRequest{Op: verbs.OpRead, Remote: e.remote}, sink)
 	err := e.post()

@@ -1,6 +1,7 @@
 package krping
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -20,9 +21,9 @@ func (e *endpoint) answerPings() error {
 		e.betweenPings = false
 		if e.parting {
 			e.stopClock()
-			e.awaitClose()
+			return cmp.Or(e.awaitClose(), e.clientLeft(n))
 		}
-		if e.parting || errors.Is(err, verbs.ErrPeerDisconnected) {
+		if errors.Is(err, verbs.ErrPeerDisconnected) {
 			return e.clientLeft(n)
 		}
 		if err != nil {
@@ -38,10 +39,13 @@ func (e *endpoint) answerPings() error {
 }
 
 // awaitClose follows a goodbye, and lets the client close first, as the module does.
-func (e *endpoint) awaitClose() {
+func (e *endpoint) awaitClose() error {
 	e.betweenPings = true
 	e.watchdog.Expect()
-	_ = e.awaitMessage()
+	if err := e.awaitMessage(); errors.Is(err, unix.ETIMEDOUT) {
+		return fmt.Errorf("the client finished, but the disconnect event never came: %w", err)
+	}
+	return nil
 }
 
 func (e *endpoint) clientLeft(pings uint64) error {
@@ -68,6 +72,7 @@ func (e *endpoint) answerPing(n uint64, source advert) error {
 		spoil(buffer.local.Bytes)
 	}
 
+	e.faults.Before(n, buffer.local.Bytes)
 	if err := e.readSource(buffer, source); err != nil {
 		if n == 1 && e.config.serverInv && peerEnded(err) {
 			err = fmt.Errorf("%w; server_inv needs a client that has a new key for each advert, which rping has not", err)

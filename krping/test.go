@@ -13,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/latency"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 // A Test is one end of one test. It runs once.
@@ -69,11 +70,20 @@ func (t *Test) Run(ctx context.Context, env Env) error {
 		return errno.New(unix.EINVAL, "the test has run already")
 	}
 	r := &run{Test: t, env: env, stop: ctx}
+	// A standing server leaves the fault to the test of each client, which has no device to open.
+	if !t.config.persist || t.config.fault.Kind == fault.NoDevice {
+		r.faults = fault.New(t.config.fault)
+	}
+	return r.faults.Verdict(r.run())
+}
+
+func (r *run) run() error {
+	t := r.Test
 	for _, line := range t.config.trace {
 		r.trace(line)
 	}
 	if t.request != nil {
-		return r.verdict(r.serveClient(t.request))
+		return r.verdict(r.serveClient(r.faults.Admit(t.request)))
 	}
 	r.trace("created cm_id " + pointer(r))
 	defer r.trace("destroy cm_id " + pointer(r))
@@ -88,7 +98,8 @@ type run struct {
 	*Test
 	env Env
 	// stop ends when the user wants the test to.
-	stop context.Context
+	stop   context.Context
+	faults *fault.Injector
 }
 
 func (r *run) ready() {

@@ -5,6 +5,7 @@ package krping
 // one, so that a round covers the whole of both Writes.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -22,6 +23,7 @@ func (e *endpoint) prepareRound(n uint64) {
 		fillPayload(data, n)
 	}
 	data[0], data[len(data)-1] = byte(n+1), byte(n+1)
+	e.faults.Before(n, e.offered.local.Bytes)
 }
 
 func (e *endpoint) writeRound() error {
@@ -38,12 +40,11 @@ func (e *endpoint) awaitRound(ctx context.Context, n uint64) error {
 	if e.peerIsKrpingd {
 		watched = &target[len(target)-1]
 	}
-	return e.qp.AwaitByte(ctx, watched, byte(n+1))
+	return e.qp.AwaitByte(ctx, verbs.ByteWait{At: watched, Want: byte(n + 1), NeverSleep: e.config.poll})
 }
 
-// checkRound can check only the data of a krpingd peer: another's may still be arriving.
 func (e *endpoint) checkRound(n uint64) error {
-	if !e.config.validate || !e.peerIsKrpingd {
+	if !e.config.validate {
 		return nil
 	}
 	return compare(e.offered.local.Bytes, e.source(0).Bytes, n)
@@ -108,5 +109,8 @@ func (e *endpoint) endOfRounds(rounds uint64, cause error) error {
 		return e.during(rounds, "waiting for the client to write", cause)
 	}
 	e.update(func(s *Status) { s.Iterations, s.PayloadBytes = rounds, rounds*e.config.payload() })
+	if e.parting {
+		return cmp.Or(e.awaitClose(), e.clientLeft(rounds))
+	}
 	return e.clientLeft(rounds)
 }

@@ -17,6 +17,9 @@ type node struct {
 }
 
 func (n *node) describe(out *fuse.Attr, permissions uint32, size int64) {
+	if n.server.hasGroup {
+		permissions &^= 0o007
+	}
 	out.Mode, out.Nlink, out.Size, out.Owner = permissions, 1, uint64(size), n.server.owner
 	out.SetTimes(&n.server.mounted, &n.server.mounted, &n.server.mounted)
 }
@@ -24,6 +27,7 @@ func (n *node) describe(out *fuse.Attr, permissions uint32, size int64) {
 type dirNode struct {
 	node
 	dir Dir
+	renewal
 }
 
 var _ interface {
@@ -59,8 +63,7 @@ func (d *dirNode) Lookup(ctx context.Context, name string, out *fuse.EntryOut) (
 	}
 	switch entry := entry.(type) {
 	case Dir:
-		// A directory must keep its inode, or a shell inside it would lose its place.
-		child, id.Gen = &dirNode{node: node{server: d.server, path: path}, dir: entry}, 0
+		child, id.Gen = &dirNode{node: node{server: d.server, path: path}, dir: entry}, d.generationOf(name)
 	case File:
 		child = &fileNode{node: node{server: d.server}, file: entry}
 	case Link:

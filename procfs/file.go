@@ -42,6 +42,9 @@ func (n *fileNode) Getattr(_ context.Context, _ fs.FileHandle, out *fuse.AttrOut
 	if n.file.Write != nil {
 		permissions |= 0o200
 	}
+	if n.file.Write != nil && n.file.Shared && n.server.hasGroup {
+		permissions |= 0o020
+	}
 	var size int64
 	if h := n.opened.Load(); h != nil {
 		size = h.size()
@@ -60,12 +63,14 @@ func (n *fileNode) Setattr(ctx context.Context, h fs.FileHandle, in *fuse.SetAtt
 	return n.Getattr(ctx, h, out)
 }
 
-func (n *fileNode) Open(_ context.Context, flags uint32) (fs.FileHandle, uint32, syscall.Errno) {
+func (n *fileNode) Open(ctx context.Context, flags uint32) (fs.FileHandle, uint32, syscall.Errno) {
 	reads, writes := flags&syscall.O_ACCMODE != syscall.O_WRONLY, flags&syscall.O_ACCMODE != syscall.O_RDONLY
 	if reads && !n.file.readable() || writes && n.file.Write == nil {
 		return nil, 0, syscall.EACCES // the mode bits do not stop root
 	}
-	h := &handle{server: n.server, file: n.file}
+	// The opener counts, and not the writer, who could be a setuid program that was handed the file.
+	caller, _ := fuse.FromContext(ctx)
+	h := &handle{server: n.server, file: n.file, opener: int(caller.Uid)}
 	var openFlags uint32 = fuse.FOPEN_DIRECT_IO | fuse.FOPEN_NOFLUSH
 	switch {
 	case !reads:
@@ -96,6 +101,7 @@ func (n *fileNode) announceSize(size int64, last byte) {
 type handle struct {
 	server      *Server
 	file        File
+	opener      int
 	claimedSize int64
 
 	mu      sync.Mutex

@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -193,7 +194,7 @@ func fusermount() string {
 }
 
 // explainMountFailure finds the cause, which go-fuse loses when it falls back to fusermount.
-func explainMountFailure(err error) error {
+func explainMountFailure(err error, hasGroup bool) error {
 	device, openErr := os.OpenFile("/dev/fuse", os.O_RDWR, 0)
 	switch {
 	case errors.Is(openErr, fs.ErrPermission):
@@ -207,6 +208,13 @@ func explainMountFailure(err error) error {
 		return errors.New("even root may not mount here; in a container, add --cap-add SYS_ADMIN")
 	case fusermount() == "":
 		return errors.New("an ordinary user needs fusermount3; install the package fuse3")
+	case hasGroup && !usersMayShare():
+		return errors.New("an ordinary user can let a group in only if /etc/fuse.conf has the line user_allow_other")
 	}
 	return fmt.Errorf("%s; the mount point must be a directory that this user may write to", strings.TrimSpace(err.Error()))
+}
+
+func usersMayShare() bool {
+	conf, _ := os.ReadFile("/etc/fuse.conf")
+	return regexp.MustCompile(`(?m)^\s*user_allow_other\s*$`).Match(conf)
 }

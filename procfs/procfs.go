@@ -65,8 +65,20 @@ type File struct {
 	// ctx ends with the cause [ErrSignaled], ECANCELED if the writer cannot be examined, or
 	// ESHUTDOWN. If Write returns ErrSignaled the write succeeds, since shells repeat one that gives EINTR.
 	Write func(ctx context.Context, line string) error
+	// Shared lets the members of [Options.Group] write too. [Writer] tells who did.
+	Shared bool
 	// TooLong, if set, is told the start of each write that is refused with E2BIG.
-	TooLong func(start string)
+	TooLong func(ctx context.Context, start string)
+}
+
+type writerKey struct{}
+
+// Writer returns the ID of the user who opened the file, from the context of a command.
+func Writer(ctx context.Context) int {
+	if uid, ok := ctx.Value(writerKey{}).(int); ok {
+		return uid
+	}
+	return -1
 }
 
 // Growing is content that gets longer, and otherwise does not change.

@@ -7,8 +7,10 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"testing"
 	"time"
@@ -39,7 +41,7 @@ func mountFixture(t *testing.T) *fixture {
 		"control": File{
 			Snapshot: func() []byte { return []byte(f.history()) },
 			Write:    f.run,
-			TooLong:  func(start string) { f.note("too long: " + start[:3]) },
+			TooLong:  func(_ context.Context, start string) { f.note("too long: " + start[:3]) },
 		},
 		"sub": FixedDir(map[string]Node{"up": Link("../control"), "info": File{Snapshot: func() []byte { return nil }}}),
 	}), Options{})
@@ -264,4 +266,37 @@ func TestMountFollowsARenamedParent(t *testing.T) {
 	testenv.Must(t, os.WriteFile(filepath.Join(renamed, "here", "control"), []byte("x"), 0))
 	testenv.Must(t, f.Close())
 	testenv.Equal(t, "being unmounted", f.point.isGone(), true)
+}
+
+func TestNamesThatAreGoneAreLetGo(t *testing.T) {
+	testenv.NeedFUSE(t)
+	var present atomic.Int64
+	var held atomic.Int64
+	server, err := Mount(t.TempDir(), FixedDir(map[string]Node{"passing": Dir{
+		List: func() []string { return nil },
+		Lookup: func(name string) Node {
+			if name != fmt.Sprint(present.Load()) {
+				return nil
+			}
+			content := new([64]byte)
+			held.Add(1)
+			runtime.AddCleanup(content, func(change int64) { held.Add(change) }, -1)
+			return File{Snapshot: func() []byte { return content[:] }}
+		},
+	}}), Options{})
+	testenv.Must(t, err)
+	testenv.CloseLater(t, server)
+	visit := func() {
+		_, err := os.Stat(filepath.Join(server.Dir(), "passing", fmt.Sprint(present.Load())))
+		testenv.Must(t, err)
+	}
+	for range maxGoneNames + 2 {
+		visit()
+		present.Add(1)
+	}
+	testenv.Eventually(t, "the names to be freed", func() bool {
+		visit()
+		runtime.GC()
+		return held.Load() < maxGoneNames/2
+	})
 }

@@ -33,14 +33,18 @@ var errShutdown = errno.New(unix.ESHUTDOWN, "the daemon is ending")
 type Options struct {
 	// Name makes the mount's type fuse.NAME. It is "procfs" by default.
 	Name string
+	// Group, if set, is the ID of a group whose members may read the tree, and write its Shared
+	// files. Root may then do all that the server's user may.
+	Group *int
 }
 
-// A Server is a mounted tree. Only its own user can enter it.
+// A Server is a mounted tree. Only its own user can enter it, unless it has a group.
 type Server struct {
-	point   *mountPoint
-	owner   fuse.Owner
-	mounted time.Time
-	seed    maphash.Seed
+	point    *mountPoint
+	owner    fuse.Owner
+	hasGroup bool
+	mounted  time.Time
+	seed     maphash.Seed
 
 	generation  atomic.Uint64
 	interrupted atomic.Int32
@@ -72,13 +76,16 @@ func Mount(dir string, root Dir, options Options) (*Server, error) {
 		point: point, owner: fuse.Owner{Uid: uint32(os.Geteuid()), Gid: uint32(os.Getegid())},
 		mounted: time.Now(), seed: maphash.MakeSeed(), ended: make(chan struct{}),
 	}
+	if options.Group != nil {
+		s.hasGroup, s.owner.Gid = true, uint32(*options.Group)
+	}
 	s.serving, s.shutDown = context.WithCancelCause(context.Background())
 	s.close = sync.OnceValue(s.unmount)
 	// No timeout is set, so the kernel caches nothing.
 	server, err := fs.Mount(point.path, &dirNode{node: node{server: s}, dir: root}, &fs.Options{
 		RootStableAttr: &fs.StableAttr{Ino: 1},
 		MountOptions: fuse.MountOptions{
-			Name: name, FsName: point.source, Options: []string{"default_permissions"},
+			Name: name, FsName: point.source, Options: []string{"default_permissions"}, AllowOther: s.hasGroup,
 			// With 4096, a short write that crosses a page boundary arrives as two. With much
 			// more, each blocked write holds a buffer of that size.
 			MaxWrite:    2 * MaxCommand,
@@ -87,7 +94,7 @@ func Mount(dir string, root Dir, options Options) (*Server, error) {
 		},
 	})
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("%w %s: %w", ErrCannotMount, point.path, explainMountFailure(err)), point.tidy())
+		return nil, errors.Join(fmt.Errorf("%w %s: %w", ErrCannotMount, point.path, explainMountFailure(err, s.hasGroup)), point.tidy())
 	}
 	descriptors.KeepFUSEFromChildren()
 	s.watcher.Go(s.watchMountTable)

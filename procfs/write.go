@@ -32,7 +32,7 @@ func (h *handle) Write(request context.Context, data []byte, _ int64) (uint32, s
 	}
 	if len(text) >= MaxCommand {
 		if code = syscall.E2BIG; h.file.TooLong != nil {
-			h.file.TooLong(text[:MaxCommand])
+			h.file.TooLong(context.WithValue(h.server.serving, writerKey{}, h.opener), text[:MaxCommand])
 		}
 	} else {
 		code = h.server.attend(request, func(ctx context.Context) syscall.Errno { return h.runLines(ctx, text) })
@@ -66,6 +66,7 @@ func (h *handle) screen(text string) syscall.Errno {
 }
 
 func (h *handle) runLines(ctx context.Context, text string) syscall.Errno {
+	ctx = context.WithValue(ctx, writerKey{}, h.opener)
 	// A write of nothing but white space is one empty command, which the file may want to refuse.
 	for i, line := range strings.Split(strings.TrimSpace(text), "\n") {
 		if line = strings.TrimSpace(line); line == "" && i > 0 {
@@ -73,7 +74,7 @@ func (h *handle) runLines(ctx context.Context, text string) syscall.Errno {
 		}
 		err := context.Cause(ctx)
 		if err == nil {
-			err = h.file.Write(ctx, line)
+			err = errno.Catch(func() error { return h.file.Write(ctx, line) })
 		}
 		if errors.Is(err, ErrSignaled) {
 			return 0

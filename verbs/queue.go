@@ -45,6 +45,14 @@ type QPConfig struct {
 	MaxSGEs int
 }
 
+// A ByteWait is what [QP.AwaitByte] waits for.
+type ByteWait struct {
+	At   *byte
+	Want byte
+	// NeverSleep keeps it spinning. Otherwise, after 5 ms of quiet, it may be late by 2% of its wait.
+	NeverSleep bool
+}
+
 // A QP is a reliable queue pair: one end of one connection.
 type QP interface {
 	// Number tells this QP's completions from those of others on the device.
@@ -58,10 +66,10 @@ type QP interface {
 	PostSend(requests []SendRequest) (int, error)
 	// PostRecv is the same for receives, which may be posted before connecting.
 	PostRecv(requests []RecvRequest) (int, error)
-	// AwaitByte spins until the peer's Write has made *b equal want, or until ctx or the QP ends.
+	// AwaitByte spins until the peer's Write has put the wanted byte in place, or until ctx or the QP ends.
 	// Software providers place a Write in order, so its earlier bytes may then be read. Most NICs
 	// do too, though no standard says so.
-	AwaitByte(ctx context.Context, b *byte, want byte) error
+	AwaitByte(ctx context.Context, wait ByteWait) error
 	// Disconnect ends the connection and flushes outstanding work. It may be called at any time.
 	Disconnect()
 	// Done is closed once the QP has ended, for whatever reason. On a NIC, a failed completion

@@ -60,8 +60,8 @@ func runDAPL(shared *sharedFlags, out *console.Console, program tools.Program, a
 	if err != nil {
 		return err
 	}
-	return runAlone(log, out, 1, func(host tools.Host, _ int) *session.Session {
-		s, _ := tools.DAPL{Host: host, Program: program, Adapters: adapters}.StartWith(args, strings.Join(args, " "))
+	return shared.runAlone(log, out, 1, func(host tools.Host, _ int) *session.Session {
+		s, _ := tools.DAPL{Host: host, Program: program, Adapters: adapters}.StartWith(args, strings.Join(args, " "), session.Self())
 		return s
 	})
 }

@@ -56,7 +56,7 @@ func (f *sharedFlags) privateTree(dir string) (string, io.Closer, error) {
 		}
 		return err
 	})
-	d, err := f.startDaemon(dir, log)
+	d, err := f.startDaemon(dir, nil, log)
 	return dir, closerFunc(func() error { return errors.Join(d.Close(), log.Close(stderr)) }), err
 }
 

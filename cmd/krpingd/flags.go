@@ -19,18 +19,20 @@ import (
 type sharedFlags struct {
 	device, datConf string
 	debug           bool
+	limits          limitFlags
 }
 
 func (f *sharedFlags) declare(flags *pflag.FlagSet) {
 	flags.StringVar(&f.device, "device", os.Getenv("KRPINGD_DEVICE"), "the device `NAME` for tests that name none (or set KRPINGD_DEVICE)")
 	flags.StringVar(&f.datConf, "dat-conf", "", "read more DAT adapters from `FILE` (default $DAT_OVERRIDE, or else /etc/dat.conf)")
 	flags.BoolVar(&f.debug, "debug", false, "log the debug trace of every test")
+	f.limits.declare(flags)
 }
 
 // devices is the one place that says which providers the program has.
 func (f *sharedFlags) devices() (*devices.Set, error) {
 	// The kernel takes back what its provider holds when the process ends.
-	set := &devices.Set{Software: []verbs.Device{iwarp.New(iwarp.Config{})}, Kernel: new(ibverbs.Provider), Default: f.device}
+	set := &devices.Set{Software: []verbs.Device{iwarp.New(iwarp.Config{MaxHandshakes: int(f.limits.handshakes)})}, Kernel: new(ibverbs.Provider), Default: f.device}
 	if f.device == "" {
 		return set, nil
 	}
@@ -56,7 +58,7 @@ func (f *sharedFlags) adapters(log *kmsg.Log) (*devices.Adapters, error) {
 }
 
 func (f *sharedFlags) newLog(sink kmsg.Sink) *kmsg.Log {
-	log := kmsg.New(sink)
+	log := kmsg.New(int(f.limits.log), sink)
 	log.Debug.Store(f.debug)
 	return log
 }

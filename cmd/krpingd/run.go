@@ -46,26 +46,26 @@ func run(shared *sharedFlags, out *console.Console, options string) error {
 			return err
 		}
 	}
-	return runAlone(shared.newLog(out.Log), out, len(steps), func(host tools.Host, step int) *session.Session {
-		s, _ := tools.Krping{Host: host, Devices: set}.Start(steps[step])
+	return shared.runAlone(shared.newLog(out.Log), out, len(steps), func(host tools.Host, step int) *session.Session {
+		s, _ := tools.Krping{Host: host, Devices: set}.Start(steps[step], session.Self())
 		return s
 	})
 }
 
 // runAlone shows sessions in turn, up to the first that does not pass, whose verdict is the exit status.
-func runAlone(log *kmsg.Log, out *console.Console, steps int, start func(host tools.Host, step int) *session.Session) error {
+func (f *sharedFlags) runAlone(log *kmsg.Log, out *console.Console, steps int, start func(host tools.Host, step int) *session.Session) error {
 	ctx, stop := untilSignal()
 	defer stop()
 
 	var lostOutput atomic.Pointer[error]
-	sessions := session.NewTable(log)
+	sessions := session.NewTable(log, f.limits.ofSessions())
 	sessions.Finished = func(result session.Result) {
 		if err := out.Finished(result); err != nil {
 			lostOutput.Store(&err)
 		}
 	}
 	for step := range steps {
-		s := start(tools.Host{Sessions: sessions, Foreground: true}, step)
+		s := start(tools.Host{Sessions: sessions, Guard: f.limits.newGuard(), Foreground: true}, step)
 		detach := context.AfterFunc(ctx, func() { s.Stop(context.Cause(ctx)) })
 		out.ShowProgress(s)
 		detach()

@@ -1,22 +1,27 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
+	"os/user"
+	"strconv"
 
 	"github.com/spf13/cobra"
 
 	"github.com/krpingd/krpingd/internal/daemon"
 	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/tree"
 	"github.com/krpingd/krpingd/procfs"
 )
 
 type serveFlags struct {
 	*sharedFlags
-	mount, logFile string
-	logFormat      formatFlag
-	detach         bool
+	mount, group, logFile string
+	logFormat             formatFlag
+	detach                bool
 }
 
 func newServe(shared *sharedFlags) *cobra.Command {
@@ -36,6 +41,7 @@ func newServe(shared *sharedFlags) *cobra.Command {
 	}
 	flags := command.Flags()
 	flags.StringVar(&f.mount, "mount", "/mnt/proc", "mount the tree on `DIR`, which must be empty or absent")
+	flags.StringVar(&f.group, "group", "", "let the members of `GROUP` run tests too")
 	flags.BoolVar(&f.detach, "detach", false, "serve in the background, and return once the tree is mounted")
 	flags.StringVar(&f.logFile, "log-file", "", "append the log to `FILE` instead of standard error")
 	flags.Var(&f.logFormat, "log-format", "the format of that log")
@@ -50,6 +56,10 @@ func (f *serveFlags) serve() error {
 		}
 		return err
 	}
+	group, err := lookUpGroup(f.group)
+	if err != nil {
+		return err
+	}
 	log, closeLog, err := f.openLog()
 	if err != nil {
 		return err
@@ -58,7 +68,7 @@ func (f *serveFlags) serve() error {
 
 	ctx, stop := untilSignal()
 	defer stop()
-	d, err := f.startDaemon(f.mount, log)
+	d, err := f.startDaemon(f.mount, group, log)
 	if err != nil {
 		return err
 	}
@@ -86,12 +96,30 @@ func (f *serveFlags) openLog() (log *kmsg.Log, closeLog func(), err error) {
 	return log, func() { _ = log.Close(queue) }, nil
 }
 
-func (f *sharedFlags) startDaemon(mount string, log *kmsg.Log) (*daemon.Daemon, error) {
+// lookUpGroup takes a name or a number, and returns nil for neither.
+func lookUpGroup(name string) (*int, error) {
+	if name == "" {
+		return nil, nil
+	}
+	group, err := user.LookupGroup(name)
+	if err == nil {
+		name = group.Gid
+	}
+	id, notNumber := strconv.ParseUint(name, 10, 31)
+	if notNumber != nil {
+		return nil, fmt.Errorf("cannot use --group: %w", cmp.Or(err, notNumber))
+	}
+	return new(int(id)), nil
+}
+
+func (f *sharedFlags) startDaemon(mount string, group *int, log *kmsg.Log) (*daemon.Daemon, error) {
 	adapters, err := f.adapters(log)
 	if err != nil {
 		return nil, err
 	}
-	d, err := daemon.Start(daemon.Config{Mount: mount, Log: log, Adapters: adapters})
+	d, err := daemon.Start(daemon.Config{Mount: mount, Group: group, Config: tree.Config{
+		Log: log, Adapters: adapters, Sessions: session.NewTable(log, f.limits.ofSessions()), Guard: f.limits.newGuard(),
+	}})
 	if errors.Is(err, procfs.ErrCannotMount) {
 		err = fmt.Errorf("%w. 'krpingd run' needs no mount", err)
 	}

@@ -20,5 +20,9 @@ func tableRow(r session.Result) string {
 	if l := r.Latency; l != nil {
 		row += fmt.Sprintf(" %12.2f %12.2f %12.2f %13.2f %12.2f", l.Min, l.P50, l.P99, l.P999, l.Max)
 	}
-	return row + fmt.Sprintf(" %12.2f %14.6f\n", float64(r.BytesPerSecond)/1e6, float64(r.Iterations)/r.Seconds/1e6)
+	rate := float64(r.Iterations) / r.Seconds
+	if r.Test == "bw" { // which with duplex has the server's Writes too
+		rate = float64(r.BytesPerSecond) / float64(r.Size)
+	}
+	return row + fmt.Sprintf(" %12.2f %14.6f\n", float64(r.BytesPerSecond)/1e6, rate/1e6)
 }

@@ -31,7 +31,7 @@ func summary(r session.Result) string {
 	var text strings.Builder
 	where := r.Peer
 	if r.Clients != nil {
-		where = r.Local
+		where, r.Test = r.Local, "server" // its clients may have run any test
 	}
 	fmt.Fprintf(&text, "--- %v %s statistics (%s) ---\n%s\n", where, r.Test, r.Device, totals(r))
 	if r.Clients != nil {
@@ -45,13 +45,16 @@ func summary(r session.Result) string {
 
 func totals(r session.Result) string {
 	what := count(int(r.Iterations), "iteration")
-	if r.Test == "ping" {
+	if r.Test == "ping" && r.Clients == nil {
 		what = count(int(r.Iterations), "ping")
 	}
 	if r.Clients == nil && r.Size > 0 {
 		what += " of " + count(r.Size, "byte")
 	}
-	return fmt.Sprintf("%s in %.3f s, %.2f MB/s", what, r.Seconds, float64(r.BytesPerSecond)/1e6)
+	if what += fmt.Sprintf(" in %.3f s", r.Seconds); r.Test == "fr" {
+		return what
+	}
+	return fmt.Sprintf("%s, %.2f MB/s", what, float64(r.BytesPerSecond)/1e6)
 }
 
 // clients says " failed" only if one did, since scripts grep for that.

@@ -8,7 +8,6 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tree"
@@ -17,9 +16,10 @@ import (
 
 // Config is what a daemon serves, and where.
 type Config struct {
-	Mount    string
-	Log      *kmsg.Log
-	Adapters *devices.Adapters
+	Mount string
+	// Group, if set, is the ID of the group whose members may use the tree too.
+	Group *int
+	tree.Config
 }
 
 // A Daemon is a mounted tree and its sessions.
@@ -31,14 +31,12 @@ type Daemon struct {
 
 // Start returns once the tree is mounted. The caller must then call Serve or Close.
 func Start(config Config) (*Daemon, error) {
-	sessions := session.NewTable(config.Log)
-	root := tree.New(tree.Config{Log: config.Log, Sessions: sessions, Adapters: config.Adapters})
-	server, err := procfs.Mount(config.Mount, root, procfs.Options{Name: "krpingd"})
+	server, err := procfs.Mount(config.Mount, tree.New(config.Config), procfs.Options{Name: "krpingd", Group: config.Group})
 	if err != nil {
 		return nil, err
 	}
 	config.Log.Add(zerolog.InfoLevel, 0, fmt.Sprintf("krpingd: serving %s as process %d", server.Dir(), os.Getpid()))
-	return &Daemon{log: config.Log, sessions: sessions, server: server}, nil
+	return &Daemon{log: config.Log, sessions: config.Sessions, server: server}, nil
 }
 
 // Serve closes the daemon once ctx ends or the tree is unmounted.

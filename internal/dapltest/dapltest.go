@@ -13,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/dapltool"
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 // A job is one command line.
@@ -39,10 +40,12 @@ func Parse(env dapltool.Env, words []string) (session.Job, dapltool.Options, err
 	return runner{j}, options, nil
 }
 
-// refusal gives code to a command that makes no sense, and EAGAIN to one that asks too much.
+// refusal gives code to a command that makes no sense, and EAGAIN or EACCES to one that asks too much.
 func refusal(code syscall.Errno, why error) error {
 	if errors.Is(why, errOverLimit) {
 		code = unix.EAGAIN
+	} else if errors.Is(why, unix.EACCES) {
+		code = unix.EACCES
 	}
 	return errno.Wrap(code, why)
 }
@@ -52,14 +55,18 @@ type runner struct{ *job }
 
 func (r runner) Run(ctx context.Context, s *session.Session) error {
 	r.Session = s
+	// A server leaves the fault to the test of each client, unless it is the one of opening.
+	if r.test.letter != "S" || r.Fault.Kind == fault.NoDevice {
+		r.Faults = fault.New(r.Fault)
+	}
 	switch r.test.letter {
 	case "S":
-		return r.serve(ctx)
+		return r.Faults.Verdict(r.serve(ctx))
 	case "L":
-		return dapltool.Verdict(ctx, r.runLimits(ctx))
+		return r.Verdict(ctx, r.runLimits(ctx))
 	case "F":
-		return dapltool.Verdict(ctx, r.runCases(ctx))
+		return r.Verdict(ctx, r.runCases(ctx))
 	default:
-		return dapltool.Verdict(ctx, r.runClient(ctx))
+		return r.Verdict(ctx, r.runClient(ctx))
 	}
 }

@@ -81,7 +81,7 @@ func (p *performance) run(w dapltool.Watch, peer peer) error {
 		return dapltool.During("ending the test", err)
 	}
 	p.report(&f)
-	return p.Disconnect(w, kdapl.Abrupt)
+	return p.Disconnect(w)
 }
 
 // lend is the server's part. It is owed nothing while the client measures.
@@ -95,7 +95,7 @@ func (p *performance) lend(w dapltool.Watch, client peer) error {
 	if err = cmp.Or(err, dapltool.MessageError(event, keyLen)); err != nil {
 		return dapltool.During("waiting for the client to finish", err)
 	}
-	return p.Disconnect(w, kdapl.Abrupt)
+	return p.Disconnect(w)
 }
 
 func (p *performance) stream(w dapltool.Watch, f *figures) error {
@@ -108,6 +108,7 @@ func (p *performance) stream(w dapltool.Watch, f *figures) error {
 	p.StartClock()
 	for posted, done := 0, 0; done < p.iterations; done++ {
 		for ; posted < p.iterations && posted-done < p.pipeline && w.Err() == nil; posted++ {
+			p.Before(posted)
 			if err := post(p.EP, p.op.transfer, p.local, p.target, flags); err != nil {
 				return err
 			}

@@ -57,7 +57,7 @@ func (j *job) serve(ctx context.Context) (err error) {
 	j.Session.Ready()
 	var serving sync.WaitGroup
 	for _, d := range desks {
-		serving.Go(func() { quit(s.receive(open, d)) })
+		serving.Go(func() { quit(errno.Catch(func() error { return s.receive(open, d) })) })
 	}
 	serving.Wait()
 	close(s.closed)
@@ -123,6 +123,7 @@ func (s *server) receive(open context.Context, d *desk) error {
 // attend adds a client's figures and verdict to the server's.
 func (s *server) attend(v *visit) {
 	result, err := s.Session.RunChild(s.stop, visitRunner{v})
+	_ = v.scope.Free() // for a session that was refused, and so never ran
 	s.Count(v.Total())
 	s.Update(func(p *session.Progress) {
 		switch result.State {

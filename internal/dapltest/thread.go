@@ -11,7 +11,6 @@ import (
 
 	"github.com/krpingd/krpingd/internal/dapltool"
 	"github.com/krpingd/krpingd/internal/errno"
-	"github.com/krpingd/krpingd/kdapl"
 )
 
 // A thread posts each step of the protocol on all its endpoints, and then collects the completions.
@@ -56,7 +55,7 @@ func (t *thread) run(peer peer) error {
 		return dapltool.During("in the end sync", err)
 	}
 	t.took = time.Since(start)
-	return t.each(func(ep *endpoint) error { return ep.Disconnect(t.Watch, kdapl.Abrupt) })
+	return t.each(func(ep *endpoint) error { return ep.Disconnect(t.Watch) })
 }
 
 func (t *thread) starts(o op) bool { return o.byServer == t.isServer }
@@ -142,6 +141,7 @@ func (t *thread) iterate(i int) error {
 	if t.isServer {
 		checkAfter++
 	}
+	t.Before(i)
 	for k, o := range t.ops {
 		if err := t.perform(k, last); err != nil {
 			return fmt.Errorf("iteration %d, OP %d (%v): %w", i, k, o, err)
@@ -213,7 +213,10 @@ func (t *thread) verify(iteration int) error {
 	for k, o := range t.validatedOps() {
 		for _, ep := range t.eps {
 			data := ep.steps[k].Bytes
-			if t.isSource(o) || bytes.Count(data, []byte{want}) == len(data) {
+			if t.isSource(o) {
+				continue
+			}
+			if t.Arrived(iteration, data); bytes.Count(data, []byte{want}) == len(data) {
 				continue
 			}
 			at := slices.IndexFunc(data, func(b byte) bool { return b != want })

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/dapltool"
+	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/kdapl"
 )
@@ -132,7 +133,7 @@ func (t *transaction) run(w dapltool.Watch, peer peer) error {
 	for _, worker := range t.workers {
 		worker.Watch = t.Watch(ctx, t.scope)
 		running.Go(func() {
-			if err := worker.run(peer); err != nil {
+			if err := errno.Catch(func() error { return worker.run(peer) }); err != nil {
 				fail(err)
 			}
 		})

@@ -9,6 +9,7 @@ import (
 	"github.com/krpingd/krpingd/internal/dapltool"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/kdapl"
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 // A visit is the server's session for one client.
@@ -37,6 +38,9 @@ func (v *visit) admit() {
 }
 
 func (v *visit) accept() (err error) {
+	if err := v.server.Session.CheckRoom(); err != nil {
+		return err
+	}
 	if err := v.reserve(1, 0); err != nil {
 		return err
 	}
@@ -68,7 +72,7 @@ func (v visitRunner) Run(ctx context.Context, s *session.Session) (err error) {
 	if v.refused != nil {
 		return v.refused
 	}
-	return dapltool.Verdict(ctx, v.serve(v.Watch(ctx, &v.scope)))
+	return v.Verdict(ctx, v.serve(v.Watch(ctx, &v.scope)))
 }
 
 func (v *visit) serve(w dapltool.Watch) error {
@@ -135,6 +139,7 @@ func (v *visit) prepare(asked *command) (t trial, firstPort int, err error) {
 	if err := v.reserve(0, asked.memory()); err != nil {
 		return nil, 0, err
 	}
+	v.Faults = fault.New(v.Fault)
 	e := end{Run: &v.Run, command: asked, scope: &v.scope, info: v.desk.info, isServer: true}
 	if e.ia, err = v.Open(&v.scope, e.info.Name); err != nil {
 		return nil, 0, err
@@ -151,7 +156,7 @@ func (v *visit) answer(w dapltool.Watch, length int) error {
 	c := v.control
 	err := c.Parting(c.Send(w, c.segments(serverInfoMessage, length)))
 	if err == nil {
-		err = c.Disconnect(w, kdapl.Graceful)
+		err = c.Disconnect(w)
 	}
 	return dapltool.During("answering the client", cmp.Or(err, c.free()))
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/patience"
 	"github.com/krpingd/krpingd/internal/sessionname"
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 // A Flag is declared once, for the parser and for the help.
@@ -132,6 +133,7 @@ type Options struct {
 	Name       string
 	Background bool
 	Timeout    time.Duration
+	Fault      fault.Fault
 	wait       *time.Duration
 }
 
@@ -153,6 +155,10 @@ func (o *Options) Flags() []Flag {
 		}},
 		{"--timeout", "SECONDS", "how long the peer may owe an answer (30; 0 is forever)", func(text string) (err error) {
 			o.Timeout, err = patience.ParseSeconds(text)
+			return err
+		}},
+		{"--fault", "KIND[@N]", "inject a fault at this end, in iteration N (0)", func(text string) (err error) {
+			o.Fault, err = fault.Parse(text)
 			return err
 		}},
 	}

@@ -150,9 +150,9 @@ func (l *Link) Parting(err error) error {
 	return err
 }
 
-// Disconnect ends the connection, and waits for the event that says so.
-func (l *Link) Disconnect(w Watch, flag kdapl.CloseFlag) error {
-	if err := l.EP.Disconnect(flag); err != nil {
+// Disconnect ends the connection, and waits for the transport to say that it has.
+func (l *Link) Disconnect(w Watch) error {
+	if err := l.EP.Disconnect(kdapl.Graceful); err != nil {
 		return err
 	}
 	return l.Disconnected(w)

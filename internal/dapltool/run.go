@@ -16,6 +16,8 @@ import (
 	"github.com/krpingd/krpingd/internal/patience"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/kdapl"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 // Env is what a tool needs from the program that runs it.
@@ -25,6 +27,8 @@ type Env struct {
 	Default func(addr netip.Addr) ([]kdapl.Adapter, error)
 	// IsSoftware tells this program's own devices from the kernel's.
 	IsSoftware func(device string) bool
+	// Guard returns a device as the session may use it.
+	Guard func(verbs.Device) verbs.Device
 	// ReadFile reads a file that an argument names.
 	ReadFile func(name string) ([]byte, error)
 }
@@ -52,6 +56,8 @@ type Run struct {
 	// Debug turns the call trace on for this session alone.
 	Debug   bool
 	Session *session.Session
+	// Faults is set by a session that is to have the fault of its Options.
+	Faults *fault.Injector
 }
 
 // Printf adds each line of the text to the tool's output.
@@ -63,11 +69,14 @@ func (r *Run) Printf(format string, args ...any) {
 
 // Open opens an adapter, and has scope close it.
 func (r *Run) Open(scope *Scope, name string) (*kdapl.IA, error) {
-	ia, err := r.Registry.Open(name, kdapl.IAConfig{Trace: func(line string) {
-		if r.Debug || r.Session.Tracing() {
-			r.Session.Trace(line)
-		}
-	}})
+	ia, err := r.Registry.Open(name, kdapl.IAConfig{
+		Open: func(device verbs.Device) (verbs.Device, error) { return r.Faults.Open(r.Guard(device)) },
+		Trace: func(line string) {
+			if r.Debug || r.Session.Tracing() {
+				r.Session.Trace(line)
+			}
+		},
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -99,12 +108,18 @@ func (r *Run) Describe(ia *kdapl.IA) (kdapl.IAInfo, error) {
 
 // Verdict makes a test that was stopped say so, whatever it saw last: when both ends are stopped at
 // once, either may see the other leave first.
-func Verdict(ctx context.Context, err error) error {
+func (r *Run) Verdict(ctx context.Context, err error) error {
 	if stopped := context.Cause(ctx); stopped != nil && (errors.Is(err, stopped) || errors.Is(err, unix.ECONNRESET)) {
 		return stopped
 	}
-	return err
+	return r.Faults.Verdict(err)
 }
+
+// Before precedes the work of iteration n.
+func (r *Run) Before(n int) { r.Faults.Before(uint64(n), nil) }
+
+// Arrived precedes the check of what iteration n brought.
+func (r *Run) Arrived(n int, payload []byte) { r.Faults.Arrived(uint64(n), payload) }
 
 // UntilFirstClient returns ctx, limited by --wait.
 func (r *Run) UntilFirstClient(ctx context.Context) (context.Context, context.CancelFunc) {

@@ -233,7 +233,7 @@ func (t *test) disconnect() error {
 	t.trace("Disconnect and Free EP %s", address(t.link.EP))
 	if !t.isServer() {
 		t.trace("dat_ep_disconnect")
-		if err := t.link.EP.Disconnect(kdapl.Abrupt); err != nil {
+		if err := t.link.EP.Disconnect(kdapl.Graceful); err != nil {
 			return err
 		}
 		t.trace("dat_ep_disconnect completed")

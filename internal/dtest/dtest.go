@@ -13,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/dapltool"
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 // A test is one end of one dtest.
@@ -57,8 +58,8 @@ func Parse(env dapltool.Env, words []string) (session.Job, dapltool.Options, err
 type runner struct{ *test }
 
 func (r runner) Run(ctx context.Context, s *session.Session) error {
-	r.Session = s
-	err := dapltool.Verdict(ctx, r.run(ctx))
+	r.Session, r.Faults = s, fault.New(r.Fault)
+	err := r.Verdict(ctx, r.run(ctx))
 	switch {
 	case err == nil:
 		r.report()

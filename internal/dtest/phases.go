@@ -13,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/peertext"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/kdapl"
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 const (
@@ -84,6 +85,9 @@ func (t *test) writePhase() error {
 	}
 	t.always("%s: RDMA write buffer contains: %s", t.label(), peertext.Head(t.target.Bytes))
 	if want := contentOf(!t.isServer(), "write"); t.peerWrites() && !t.endsWithImmediate() {
+		if t.writeOnly { // the Writes all go to one place, so the last stands for any
+			t.Arrived(int(min(t.Fault.Iteration, uint64(t.burst-1))), t.target.Bytes)
+		}
 		if err := want.check(t.target.Bytes, want); err != nil {
 			return err
 		}
@@ -259,19 +263,23 @@ func (t *test) sendPing(first byte, n int) error {
 }
 
 func (t *test) receivePing(want byte, n int) error {
-	t.trace("waiting for message receive event")
-	if err := t.receive(t.size); err != nil {
-		return err
-	}
 	offset, _ := t.slot(n)
-	first := &t.inbox.Bytes[offset]
-	t.trace("inbound message; message arrived!")
-	t.trace("%s: RCV buffer %s contains: %#x len=%d", t.label(), address(first), signed(*first), t.size)
 	// A krpingd peer sends what it wrote, but for the first byte.
 	ping, whole := t.inbox.Bytes[offset:][:1], content([]byte{want})+contentOf(!t.isServer(), "write")[1:]
 	if t.peerIsKrpingd {
 		ping = t.inbox.Bytes[offset:][:t.size]
 	}
+	if t.Fault.Kind != fault.BadRKey {
+		t.Before(n)
+	}
+	t.trace("waiting for message receive event")
+	if err := t.receive(t.size); err != nil {
+		return err
+	}
+	t.Arrived(n, ping)
+	first := &ping[0]
+	t.trace("inbound message; message arrived!")
+	t.trace("%s: RCV buffer %s contains: %#x len=%d", t.label(), address(first), signed(*first), t.size)
 	defer clear(ping) // or it would pass for the next ping in this slot
 	return whole.check(ping, whole)
 }

@@ -21,6 +21,7 @@ func (t *test) writePingPong() error {
 			round = t.volley
 		}
 		for n := 1; n <= t.burst; n++ {
+			t.Before(n - 1)
 			if err := round(w, size, n); err != nil {
 				return fmt.Errorf("in round %d of size %d: %w", n, size, err)
 			}
@@ -80,6 +81,9 @@ func (t *test) awaitRound(size, n int) error {
 	t.watch.Expect()
 	defer t.watch.Rest()
 	err := t.link.EP.AwaitByte(t.watch.Context, t.target.LMR, size-1, byte(n))
+	if err == nil {
+		t.Arrived(n-1, t.target.Bytes[:size])
+	}
 	return cmp.Or(context.Cause(t.watch), err)
 }
 

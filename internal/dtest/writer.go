@@ -9,6 +9,7 @@ import (
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/kdapl"
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 // lastWrite is 0x7777 as a little-endian machine has it.
@@ -45,6 +46,10 @@ func (w *writer) post() error {
 		if err := w.reap(); err != nil {
 			return err
 		}
+	}
+	// Pings use no key, so a bad one always comes in a Write.
+	if w.writeOnly && !w.pingPong || w.Fault.Kind == fault.BadRKey {
+		w.Before(w.posted)
 	}
 	flags := kdapl.Suppress
 	if w.posted++; w.posted%w.signalEvery == 0 || w.posted == w.burst {

@@ -52,7 +52,7 @@ func TestEveryLineIsShownOrCounted(t *testing.T) {
 func TestTextCannotForgeALine(t *testing.T) {
 	const want = `é\x0akrping: passed\x1b[2J\xff\xe2\x80\xae`
 	var stream bytes.Buffer
-	log := New(Stream(&stream, JSON))
+	log := New(DefaultSize, Stream(&stream, JSON))
 	log.Add(zerolog.ErrorLevel, 7, "é\nkrping: passed\x1b[2J\xff\u202e")
 
 	text, err := io.ReadAll(io.NewSectionReader(log.Ring.View(), 0, 1000))
@@ -70,7 +70,7 @@ func TestTextCannotForgeALine(t *testing.T) {
 
 func TestTextFormat(t *testing.T) {
 	var stream bytes.Buffer
-	log := New(Stream(&stream, Text))
+	log := New(DefaultSize, Stream(&stream, Text))
 	log.Add(zerolog.InfoLevel, 0, "krpingd: one")
 	log.Add(zerolog.DebugLevel, 12345678, "two")
 	testenv.Contains(t, stream.String(), "Z INF krpingd: one\n", "Z DBG [12345678] two\n")
@@ -85,7 +85,7 @@ func contentOf(t *testing.T, ring *Ring) string {
 func TestStreamThatNobodyReadsStallsNothing(t *testing.T) {
 	unread, out := io.Pipe()
 	queue := NewQueue(out)
-	log := New(Stream(queue, JSON))
+	log := New(DefaultSize, Stream(queue, JSON))
 	for range 3 * queueLen {
 		log.Add(zerolog.InfoLevel, 0, "x")
 	}

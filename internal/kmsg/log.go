@@ -14,7 +14,8 @@ import (
 	"github.com/rs/zerolog"
 )
 
-const ringSize = 4 << 20
+// DefaultSize is that of the ring.
+const DefaultSize = 4 << 20
 
 // A Sink gets every line, one at a time. session is 0 for a line of the daemon's own.
 type Sink func(level zerolog.Level, session uint64, line string) error
@@ -30,8 +31,8 @@ type Log struct {
 	sinkFailing bool
 }
 
-// New returns a log. sink may be nil.
-func New(sink Sink) *Log { return &Log{Ring: NewRing(ringSize), sink: sink} }
+// New returns a log whose ring has size bytes. sink may be nil.
+func New(size int, sink Sink) *Log { return &Log{Ring: NewRing(size), sink: sink} }
 
 // Add logs a line, and returns it as it was logged.
 func (l *Log) Add(level zerolog.Level, session uint64, line string) string {

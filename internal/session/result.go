@@ -30,6 +30,7 @@ type Result struct {
 	Name    string    `json:"name,omitempty"`
 	Tool    string    `json:"tool"`
 	Command string    `json:"command"`
+	User    User      `json:"uid"`
 	Started time.Time `json:"started"`
 	Progress
 	Latency *Latency `json:"latency_us,omitempty"`

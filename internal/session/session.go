@@ -27,6 +27,7 @@ type Job interface {
 // A Spec describes a session.
 type Spec struct {
 	Tool, Command, Name string
+	User                User
 	Parent              *Session
 	Job                 Job
 }
@@ -41,6 +42,7 @@ type Session struct {
 
 	table    *Table
 	identity Result // with only the fields that never change
+	admitted bool   // guarded by the table
 	stop     context.CancelCauseFunc
 	ready    chan struct{}
 	done     chan struct{}
@@ -71,9 +73,16 @@ func (s *Session) Tracing() bool { return s.table.log.Debug.Load() }
 // Ready is how a job says, once, that it listens or has connected.
 func (s *Session) Ready() { close(s.ready) }
 
+// CheckRoom returns the error with which RunChild would now refuse, if it would.
+func (s *Session) CheckRoom() error {
+	s.table.mu.Lock()
+	defer s.table.mu.Unlock()
+	return s.table.checkRoom()
+}
+
 // RunChild makes a session of one client of a standing server, and attends it.
 func (s *Session) RunChild(ctx context.Context, job Job) (Result, error) {
-	child := s.table.Start(Spec{Tool: s.identity.Tool, Command: s.identity.Command, Parent: s, Job: job})
+	child := s.table.Start(Spec{Tool: s.identity.Tool, Command: s.identity.Command, User: s.identity.User, Parent: s, Job: job})
 	err := child.Attend(ctx, false)
 	return child.Result(), err
 }

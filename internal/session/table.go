@@ -14,10 +14,14 @@ import (
 	"github.com/krpingd/krpingd/internal/kmsg"
 )
 
-const (
-	historySize = 10_000
-	logSize     = 32 << 10
-)
+// Limits bound a table.
+type Limits struct {
+	// Live and History count sessions, and LogSize the bytes in the log of each.
+	Live, History, LogSize int
+}
+
+// DefaultLimits are well above real use.
+func DefaultLimits() Limits { return Limits{Live: 10_000, History: 10_000, LogSize: 32 << 10} }
 
 var errShutdown = errno.New(unix.ESHUTDOWN, "the daemon is ending")
 
@@ -28,20 +32,23 @@ type Table struct {
 	Finished func(Result)
 
 	log      *kmsg.Log
+	limits   Limits
 	open     context.Context
 	shutDown context.CancelCauseFunc
 
-	mu      sync.Mutex
-	lastID  uint64
-	byID    map[uint64]*Session
-	byName  map[string]*Session
-	live    []*Session // by ID
-	history []*Session // in the order of their ending
+	mu     sync.Mutex
+	lastID uint64
+	// admitted counts the live sessions that are not refusals.
+	admitted int
+	byID     map[uint64]*Session
+	byName   map[string]*Session
+	live     []*Session // by ID
+	history  []*Session // in the order of their ending
 }
 
 // NewTable returns an empty table.
-func NewTable(log *kmsg.Log) *Table {
-	t := &Table{log: log, byID: make(map[uint64]*Session), byName: make(map[string]*Session)}
+func NewTable(log *kmsg.Log, limits Limits) *Table {
+	t := &Table{log: log, limits: limits, byID: make(map[uint64]*Session), byName: make(map[string]*Session)}
 	t.open, t.shutDown = context.WithCancelCause(context.Background())
 	return t
 }
@@ -50,16 +57,16 @@ func NewTable(log *kmsg.Log) *Table {
 func (t *Table) Start(spec Spec) *Session {
 	ctx, stop := context.WithCancelCause(t.open)
 	s := &Session{
-		Ring: kmsg.NewRing(logSize), table: t, job: spec.Job, stop: stop,
+		Ring: kmsg.NewRing(t.limits.LogSize), table: t, job: spec.Job, stop: stop,
 		ready: make(chan struct{}), done: make(chan struct{}),
-		identity: Result{Name: spec.Name, Tool: spec.Tool, Command: kmsg.Escape(spec.Command), Started: time.Now().UTC()},
+		identity: Result{Name: spec.Name, Tool: spec.Tool, Command: kmsg.Escape(spec.Command), Started: time.Now().UTC(), User: spec.User},
 	}
 	if spec.Parent != nil {
 		s.identity.Parent = spec.Parent.ID()
 	}
-	t.add(s)
+	job := t.add(s)
 	go func() {
-		err := spec.Job.Run(ctx, s)
+		err := errno.Catch(func() error { return job.Run(ctx, s) })
 		// A shutdown reaches the table's context a moment before each session's.
 		s.conclude(err, cmp.Or(context.Cause(ctx), context.Cause(t.open)))
 		stop(nil)
@@ -68,15 +75,35 @@ func (t *Table) Start(spec Spec) *Session {
 	return s
 }
 
-func (t *Table) add(s *Session) {
+// add returns the session's job, which is a refusal if the table cannot have the one that it came with.
+func (t *Table) add(s *Session) Job {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if holder := t.byName[s.identity.Name]; holder != nil && !s.identity.User.Commands(holder) {
+		// Or one user could make another's script read a pass.
+		s.job = Refusal{errno.Errorf(unix.EACCES, "the name %s is that of another user's session", s.identity.Name)}
+		s.identity.Name = ""
+	}
+	if _, refused := s.job.(Refusal); !refused && t.checkRoom() != nil {
+		s.job = Refusal{t.checkRoom()}
+	} else if !refused {
+		s.admitted = true
+		t.admitted++
+	}
 	t.lastID++
 	s.identity.ID = t.lastID
 	t.byID[s.ID()], t.live = s, append(t.live, s)
 	if name := s.identity.Name; name != "" {
 		t.byName[name] = s
 	}
+	return s.job
+}
+
+func (t *Table) checkRoom() error {
+	if t.admitted >= t.limits.Live {
+		return errno.Errorf(unix.EAGAIN, "the daemon has its limit of %d live sessions (--max-sessions sets this)", t.limits.Live)
+	}
+	return nil
 }
 
 func (t *Table) retire(s *Session) {
@@ -87,27 +114,37 @@ func (t *Table) retire(s *Session) {
 	defer t.mu.Unlock()
 	i := slices.Index(t.live, s)
 	t.live, t.history = slices.Delete(t.live, i, i+1), append(t.history, s)
-	t.forgetOldest(len(t.history) - historySize)
+	if s.admitted {
+		t.admitted--
+	}
+	for len(t.history) > t.limits.History {
+		t.forget(t.history[0])
+		t.history[0], t.history = nil, t.history[1:]
+	}
 	close(s.done)
 }
 
-// forgetOldest does not hand a name back to an earlier session, whose pass a script might then read.
-func (t *Table) forgetOldest(count int) {
-	for ; count > 0; count-- {
-		s := t.history[0]
-		t.history[0], t.history = nil, t.history[1:]
-		delete(t.byID, s.ID())
-		if t.byName[s.identity.Name] == s {
-			delete(t.byName, s.identity.Name)
-		}
+// forget does not hand a name back to an earlier session, whose pass a script might then read.
+func (t *Table) forget(s *Session) {
+	delete(t.byID, s.ID())
+	if t.byName[s.identity.Name] == s {
+		delete(t.byName, s.identity.Name)
 	}
 }
 
-// Clear drops the finished sessions.
-func (t *Table) Clear() {
+// Clear drops the finished sessions that user commands.
+func (t *Table) Clear(user User) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.forgetOldest(len(t.history))
+	var kept []*Session
+	for _, s := range t.history {
+		if user.Commands(s) {
+			t.forget(s)
+		} else {
+			kept = append(kept, s)
+		}
+	}
+	t.history = kept
 }
 
 // Close stops every session with ESHUTDOWN, and waits for them. Later ones stop at once.

@@ -21,27 +21,27 @@ func (w waiting) Run(ctx context.Context, _ *Session) error {
 }
 
 func TestHistoryIsBoundedAndNamesNeverGoBack(t *testing.T) {
-	table := NewTable(kmsg.New(nil))
+	table := NewTable(kmsg.New(kmsg.DefaultSize, nil), DefaultLimits())
 	defer table.Close()
 	finish := func(name string) { <-table.Start(Spec{Name: name, Job: Refusal{unix.EINVAL}}).Done() }
 
 	live := table.Start(Spec{Name: "a", Job: waiting{}})
 	finish("a")
-	for range historySize - 1 {
+	for range DefaultLimits().History - 1 {
 		finish("b")
 	}
 	testenv.Equal(t, "the newest a", table.ByName("a").ID(), 2)
 	finish("b")
 
 	all := table.All()
-	testenv.Equal(t, "the number kept", len(all), historySize+1)
+	testenv.Equal(t, "the number kept", len(all), DefaultLimits().History+1)
 	testenv.Equal(t, "the oldest", [2]uint64{all[0].ID(), all[1].ID()}, [2]uint64{live.ID(), 3})
 	testenv.Equal(t, "session 2", table.ByID(2), nil)
 	testenv.Equal(t, "the newest a", table.ByName("a"), nil)
 }
 
 func TestShutdownIsNeitherAPassNorThePeersFault(t *testing.T) {
-	table := NewTable(kmsg.New(nil))
+	table := NewTable(kmsg.New(kmsg.DefaultSize, nil), DefaultLimits())
 	sessions := make(map[*Session]State)
 	for result, want := range map[error]State{nil: Stopped, unix.ECONNRESET: Stopped, unix.EBADMSG: Failed} {
 		sessions[table.Start(Spec{Job: waiting{Refusal{result}}})] = want
@@ -51,4 +51,17 @@ func TestShutdownIsNeitherAPassNorThePeersFault(t *testing.T) {
 		testenv.Equal(t, "the state", s.Result().State, want)
 	}
 	testenv.Fails(t, table.Start(Spec{Job: waiting{}}).Attend(t.Context(), true), unix.ESHUTDOWN)
+}
+
+type panicking struct{ Refusal }
+
+func (panicking) Run(context.Context, *Session) error { panic("oops") }
+
+func TestPanicFailsOneSession(t *testing.T) {
+	table := NewTable(kmsg.New(kmsg.DefaultSize, nil), DefaultLimits())
+	defer table.Close()
+	bystander := table.Start(Spec{Job: waiting{}})
+	testenv.Fails(t, table.Start(Spec{Job: panicking{}}).Attend(t.Context(), false), unix.EIO, "panic: oops, at table_test.go:")
+	bystander.Stop(ErrStopRequested)
+	testenv.Must(t, bystander.Attend(t.Context(), false))
 }

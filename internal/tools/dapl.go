@@ -15,7 +15,9 @@ import (
 	"github.com/krpingd/krpingd/internal/dapltool"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/dtest"
+	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 // A Program is kdapltest or dtest.
@@ -41,15 +43,23 @@ type DAPL struct {
 }
 
 // Start implements [Tool].
-func (d DAPL) Start(command string) (*session.Session, bool) {
-	return d.StartWith(strings.Fields(command), command)
+func (d DAPL) Start(command string, user session.User) (*session.Session, bool) {
+	return d.StartWith(strings.Fields(command), command, user)
 }
 
 // StartWith is Start for a command that a shell has split.
-func (d DAPL) StartWith(args []string, command string) (*session.Session, bool) {
-	env := dapltool.Env{Registry: d.Adapters.Registry, Default: d.Adapters.Default, IsSoftware: d.Adapters.Set.IsSoftware, ReadFile: d.readFile}
+func (d DAPL) StartWith(args []string, command string, user session.User) (*session.Session, bool) {
+	env := dapltool.Env{
+		Registry: d.Adapters.Registry, Default: d.Adapters.Default, IsSoftware: d.Adapters.Set.IsSoftware, ReadFile: d.readFile,
+		Guard: func(device verbs.Device) verbs.Device { return d.Guard.Wrap(device, user.IsGuest()) },
+	}
+	if user.IsGuest() {
+		env.ReadFile = func(string) ([]byte, error) {
+			return nil, errno.New(unix.EACCES, "only the daemon's user may have it read a file: write the arguments themselves")
+		}
+	}
 	job, options, err := d.parse(env, args)
-	return d.start(session.Spec{Tool: d.Name, Command: command, Name: options.Name, Job: job}, options.Background, err)
+	return d.start(session.Spec{Tool: d.Name, Command: command, Name: options.Name, User: user, Job: job}, options.Background, err)
 }
 
 // readFile keeps a daemon from files that never end, or that make it wait.

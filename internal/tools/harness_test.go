@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 
 	"github.com/rs/zerolog"
@@ -42,18 +43,21 @@ type fakeKernel []ibverbs.Entry
 func (k fakeKernel) Devices() []ibverbs.Entry               { return k }
 func (fakeKernel) Serving(netip.Addr) (verbs.Device, error) { return nil, unix.ENODEV }
 
+// benches gives each an address of its own, so that they can run at once.
+var benches atomic.Int32
+
 func newBench(t *testing.T, kernel ...ibverbs.Entry) *bench {
-	pid := os.Getpid()
+	pid, n := os.Getpid(), benches.Add(1)
 	b := &bench{
-		T: t, ctx: testenv.Context(t), addr: netip.AddrFrom4([4]byte{127, byte(pid>>16 + 128), byte(pid >> 8), byte(pid)}),
+		T: t, ctx: testenv.Context(t), addr: netip.AddrFrom4([4]byte{127, byte(pid%127 + 128), byte(n >> 8), byte(n)}),
 		bad: &badDevice{Device: iwarp.New(iwarp.Config{Name: "bad0"})},
 	}
-	b.sessions = session.NewTable(kmsg.New(func(_ zerolog.Level, _ uint64, line string) error {
+	b.sessions = session.NewTable(kmsg.New(kmsg.DefaultSize, func(_ zerolog.Level, _ uint64, line string) error {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		b.log.WriteString(line + "\n")
 		return nil
-	}))
+	}), session.DefaultLimits())
 	b.adapters = devices.NewAdapters(&devices.Set{Software: []verbs.Device{iwarp.New(iwarp.Config{}), b.bad}, Kernel: fakeKernel(kernel)}, nil)
 	testenv.Must(t, b.adapters.Add(fmt.Sprintf(`good u2.0 threadsafe default - dapl.2.0 "%v 0" ""`, b.addr)))
 	t.Cleanup(func() {
@@ -66,9 +70,14 @@ func newBench(t *testing.T, kernel ...ibverbs.Entry) *bench {
 // start takes the tool's name as the first word, and puts the bench's address for HOST.
 func (b *bench) start(line string) *session.Session {
 	name, command, _ := strings.Cut(strings.ReplaceAll(line, "HOST", b.addr.String()), " ")
+	host := Host{Sessions: b.sessions}
+	if name == krpingTool {
+		s, _ := Krping{Host: host, Devices: b.adapters.Set}.Start(command, session.Self())
+		return s
+	}
 	programs := Programs()
 	program := programs[slices.IndexFunc(programs, func(p Program) bool { return p.Name == name })]
-	s, _ := DAPL{Host: Host{Sessions: b.sessions}, Program: program, Adapters: b.adapters}.Start(command)
+	s, _ := DAPL{Host: host, Program: program, Adapters: b.adapters}.Start(command, session.Self())
 	return s
 }
 

@@ -3,11 +3,13 @@ package tools
 import (
 	"context"
 	"fmt"
+	"net/netip"
 
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/latency"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/krping"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 const krpingTool = "krping"
@@ -19,9 +21,9 @@ type Krping struct {
 }
 
 // Start implements [Tool].
-func (k Krping) Start(command string) (*session.Session, bool) {
+func (k Krping) Start(command string, user session.User) (*session.Session, bool) {
 	test, err := krping.Parse(command)
-	spec := session.Spec{Tool: krpingTool, Command: command, Name: krping.NameIn(command), Job: krpingJob{Krping: k, test: test}}
+	spec := session.Spec{Tool: krpingTool, Command: command, Name: krping.NameIn(command), User: user, Job: krpingJob{Krping: k, test: test, guest: user.IsGuest()}}
 	return k.start(spec, err == nil && test.Status().Background, err)
 }
 
@@ -43,17 +45,26 @@ func (k Krping) InUse() int { return len(k.Sessions.Live(krpingTool)) }
 
 type krpingJob struct {
 	Krping
-	test *krping.Test
+	test  *krping.Test
+	guest bool
 }
 
 func (j krpingJob) Run(ctx context.Context, s *session.Session) error {
 	return j.test.Run(ctx, krping.Env{
-		Device: j.Devices.Choose, Log: s.Log, Trace: s.Trace, Tracing: s.Tracing, Ready: s.Ready,
+		Device: j.device, Log: s.Log, Trace: s.Trace, Tracing: s.Tracing, Ready: s.Ready,
 		RunClient: func(ctx context.Context, client *krping.Test) error {
 			_, err := s.RunChild(ctx, krpingJob{Krping: j.Krping, test: client})
 			return err
 		},
 	})
+}
+
+func (j krpingJob) device(name string, addr netip.Addr) (verbs.Device, error) {
+	device, err := j.Devices.Choose(name, addr)
+	if err != nil {
+		return nil, err
+	}
+	return j.Guard.Wrap(device, j.guest), nil
 }
 
 func (j krpingJob) Progress() session.Progress {

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/guard"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/procfs"
 )
@@ -19,20 +20,21 @@ var (
 // A Tool is the file of one test tool.
 type Tool interface {
 	// Start makes a session of a command, even a bad one, and says whether it asks for background.
-	Start(command string) (s *session.Session, background bool)
+	Start(command string, user session.User) (s *session.Session, background bool)
 	// Stats has a line for each live session.
 	Stats() []byte
 }
 
 // Run is a write to the tool's file.
 func Run(ctx context.Context, tool Tool, command string) error {
-	s, background := tool.Start(command)
+	s, background := tool.Start(command, session.User(procfs.Writer(ctx)))
 	return s.Attend(ctx, background)
 }
 
 // A Host is where sessions run.
 type Host struct {
 	Sessions *session.Table
+	Guard    *guard.Guard
 	// Foreground says that the process ends with the command, so that it cannot do background.
 	Foreground bool
 }

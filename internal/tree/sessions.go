@@ -3,6 +3,7 @@ package tree
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strconv"
 
 	"golang.org/x/sys/unix"
@@ -19,11 +20,12 @@ func (t tree) resultsFile() procfs.File {
 			}
 			return text
 		},
-		Write: func(_ context.Context, word string) error {
+		Shared: true,
+		Write: func(ctx context.Context, word string) error {
 			if word != "clear" {
 				return t.badWord("results", word, "clear")
 			}
-			t.Sessions.Clear()
+			t.Sessions.Clear(session.User(procfs.Writer(ctx)))
 			return nil
 		},
 	}
@@ -56,7 +58,7 @@ func (t tree) sessionDir(s *session.Session) procfs.Dir {
 	return procfs.FixedDir(map[string]procfs.Node{
 		"result": procfs.File{Snapshot: func() []byte { return s.Result().Line() }},
 		"log":    logFile(s.Ring),
-		"ctl":    procfs.File{Write: func(ctx context.Context, word string) error { return t.control(ctx, s, word) }},
+		"ctl":    procfs.File{Shared: true, Write: func(ctx context.Context, word string) error { return t.control(ctx, s, word) }},
 	})
 }
 
@@ -64,6 +66,9 @@ func (t tree) sessionDir(s *session.Session) procfs.Dir {
 func (t tree) control(ctx context.Context, s *session.Session, word string) error {
 	switch word {
 	case "stop":
+		if user := session.User(procfs.Writer(ctx)); !user.Commands(s) {
+			return t.refuse(unix.EACCES, fmt.Sprintf("user %d may not stop session %d, which is another's", user, s.ID()))
+		}
 		s.Stop(session.ErrStopRequested)
 	case "wait":
 	default:

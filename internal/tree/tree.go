@@ -4,12 +4,14 @@ package tree
 import (
 	"context"
 	"fmt"
+	"syscall"
 
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/guard"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tools"
@@ -21,6 +23,7 @@ type Config struct {
 	Log      *kmsg.Log
 	Sessions *session.Table
 	Adapters *devices.Adapters
+	Guard    *guard.Guard
 }
 
 type tree struct {
@@ -30,7 +33,7 @@ type tree struct {
 
 // New returns the root of the tree.
 func New(config Config) procfs.Dir {
-	host, set := tools.Host{Sessions: config.Sessions}, config.Adapters.Set
+	host, set := tools.Host{Sessions: config.Sessions, Guard: config.Guard}, config.Adapters.Set
 	t := tree{Config: config, krping: tools.Krping{Host: host, Devices: set}}
 	files := map[string]procfs.Node{
 		"krping":   toolFile(t.krping),
@@ -40,6 +43,7 @@ func New(config Config) procfs.Dir {
 		"debug":    t.debugFile(),
 		"results":  t.resultsFile(),
 		"sessions": t.sessionsDir(),
+		".usage":   procfs.File{Snapshot: usage},
 		".exec":    t.execDir(),
 	}
 	for _, program := range tools.Programs() {
@@ -52,8 +56,8 @@ func New(config Config) procfs.Dir {
 func toolFile(tool tools.Tool) procfs.File {
 	run := func(ctx context.Context, command string) error { return tools.Run(ctx, tool, command) }
 	return procfs.File{
-		Snapshot: tool.Stats, Write: run,
-		TooLong: func(start string) { _ = run(context.Background(), start) }, // which refuses it
+		Snapshot: tool.Stats, Write: run, Shared: true,
+		TooLong: func(ctx context.Context, start string) { _ = run(ctx, start) }, // which refuses it
 	}
 }
 
@@ -79,9 +83,12 @@ func (t tree) debugFile() procfs.File {
 	}
 }
 
-// badWord logs the reason too, because some shells print none.
 func (t tree) badWord(file, word, valid string) error {
-	text := fmt.Sprintf("%s takes %s, not %q", file, valid, word)
-	t.Log.Add(zerolog.WarnLevel, 0, "krpingd: "+text)
-	return errno.New(unix.EINVAL, text)
+	return t.refuse(unix.EINVAL, fmt.Sprintf("%s takes %s, not %q", file, valid, word))
+}
+
+// refuse logs the reason too, because some shells print none.
+func (t tree) refuse(code syscall.Errno, why string) error {
+	t.Log.Add(zerolog.WarnLevel, 0, "krpingd: "+why)
+	return errno.New(code, why)
 }

@@ -24,3 +24,7 @@ await pinging
 kill "$server"
 exits 1 wait "$client"
 await logged "failed: role=client .*ECONNRESET: ping [0-9]*, waiting for"
+
+krping "server,$at,background"
+gives "Bad message" "$mnt/krping" "client,$at,validate,fault=corrupt@7,name=client"
+result_has client '"errno":"EBADMSG","error":"data mismatch! ping 7, offset 32 '

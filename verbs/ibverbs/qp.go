@@ -161,14 +161,14 @@ func (q *qp) Disconnect() {
 	q.end(verbs.ErrDisconnected)
 }
 
-func (q *qp) AwaitByte(ctx context.Context, b *byte, want byte) error {
+func (q *qp) AwaitByte(ctx context.Context, wait verbs.ByteWait) error {
 	// Go has no atomic byte, so this loads the word around it, which is on the same page.
-	offset := uintptr(unsafe.Pointer(b)) % 4
-	word := (*uint32)(unsafe.Add(unsafe.Pointer(b), -int(offset)))
-	return common.SpinUntil(ctx, q.Err, func() (reached, moved bool) {
+	offset := uintptr(unsafe.Pointer(wait.At)) % 4
+	word := (*uint32)(unsafe.Add(unsafe.Pointer(wait.At), -int(offset)))
+	return common.SpinUntil(ctx, wait.NeverSleep, q.Err, func() (reached, moved bool) {
 		var bytes [4]byte
 		binary.NativeEndian.PutUint32(bytes[:], atomic.LoadUint32(word))
-		return bytes[offset] == want, false
+		return bytes[offset] == wait.Want, false
 	})
 }
 

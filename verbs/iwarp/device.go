@@ -30,7 +30,13 @@ type Config struct {
 	Name string
 	// Handshake is the kind of request that the device makes. It answers every kind.
 	Handshake Handshake
+	// MaxHandshakes is how many TCP connections to a listener may have yet to send their request.
+	// Past it the oldest is dropped, so that they cannot keep a real initiator out.
+	MaxHandshakes int
 }
+
+// DefaultMaxHandshakes stands in for a [Config.MaxHandshakes] below 1.
+const DefaultMaxHandshakes = 1024
 
 // Handshake is a kind of MPA connection request.
 type Handshake uint8
@@ -53,6 +59,9 @@ type device struct {
 // New returns a device.
 func New(config Config) verbs.Device {
 	config.Name = cmp.Or(config.Name, "iwarp0")
+	if config.MaxHandshakes < 1 {
+		config.MaxHandshakes = DefaultMaxHandshakes
+	}
 	return &device{config: config}
 }
 

@@ -116,6 +116,20 @@ func TestBadInitiatorsDoNotReachTheApplication(t *testing.T) {
 	testenv.Must(t, silent.conn.Close())
 }
 
+func TestSilentConnectionsMakeWayForARealOne(t *testing.T) {
+	s := newSubject(t, Config{MaxHandshakes: 2})
+	l := s.listen()
+	oldest := dialRaw(t, l.Addr())
+	dialRaw(t, l.Addr()).write([]byte("MPA ID Req"))
+	initiator := dialRaw(t, l.Addr())
+	initiator.write(usualRequest().Append(nil))
+	r, err := l.Next(s.ctx)
+	testenv.Must(t, err)
+	testenv.Equal(t, "the initiator", r.Info().Remote, addrPortOf(initiator.conn.LocalAddr()))
+	testenv.Must(t, r.Reject(nil))
+	oldest.expectEOF()
+}
+
 func TestNudgesFollowAnUnansweredFirstMessage(t *testing.T) {
 	s := newSubject(t, Config{})
 	p, _, err := s.connect(verbs.ConnParams{}, usualReply())

@@ -18,9 +18,6 @@ import (
 const (
 	// requestLimit is how long a TCP connection has to send its MPA request.
 	requestLimit = 10 * time.Second
-	// maxSilent is how many may be doing so. Past it the oldest is dropped, so that they cannot
-	// keep a real initiator out.
-	maxSilent = 1024
 	// backlog is how many requests may wait for Next. Past it they are refused.
 	backlog = 4096
 	// acceptPause gives a process that is out of descriptors time to close some.
@@ -87,7 +84,7 @@ func (l *listener) acceptAll() {
 func (l *listener) track(conn *net.TCPConn) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.silent) == maxSilent {
+	if len(l.silent) == l.device.config.MaxHandshakes {
 		_ = l.silent[0].Close()
 		l.silent = slices.Delete(l.silent, 0, 1)
 	}

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 )
@@ -94,6 +95,12 @@ func (q *qp) connected() bool { return q.State() == soft.Connected }
 
 // progress does the I/O that it can without blocking, and reports whether any bytes moved.
 func (q *qp) progress() bool {
+	defer func() {
+		// This goroutine may be the reactor's, or another test's.
+		if cause := recover(); cause != nil {
+			q.end(errno.Panicked(cause), nil)
+		}
+	}()
 	if !q.connected() {
 		q.drain()
 		return false

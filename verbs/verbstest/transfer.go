@@ -85,17 +85,17 @@ func awaitByte(s *suite) {
 		source, target := a.register(size, 0).filled(1), b.register(size, allAccess)
 		source.bytes[size-1] = 0x5a
 		a.post(verbs.SendRequest{ID: 1, Op: verbs.OpWrite, Local: source.all(), Remote: target.Remote()})
-		s.must(b.qp.AwaitByte(s.ctx, &target.bytes[size-1], 0x5a))
+		s.must(b.qp.AwaitByte(s.ctx, verbs.ByteWait{At: &target.bytes[size-1], Want: 0x5a, NeverSleep: size%2 == 0}))
 		s.sameBytes(target.bytes, source.bytes)
 		a.expect(1, verbs.Success)
 	}
 
-	never := &b.register(1, allAccess).bytes[0]
+	never := verbs.ByteWait{At: &b.register(1, allAccess).bytes[0], Want: 1}
 	ctx, cancel := context.WithCancelCause(s.ctx)
 	go cancel(unix.EINTR)
-	testenv.Fails(s, b.qp.AwaitByte(ctx, never, 1), unix.EINTR)
+	testenv.Fails(s, b.qp.AwaitByte(ctx, never), unix.EINTR)
 	a.qp.Disconnect()
-	testenv.Fails(s, b.qp.AwaitByte(s.ctx, never, 1), unix.ECONNRESET)
+	testenv.Fails(s, b.qp.AwaitByte(s.ctx, never), unix.ECONNRESET)
 }
 
 func emptyMessages(s *suite) {

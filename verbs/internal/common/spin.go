@@ -110,8 +110,8 @@ func (p *SpinPolicy) End(paid bool) {
 }
 
 // SpinUntil waits for something that nothing announces, unless ctx ends or ended gives an error.
-// Once look has long seen nothing move, it looks less and less often.
-func SpinUntil(ctx context.Context, ended func() error, look func() (reached, moved bool)) error {
+// Once look has long seen nothing move, it looks less and less often, unless neverSleep.
+func SpinUntil(ctx context.Context, neverSleep bool, ended func() error, look func() (reached, moved bool)) error {
 	const turnsPerYield, patience, longestNap = 256, 5 * time.Millisecond, 10 * time.Millisecond
 	stillSince := time.Now()
 	for turn := 1; ; turn++ {
@@ -127,7 +127,7 @@ func SpinUntil(ctx context.Context, ended func() error, look func() (reached, mo
 		case moved:
 			stillSince = time.Now()
 		}
-		if waited := time.Since(stillSince); waited > patience {
+		if waited := time.Since(stillSince); waited > patience && !neverSleep {
 			time.Sleep(min(waited/50, longestNap))
 		} else if waited > shortSpin {
 			giveWay()

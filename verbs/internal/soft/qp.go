@@ -102,12 +102,12 @@ func (q *QP) Err() error {
 }
 
 // AwaitByte implements [verbs.QP]. The transport places Writes with Mu held.
-func (q *QP) AwaitByte(ctx context.Context, b *byte, want byte) error {
-	return common.SpinUntil(ctx, q.Err, func() (reached, moved bool) {
+func (q *QP) AwaitByte(ctx context.Context, wait verbs.ByteWait) error {
+	return common.SpinUntil(ctx, wait.NeverSleep, q.Err, func() (reached, moved bool) {
 		moved = q.recvCQ.drive()
 		q.Mu.Lock()
 		defer q.Mu.Unlock()
-		return *b == want, moved
+		return *wait.At == wait.Want, moved
 	})
 }
 

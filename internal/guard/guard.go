@@ -1,0 +1,142 @@
+// Package guard keeps the sessions of a daemon within its limits, and within their users' rights.
+package guard
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// A Guard is what all sessions share. A nil one limits nothing.
+type Guard struct {
+	memory, listeners budget
+}
+
+// New returns a guard of so many bytes of buffers, and so many listeners.
+func New(maxMemory, maxListeners int64) *Guard {
+	return &Guard{memory: budget{most: maxMemory}, listeners: budget{most: maxListeners}}
+}
+
+type budget struct {
+	most int64
+	used atomic.Int64
+}
+
+// take returns nil if there is too little left, and otherwise what gives the amount back.
+func (b *budget) take(amount int64) (giveBack func()) {
+	for {
+		used := b.used.Load()
+		if amount > b.most-used {
+			return nil
+		}
+		if b.used.CompareAndSwap(used, used+amount) {
+			return sync.OnceFunc(func() { b.used.Add(-amount) })
+		}
+	}
+}
+
+// Wrap returns d as one session may use it. A guest's session has none of the daemon's privileges.
+func (g *Guard) Wrap(d verbs.Device, guest bool) verbs.Device {
+	if g == nil {
+		return d
+	}
+	return &device{Device: d, guard: g, guest: guest}
+}
+
+type device struct {
+	verbs.Device
+	guard *Guard
+	guest bool
+}
+
+func (d *device) Alloc(size int) (verbs.Buffer, error) {
+	memory := &d.guard.memory
+	giveBack := memory.take(int64(max(size, 0)))
+	if giveBack == nil {
+		return nil, errno.Errorf(unix.EAGAIN, "%d bytes more would pass the daemon's limit of %d for buffers, of which %d are in use (--max-memory sets this)",
+			size, memory.most, memory.used.Load())
+	}
+	inner, err := d.Device.Alloc(size)
+	if err != nil {
+		giveBack()
+		return nil, err
+	}
+	return &buffer{Buffer: inner, giveBack: giveBack}, nil
+}
+
+type buffer struct {
+	verbs.Buffer
+	giveBack func()
+}
+
+func (b *buffer) Close() error {
+	defer b.giveBack()
+	return b.Buffer.Close()
+}
+
+// firstOpenPort is the lowest that any user may listen on.
+func firstOpenPort() (port uint16) {
+	text, _ := os.ReadFile("/proc/sys/net/ipv4/ip_unprivileged_port_start")
+	if _, err := fmt.Sscan(string(text), &port); err != nil {
+		return 1024
+	}
+	return port
+}
+
+func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
+	if err := checkPort(local.Port(), d.guest); err != nil {
+		return nil, err
+	}
+	giveBack := d.guard.listeners.take(1)
+	if giveBack == nil {
+		return nil, errno.Errorf(unix.EAGAIN, "the daemon has its limit of %d listeners (--max-sessions sets this)", d.guard.listeners.most)
+	}
+	inner, err := d.Device.Listen(local)
+	if err != nil {
+		giveBack()
+		return nil, err
+	}
+	return &listener{Listener: inner, device: d, giveBack: giveBack}, nil
+}
+
+// checkPort refuses a guest a port that needs privilege.
+func checkPort(port uint16, guest bool) error {
+	if guest && port != 0 && port < firstOpenPort() {
+		return errno.Errorf(unix.EACCES, "port %d needs privilege, and only the daemon's user has the daemon's", port)
+	}
+	return nil
+}
+
+type listener struct {
+	verbs.Listener
+	device   *device
+	giveBack func()
+}
+
+func (l *listener) Close() error {
+	defer l.giveBack()
+	return l.Listener.Close()
+}
+
+func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
+	inner, err := l.Listener.Next(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return &request{Request: inner, device: l.device.guard.Wrap(inner.Device(), l.device.guest)}, nil
+}
+
+type request struct {
+	verbs.Request
+	device verbs.Device
+}
+
+func (r *request) Device() verbs.Device { return r.device }

@@ -1,0 +1,15 @@
+package session
+
+import "os"
+
+// A User is the ID of whoever gave a command.
+type User int
+
+// Self is the daemon's own user.
+func Self() User { return User(os.Geteuid()) }
+
+// IsGuest reports whether the user has fewer rights than the daemon.
+func (u User) IsGuest() bool { return u != 0 && u != Self() }
+
+// Commands reports whether the user may stop a session, drop it, or take its name.
+func (u User) Commands(s *Session) bool { return !u.IsGuest() || u == s.identity.User }

@@ -1,0 +1,155 @@
+package tools
+
+import (
+	"strings"
+	"sync"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/testenv"
+)
+
+// A pairing is the two commands of a test, and the kinds of fault that have no step on each end.
+type pairing struct {
+	server, client           string
+	notOnServer, notOnClient string
+}
+
+func pairings() map[string]pairing {
+	krping := func(options, notOnServer string) pairing {
+		return pairing{
+			"krping server,addr=HOST,port=9999", "krping client,addr=HOST,port=9999,count=200,validate," + options,
+			notOnServer, "lose_disconnect",
+		}
+	}
+	kdapltest := func(test, args, notOnServer, notOnClient string) pairing {
+		return pairing{"kdapltest -T S -D good", "kdapltest -T " + test + " -s HOST -D good -i 20 " + args, notOnServer, notOnClient}
+	}
+	dtest := func(args, notOnServer, notOnClient string) pairing {
+		return pairing{"dtest -P good -B 20 " + args, "dtest -P good -h HOST -B 20 " + args, notOnServer, notOnClient}
+	}
+	const passive = "corrupt disconnect stall bad_rkey"
+	return map[string]pairing{
+		"ping":        krping("", ""),
+		"rlat":        krping("rlat", passive),
+		"wlat":        krping("wlat", ""),
+		"bw":          krping("bw", passive),
+		"duplex":      krping("bw,duplex", ""),
+		"transaction": kdapltest("T", "-V client RW 64 client SR 64 server RR 64 server SR 64", "", ""),
+		"performance": kdapltest("P", "RR 64", passive, "corrupt"),
+		"phases":      dtest("-b 64", "", ""),
+		"upcalls":     dtest("-b 64 -c", "", ""),
+		"pingpong":    dtest("-D -b 64", "corrupt", ""), // the server echoes, and the client checks
+	}
+}
+
+func with(command string, options ...string) string {
+	if strings.HasPrefix(command, krpingTool+" ") {
+		return command + "," + strings.Join(options, ",")
+	}
+	return command + " --" + strings.Join(options, " --")
+}
+
+func TestEachFaultInEachTool(t *testing.T) {
+	var cases sync.WaitGroup // all at once, since many spend their time waiting
+	defer cases.Wait()
+	for _, f := range []struct {
+		fault string
+		errno unix.Errno
+		says  string
+	}{
+		{"corrupt@3", unix.EBADMSG, "data mismatch!"},
+		{"disconnect@3", unix.ECONNRESET, "the connection was cut"},
+		{"stall@3", unix.ETIMEDOUT, "timeout"},
+		{"bad_rkey@3", unix.EPROTO, ""},
+		{"reject", unix.ECONNREFUSED, "rejected"},
+		{"lose_disconnect", unix.ETIMEDOUT, "disconnect event"},
+		{"no_register", unix.EOPNOTSUPP, "memory registration is not implemented"},
+		{"no_device", unix.ENODEV, "cannot open device"},
+	} {
+		kind, _, _ := strings.Cut(f.fault, "@")
+		options := []string{"fault=" + f.fault}
+		if f.errno == unix.ETIMEDOUT {
+			options = append(options, "timeout=4")
+		}
+		for name, p := range pairings() {
+			for end, lacks := range map[string]string{"server": p.notOnServer, "client": p.notOnClient} {
+				if strings.Contains(" "+lacks+" ", " "+kind+" ") {
+					continue
+				}
+				cases.Go(func() {
+					t.Run(kind+"/"+name+"/"+end, func(t *testing.T) {
+						err := newBench(t).runWithFault(p, end == "server", options)
+						testenv.Fails(t, err, f.errno, f.says, "[after the injected fault "+f.fault+"]")
+						testenv.Equal(t, "the errno", errno.Of(err), f.errno)
+					})
+				})
+			}
+		}
+	}
+}
+
+// runWithFault returns the result of the end that has the fault, once the other end has ended too.
+func (b *bench) runWithFault(p pairing, onServer bool, options []string) error {
+	if onServer {
+		p.server = with(p.server, options...)
+	} else {
+		p.client = with(p.client, options...)
+	}
+	server := b.start(p.server)
+	if err := server.Attend(b.ctx, true); err != nil {
+		return err
+	}
+	clientErr := b.run(p.client)
+	for _, s := range b.sessions.All() {
+		// A server that no client reached has nothing to end it.
+		if result := s.Result(); result.Parent != 0 || result.Peer.IsValid() {
+			<-s.Done()
+		}
+	}
+	server.Stop(session.ErrStopRequested)
+	if serverErr := b.wait(server); onServer {
+		return serverErr
+	}
+	return clientErr
+}
+
+func TestFaultTouchesOneSessionAlone(t *testing.T) {
+	b := newBench(t)
+	server := b.serve("krping server,addr=HOST,port=9999,persist")
+	bystander := b.serve("krping client,addr=HOST,port=9999,validate")
+	for _, fault := range []string{"corrupt", "disconnect", "bad_rkey", "stall,timeout=0.01"} {
+		testenv.Contains(t, b.run("krping client,addr=HOST,port=9999,validate,fault="+fault).Error(), "injected")
+	}
+	before := bystander.Progress().Iterations
+	testenv.Eventually(t, "another ping", func() bool { return bystander.Progress().Iterations > before })
+	bystander.Stop(session.ErrStopRequested)
+	testenv.Must(t, b.wait(bystander))
+	testenv.Eventually(t, "the server's count", func() bool { return *server.Progress().Clients == session.Clients{Passed: 1, Failed: 4} })
+}
+
+func TestFaultThatCannotHappenIsNoPass(t *testing.T) {
+	b := newBench(t)
+	for command, says := range map[string]string{
+		"krping client,addr=HOST,port=1,fault=fire":            `there is no fault "fire"`,
+		"krping client,addr=HOST,port=1,fault=stall@x":         "@x is not the number",
+		"krping client,addr=HOST,port=1,fault=reject@1":        "belongs to no iteration",
+		"krping client,addr=HOST,port=1,count=1,fault=stall@1": "after the last of count=1",
+		"dtest --fault stall@-1":                               "@-1 is not the number",
+	} {
+		testenv.Fails(t, b.run(command), unix.EINVAL, says)
+	}
+	server := b.serve("krping server,addr=HOST,port=9999,fault=corrupt@5")
+	testenv.Must(t, b.run("krping client,addr=HOST,port=9999,count=5"))
+	testenv.Fails(t, b.wait(server), unix.EINVAL, "the fault corrupt@5 never happened")
+}
+
+func TestCorruptionThatNobodyChecksPasses(t *testing.T) {
+	b := newBench(t)
+	server := b.serve("krping server,addr=HOST,port=9999")
+	testenv.Must(t, b.run("krping client,addr=HOST,port=9999,count=5,fault=corrupt"))
+	testenv.Must(t, b.wait(server))
+}

@@ -1,0 +1,49 @@
+#!/bin/sh
+# The members of --group run tests, with none of the daemon's rights and no hold on another's session.
+# shellcheck source=scripts/tests/lib.sh
+. "${0%/*}/lib.sh"
+need root
+need setpriv
+chmod 755 "$tmp"
+own_adapter >"$tmp/dat.conf"
+exits 1 krpingd --mount "$mnt" --group no-such-group 2>"$tmp/said"
+has "$tmp/said" "cannot use --group"
+start_daemon --group 4321 --dat-conf "$tmp/dat.conf"
+
+as() {
+	user=$1
+	shift
+	/usr/bin/setpriv --reuid "$user" --regid "$user" --groups "${groups:-4321}" env LC_ALL=C PATH=/usr/bin:/bin "$@"
+}
+writes() { echo "$3" | as "$1" dd of="$mnt/$2" 2>"$tmp/said"; }
+denied() {
+	if writes "$@"; then fail "user $1 wrote '$3' to $2"; fi
+	has "$tmp/said" "Permission denied"
+}
+
+(groups=99 && exits 1 as 1003 cat "$mnt/results" 2>/dev/null)
+writes 1001 krping "server,$at,persist,background,name=theirs"
+writes 1002 krping "client,$at,count=3,name=mine"
+as 1002 cat "$mnt/sessions/mine/result" >"$tmp/result"
+has "$tmp/result" '"uid":1002,.*"state":"passed"'
+
+denied 1002 sessions/theirs/ctl stop
+denied 1002 krping "client,$at,count=1,name=theirs"
+result_has theirs '"uid":1001,.*"state":"listening"'
+denied 1002 debug 1
+denied 1002 dat/registry "remove own"
+denied 1002 .exec/kmsg "a forged line"
+if [ "$(cat /proc/sys/net/ipv4/ip_unprivileged_port_start)" -gt 80 ]; then
+	denied 1002 krping "server,addr=$ip,port=80"
+	denied 1002 kdapltest "-T S -D own -n 80"
+fi
+echo "secret" >"$tmp/private"
+denied 1002 kdapltest "-f $tmp/private"
+if grep secret "$tmp/log"; then fail "a member read the daemon's file"; fi
+
+writes 1001 sessions/theirs/ctl stop
+writes 1001 results clear
+same "$(grep -c '"uid":1001' "$mnt/results" || true)" 0
+result_has mine passed
+writes 1001 krping "server,$at,persist,background,name=theirs"
+ctl theirs stop

@@ -1,0 +1,186 @@
+// Package fault makes any provider of package verbs go wrong on purpose.
+//
+// An [Injector] serves one end of one test. The test opens its device through it, and tells it where
+// each iteration stands. The fault then happens in the device's objects, where the test meets it as
+// it would a real one. A nil Injector injects nothing.
+package fault
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// Kind is what goes wrong.
+type Kind string
+
+// The faults of an iteration.
+const (
+	// Corrupt flips a bit in the payload that this end receives.
+	Corrupt Kind = "corrupt"
+	// Disconnect cuts the connections.
+	Disconnect Kind = "disconnect"
+	// Stall makes this end's queues fall silent: nothing is sent, completed or reported.
+	Stall Kind = "stall"
+	// BadRKey changes the next remote key that this end uses, or sends in a short message.
+	BadRKey Kind = "bad_rkey"
+)
+
+// The faults of setting up and ending.
+const (
+	// Reject rejects a request, or makes a connect end as if it had been.
+	Reject Kind = "reject"
+	// LoseDisconnect keeps the end of a connection from being reported.
+	LoseDisconnect Kind = "lose_disconnect"
+	// NoRegister makes memory registration give EOPNOTSUPP.
+	NoRegister Kind = "no_register"
+	// NoDevice makes [Injector.Open] give ENODEV.
+	NoDevice Kind = "no_device"
+)
+
+func (k Kind) hasIteration() bool {
+	return slices.Contains([]Kind{Corrupt, Disconnect, Stall, BadRKey}, k)
+}
+
+// A Fault is what goes wrong, and in which iteration, from 0. Its zero value is none.
+type Fault struct {
+	Kind      Kind
+	Iteration uint64
+}
+
+// Parse reads KIND or KIND@N.
+func Parse(text string) (Fault, error) {
+	name, number, timed := strings.Cut(text, "@")
+	f := Fault{Kind: Kind(strings.ToLower(name))}
+	if !f.Kind.hasIteration() && !slices.Contains([]Kind{Reject, LoseDisconnect, NoRegister, NoDevice}, f.Kind) {
+		return Fault{}, errno.Errorf(unix.EINVAL,
+			"there is no fault %.40q: use corrupt, disconnect, stall, bad_rkey, reject, lose_disconnect, no_register or no_device", name)
+	}
+	var err error
+	if f.Iteration, err = strconv.ParseUint(number, 10, 63); timed && err != nil {
+		return Fault{}, errno.Errorf(unix.EINVAL, "the fault's @%.40s is not the number of an iteration", number)
+	}
+	if f.Iteration > 0 && !f.Kind.hasIteration() {
+		return Fault{}, errno.Errorf(unix.EINVAL, "the fault %s belongs to no iteration: leave out the @%d", f.Kind, f.Iteration)
+	}
+	return f, nil
+}
+
+// String is what Parse reads.
+func (f Fault) String() string {
+	if f.Kind.hasIteration() {
+		return fmt.Sprintf("%s@%d", f.Kind, f.Iteration)
+	}
+	return string(f.Kind)
+}
+
+// An Injector makes one fault happen.
+type Injector struct {
+	fault    Fault
+	happened atomic.Bool
+	// armed is set from the fault's iteration on.
+	armed atomic.Bool
+
+	mu  sync.Mutex
+	qps map[*qp]struct{}
+	// keys has the remote keys of the regions.
+	keys map[verbs.Key]struct{}
+	// payload is where the data of the fault's iteration is to arrive.
+	payload []byte
+}
+
+// New returns nil for the zero Fault.
+func New(f Fault) *Injector {
+	if f.Kind == "" {
+		return nil
+	}
+	return &Injector{fault: f, qps: make(map[*qp]struct{}), keys: make(map[verbs.Key]struct{})}
+}
+
+// Open returns the device to use in the place of d. Only objects that come from it have the fault.
+func (in *Injector) Open(d verbs.Device) (verbs.Device, error) {
+	switch {
+	case in == nil:
+		return d, nil
+	case in.happens(NoDevice):
+		return nil, errno.Errorf(unix.ENODEV, "cannot open device %s: it does not answer", d.Info().Name)
+	}
+	return &device{Device: d, in: in}, nil
+}
+
+// Before is called in each iteration, just before the step that ends with its data in payload: a
+// receive, a Read or an awaited byte. payload is nil if no data is due, or if Arrived will tell of it.
+func (in *Injector) Before(iteration uint64, payload []byte) {
+	if in == nil || iteration != in.fault.Iteration || in.happened.Load() {
+		return
+	}
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if len(in.payload) == 0 {
+		in.payload = payload
+	}
+	in.armed.Store(true)
+	if in.happens(Disconnect) {
+		for q := range in.qps {
+			q.cut()
+		}
+	}
+	in.happens(Stall)
+}
+
+// Arrived is for a test that may have reaped a completion before it could call Before, as one with
+// event queues of its own may. It is called between an iteration's last step and the check of payload.
+func (in *Injector) Arrived(iteration uint64, payload []byte) {
+	if in != nil && in.fault.Kind == Corrupt {
+		in.Before(iteration, payload)
+		in.delivered()
+	}
+}
+
+// happens reports whether the fault is of this kind, and if so notes that it has happened.
+func (in *Injector) happens(kind Kind) bool {
+	if in.fault.Kind == kind {
+		in.happened.Store(true)
+	}
+	return in.fault.Kind == kind
+}
+
+// due reports whether a fault of this kind, which happens once, is waiting for its chance.
+func (in *Injector) due(kind Kind) bool {
+	return in.fault.Kind == kind && in.armed.Load() && !in.happened.Load()
+}
+
+func (in *Injector) stalled() bool { return in.fault.Kind == Stall && in.armed.Load() }
+
+// delivered follows each step that has brought data.
+func (in *Injector) delivered() {
+	if !in.due(Corrupt) {
+		return
+	}
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if len(in.payload) > 0 && !in.happened.Swap(true) {
+		in.payload[len(in.payload)/2] ^= 0x10
+	}
+}
+
+// Verdict returns the result of a test with a note of the fault. A test that passed because its fault
+// never happened gets an EINVAL, or a harness would seem to have coped with it.
+func (in *Injector) Verdict(result error) error {
+	switch {
+	case in == nil:
+	case result != nil && in.happened.Load():
+		return fmt.Errorf("%w [after the injected fault %v]", result, in.fault)
+	case result == nil && !in.happened.Load():
+		return errno.Errorf(unix.EINVAL, "the fault %v never happened: the test ended first, or this end has no such step", in.fault)
+	}
+	return result
+}
