@@ -27,8 +27,10 @@ type subject struct {
 
 const subjectMemory = 32 << 20
 
-func newSubject(t *testing.T, config Config) *subject {
-	s := &subject{T: t, ctx: testenv.Context(t), device: New(config), memory: make([]byte, subjectMemory)}
+func newSubject(t *testing.T, config Config) *subject { return newSubjectOf(t, config, subjectMemory) }
+
+func newSubjectOf(t *testing.T, config Config, size int) *subject {
+	s := &subject{T: t, ctx: testenv.Context(t), device: New(config), memory: make([]byte, size)}
 	var err error
 	s.pd, err = s.device.CreatePD()
 	testenv.Must(t, err)

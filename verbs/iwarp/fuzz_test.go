@@ -1,0 +1,66 @@
+package iwarp
+
+import (
+	"bytes"
+	"encoding/binary"
+	"io"
+	"testing"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/testenv"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
+)
+
+// A live connection is fed any stream. It must end, complete all its work, and neither change nor
+// show a byte outside what was offered.
+func FuzzConnection(f *testing.F) {
+	// Keys are unpredictable, so a stream has these in the place of the real one and of its address.
+	const standInKey, standInAddr = 0x4b45595f, 0x414444525f5f0000
+	request := wire.ReadRequest{SourceSTag: standInKey, SourceOffset: standInAddr, Length: 60}.Append(nil)
+	var all []byte
+	for _, frame := range [][]byte{
+		wire.AppendFrame(nil, wire.Header{Opcode: wire.OpWrite, Last: true, STag: standInKey, Offset: standInAddr + 58}, []byte("abcdef"), false),
+		wire.AppendFrame(nil, untagged(wire.OpReadRequest, 1), request, false),
+		wire.AppendFrame(nil, wire.Header{Opcode: wire.OpReadResponse, Last: true, STag: standInKey, Offset: standInAddr}, []byte("12345678"), false),
+		wire.AppendFrame(nil, wire.Header{Opcode: wire.OpSendInvalidate, Last: true, MSN: 1, STag: standInKey}, []byte("ping"), false),
+		wire.AppendFrame(nil, untagged(wire.OpTerminate, 1), wire.Terminate{Cause: wire.CauseSourceSTag, HasRequest: true, Echo: request}.Append(nil), false),
+	} {
+		all = append(all, frame...)
+		f.Add(frame, false)
+		f.Add(all, false)
+	}
+	f.Add(wire.AppendFrame(nil, untagged(wire.OpSend, 1), []byte("ping"), true), true)
+
+	f.Fuzz(func(t *testing.T, stream []byte, crc bool) {
+		s := newSubjectOf(t, Config{}, 3*64)
+		secret := bytes.Repeat([]byte("unshared"), 8)
+		copy(s.memory, secret)
+		copy(s.memory[128:], secret)
+		slot, err := s.pd.CreateFastMR(64)
+		testenv.Must(t, err)
+		at, offered := verbs.Remote{Addr: standInAddr, Key: slot.Key().Next()}, s.memory[64:128]
+		p, _ := s.accept(usualRequest(), verbs.ConnParams{CRC: crc})
+		testenv.Must(t, p.conn.SetLinger(0)) // or the ports run out
+		s.post(
+			verbs.SendRequest{Op: verbs.OpFastRegister, Local: []verbs.SGE{{Bytes: offered}}, Remote: at, Access: verbs.LocalWrite | verbs.RemoteRead | verbs.RemoteWrite},
+			verbs.SendRequest{Op: verbs.OpRead, Local: []verbs.SGE{{Bytes: offered[:8], Key: at.Key}}},
+		)
+		_, err = s.qp.PostRecv([]verbs.RecvRequest{{Local: []verbs.SGE{{Bytes: offered[8:16], Key: at.Key}}}})
+		testenv.Must(t, err)
+
+		_, _ = p.conn.Write(bytes.ReplaceAll(stream, binary.BigEndian.AppendUint32(nil, standInKey), binary.BigEndian.AppendUint32(nil, uint32(at.Key))))
+		_ = p.conn.CloseWrite() // the QP may have ended already
+		answer, _ := io.ReadAll(p.reader)
+		if why := s.ended(); errno.Name(why) != "EPROTO" && errno.Name(why) != "ECONNRESET" {
+			t.Fatalf("the QP ended with %v", why)
+		}
+		for range 3 {
+			s.wait()
+		}
+		leaked := bytes.Contains(answer, secret[:4]) && !bytes.Contains(stream, secret[:1])
+		if leaked || !bytes.Equal(s.memory[:64], secret) || !bytes.Equal(s.memory[128:], secret) {
+			t.Fatalf("the memory is %q, and the peer got %q", s.memory, answer)
+		}
+	})
+}
