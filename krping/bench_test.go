@@ -187,6 +187,7 @@ func TestRegistrationLoop(t *testing.T) {
 }
 
 func TestBenchmarksAllocateNothing(t *testing.T) {
+	testenv.NeedExactAllocations(t)
 	for _, test := range benchmarks {
 		t.Run(test, func(t *testing.T) {
 			server, client := startPair(t, "", test+",validate")

@@ -29,7 +29,7 @@ func (r *run) stand(listener verbs.Listener) error {
 	request, err := r.awaitClient(listener)
 	for ; err == nil; request, err = listener.Next(r.stop) {
 		client := newTest(r.config)
-		client.config.persist, client.config.trace, client.request = false, nil, request
+		client.config.persist, client.config.trace, client.request, client.serverFaults = false, nil, request, r.faults
 		client.status.Name, client.status.Standing, client.status.Background = "", false, false
 		clients.Go(func() {
 			if err := r.runClient(client); err != nil {

@@ -19,9 +19,10 @@ import (
 // A Test is one end of one test. It runs once.
 type Test struct {
 	config config
-	// request is set in a test that a standing server made for one client.
-	request verbs.Request
-	begun   atomic.Bool
+	// request and serverFaults are set in a test that a standing server made for one client.
+	request      verbs.Request
+	serverFaults *fault.Injector
+	begun        atomic.Bool
 
 	mu           sync.Mutex
 	status       Status
@@ -69,12 +70,16 @@ func (t *Test) Run(ctx context.Context, env Env) error {
 	case t.begun.Swap(true):
 		return errno.New(unix.EINVAL, "the test has run already")
 	}
-	r := &run{Test: t, env: env, stop: ctx}
-	// A standing server leaves the fault to the test of each client, which has no device to open.
-	if !t.config.persist || t.config.fault.Kind == fault.NoDevice {
-		r.faults = fault.New(t.config.fault)
+	faults := fault.New(t.config.fault)
+	if t.config.persist {
+		faults = fault.NewStanding(t.config.fault)
+	} else if t.request != nil {
+		faults = t.serverFaults.ForClient()
 	}
-	return r.faults.Verdict(r.run())
+	ctx, cancel := faults.Watch(ctx, t.config.timeout)
+	defer cancel()
+	r := &run{Test: t, env: env, stop: ctx, faults: faults}
+	return faults.Verdict(r.run())
 }
 
 func (r *run) run() error {

@@ -68,6 +68,8 @@ func (f *fixture) run(ctx context.Context, line string) error {
 	switch line {
 	case "fail":
 		return fmt.Errorf("wrapped: %w", unix.EBADMSG)
+	case "later":
+		return unix.EAGAIN
 	case "odd":
 		return errors.New("no errno")
 	case "block":
@@ -299,4 +301,16 @@ func TestNamesThatAreGoneAreLetGo(t *testing.T) {
 		runtime.GC()
 		return held.Load() < maxGoneNames/2
 	})
+}
+
+func TestOverALimitIsFinalForEveryWriter(t *testing.T) {
+	f := mountFixture(t)
+	for flags, want := range map[int]error{0: unix.EAGAIN, unix.O_NONBLOCK: unix.EBUSY} {
+		fd, err := unix.Open(f.control, unix.O_WRONLY|unix.O_CLOEXEC|flags, 0)
+		testenv.Must(t, err)
+		_, err = unix.Write(fd, []byte("later"))
+		testenv.Must(t, unix.Close(fd))
+		testenv.Fails(t, err, want)
+	}
+	testenv.Fails(t, os.WriteFile(f.control, []byte("later"), 0), unix.EBUSY)
 }

@@ -82,7 +82,7 @@ func Mount(dir string, root Dir, options Options) (*Server, error) {
 	s.serving, s.shutDown = context.WithCancelCause(context.Background())
 	s.close = sync.OnceValue(s.unmount)
 	// No timeout is set, so the kernel caches nothing.
-	server, err := fs.Mount(point.path, &dirNode{node: node{server: s}, dir: root}, &fs.Options{
+	server, err := serve(point.path, &dirNode{node: node{server: s}, dir: root}, &fs.Options{
 		RootStableAttr: &fs.StableAttr{Ino: 1},
 		MountOptions: fuse.MountOptions{
 			Name: name, FsName: point.source, Options: []string{"default_permissions"}, AllowOther: s.hasGroup,
@@ -104,6 +104,16 @@ func Mount(dir string, root Dir, options Options) (*Server, error) {
 		close(s.ended)
 	}()
 	return s, nil
+}
+
+// serve is fs.Mount with a look at the flags of each write.
+func serve(dir string, root fs.InodeEmbedder, options *fs.Options) (*fuse.Server, error) {
+	server, err := fuse.NewServer(finalWrites{fs.NewNodeFS(root, options)}, dir, &options.MountOptions)
+	if err != nil {
+		return nil, err
+	}
+	go server.Serve()
+	return server, server.WaitMount()
 }
 
 // Dir is the absolute path of the mount.

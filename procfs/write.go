@@ -7,12 +7,26 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
+
 	"github.com/krpingd/krpingd/internal/errno"
 )
 
 // repeatWindow is how long a handle remembers a failed write. Buffered Python repeats one when it
 // closes the file, which would run the command twice.
 const repeatWindow = time.Second
+
+// finalWrites gives EBUSY for EAGAIN to a non-blocking writer, such as any Go program, which would
+// otherwise wait for ever to try again.
+type finalWrites struct{ fuse.RawFileSystem }
+
+func (f finalWrites) Writev(cancel <-chan struct{}, in *fuse.WriteIn, data [][]byte) (uint32, fuse.Status) {
+	n, status := f.RawFileSystem.Writev(cancel, in, data)
+	if status == fuse.EAGAIN && in.Flags&syscall.O_NONBLOCK != 0 {
+		status = fuse.EBUSY
+	}
+	return n, status
+}
 
 // commands is what a handle remembers between writes.
 type commands struct {

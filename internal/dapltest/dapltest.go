@@ -55,13 +55,14 @@ type runner struct{ *job }
 
 func (r runner) Run(ctx context.Context, s *session.Session) error {
 	r.Session = s
-	// A server leaves the fault to the test of each client, unless it is the one of opening.
-	if r.test.letter != "S" || r.Fault.Kind == fault.NoDevice {
-		r.Faults = fault.New(r.Fault)
-	}
-	switch r.test.letter {
-	case "S":
+	if r.test.letter == "S" {
+		r.Faults = fault.NewStanding(r.Fault)
 		return r.Faults.Verdict(r.serve(ctx))
+	}
+	r.Faults = fault.New(r.Fault)
+	ctx, cancel := r.Faults.Watch(ctx, r.Timeout)
+	defer cancel()
+	switch r.test.letter {
 	case "L":
 		return r.Verdict(ctx, r.runLimits(ctx))
 	case "F":

@@ -22,6 +22,8 @@ type visit struct {
 	// refused is why the client was not let in.
 	refused error
 	scope   dapltool.Scope
+	// testFaults become the Faults unless the client asks for Quit, which must always work.
+	testFaults *fault.Injector
 }
 
 // admit answers the request on the desk's own goroutine, so that a flood of them makes no backlog.
@@ -72,6 +74,9 @@ func (v visitRunner) Run(ctx context.Context, s *session.Session) (err error) {
 	if v.refused != nil {
 		return v.refused
 	}
+	v.testFaults = v.server.Faults.ForClient()
+	ctx, cancel := v.testFaults.Watch(ctx, v.Timeout)
+	defer cancel()
 	return v.Verdict(ctx, v.serve(v.Watch(ctx, &v.scope)))
 }
 
@@ -139,7 +144,7 @@ func (v *visit) prepare(asked *command) (t trial, firstPort int, err error) {
 	if err := v.reserve(0, asked.memory()); err != nil {
 		return nil, 0, err
 	}
-	v.Faults = fault.New(v.Fault)
+	v.Faults = v.testFaults
 	e := end{Run: &v.Run, command: asked, scope: &v.scope, info: v.desk.info, isServer: true}
 	if e.ia, err = v.Open(&v.scope, e.info.Name); err != nil {
 		return nil, 0, err

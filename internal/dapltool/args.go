@@ -168,6 +168,10 @@ func (o *Options) Flags() []Flag {
 func TakeOptions(args []string) (Options, []string, error) {
 	o := Options{Timeout: patience.DefaultTimeout}
 	rest, err := TakeLongFlags(o.Flags(), args)
+	// The tools print their arguments, where one would pass for a line of its own.
+	if i := slices.IndexFunc(args, func(arg string) bool { return strings.Contains(arg, "\n") }); i >= 0 {
+		err = fmt.Errorf("the argument %.80q has a line break", args[i])
+	}
 	return o, rest, err
 }
 

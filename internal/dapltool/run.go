@@ -110,7 +110,7 @@ func (r *Run) Describe(ia *kdapl.IA) (kdapl.IAInfo, error) {
 // once, either may see the other leave first.
 func (r *Run) Verdict(ctx context.Context, err error) error {
 	if stopped := context.Cause(ctx); stopped != nil && (errors.Is(err, stopped) || errors.Is(err, unix.ECONNRESET)) {
-		return stopped
+		err = stopped
 	}
 	return r.Faults.Verdict(err)
 }

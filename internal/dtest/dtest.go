@@ -59,7 +59,9 @@ type runner struct{ *test }
 
 func (r runner) Run(ctx context.Context, s *session.Session) error {
 	r.Session, r.Faults = s, fault.New(r.Fault)
-	err := r.Verdict(ctx, r.run(ctx))
+	watched, cancel := r.Faults.Watch(ctx, r.Timeout)
+	defer cancel()
+	err := r.Verdict(watched, r.run(watched))
 	switch {
 	case err == nil:
 		r.report()

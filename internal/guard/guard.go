@@ -20,7 +20,7 @@ type Guard struct {
 	memory, listeners budget
 }
 
-// New returns a guard of so many bytes of buffers, and so many listeners.
+// New returns a guard of so many bytes of buffers and queues, and so many listeners.
 func New(maxMemory, maxListeners int64) *Guard {
 	return &Guard{memory: budget{most: maxMemory}, listeners: budget{most: maxListeners}}
 }
@@ -57,12 +57,19 @@ type device struct {
 	guest bool
 }
 
-func (d *device) Alloc(size int) (verbs.Buffer, error) {
+func (d *device) takeMemory(size int) (giveBack func(), err error) {
 	memory := &d.guard.memory
-	giveBack := memory.take(int64(max(size, 0)))
-	if giveBack == nil {
-		return nil, errno.Errorf(unix.EAGAIN, "%d bytes more would pass the daemon's limit of %d for buffers, of which %d are in use (--max-memory sets this)",
+	if giveBack = memory.take(int64(max(size, 0))); giveBack == nil {
+		return nil, errno.Errorf(unix.EAGAIN, "%d bytes more would pass the daemon's limit of %d for buffers and queues, of which %d are in use (--max-memory sets this)",
 			size, memory.most, memory.used.Load())
+	}
+	return giveBack, nil
+}
+
+func (d *device) Alloc(size int) (verbs.Buffer, error) {
+	giveBack, err := d.takeMemory(size)
+	if err != nil {
+		return nil, err
 	}
 	inner, err := d.Device.Alloc(size)
 	if err != nil {
@@ -80,6 +87,31 @@ type buffer struct {
 func (b *buffer) Close() error {
 	defer b.giveBack()
 	return b.Buffer.Close()
+}
+
+func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
+	// About what a software device takes for a request with its completion, and for an SGE.
+	const perRequest, perSGE = 160, 32
+	giveBack, err := d.takeMemory((config.SendDepth + config.RecvDepth) * (perRequest + perSGE*max(config.MaxSGEs, 1)))
+	if err != nil {
+		return nil, err
+	}
+	inner, err := d.Device.CreateQP(config)
+	if err != nil {
+		giveBack()
+		return nil, err
+	}
+	return &qp{QP: inner, giveBack: giveBack}, nil
+}
+
+type qp struct {
+	verbs.QP
+	giveBack func()
+}
+
+func (q *qp) Close() error {
+	defer q.giveBack()
+	return q.QP.Close()
 }
 
 // firstOpenPort is the lowest that any user may listen on.
@@ -140,3 +172,10 @@ type request struct {
 }
 
 func (r *request) Device() verbs.Device { return r.device }
+
+func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	if q, ok := with.(*qp); ok {
+		with = q.QP
+	}
+	return r.Request.Accept(ctx, with, params)
+}

@@ -79,9 +79,9 @@ func (t *Table) Start(spec Spec) *Session {
 func (t *Table) add(s *Session) Job {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if holder := t.byName[s.identity.Name]; holder != nil && !s.identity.User.Commands(holder) {
-		// Or one user could make another's script read a pass.
-		s.job = Refusal{errno.Errorf(unix.EACCES, "the name %s is that of another user's session", s.identity.Name)}
+	if holder := t.byName[s.identity.Name]; holder != nil && !s.identity.User.Commands(holder) && slices.Contains(t.live, holder) {
+		// Or one user could make another's script wait for the wrong session.
+		s.job = Refusal{errno.Errorf(unix.EACCES, "the name %s is that of another user's live session", s.identity.Name)}
 		s.identity.Name = ""
 	}
 	if _, refused := s.job.(Refusal); !refused && t.checkRoom() != nil {

@@ -147,6 +147,39 @@ func TestFaultThatCannotHappenIsNoPass(t *testing.T) {
 	testenv.Fails(t, b.wait(server), unix.EINVAL, "the fault corrupt@5 never happened")
 }
 
+func TestStandingServerWhoseFaultNeverHappenedIsNoPass(t *testing.T) {
+	b := newBench(t)
+	server := b.serve("krping server,addr=HOST,port=9999,persist,fault=corrupt")
+	server.Stop(session.ErrStopRequested)
+	testenv.Fails(t, b.wait(server), unix.EINVAL, "never happened")
+
+	server = b.serve("kdapltest -T S -D good --fault reject")
+	testenv.Must(t, b.run("kdapltest -T Q -s HOST -D good"))
+	testenv.Fails(t, b.wait(server), unix.EINVAL, "never happened")
+}
+
+func TestLostDisconnectEndsAServerThatIsOwedNothing(t *testing.T) {
+	for _, test := range []string{"bw", "rlat"} {
+		t.Run(test, func(t *testing.T) {
+			t.Parallel()
+			b := newBench(t)
+			server := b.serve("krping server,addr=HOST,port=9999,fault=lose_disconnect,timeout=2")
+			testenv.Fails(t, b.run("krping client,addr=HOST,port=9999,fault=disconnect@1,"+test), unix.ECONNRESET)
+			testenv.Fails(t, b.wait(server), unix.ETIMEDOUT, "the disconnect event never came", "injected")
+		})
+	}
+}
+
+func TestArgumentCannotMakeALine(t *testing.T) {
+	b := newBench(t)
+	for _, program := range Programs() {
+		tool := DAPL{Host: Host{Sessions: b.sessions}, Program: program, Adapters: b.adapters}
+		s, _ := tool.StartWith([]string{"-D", "x\nPASSED"}, "", session.Self())
+		testenv.Fails(t, b.wait(s), unix.EINVAL, "line break")
+	}
+	testenv.Equal(t, "a forged line", strings.Contains(b.logged(), "\nPASSED"), false)
+}
+
 func TestCorruptionThatNobodyChecksPasses(t *testing.T) {
 	b := newBench(t)
 	server := b.serve("krping server,addr=HOST,port=9999")

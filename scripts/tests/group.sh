@@ -42,6 +42,9 @@ denied 1002 kdapltest "-f $tmp/private"
 if grep secret "$tmp/log"; then fail "a member read the daemon's file"; fi
 
 writes 1001 sessions/theirs/ctl stop
+writes 1002 krping "server,$at,persist,background,name=theirs"
+writes 1002 sessions/theirs/ctl stop
+result_has theirs '"uid":1002'
 writes 1001 results clear
 same "$(grep -c '"uid":1001' "$mnt/results" || true)" 0
 result_has mine passed

@@ -8,6 +8,8 @@ start_daemon --max-sessions 3 --max-memory 1M --max-history 4 --max-log 4k --max
 
 krping "server,$at,persist,background,name=standing"
 refused EAGAIN "limit of 1048576 for buffers.*--max-memory" "client,$at,size=1M"
+echo "-T L -m 20000 limit_ep --name eps" >"$mnt/kdapltest"
+has "$mnt/sessions/eps/log" 'EPs created: [0-9]\{1,3\}$'
 gives "refused" "$mnt/krping" "client,$at,size=400k,name=client"
 result_has client "rejected.*--max-memory"
 krping "client,$at,size=200k,count=100,verbose,name=client"

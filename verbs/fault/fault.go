@@ -88,6 +88,11 @@ type Injector struct {
 	happened atomic.Bool
 	// armed is set from the fault's iteration on.
 	armed atomic.Bool
+	// lost is set once a peer has left unseen.
+	lost atomic.Bool
+	// standing marks the injector of a standing server, and server links those of its clients to it.
+	standing bool
+	server   *Injector
 
 	mu  sync.Mutex
 	qps map[*qp]struct{}
@@ -95,6 +100,7 @@ type Injector struct {
 	keys map[verbs.Key]struct{}
 	// payload is where the data of the fault's iteration is to arrive.
 	payload []byte
+	onLoss  func()
 }
 
 // New returns nil for the zero Fault.
@@ -105,6 +111,25 @@ func New(f Fault) *Injector {
 	return &Injector{fault: f, qps: make(map[*qp]struct{}), keys: make(map[verbs.Key]struct{})}
 }
 
+// NewStanding is New for a server that takes many clients. Only NoDevice happens to the server itself.
+func NewStanding(f Fault) *Injector {
+	in := New(f)
+	if in != nil {
+		in.standing = true
+	}
+	return in
+}
+
+// ForClient returns the injector for a standing server's test with one client.
+func (in *Injector) ForClient() *Injector {
+	if in == nil {
+		return nil
+	}
+	client := New(in.fault)
+	client.server = in
+	return client
+}
+
 // Open returns the device to use in the place of d. Only objects that come from it have the fault.
 func (in *Injector) Open(d verbs.Device) (verbs.Device, error) {
 	switch {
@@ -112,6 +137,8 @@ func (in *Injector) Open(d verbs.Device) (verbs.Device, error) {
 		return d, nil
 	case in.happens(NoDevice):
 		return nil, errno.Errorf(unix.ENODEV, "cannot open device %s: it does not answer", d.Info().Name)
+	case in.standing:
+		return d, nil
 	}
 	return &device{Device: d, in: in}, nil
 }
@@ -170,17 +197,4 @@ func (in *Injector) delivered() {
 	if len(in.payload) > 0 && !in.happened.Swap(true) {
 		in.payload[len(in.payload)/2] ^= 0x10
 	}
-}
-
-// Verdict returns the result of a test with a note of the fault. A test that passed because its fault
-// never happened gets an EINVAL, or a harness would seem to have coped with it.
-func (in *Injector) Verdict(result error) error {
-	switch {
-	case in == nil:
-	case result != nil && in.happened.Load():
-		return fmt.Errorf("%w [after the injected fault %v]", result, in.fault)
-	case result == nil && !in.happened.Load():
-		return errno.Errorf(unix.EINVAL, "the fault %v never happened: the test ended first, or this end has no such step", in.fault)
-	}
-	return result
 }

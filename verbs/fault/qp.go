@@ -42,6 +42,8 @@ func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 	q.passing.Go(func() {
 		if <-inner.Done(); !q.endIsHidden() {
 			q.report()
+		} else if !d.in.stalled() && errors.Is(inner.Err(), unix.ECONNRESET) {
+			d.in.noteLoss()
 		}
 	})
 	d.in.mu.Lock()
