@@ -10,6 +10,7 @@ import (
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/iwarp"
+	"github.com/krpingd/krpingd/verbs/roce"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -156,3 +157,14 @@ func (r *rig) blank(size int) *LMR { return r.memory(strings.Repeat(".", size)) 
 
 func all(lmr *LMR) []Segment          { return []Segment{{LMR: lmr, Length: len(lmr.Bytes())}} }
 func remoteOf(lmr *LMR) RemoteSegment { return must(lmr.Query()).Remote }
+
+// onDevice tries the calls that neither tool makes.
+func onDevice(t *testing.T, device verbs.Device, addr netip.Addr) {
+	for name, test := range map[string]func(*rig){
+		"Transfers": transfers, "RMR": rmrs, "SRQ": srqs, "Graceful": gracefulDisconnect, "Modify": modifyKeepsReceives,
+	} {
+		t.Run(name, func(t *testing.T) { test(rigAt(t, device, addr, IAConfig{})) })
+	}
+}
+
+func TestOnRoCE(t *testing.T) { onDevice(t, roce.New(roce.Config{}), testenv.NeedRoCEAddr(t)) }

@@ -11,7 +11,7 @@ import (
 	"github.com/krpingd/krpingd/verbs/ibverbs"
 )
 
-// It runs inside the lab's guest, and tries the calls that neither tool makes.
+// It runs inside the lab's guest.
 func TestGuestDevice(t *testing.T) {
 	addr, err := netip.ParseAddr(os.Getenv("LAB_GUEST"))
 	if err != nil {
@@ -19,10 +19,5 @@ func TestGuestDevice(t *testing.T) {
 	}
 	var provider ibverbs.Provider
 	testenv.CloseLater(t, &provider)
-	device := must(provider.Serving(addr))
-	for name, test := range map[string]func(*rig){
-		"Transfers": transfers, "RMR": rmrs, "SRQ": srqs, "Graceful": gracefulDisconnect, "Modify": modifyKeepsReceives,
-	} {
-		t.Run(name, func(t *testing.T) { test(rigAt(t, device, addr, IAConfig{})) })
-	}
+	onDevice(t, must(provider.Serving(addr)), addr)
 }

@@ -90,6 +90,7 @@ func (e *endpoint) openQueues() error {
 		return fmt.Errorf("cannot create a QP: %w", err)
 	}
 	e.qp = qp
+	e.packets.Watch(qp)
 	e.trace("created qp " + pointer(qp))
 	return nil
 }

@@ -63,6 +63,7 @@ func (r *run) runClient(client *Test) (err error) {
 	}
 
 	result := client.Status()
+	r.packets.Add(result.Transport)
 	r.update(func(s *Status) {
 		s.Iterations += result.Iterations
 		s.PayloadBytes += result.PayloadBytes

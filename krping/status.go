@@ -38,6 +38,8 @@ type Status struct {
 	// Elapsed is the time from the start of the first to the end of the last, or to now.
 	Elapsed  time.Duration
 	Counters Counters
+	// Transport is nil unless the device counts its packets.
+	Transport *verbs.PacketCounters
 }
 
 // Counters count the work that this end posted and that has completed.
@@ -53,6 +55,7 @@ func (t *Test) Status() Status {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	status := t.status
+	status.Transport = t.packets.Total()
 	if !t.runningSince.IsZero() {
 		status.Elapsed = time.Since(t.runningSince)
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/latency"
+	"github.com/krpingd/krpingd/internal/packets"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/fault"
 )
@@ -28,6 +29,7 @@ type Test struct {
 	status       Status
 	runningSince time.Time
 	latency      latency.Recorder
+	packets      packets.Tally
 }
 
 // Env is what a test needs from the program that runs it. Only Device must be set.

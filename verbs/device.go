@@ -74,6 +74,8 @@ type Port struct {
 	State string
 	// Addrs are those of this machine that the port serves. A wildcard stands for all of its family.
 	Addrs []netip.Addr
+	// Drops is nil if the device does not show them.
+	Drops *Drops
 }
 
 // Limits are the largest values that a device accepts.

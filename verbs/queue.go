@@ -77,6 +77,9 @@ type QP interface {
 	Done() <-chan struct{}
 	// Err is nil until then. After an orderly end it is [ErrDisconnected] or [ErrPeerDisconnected].
 	Err() error
+	// Packets reports the transport's counters, which are final once the QP has ended, or false
+	// if the device shows none.
+	Packets() (PacketCounters, bool)
 	// Close disconnects and frees the QP. Outstanding work may vanish without a completion.
 	Close() error
 

@@ -13,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/ibverbs"
 	"github.com/krpingd/krpingd/verbs/iwarp"
+	"github.com/krpingd/krpingd/verbs/roce"
 )
 
 // sharedFlags are those that every command takes.
@@ -31,8 +32,10 @@ func (f *sharedFlags) declare(flags *pflag.FlagSet) {
 
 // devices is the one place that says which providers the program has.
 func (f *sharedFlags) devices() (*devices.Set, error) {
+	handshakes := int(f.limits.handshakes)
+	software := []verbs.Device{iwarp.New(iwarp.Config{MaxHandshakes: handshakes}), roce.New(roce.Config{MaxHandshakes: handshakes})}
 	// The kernel takes back what its provider holds when the process ends.
-	set := &devices.Set{Software: []verbs.Device{iwarp.New(iwarp.Config{MaxHandshakes: int(f.limits.handshakes)})}, Kernel: new(ibverbs.Provider), Default: f.device}
+	set := &devices.Set{Software: software, Kernel: new(ibverbs.Provider), Default: f.device}
 	if f.device == "" {
 		return set, nil
 	}

@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/krpingd/krpingd/internal/packets"
 	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 func progressLine(r session.Result) string {
@@ -40,7 +42,21 @@ func summary(r session.Result) string {
 	if l := r.Latency; l != nil {
 		fmt.Fprintf(&text, "rtt min/p50/p99/p99.9/max = %.1f/%.1f/%.1f/%.1f/%.1f us\n", l.Min, l.P50, l.P99, l.P999, l.Max)
 	}
+	if r.Transport != nil {
+		fmt.Fprintln(&text, transport(r.Transport))
+	}
 	return text.String()
+}
+
+// transport leaves out the kinds of trouble that there was none of.
+func transport(c *verbs.PacketCounters) string {
+	text := fmt.Sprintf("%s sent, %d received, %d retransmitted", count(int(c.Sent), "packet"), c.Received, c.Retransmitted)
+	for _, counter := range packets.Each(c)[3:] {
+		if *counter.Value > 0 {
+			text += fmt.Sprintf(", %s=%d", counter.Name, *counter.Value)
+		}
+	}
+	return text
 }
 
 func totals(r session.Result) string {

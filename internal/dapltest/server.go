@@ -125,6 +125,7 @@ func (s *server) attend(v *visit) {
 	result, err := s.Session.RunChild(s.stop, visitRunner{v})
 	_ = v.scope.Free() // for a session that was refused, and so never ran
 	s.Count(v.Total())
+	s.Packets.Add(result.Transport)
 	s.Update(func(p *session.Progress) {
 		switch result.State {
 		case session.Passed:

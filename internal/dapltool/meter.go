@@ -6,11 +6,14 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/latency"
+	"github.com/krpingd/krpingd/internal/packets"
 	"github.com/krpingd/krpingd/internal/session"
 )
 
 // A Meter holds the figures of a session, for any goroutine to change or read.
 type Meter struct {
+	Packets packets.Tally
+
 	mu       sync.Mutex
 	progress session.Progress
 	payload  uint64
@@ -79,6 +82,7 @@ func (m *Meter) Progress() session.Progress {
 		elapsed += time.Since(m.runningSince)
 	}
 	p.SetRate(m.payload, elapsed)
+	p.Transport = m.Packets.Total()
 	if p.State = cmp.Or(p.State, session.Connecting); p.Clients != nil {
 		p.Clients = new(*p.Clients)
 	}

@@ -70,7 +70,7 @@ func (r *Run) Printf(format string, args ...any) {
 // Open opens an adapter, and has scope close it.
 func (r *Run) Open(scope *Scope, name string) (*kdapl.IA, error) {
 	ia, err := r.Registry.Open(name, kdapl.IAConfig{
-		Open: func(device verbs.Device) (verbs.Device, error) { return r.Faults.Open(r.Guard(device)) },
+		Open: func(device verbs.Device) (verbs.Device, error) { return r.Faults.Open(r.Packets.On(r.Guard(device))) },
 		Trace: func(line string) {
 			if r.Debug || r.Session.Tracing() {
 				r.Session.Trace(line)

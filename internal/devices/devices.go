@@ -108,6 +108,9 @@ func describe(entry ibverbs.Entry) string {
 	fields := []string{"transport=" + string(info.Transport), "provider=" + info.Provider}
 	for _, port := range ports {
 		fields = append(fields, fmt.Sprintf("port%d=%s addrs%[1]d=%[3]s", port.Number, port.State, joined(port.Addrs)))
+		if d := port.Drops; d != nil {
+			fields = append(fields, fmt.Sprintf("drops%d=malformed:%d,stray:%d,icrc:%d,overflow:%d", port.Number, d.Malformed, d.Stray, d.ICRCErrors, d.Overflows))
+		}
 	}
 	return strings.Join(append(fields, "features="+cmp.Or(info.Features.String(), "-")), " ")
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/latency"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 // State is where a session is in its life.
@@ -55,6 +56,8 @@ type Progress struct {
 	Iterations     uint64   `json:"iterations"`
 	BytesPerSecond uint64   `json:"bytes_per_second"`
 	Counters       Counters `json:"counters"`
+	// Transport is set on a device that counts its packets.
+	Transport *verbs.PacketCounters `json:"transport,omitempty"`
 	// Clients is set for a standing server.
 	Clients *Clients `json:"clients,omitempty"`
 }

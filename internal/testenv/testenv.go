@@ -12,6 +12,7 @@ import (
 	"runtime/debug"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -79,6 +80,22 @@ func NeedIPv6(t testing.TB) netip.Addr {
 	}
 	_ = probe.Close()
 	return netip.IPv6Loopback()
+}
+
+var roceAddrs atomic.Uint32
+
+// NeedRoCEAddr returns a loopback address of the test's own, whose UDP port 4791 is free.
+func NeedRoCEAddr(t testing.TB) netip.Addr {
+	t.Helper()
+	// Processes that run together have IDs that are close, and so ranges that are apart.
+	n := uint32(os.Getpid())<<11 + roceAddrs.Add(1)
+	addr := netip.AddrFrom4([4]byte{127, byte(n>>16)%127 + 128, byte(n >> 8), byte(n)})
+	probe, err := net.ListenUDP("udp4", net.UDPAddrFromAddrPort(netip.AddrPortFrom(addr, 4791)))
+	if err != nil {
+		Lacks(t, "a free UDP port 4791, which rdma_rxe takes")
+	}
+	_ = probe.Close()
+	return addr
 }
 
 // Race reports whether the tests were built with the race detector.

@@ -54,6 +54,12 @@ func with(command string, options ...string) string {
 }
 
 func TestEachFaultInEachTool(t *testing.T) {
+	for _, device := range []string{"iwarp0", "roce0"} {
+		t.Run(device, func(t *testing.T) { eachFaultInEachTool(t, device) })
+	}
+}
+
+func eachFaultInEachTool(t *testing.T, device string) {
 	var cases sync.WaitGroup // all at once, since many spend their time waiting
 	defer cases.Wait()
 	for _, f := range []struct {
@@ -82,7 +88,7 @@ func TestEachFaultInEachTool(t *testing.T) {
 				}
 				cases.Go(func() {
 					t.Run(kind+"/"+name+"/"+end, func(t *testing.T) {
-						err := newBench(t).runWithFault(p, end == "server", options)
+						err := newBenchOn(t, device).runWithFault(p, end == "server", options)
 						testenv.Fails(t, err, f.errno, f.says, "[after the injected fault "+f.fault+"]")
 						testenv.Equal(t, "the errno", errno.Of(err), f.errno)
 					})

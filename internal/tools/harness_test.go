@@ -21,6 +21,7 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/ibverbs"
 	"github.com/krpingd/krpingd/verbs/iwarp"
+	"github.com/krpingd/krpingd/verbs/roce"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -58,13 +59,28 @@ func newBench(t *testing.T, kernel ...ibverbs.Entry) *bench {
 		b.log.WriteString(line + "\n")
 		return nil
 	}), session.DefaultLimits())
-	b.adapters = devices.NewAdapters(&devices.Set{Software: []verbs.Device{iwarp.New(iwarp.Config{}), b.bad}, Kernel: fakeKernel(kernel)}, nil)
-	testenv.Must(t, b.adapters.Add(fmt.Sprintf(`good u2.0 threadsafe default - dapl.2.0 "%v 0" ""`, b.addr)))
+	b.adapters = devices.NewAdapters(&devices.Set{Software: []verbs.Device{iwarp.New(iwarp.Config{}), b.bad, roce.New(roce.Config{})}, Kernel: fakeKernel(kernel)}, nil)
+	b.addGood()
 	t.Cleanup(func() {
 		b.sessions.Close()
 		testenv.Equal(t, "dat/objects", string(b.adapters.Objects()), "")
 	})
 	return b
+}
+
+// newBenchOn has "good", and krping's tests, on a software device.
+func newBenchOn(t *testing.T, device string) *bench {
+	b := newBench(t)
+	if b.adapters.Set.Default = device; device == "roce0" {
+		b.addr = testenv.NeedRoCEAddr(t)
+		testenv.Must(t, b.adapters.Remove("good"))
+		b.addGood()
+	}
+	return b
+}
+
+func (b *bench) addGood() {
+	testenv.Must(b, b.adapters.Add(fmt.Sprintf(`good u2.0 threadsafe default - dapl.2.0 "%v 0" ""`, b.addr)))
 }
 
 // start takes the tool's name as the first word, and puts the bench's address for HOST.

@@ -73,7 +73,7 @@ func (j krpingJob) Progress() session.Progress {
 		State: session.Connecting, Test: string(status.Kind), Role: string(status.Role),
 		Device: status.Device, Local: status.Local, Peer: status.Peer,
 		Size: status.Size, MemMode: string(status.MemMode), Validate: status.Validate,
-		Iterations: status.Iterations, Counters: session.Counters(status.Counters),
+		Iterations: status.Iterations, Counters: session.Counters(status.Counters), Transport: status.Transport,
 	}
 	p.SetRate(status.PayloadBytes, status.Elapsed)
 	switch {

@@ -267,3 +267,6 @@ func (q *qp) Close() error {
 	}
 	return q.device.destroyed("QP", code)
 }
+
+// Packets has nothing to tell, since a NIC counts for a whole port.
+func (*qp) Packets() (verbs.PacketCounters, bool) { return verbs.PacketCounters{}, false }

@@ -35,7 +35,7 @@ func (r *request) Info() verbs.ConnInfo {
 		matching.ORD = soft.MaxReads
 	}
 	_, t := replyTo(r.frame, matching)
-	t.Local, t.Remote = addrPortOf(r.conn.LocalAddr()), addrPortOf(r.conn.RemoteAddr())
+	t.Local, t.Remote = soft.AddrPortOf(r.conn.LocalAddr()), soft.AddrPortOf(r.conn.RemoteAddr())
 	return t.ConnInfo
 }
 
@@ -85,7 +85,7 @@ func (r *request) Reject(privateData []byte) error {
 func (r *request) send(reply wire.Handshake, tos uint8) error {
 	raw, err := r.conn.SyscallConn()
 	if err == nil {
-		err = setTOS(raw, addrPortOf(r.conn.RemoteAddr()).Addr(), tos)
+		err = setTOS(raw, soft.AddrPortOf(r.conn.RemoteAddr()).Addr(), tos)
 	}
 	if err == nil {
 		_, err = r.conn.Write(reply.Append(nil))

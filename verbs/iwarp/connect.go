@@ -53,7 +53,7 @@ func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, to
 	case errors.Is(err, unix.ECONNRESET):
 		return nil, terms{}, errNoHandshake // the listener closed with this connection in its queue
 	case err != nil:
-		return nil, terms{}, socketError(ctx, "cannot connect to "+route.Remote.String(), err)
+		return nil, terms{}, soft.SocketError(ctx, "cannot connect to "+route.Remote.String(), err)
 	}
 	stop := interruptOn(ctx, conn)
 	agreed, err := exchange(conn, request)

@@ -10,13 +10,7 @@ package iwarp
 
 import (
 	"cmp"
-	"context"
-	"net"
-	"net/netip"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 )
@@ -72,26 +66,4 @@ func (d *device) Info() verbs.DeviceInfo {
 		Name: d.config.Name, Transport: verbs.IWARP, Provider: "iwarp",
 		Features: soft.Features | verbs.MPACRC, Limits: limits, ReadSinkAccess: verbs.LocalWrite,
 	}
-}
-
-func (*device) Ports() ([]verbs.Port, error) {
-	return []verbs.Port{{Number: 1, State: "active", Addrs: []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}}}, nil
-}
-
-func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort) (verbs.Route, error) {
-	remote, source = unmapped(remote), source.Unmap()
-	if !remote.IsValid() || remote.Port() == 0 || remote.Addr().IsMulticast() {
-		return verbs.Route{}, errno.Errorf(unix.EINVAL, "%v is not an address and port to connect to", remote)
-	}
-	if source.IsValid() && source.Is4() != remote.Addr().Is4() {
-		return verbs.Route{}, errno.Errorf(unix.EINVAL, "%v and %v are of different families", source, remote.Addr())
-	}
-	// Connecting a UDP socket asks the kernel for the route, and sends nothing.
-	var dialer net.Dialer
-	probe, err := dialer.DialUDP(ctx, "udp", netip.AddrPortFrom(source, 0), remote)
-	if err != nil {
-		return verbs.Route{}, socketError(ctx, "cannot reach "+remote.String(), err)
-	}
-	defer func() { _ = probe.Close() }()
-	return verbs.Route{Source: addrPortOf(probe.LocalAddr()).Addr(), Remote: remote}, nil
 }

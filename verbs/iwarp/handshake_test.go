@@ -10,6 +10,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
 
@@ -110,7 +111,7 @@ func TestBadInitiatorsDoNotReachTheApplication(t *testing.T) {
 	}
 	r, err := l.Next(s.ctx)
 	testenv.Must(t, err)
-	testenv.Equal(t, "the initiator", r.Info().Remote, addrPortOf(slow.conn.LocalAddr()))
+	testenv.Equal(t, "the initiator", r.Info().Remote, soft.AddrPortOf(slow.conn.LocalAddr()))
 	testenv.Must(t, r.Reject(nil))
 	testenv.Equal(t, "the rejection", afterKey(slow.handshake(true)), "3002000400010001")
 	testenv.Must(t, silent.conn.Close())
@@ -125,7 +126,7 @@ func TestSilentConnectionsMakeWayForARealOne(t *testing.T) {
 	initiator.write(usualRequest().Append(nil))
 	r, err := l.Next(s.ctx)
 	testenv.Must(t, err)
-	testenv.Equal(t, "the initiator", r.Info().Remote, addrPortOf(initiator.conn.LocalAddr()))
+	testenv.Equal(t, "the initiator", r.Info().Remote, soft.AddrPortOf(initiator.conn.LocalAddr()))
 	testenv.Must(t, r.Reject(nil))
 	oldest.expectEOF()
 }

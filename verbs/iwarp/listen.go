@@ -13,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
 )
 
 const (
@@ -40,7 +41,7 @@ type listener struct {
 }
 
 func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	if local = unmapped(local); !local.IsValid() {
+	if local = soft.Unmapped(local); !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")
 	}
 	network := "tcp4"
@@ -51,12 +52,12 @@ func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 	config.SetMultipathTCP(false)
 	generic, err := config.Listen(context.Background(), network, local.String())
 	if err != nil {
-		return nil, socketError(context.Background(), "cannot listen on "+local.String(), err)
+		return nil, soft.SocketError(context.Background(), "cannot listen on "+local.String(), err)
 	}
 	tcp, _ := generic.(*net.TCPListener)
 	l := &listener{
 		device: d, tcp: tcp, requests: make(chan *request, backlog),
-		addr: netip.AddrPortFrom(local.Addr(), addrPortOf(tcp.Addr()).Port()),
+		addr: netip.AddrPortFrom(local.Addr(), soft.AddrPortOf(tcp.Addr()).Port()),
 	}
 	l.open, l.close = context.WithCancel(context.Background())
 	l.workers.Go(l.acceptAll)

@@ -200,7 +200,7 @@ func (q *qp) endSend() *violation {
 				fmt.Sprintf("refused the peer's Send with Invalidate: key %#x %v", key, denial))
 		}
 	}
-	q.FinishReceive(length, key)
+	q.FinishReceive(verbs.Completion{Length: length, Invalidated: key})
 	return nil
 }
 

@@ -31,7 +31,7 @@ type qp struct {
 }
 
 func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
-	queues, err := d.NewQP(config)
+	queues, err := d.NewQP(config, 0)
 	if err != nil {
 		return nil, err
 	}
@@ -58,7 +58,7 @@ func (q *qp) abandon(cause error) error {
 
 // establish takes over a connection whose handshake is done.
 func (q *qp) establish(conn *net.TCPConn, t terms) (verbs.ConnInfo, error) {
-	t.Local, t.Remote = addrPortOf(conn.LocalAddr()), addrPortOf(conn.RemoteAddr())
+	t.Local, t.Remote = soft.AddrPortOf(conn.LocalAddr()), soft.AddrPortOf(conn.RemoteAddr())
 	s, err := detach(conn)
 	if err != nil {
 		return verbs.ConnInfo{}, q.abandon(fmt.Errorf("cannot take over the socket: %w", err))
@@ -76,7 +76,8 @@ func (q *qp) establish(conn *net.TCPConn, t terms) (verbs.ConnInfo, error) {
 	}
 	q.socket, q.crc = s, t.CRC
 	q.tx, q.closing = newTransmitter(s.mss(), t.IRD), closing{closed: make(chan struct{}), remote: !t.Remote.Addr().IsLoopback()}
-	q.Establish(t.ORD, q.watch)
+	q.Establish(t.ORD)
+	q.Attach(q.watch)
 	q.open(t)
 	return t.ConnInfo, nil
 }
@@ -90,6 +91,9 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	}
 	return posted, err
 }
+
+// Packets has nothing to tell, since TCP keeps its own.
+func (*qp) Packets() (verbs.PacketCounters, bool) { return verbs.PacketCounters{}, false }
 
 func (q *qp) connected() bool { return q.State() == soft.Connected }
 

@@ -2,9 +2,6 @@ package iwarp
 
 import (
 	"cmp"
-	"context"
-	"errors"
-	"fmt"
 	"net"
 	"net/netip"
 	"syscall"
@@ -91,23 +88,3 @@ func iovecOf(b []byte) unix.Iovec {
 }
 
 func bytesOf(iovec unix.Iovec) []byte { return unsafe.Slice(iovec.Base, iovec.Len) }
-
-func unmapped(a netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(a.Addr().Unmap(), a.Port()) }
-
-func addrPortOf(addr net.Addr) netip.AddrPort {
-	if a, ok := addr.(interface{ AddrPort() netip.AddrPort }); ok {
-		return unmapped(a.AddrPort())
-	}
-	return netip.AddrPort{}
-}
-
-// socketError says what failed without package net's repetition of the addresses.
-func socketError(ctx context.Context, what string, err error) error {
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	if code, ok := errors.AsType[syscall.Errno](err); ok {
-		err = code
-	}
-	return fmt.Errorf("%s: %w", what, err)
-}

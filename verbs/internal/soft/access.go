@@ -102,6 +102,27 @@ func Piece(list []verbs.SGE, offset, limit int) verbs.SGE {
 	return verbs.SGE{}
 }
 
+// Gather fills into from a message, starting at byte offset of it.
+func Gather(into []byte, list []verbs.SGE, offset int) {
+	for done := 0; done < len(into); {
+		done += copy(into[done:], Piece(list, offset+done, len(into)-done).Bytes)
+	}
+}
+
+// Scatter is the reverse of Gather, as far as the keys allow. The list must have room.
+func (pd *PD) Scatter(list []verbs.SGE, offset int, from []byte) Denial {
+	pd.Hold()
+	defer pd.Release()
+	for done := 0; done < len(from); {
+		piece := Piece(list, offset+done, len(from)-done)
+		if _, denial := pd.CheckLocal(piece, verbs.LocalWrite); denial != Allowed {
+			return denial
+		}
+		done += copy(piece.Bytes, from[done:])
+	}
+	return Allowed
+}
+
 // changeKey carries out a fast registration, a bind or an invalidation.
 func (q *QP) changeKey(request *verbs.SendRequest) Denial {
 	if request.Op == verbs.OpInvalidate {

@@ -66,7 +66,8 @@ type grant struct {
 
 func indexOf(key verbs.Key) uint32 { return uint32(key >> 8) }
 
-func unpredictable() uint64 {
+// Unpredictable returns a number that a peer cannot guess.
+func Unpredictable() uint64 {
 	var b [8]byte
 	rand.Read(b[:])
 	return binary.LittleEndian.Uint64(b[:])
@@ -85,7 +86,7 @@ func (pd *PD) Register(memory []byte, access verbs.Access) (verbs.MR, error) {
 	// The address is made up, so that a peer learns nothing about this process's layout.
 	const pageAligned = 1<<46 - 1<<12
 	mr := &region{kind: kindMR, grant: grant{
-		valid: true, addr: unpredictable() & pageAligned, memory: memory, access: access,
+		valid: true, addr: Unpredictable() & pageAligned, memory: memory, access: access,
 	}}
 	if err := pd.add(mr); err != nil {
 		return nil, err
@@ -123,7 +124,7 @@ func (pd *PD) add(r *region) error {
 		return err
 	}
 	for indexOf(r.key) == 0 || pd.regions[indexOf(r.key)] != nil {
-		r.key = verbs.Key(unpredictable())
+		r.key = verbs.Key(Unpredictable())
 	}
 	if r.kind != kindMR {
 		r.key &^= 0xff // as on Linux, the first registration gets tag 1

@@ -31,6 +31,7 @@ type QP struct {
 	number         uint32
 	sendCQ, recvCQ *cq
 	maxSGEs        int
+	more           verbs.Features
 	state          State
 	closed         bool
 	done           chan struct{}
@@ -47,8 +48,8 @@ type QP struct {
 	receiving      bool
 }
 
-// NewQP checks config and makes the queues that it describes.
-func (d *Device) NewQP(config verbs.QPConfig) (*QP, error) {
+// NewQP checks config and makes the queues that it describes. more is what the transport adds to [Features].
+func (d *Device) NewQP(config verbs.QPConfig, more verbs.Features) (*QP, error) {
 	pd, _ := config.PD.(*PD)
 	sendCQ, _ := config.SendCQ.(*cq)
 	recvCQ, _ := config.RecvCQ.(*cq)
@@ -64,7 +65,7 @@ func (d *Device) NewQP(config verbs.QPConfig) (*QP, error) {
 	q := &QP{
 		PD: pd, number: d.lastQP.Add(1), sendCQ: sendCQ, recvCQ: recvCQ, maxSGEs: max(config.MaxSGEs, 1),
 		done: make(chan struct{}), sends: common.NewRing[Work](config.SendDepth),
-		receives: srq, sharesReceives: srq != nil,
+		receives: srq, sharesReceives: srq != nil, more: more,
 	}
 	if srq == nil {
 		q.receives = newReceiveQueue(pd, config.RecvDepth, q.maxSGEs)
@@ -123,14 +124,19 @@ func (q *QP) Claim() error {
 	return nil
 }
 
-// Establish makes a claimed QP connected, and lets whoever waits on its CQs drive watch.
-func (q *QP) Establish(ord int, watch *Watch) {
-	q.state, q.reads = Connected, common.NewRing[*Work](ord)
+// Establish makes a claimed QP connected.
+func (q *QP) Establish(ord int) { q.state, q.reads = Connected, common.NewRing[*Work](ord) }
+
+// SendDepth is the most work that can have started.
+func (q *QP) SendDepth() int { return q.sends.Cap() }
+
+// Attach lets whoever waits on the QP's CQs drive watch.
+func (q *QP) Attach(watch *Watch) {
 	q.sendCQ.attach(watch)
 	q.recvCQ.attach(watch)
 }
 
-// Detach undoes what Establish did with watch.
+// Detach undoes Attach.
 func (q *QP) Detach(watch *Watch) {
 	q.sendCQ.detach(watch)
 	q.recvCQ.detach(watch)

@@ -135,12 +135,10 @@ func (q *QP) CurrentReceive() *Receive {
 	return &q.receive
 }
 
-// FinishReceive completes the current receive.
-func (q *QP) FinishReceive(length int, invalidated verbs.Key) {
-	q.receiving = false
-	q.recvCQ.push(verbs.Completion{
-		ID: q.receive.ID, QP: q.number, Op: verbs.OpRecv, Length: length, Invalidated: invalidated,
-	})
+// FinishReceive completes the current receive with what the message brought.
+func (q *QP) FinishReceive(c verbs.Completion) {
+	q.receiving, c.ID, c.QP, c.Op = false, q.receive.ID, q.number, verbs.OpRecv
+	q.recvCQ.push(c)
 }
 
 func (q *QP) flushReceives() {

@@ -67,7 +67,7 @@ func (q *QP) checkRequest(request *verbs.SendRequest) (int, error) {
 		return 0, err
 	}
 	switch op := request.Op; {
-	case op == verbs.OpWriteImmediate:
+	case op == verbs.OpWriteImmediate && !q.more.Has(verbs.ImmediateData):
 		return 0, errno.Errorf(unix.EOPNOTSUPP, "the device lacks %v", verbs.ImmediateData)
 	case isRead(op) && q.state == Connected && q.reads.Cap() == 0:
 		return 0, errno.New(unix.EINVAL, "the peer serves no RDMA Reads: its IRD is 0")

@@ -1,0 +1,154 @@
+package roce
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"net/netip"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/seal"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
+)
+
+// pastRequests is how many are remembered after their end, so that a late repeat starts no second connection.
+const pastRequests = 1024
+
+var errWithdrawn = errno.New(unix.ECONNRESET, "the peer left before it was accepted")
+
+// A requestKey is what the repeats of a REQ, and the REJ that withdraws it, have in common.
+type requestKey struct {
+	peer netip.Addr
+	guid uint64
+	id   uint32
+}
+
+// A request is a REQ that has come to a listener.
+type request struct {
+	seal.Provider
+	device  *device
+	key     requestKey
+	path    path
+	message wire.Message
+
+	// The device's lock guards these. A request that has ended has no qp.
+	withdrawn, ended bool
+	qp               *qp
+	rejection        *wire.Message
+
+	// answering guards socket, which is held from Next until the answer.
+	answering sync.Mutex
+	socket    *socket
+}
+
+// retire is called with the lock held.
+func (d *device) retire(r *request) {
+	r.ended, r.qp = true, nil
+	if d.past.Grow(pastRequests); d.past.Full() {
+		oldest := *d.past.Pop()
+		if old := d.requests[oldest]; old != nil && old.ended {
+			delete(d.requests, oldest)
+		}
+	}
+	*d.past.Push() = r.key
+}
+
+func (r *request) Device() verbs.Device { return r.device }
+
+func (r *request) Info() verbs.ConnInfo {
+	m := &r.message
+	return verbs.ConnInfo{
+		Local: m.Dest, Remote: m.Source, PrivateData: m.PrivateData, IRD: min(int(m.ORD), soft.MaxReads), ORD: min(int(m.IRD), soft.MaxReads),
+	}
+}
+
+func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	r.answering.Lock()
+	defer r.answering.Unlock()
+	q, _ := with.(*qp)
+	switch {
+	case r.socket == nil:
+		return verbs.ConnInfo{}, common.ErrAnswered
+	case q == nil || q.device != r.device:
+		return verbs.ConnInfo{}, common.ErrForeignQP
+	}
+	if err := common.CheckParams(params, wire.AcceptData, soft.MaxReads); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+	if err := q.claim(); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+	p, replied := r.path, false
+	p.tos = cmp.Or(params.TOS, r.message.TOS)
+	info, err := q.begin(ctx, p, func() {
+		replied = true
+		q.sendReply(r, params)
+	})
+	if replied {
+		r.letGo()
+	} else {
+		r.refuse(wire.ReasonNoResources, nil)
+	}
+	return info, err
+}
+
+func (q *qp) sendReply(r *request, params verbs.ConnParams) {
+	asked, d := &r.message, q.device
+	q.request, q.remoteID, q.transaction = r, asked.LocalID, asked.Transaction
+	q.info = r.Info()
+	q.info.IRD, q.info.ORD = min(q.info.IRD, max(params.IRD, 1)), min(q.info.ORD, max(params.ORD, 1))
+	q.terms.PeerQPN, q.terms.SendPSN, q.terms.MTU = asked.QPN, asked.PSN, asked.MTU
+	q.terms.AckTimeout = min(max(cmp.Or(asked.AckTimeout, mostAckTimeout), leastAckTimeout), mostAckTimeout).Duration()
+
+	m := q.newMessage(wire.REP)
+	m.QPN, m.PSN, m.IRD, m.ORD = q.qpn, q.terms.ReceivePSN, uint8(q.info.IRD), uint8(q.info.ORD)
+	m.PrivateData = bytes.Clone(params.PrivateData)
+	d.mu.Lock()
+	withdrawn := r.withdrawn
+	r.qp = q
+	d.mu.Unlock()
+	if q.phase = replySent; withdrawn {
+		q.finish(errWithdrawn)
+	} else {
+		q.insist(replySent, m, firstPause, answerLimit)
+	}
+}
+
+func (r *request) Reject(privateData []byte) error {
+	r.answering.Lock()
+	defer r.answering.Unlock()
+	if r.socket == nil {
+		return common.ErrAnswered
+	}
+	if err := common.CheckPrivateData(privateData, wire.RejectData); err != nil {
+		return err
+	}
+	r.refuse(wire.ReasonConsumer, privateData)
+	return nil
+}
+
+func (r *request) refuse(reason wire.Reason, privateData []byte) {
+	m := rejection(&r.message, reason)
+	m.PrivateData = bytes.Clone(privateData)
+	r.device.mu.Lock()
+	r.rejection = m
+	r.device.retire(r)
+	r.device.mu.Unlock()
+	_ = r.socket.sendMessage(r.path, m) // a repeat of the REQ gets it again
+	r.letGo()
+}
+
+func (r *request) letGo() {
+	r.socket.release()
+	r.socket = nil
+}
+
+func rejection(of *wire.Message, reason wire.Reason) *wire.Message {
+	return &wire.Message{Attribute: wire.REJ, Transaction: of.Transaction, RemoteID: of.LocalID, Reason: reason}
+}

@@ -1,0 +1,114 @@
+package roce
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/patience"
+	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
+)
+
+const (
+	// wantedBuffer is what a socket asks for. The kernel cuts it to net.core.rmem_max, and doubles it.
+	wantedBuffer = 4 << 20
+	// stockBuffer is what that gives on a machine that nobody has tuned, as a peer's may be.
+	stockBuffer = 2 * 212992
+)
+
+func (s *socket) open(overlapped []*socket, mayShadow bool) (err error) {
+	family := unix.AF_INET6
+	if s.addr.Is4() {
+		family = unix.AF_INET
+	}
+	if s.fd, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0); err != nil {
+		return err
+	}
+	if err = s.setOptions(); err == nil && s.addr.IsUnspecified() {
+		err = s.bindWildcard(overlapped)
+	} else if err == nil {
+		err = s.bindAddress(mayShadow)
+	}
+	if err == nil {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.watch, err = s.device.Reactor.Watch(s.fd, &s.mu, s.progress); err == nil {
+			s.inbox = newInbox()
+			return nil
+		}
+	}
+	_ = unix.Close(s.fd)
+	return err
+}
+
+func (s *socket) bind() error {
+	if s.addr.Is4() {
+		return unix.Bind(s.fd, &unix.SockaddrInet4{Port: wire.Port, Addr: s.addr.As4()})
+	}
+	return unix.Bind(s.fd, &unix.SockaddrInet6{Port: wire.Port, Addr: s.addr.As16()})
+}
+
+func (s *socket) bindWildcard(overlapped []*socket) error {
+	// It may overlap this device's own sockets. At any other time that option would let anyone take
+	// an address from under them.
+	allowOverlap := func(on int) {
+		for _, own := range overlapped {
+			_, _ = own.set(unix.SOL_SOCKET, unix.SO_REUSEADDR, on), s.set(unix.SOL_SOCKET, unix.SO_REUSEADDR, on)
+		}
+	}
+	// A client that is waiting for this server has its own address for a moment at each try.
+	const moment = 50 * time.Millisecond
+	err := patience.Retry(context.Background(), moment, func() (bool, error) {
+		allowOverlap(1)
+		defer allowOverlap(0)
+		err := s.bind()
+		return errors.Is(err, unix.EADDRINUSE), err
+	})
+	// Set after the bind, this admits only a socket of the same user that asks to shadow.
+	return cmp.Or(err, s.set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 1))
+}
+
+func (s *socket) bindAddress(mayShadow bool) error {
+	err := s.bind()
+	if mayShadow && errors.Is(err, unix.EADDRINUSE) && s.set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) == nil {
+		err = cmp.Or(s.bind(), s.set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 0))
+	}
+	return err
+}
+
+func (s *socket) set(level, option, value int) error {
+	return unix.SetsockoptInt(s.fd, level, option, value)
+}
+
+func (s *socket) setOptions() (err error) {
+	wildcard := 0
+	if s.addr.IsUnspecified() {
+		wildcard = 1
+	}
+	// Only an unconnected socket that forbids fragments has the IPv4 ID and flags that the ICRC assumes.
+	needed := [][3]int{
+		{unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO}, {unix.IPPROTO_IP, unix.IP_PKTINFO, wildcard},
+		{unix.IPPROTO_IP, unix.IP_RECVTOS, 1}, {unix.IPPROTO_IP, unix.IP_RECVERR, 1},
+	}
+	if s.addr.Is6() {
+		needed = [][3]int{
+			{unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_DO}, {unix.IPPROTO_IPV6, unix.IPV6_RECVPKTINFO, wildcard},
+			{unix.IPPROTO_IPV6, unix.IPV6_RECVTCLASS, 1}, {unix.IPPROTO_IPV6, unix.IPV6_RECVERR, 1}, {unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 1},
+			{unix.IPPROTO_UDP, unix.UDP_NO_CHECK6_RX, 1}, // RoCE senders leave the checksum 0
+		}
+	}
+	for _, o := range needed {
+		if err := s.set(o[0], o[1], o[2]); err != nil {
+			return err
+		}
+	}
+	// An old kernel lacks some of these, and works without.
+	_, _ = s.set(unix.SOL_SOCKET, unix.SO_RCVBUF, wantedBuffer), s.set(unix.SOL_SOCKET, unix.SO_SNDBUF, wantedBuffer)
+	_, _ = s.set(unix.IPPROTO_UDP, unix.UDP_GRO, 1), s.set(unix.SOL_SOCKET, unix.SO_RXQ_OVFL, 1)
+	s.canJoin = s.set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0) == nil
+	s.buffer, err = unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
+	return err
+}

@@ -1,0 +1,137 @@
+package roce
+
+import (
+	"bytes"
+	"encoding/binary"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
+)
+
+const (
+	// A DREQ goes four times at most. Linux sends no DREP until its application disconnects too.
+	disconnectPause, lingerLimit = 20 * time.Millisecond, 250 * time.Millisecond
+	// lastWordMark starts the private data of a DREQ that repeats the last acknowledgement. If that
+	// were lost, work that has arrived would be flushed. Other peers ignore it.
+	lastWordMark = "krpingd ack1"
+)
+
+func (q *qp) Disconnect() { q.abandon(verbs.ErrDisconnected) }
+
+func (q *qp) abandon(cause error) {
+	q.Mu.Lock()
+	defer q.unlock()
+	q.end(cause)
+}
+
+func (q *qp) Close() error {
+	q.Mu.Lock()
+	defer q.unlockAndLetGo()
+	q.end(verbs.ErrDisconnected)
+	return q.Free()
+}
+
+// unlockAndLetGo is unlock for a QP that has ended, and needs its socket no more.
+func (q *qp) unlockAndLetGo() {
+	held := q.holdsSocket
+	q.holdsSocket = false
+	if q.unlock(); held {
+		q.socket.release()
+	}
+}
+
+// end flushes the QP and tells the peer. Only the first call counts.
+func (q *qp) end(cause error) {
+	switch q.phase {
+	case requestSent:
+		m := q.newMessage(wire.REJ)
+		m.About, m.Reason = wire.AboutOther, wire.ReasonTimeout
+		q.send(m)
+	case replySent:
+		m := q.newMessage(wire.REJ)
+		m.About, m.Reason = wire.AboutOther, wire.ReasonConsumer
+		q.send(m)
+	case established:
+		q.disconnect(cause)
+		return
+	case disconnectSent:
+		return
+	default:
+	}
+	q.finish(cause)
+}
+
+func (q *qp) disconnect(cause error) {
+	word := q.conn.LastWord()
+	if q.conn.Err() == nil && q.counters.Received > 0 {
+		out := newOutbox(q.path)
+		out.Add(&word, nil)
+		_ = q.socket.send(out) // in case the first was lost
+		out.release()
+		q.counters.Sent++
+	}
+	m := q.newMessage(wire.DREQ)
+	m.QPN, m.PrivateData = q.terms.PeerQPN, binary.BigEndian.AppendUint32([]byte(lastWordMark), uint32(word.Syndrome)<<24|uint32(word.PSN))
+	q.socket.linger(1)
+	q.insist(disconnectSent, m, disconnectPause, lingerLimit)
+	q.stopTransport()
+	q.End(cause)
+	q.socket.watch.GiveBack()
+}
+
+// finish is end for a peer that needs no telling.
+func (q *qp) finish(cause error) {
+	if q.phase == established {
+		q.stopTransport()
+	}
+	if q.phase != idle && q.phase != closed {
+		q.leave()
+	}
+	q.phase, q.message = closed, nil
+	q.End(cause)
+}
+
+func (q *qp) stopTransport() {
+	if q.unsent != nil {
+		q.unsent.release()
+		q.unsent = nil
+	}
+	q.settle(0, 0, nil)
+	q.Detach(q.socket.watch)
+}
+
+func (q *qp) stopLingering() {
+	q.leave()
+	q.phase, q.message = closed, nil
+	q.socket.linger(-1)
+}
+
+func (q *qp) handleDisconnect(m *wire.Message) {
+	if q.send(confirmation(m)); q.phase == disconnectSent {
+		q.stopLingering()
+		return
+	}
+	if q.phase == replySent {
+		q.establish()
+	}
+	if word, ok := bytes.CutPrefix(m.PrivateData, []byte(lastWordMark)); ok {
+		q.conn.TakeLastWord(wire.Syndrome(word[0]), wire.PSN(binary.BigEndian.Uint32(word)).Add(0), q.device.now())
+	}
+	switch {
+	case q.conn.Err() != nil:
+		q.finish(q.conn.Err())
+	case q.conn.InMessage():
+		q.finish(errno.New(unix.ECONNRESET, "the peer closed the connection in the middle of a message"))
+	default:
+		q.finish(verbs.ErrPeerDisconnected)
+	}
+}
+
+// confirmation returns the DREP for a DREQ.
+func confirmation(of *wire.Message) *wire.Message {
+	return &wire.Message{Attribute: wire.DREP, Transaction: of.Transaction, LocalID: of.RemoteID, RemoteID: of.LocalID}
+}

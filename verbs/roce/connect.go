@@ -1,0 +1,77 @@
+package roce
+
+import (
+	"bytes"
+	"context"
+	"math/rand/v2"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
+)
+
+// ephemeralPort returns an RDMA port from the range that Linux uses.
+func ephemeralPort() uint16 { return 32768 + rand.N[uint16](28232) }
+
+func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	if err := common.CheckParams(params, wire.ConnectData, soft.MaxReads); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+	if err := q.claim(); err != nil {
+		return verbs.ConnInfo{}, err
+	}
+	route, err := q.device.Resolve(ctx, route.Source, route.Remote)
+	p, mtu := path{local: route.Source, remote: route.Remote.Addr(), tos: params.TOS}, 0
+	if err == nil {
+		mtu, err = p.mtu(ctx)
+	}
+	if err != nil {
+		q.abandon(err)
+		return verbs.ConnInfo{}, q.Err()
+	}
+	return q.begin(ctx, p, func() {
+		q.info = verbs.ConnInfo{
+			Local: netip.AddrPortFrom(p.local, ephemeralPort()), Remote: route.Remote, IRD: max(params.IRD, 1), ORD: max(params.ORD, 1),
+		}
+		q.terms.MTU, q.terms.AckTimeout = mtu, ackTimeout.Duration()
+		q.sendRequest(bytes.Clone(params.PrivateData))
+	})
+}
+
+func (q *qp) sendRequest(privateData []byte) {
+	q.transaction = soft.Unpredictable()
+	m := q.newMessage(wire.REQ)
+	m.QPN, m.PSN, m.IRD, m.ORD = q.qpn, q.terms.ReceivePSN, uint8(q.info.IRD), uint8(q.info.ORD)
+	m.Path = wire.Path{Source: q.info.Local, Dest: q.info.Remote, MTU: q.terms.MTU, TOS: q.path.tos, AckTimeout: ackTimeout}
+	m.Patience, m.PrivateData = peerPatience, privateData
+	q.insist(requestSent, m, firstPause, answerLimit)
+}
+
+func (q *qp) handleReply(m *wire.Message) {
+	q.remoteID, q.terms.PeerQPN, q.terms.SendPSN = m.LocalID, m.QPN, m.PSN
+	q.info.PrivateData, q.info.ORD = bytes.Clone(m.PrivateData), min(q.info.ORD, int(m.IRD))
+	q.establish()
+	q.send(q.newMessage(wire.RTU))
+}
+
+func (q *qp) handleRefusal(m *wire.Message) {
+	switch {
+	case m.Reason == wire.ReasonMTU && q.terms.MTU > wire.MinMTU:
+		q.terms.MTU /= 2
+		q.renewID()
+		q.sendRequest(q.message.PrivateData)
+	case m.Reason == wire.ReasonConsumer:
+		q.finish(&verbs.RejectError{PrivateData: bytes.Clone(m.PrivateData)})
+	case m.Reason == wire.ReasonNoListener:
+		q.finish(errno.Errorf(unix.ECONNREFUSED, "cannot connect to %v: connection refused", q.info.Remote))
+	case m.Reason == wire.ReasonGID:
+		q.finish(errno.Errorf(unix.EPROTO, "cannot connect to %v (%v): RoCE does not work through NAT", q.info.Remote, m.Reason))
+	default:
+		q.finish(errno.Errorf(unix.ECONNREFUSED, "cannot connect to %v: its connection manager refused (%v)", q.info.Remote, m.Reason))
+	}
+}

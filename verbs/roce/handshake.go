@@ -1,0 +1,149 @@
+package roce
+
+import (
+	"context"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+	"github.com/krpingd/krpingd/verbs/roce/internal/rc"
+	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
+)
+
+// A phase is a state of the connection manager.
+type phase uint8
+
+const (
+	idle phase = iota
+	requestSent
+	replySent
+	established
+	disconnectSent
+	closed
+)
+
+const (
+	// ackTimeout, 134 ms, outlasts a busy machine's pauses. An active end chooses it for both.
+	ackTimeout wire.TimeCode = 15
+	// A peer's choice is kept between 17 ms and 4.3 s.
+	leastAckTimeout, mostAckTimeout wire.TimeCode = 12, 20
+	// peerPatience, about 1 s, is how long the peer is asked to wait before it repeats a message.
+	peerPatience wire.TimeCode = 18
+
+	// A REQ or a REP is repeated after pauses that double up to longestPause, for answerLimit.
+	firstPause, longestPause, answerLimit = 100 * time.Millisecond, time.Second, 14 * time.Second
+)
+
+// A handshake is the connection manager's state for one QP.
+type handshake struct {
+	phase             phase
+	localID, remoteID uint32
+	transaction       uint64
+	// request is set at a passive end.
+	request *request
+	terms   rc.Config
+	info    verbs.ConnInfo
+	// connected is closed once the QP has been established.
+	connected chan struct{}
+
+	// message is repeated until it has an answer.
+	message                  *wire.Message
+	pause, repeatAt, givesUp time.Duration
+}
+
+// begin joins a claimed QP to the socket of a path, and has start send the first message.
+func (q *qp) begin(ctx context.Context, p path, start func()) (verbs.ConnInfo, error) {
+	s, err := q.device.acquire(p.local, p.local.IsLoopback() && p.local != p.remote)
+	q.Mu.Lock()
+	if err != nil {
+		q.end(err)
+	}
+	begun := q.Err() == nil
+	if begun {
+		q.join(s, p)
+		q.connected, q.terms.Retries, q.terms.Window = make(chan struct{}), wire.Retries, q.window.size
+		q.terms.ReceivePSN = wire.PSN(soft.Unpredictable() >> 40)
+		q.renewID()
+		start()
+	}
+	q.unlock()
+	if !begun {
+		if s != nil {
+			s.release()
+		}
+		return verbs.ConnInfo{}, q.Err()
+	}
+
+	s.watch.GiveBack() // a waiter that borrowed it may have gone
+	select {
+	case <-q.connected:
+	case <-q.Done():
+	case <-ctx.Done():
+	}
+	q.Mu.Lock()
+	if q.conn != nil { // though the peer may have left since
+		defer q.unlock()
+		return q.info, nil
+	}
+	q.end(context.Cause(ctx))
+	q.unlockAndLetGo()
+	return verbs.ConnInfo{}, q.Err()
+}
+
+// renewID puts the QPN in the communication ID, so that one table finds a QP by either.
+func (q *qp) renewID() {
+	for old := q.localID; q.localID == old; {
+		q.localID = uint32(soft.Unpredictable())<<24 | q.qpn
+	}
+}
+
+func qpnOf(id uint32) uint32 { return id & (1<<24 - 1) }
+
+func (q *qp) claim() error {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	return q.Claim()
+}
+
+func (q *qp) newMessage(attribute wire.Attribute) *wire.Message {
+	return &wire.Message{Attribute: attribute, Transaction: q.transaction, LocalID: q.localID, RemoteID: q.remoteID, GUID: q.device.guid}
+}
+
+func (q *qp) send(m *wire.Message) { q.sendFailure = q.socket.sendMessage(q.path, m) }
+
+// insist enters a phase in which m is repeated until it has an answer, or limit has passed.
+func (q *qp) insist(p phase, m *wire.Message, pause, limit time.Duration) {
+	now := q.device.now()
+	q.phase, q.message, q.pause, q.repeatAt, q.givesUp = p, m, pause, now, now+limit
+	q.repeatIfDue()
+}
+
+func (q *qp) repeatIfDue() {
+	now := q.device.now()
+	switch {
+	case now >= q.givesUp && q.phase == disconnectSent:
+		q.stopLingering()
+		return
+	case now >= q.givesUp:
+		q.end(q.explain(errno.Errorf(unix.ETIMEDOUT, "no answer from UDP port %d of %v: is RoCEv2 running there, and does the path let it through?", wire.Port, q.path.remote)))
+		return
+	case now >= q.repeatAt:
+		q.send(q.message)
+		q.repeatAt, q.pause = now+q.pause, min(2*q.pause, longestPause)
+	}
+	q.setTimer(min(q.repeatAt, q.givesUp))
+}
+
+func (q *qp) establish() {
+	q.phase, q.message = established, nil
+	q.terms.IRD, q.terms.ORD = q.info.IRD, q.info.ORD
+	q.Establish(q.info.ORD)
+	q.Attach(q.socket.watch)
+	now := q.device.now()
+	q.conn = rc.New(q.QP, q.terms, &q.counters, now)
+	q.setTimer(q.conn.Deadline(now))
+	close(q.connected)
+}

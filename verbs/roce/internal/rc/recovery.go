@@ -1,0 +1,103 @@
+package rc
+
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+)
+
+const (
+	// longestTimeout ends the doubling. It is Linux's default.
+	longestTimeout = 2147 * time.Millisecond
+	// keepaliveAfter is how long a peer may be silent before an empty Write asks whether it is there.
+	keepaliveAfter = 10 * time.Second
+	// growEvery is how many packets must arrive for the congestion window to grow by one.
+	growEvery = 8
+)
+
+// recovery is how a requester finds losses, and slows down for them.
+type recovery struct {
+	// deadline is the end of a pause, or else of the wait for what is in flight.
+	deadline time.Duration
+	paused   bool
+	// timeouts counts those since the peer last showed that it has unacked, and rewound any rewinds.
+	timeouts int
+	rewound  bool
+
+	congestionWindow, arrived int
+	// calmAfter is how many packets must arrive before a CNP can be about the new window.
+	calmAfter int
+
+	lastHeard time.Duration
+	keepalive soft.Work
+}
+
+func (c *Conn) timeout() time.Duration {
+	return max(c.AckTimeout, min(c.AckTimeout<<min(c.timeouts, 16), longestTimeout))
+}
+
+// Deadline is when to call Expire.
+func (c *Conn) Deadline(now time.Duration) time.Duration {
+	switch {
+	case c.paused || c.next != c.unacked:
+		return c.deadline
+	case c.transfers.Len() > 0: // which wait for an allowance
+		return now + keepaliveAfter
+	}
+	return c.lastHeard + keepaliveAfter
+}
+
+// Expire does what is due, if anything. A call of Transmit must follow.
+func (c *Conn) Expire(now time.Duration) {
+	switch {
+	case c.err != nil || now < c.Deadline(now):
+	case c.paused:
+		c.paused = false
+	case c.transfers.Len() == 0:
+		c.keepalive.Op = verbs.OpWrite
+		c.assign(&c.keepalive)
+	case c.timeouts == c.Retries:
+		c.counters.Timeouts++
+		c.transfers.At(0).work.Status = verbs.RetriesExceeded
+		c.fail(errno.Errorf(unix.ETIMEDOUT, "the peer has not acknowledged a packet that was sent %d times: it is gone, or the path drops it", c.Retries+1))
+	default:
+		c.counters.Timeouts++
+		c.timeouts++
+		c.rewind()
+	}
+}
+
+// rewind goes back to the oldest packet that has no answer.
+func (c *Conn) rewind() {
+	c.slowDown()
+	c.next, c.current, c.inFlight, c.reads, c.rewound = c.unacked, 0, 0, 0, true
+}
+
+// noteLoss rewinds once, since all that was in flight behind the lost packet tells of it too.
+func (c *Conn) noteLoss() {
+	if !c.rewound {
+		c.rewind()
+	}
+}
+
+func (c *Conn) slowDown() {
+	c.calmAfter = c.next.Sub(c.unacked)
+	c.congestionWindow = max(min(c.congestionWindow, c.calmAfter)/2, minInFlight)
+}
+
+func (c *Conn) slowDownOnce() {
+	if c.calmAfter == 0 && c.next != c.unacked {
+		c.slowDown()
+	}
+}
+
+func (c *Conn) noteProgress(packets int, now time.Duration) {
+	c.timeouts, c.rewound, c.paused, c.deadline = 0, false, false, now+c.AckTimeout
+	c.calmAfter, c.arrived = max(c.calmAfter-packets, 0), c.arrived+packets
+	c.congestionWindow = min(c.congestionWindow+c.arrived/growEvery, maxInFlight)
+	c.arrived %= growEvery
+}

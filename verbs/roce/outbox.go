@@ -1,0 +1,110 @@
+package roce
+
+import (
+	"encoding/binary"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
+)
+
+// An outbox is a batch of packets for one path, and the memory for sendmmsg.
+type outbox struct {
+	path     path
+	sent     int // of the runs
+	name     sockaddr
+	headers  [wire.MaxRuns]mmsghdr
+	iovecs   [wire.MaxRuns]unix.Iovec
+	controls [wire.MaxRuns]control
+	wire.Batch
+}
+
+// Connections share outboxes, so that an idle one holds none.
+var outboxes = sync.Pool{New: func() any { return new(outbox) }}
+
+func newOutbox(p path) *outbox {
+	out, _ := outboxes.Get().(*outbox)
+	out.path, out.sent = p, 0
+	out.Reset(p.local, p.remote, p.joinsPackets)
+	return out
+}
+
+func (out *outbox) release() { outboxes.Put(out) }
+
+// addControl adds a control message at offset at, and returns the offset of the next.
+func addControl(to *control, at int, level, kind int32, data []byte) int {
+	header := (*unix.Cmsghdr)(unsafe.Pointer(&to.bytes()[at]))
+	header.Level, header.Type = level, kind
+	header.SetLen(unix.CmsgLen(len(data)))
+	copy(to.bytes()[at+unix.CmsgLen(0):], data)
+	return at + unix.CmsgSpace(len(data))
+}
+
+// describe fills in the control messages of a run, and returns their length.
+func (out *outbox) describe(c *control, run wire.Run, namesSource bool) (at int) {
+	p, data := &out.path, [unix.SizeofInet6Pktinfo]byte{}
+	switch {
+	case namesSource && p.local.Is4():
+		*(*[4]byte)(data[4:]) = p.local.As4()
+		at = addControl(c, at, unix.IPPROTO_IP, unix.IP_PKTINFO, data[:unix.SizeofInet4Pktinfo])
+	case namesSource:
+		*(*[16]byte)(data[:]) = p.local.As16()
+		at = addControl(c, at, unix.IPPROTO_IPV6, unix.IPV6_PKTINFO, data[:])
+	}
+	switch binary.NativeEndian.PutUint32(data[:], uint32(p.tos)); {
+	case p.tos != 0 && p.local.Is4():
+		at = addControl(c, at, unix.IPPROTO_IP, unix.IP_TOS, data[:4])
+	case p.tos != 0:
+		at = addControl(c, at, unix.IPPROTO_IPV6, unix.IPV6_TCLASS, data[:4])
+	}
+	if run.Size < len(run.Bytes) {
+		binary.NativeEndian.PutUint16(data[:], uint16(run.Size))
+		at = addControl(c, at, unix.IPPROTO_UDP, unix.UDP_SEGMENT, data[:2])
+	}
+	return at
+}
+
+// send hands over what is left of out. With EAGAIN some is still left. After another error, the
+// run that met it is lost, as a network might have lost it.
+func (s *socket) send(out *outbox) (failure syscall.Errno) {
+	runs := out.Runs()
+	out.name.set(out.path.remote, wire.Port)
+	for i := out.sent; i < len(runs); i++ {
+		h := &out.headers[i]
+		out.iovecs[i].Base = &runs[i].Bytes[0]
+		out.iovecs[i].SetLen(len(runs[i].Bytes))
+		h.Name, h.Namelen, h.Iov, h.Control = &out.name[0], uint32(len(out.name)), &out.iovecs[i], &out.controls[i].bytes()[0]
+		h.SetIovlen(1)
+		h.SetControllen(out.describe(&out.controls[i], runs[i], s.addr.IsUnspecified()))
+	}
+	// A call also fails, once, for each ICMP error that any other connection has drawn.
+	const tries = 4
+	for failed := 0; out.sent < len(runs); {
+		n, _, code := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&out.headers[out.sent])), uintptr(len(runs)-out.sent), 0, 0, 0)
+		switch code {
+		case 0:
+			if out.sent, failed = out.sent+int(n), 0; out.sent < len(runs) {
+				s.hasErrors.Store(true) // the call keeps quiet about why it stopped
+			}
+		case unix.EAGAIN:
+			return code
+		default:
+			s.hasErrors.Store(true)
+			if failed++; failed == tries || code == unix.EPERM || code == unix.ENOBUFS {
+				out.sent, failed, failure = out.sent+1, 0, code
+			}
+		}
+	}
+	return failure
+}
+
+// sendMessage sends one of the connection manager's, which repeats those that are lost.
+func (s *socket) sendMessage(p path, m *wire.Message) syscall.Errno {
+	out := newOutbox(p)
+	defer out.release()
+	out.AddMessage(m)
+	return s.send(out)
+}

@@ -1,0 +1,80 @@
+package roce
+
+import (
+	"cmp"
+	"context"
+	"math/rand/v2"
+	"net/netip"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
+)
+
+// A path is how packets go to a peer.
+type path struct {
+	local, remote netip.Addr
+	tos           uint8
+	// joinsPackets lets the kernel cut one datagram into many (GSO).
+	joinsPackets bool
+}
+
+func (p path) staysOnMachine() bool { return p.remote.IsLoopback() || p.remote == p.local }
+
+// Resolve gives a loopback client an address of its own, unless the server is on this device. The
+// kernel would choose the server's, whose port the server's process has.
+func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort) (verbs.Route, error) {
+	addr := remote.Addr().Unmap()
+	if err := cmp.Or(checkAddr(source), checkAddr(addr)); err != nil {
+		return verbs.Route{}, err
+	}
+	if addr.IsUnspecified() { // which for a TCP client means this machine
+		if addr = netip.IPv6Loopback(); remote.Addr().Unmap().Is4() {
+			addr = netip.AddrFrom4([4]byte{127, 0, 0, 1})
+		}
+	}
+	if source.IsUnspecified() {
+		source = netip.Addr{}
+	}
+	if !source.IsValid() && addr.Is4() && addr.IsLoopback() {
+		d.mu.Lock()
+		if source = addr; d.socketFor(addr) == nil {
+			source = netip.AddrFrom4([4]byte{127, 1 + rand.N[byte](254), byte(rand.Uint32()), byte(rand.Uint32())})
+		}
+		d.mu.Unlock()
+	}
+	return d.Device.Resolve(ctx, source, netip.AddrPortFrom(addr, remote.Port()))
+}
+
+func checkAddr(addr netip.Addr) error {
+	if addr.Is6() && !addr.Is4In6() && addr.IsLinkLocalUnicast() || addr.Zone() != "" {
+		return errno.Errorf(unix.EOPNOTSUPP, "software RoCE cannot use the link-local address %v: give a global or a unique local one", addr)
+	}
+	return nil
+}
+
+// mtu returns the largest that the route can carry.
+func (p path) mtu(ctx context.Context) (int, error) {
+	probe, err := soft.Probe(ctx, p.local, netip.AddrPortFrom(p.remote, wire.Port))
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = probe.Close() }()
+	level, option := unix.IPPROTO_IP, unix.IP_MTU
+	if p.remote.Is6() {
+		level, option = unix.IPPROTO_IPV6, unix.IPV6_MTU
+	}
+	var linkMTU int
+	raw, err := probe.SyscallConn()
+	if err == nil {
+		controlErr := raw.Control(func(fd uintptr) { linkMTU, err = unix.GetsockoptInt(int(fd), level, option) })
+		err = cmp.Or(controlErr, err)
+	}
+	if err == nil && wire.MTUWithin(linkMTU) == 0 {
+		err = errno.Errorf(unix.EMSGSIZE, "the route to %v has an MTU of %d, which is too small for RoCE", p.remote, linkMTU)
+	}
+	return wire.MTUWithin(linkMTU), err
+}

@@ -1,0 +1,142 @@
+package roce
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+	"github.com/krpingd/krpingd/verbs/roce/internal/rc"
+	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
+)
+
+// A qp is a queue pair and its connection. Mu guards every field. It has no goroutine: its I/O is
+// done by whoever posts to it, waits on a CQ of its socket, or runs the device's reactor or its timer.
+type qp struct {
+	*soft.QP
+	device   *device
+	counters verbs.PacketCounters
+
+	// These are set once, when it starts to connect. qpn is its number on the wire.
+	socket *socket
+	window *window
+	qpn    uint32
+	timer  *time.Timer
+
+	holdsSocket bool
+	path        path
+	handshake
+	conn *rc.Conn
+	// timerDue is when the timer fires, or 0.
+	timerDue time.Duration
+
+	unsent            *outbox
+	held              int // of the window
+	inLine, inBacklog bool
+	// sendFailure is why the kernel refused part of the last outbox, if it did.
+	sendFailure syscall.Errno
+}
+
+func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
+	queues, err := d.NewQP(config, verbs.ImmediateData)
+	if err != nil {
+		return nil, err
+	}
+	return &qp{QP: queues, device: d}, nil
+}
+
+func (q *qp) Packets() (verbs.PacketCounters, bool) {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	return q.counters, true
+}
+
+// lockQP returns the QP with that number on the wire, locked, or nil.
+func (d *device) lockQP(qpn uint32) *qp {
+	d.mu.Lock()
+	q := d.qps[qpn]
+	d.mu.Unlock()
+	if q != nil {
+		q.Mu.Lock()
+	}
+	return q
+}
+
+// unlock also passes on any of the window that has come free.
+func (q *qp) unlock() {
+	w := q.window
+	if q.Mu.Unlock(); w != nil {
+		w.serve()
+	}
+}
+
+// join puts the QP on a socket, under a number that an outsider cannot guess.
+func (q *qp) join(s *socket, p path) {
+	d := q.device
+	// A NIC that cuts up a datagram may not number the IPv4 IDs as the ICRCs assume.
+	p.joinsPackets = s.canJoin && (p.remote.Is6() || p.staysOnMachine())
+	q.socket, q.holdsSocket, q.path = s, true, p
+	q.timer = time.AfterFunc(time.Hour, q.ring)
+
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for !isQPN(q.qpn) || d.qps[q.qpn] != nil {
+		q.qpn = uint32(soft.Unpredictable() >> 40)
+	}
+	d.qps[q.qpn], q.window = q, s.joinWindow(p)
+}
+
+func isQPN(n uint32) bool { return n > wire.ManagerQPN && n < 1<<24-1 }
+
+// leave undoes join, but for the hold on the socket.
+func (q *qp) leave() {
+	d := q.device
+	q.timer.Stop()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.qps, q.qpn)
+	if q.socket.leaveWindow(q.path.remote); q.request != nil {
+		d.retire(q.request)
+	}
+}
+
+// setTimer has ring called by then. The timer is left alone if it will fire sooner, as it nearly always will.
+func (q *qp) setTimer(due time.Duration) {
+	if q.timerDue == 0 || due < q.timerDue {
+		q.timerDue = due
+		q.timer.Reset(due - q.device.now())
+	}
+}
+
+func (q *qp) ring() {
+	// On a busy machine the answer may be waiting in the socket.
+	const mostReads = 64
+	q.socket.mu.Lock()
+	for i := 0; i < mostReads && q.socket.progress(); i++ {
+		continue
+	}
+	q.socket.mu.Unlock()
+
+	q.Mu.Lock()
+	defer q.unlock()
+	switch q.timerDue = 0; q.phase {
+	case established:
+		q.conn.Expire(q.device.now())
+		q.transmit(false)
+	case requestSent, replySent, disconnectSent:
+		q.repeatIfDue()
+	default:
+	}
+}
+
+// explain adds to a timeout what this machine knows of it.
+func (q *qp) explain(err error) error {
+	if q.sendFailure != 0 && errors.Is(err, unix.ETIMEDOUT) {
+		return fmt.Errorf("%w; this machine refused to send the last: %s", err, q.sendFailure.Error())
+	}
+	return err
+}

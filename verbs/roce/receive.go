@@ -1,0 +1,148 @@
+package roce
+
+// Inbound flow:
+//
+//  1. progress runs when the socket may have datagrams, and reads several in one system call.
+//  2. route checks each packet and finds its QP, which stays locked while the next are for it too.
+//  3. The transport takes the packet, or manager.go does.
+//  4. finish lets the QP answer the whole run at once.
+
+import (
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
+)
+
+// A receiver is what the socket's lock guards.
+type receiver struct {
+	inbox *inbox // nil once the socket is closed
+	flow  wire.Flow
+	// current is the QP that is locked, if any.
+	current   *qp
+	overflows uint32
+}
+
+// progress does the I/O that it can without blocking, and reports whether anything moved.
+func (s *socket) progress() (moved bool) {
+	if s.inbox == nil {
+		return false
+	}
+	n, code := s.inbox.read(s.fd, 0)
+	if n > 0 {
+		s.receive(n)
+	}
+	if code != 0 && code != unix.EAGAIN || s.hasErrors.Load() {
+		s.readErrors()
+	}
+	if moved = s.backlog.any.Load(); moved {
+		s.resume()
+	}
+	return moved || n > 0
+}
+
+func (s *socket) receive(datagrams int) {
+	defer func() {
+		// This goroutine may be the reactor's, or another test's.
+		if cause := recover(); cause != nil && s.current != nil {
+			s.current.end(errno.Panicked(cause))
+		} else if cause != nil {
+			s.device.drops.malformed.Add(1)
+		}
+		s.finish()
+	}()
+	now := s.device.now()
+	for i := range datagrams {
+		a := s.inbox.arrival(i, s.addr)
+		if a.overflows != 0 {
+			s.device.drops.overflows.Add(uint64(a.overflows - s.overflows))
+			s.overflows = a.overflows
+		}
+		s.flow.Set(a.from, a.to)
+		for rest, first := a.bytes, true; first || len(rest) > 0; first = false {
+			size := min(a.size, len(rest))
+			s.route(rest[:size], &a, now)
+			rest = rest[size:]
+		}
+	}
+}
+
+func (s *socket) route(packet []byte, a *arrival, now time.Duration) {
+	var h wire.Header
+	drops := &s.device.drops
+	payload, err := h.Parse(packet)
+	if err != nil {
+		drops.malformed.Add(1)
+		return
+	}
+	intact := s.flow.Check(packet)
+	if !intact {
+		drops.icrcErrors.Add(1)
+	}
+	if h.Opcode == wire.Datagram {
+		if s.finish(); intact {
+			s.manage(payload, path{local: a.to, remote: a.from.Addr()})
+		}
+		return
+	}
+	q := s.lock(h.QPN, a)
+	if q != nil && intact && q.phase == replySent {
+		q.establish() // the RTU is lost, or late
+	}
+	switch connected := q != nil && q.phase == established; {
+	case connected && intact:
+		if q.conn.MustAnswerBefore(&h) {
+			q.transmit(false)
+		}
+		if q.phase == established {
+			q.conn.Receive(&h, payload, a.congested, now)
+		}
+	case connected:
+		q.counters.ICRCErrors++
+	case intact:
+		drops.stray.Add(1)
+	}
+}
+
+// lock returns the QP that a packet is for, if it comes from that QP's peer.
+func (s *socket) lock(number uint32, a *arrival) *qp {
+	if s.current == nil || s.current.qpn != number {
+		s.finish()
+		s.current = s.device.lockQP(number)
+	}
+	if q := s.current; q != nil && q.path.remote == a.from.Addr() && q.path.local == a.to {
+		return q
+	}
+	return nil
+}
+
+func (s *socket) finish() {
+	if q := s.current; q != nil {
+		s.current = nil
+		defer q.unlock()
+		q.transmit(false)
+	}
+}
+
+// readErrors passes on what ICMP says of a message of the connection manager. A connection that is
+// up heeds none, since they are easy to forge, and a route may come back.
+func (s *socket) readErrors() {
+	s.hasErrors.Store(false)
+	n, _ := s.inbox.read(s.fd, unix.MSG_ERRQUEUE)
+	if n == inboxSlots {
+		s.hasErrors.Store(true)
+	}
+	for i := range n {
+		var h wire.Header
+		a := s.inbox.arrival(i, s.addr)
+		payload, err := h.Parse(a.bytes)
+		if err != nil || h.Opcode != wire.Datagram {
+			continue
+		}
+		if m, err := wire.ParseMessage(payload); err == nil {
+			s.device.bounce(&m, a.from.Addr(), a.icmp)
+		}
+	}
+}

@@ -1,0 +1,133 @@
+package roce
+
+// Outbound flow:
+//
+//  1. transmit runs after each post, each run of arrivals and each timer, and when the window has room.
+//  2. fill takes an allowance from the window, and has the transport put packets in an outbox.
+//  3. flush hands the outbox to the kernel in one system call.
+//  4. A QP that meets a full socket, or has had its turn, joins the backlog until the socket has room.
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// batchesPerTurn bounds the time for which a long message keeps the socket from receiving.
+const batchesPerTurn = 8
+
+func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
+	q.Mu.Lock()
+	defer q.unlock()
+	posted, err := q.Enqueue(requests)
+	q.transmit(false)
+	return posted, err
+}
+
+// transmit sends what it can. hasTurn says that the QP has come to the head of the window's line.
+func (q *qp) transmit(hasTurn bool) {
+	if q.phase != established {
+		return
+	}
+	more := true
+	for batches := 0; more && batches < batchesPerTurn; batches++ {
+		if more = q.unsent != nil || q.fill(hasTurn); more && !q.flush() {
+			break
+		}
+	}
+	if err := q.conn.Err(); err != nil {
+		q.end(q.explain(err))
+	}
+	if q.phase != established {
+		return
+	}
+	if q.setTimer(q.conn.Deadline(q.device.now())); more && !q.inBacklog {
+		q.inBacklog = true
+		q.socket.postpone(q)
+	}
+}
+
+// fill reports whether there was anything to send.
+func (q *qp) fill(hasTurn bool) bool {
+	if q.phase != established {
+		return false
+	}
+	allowance, asked := 0, q.conn.HasRequests() && !q.inLine
+	if asked {
+		allowance = q.window.take(hasTurn)
+	}
+	if allowance > 0 || q.conn.HasAnswers() {
+		q.unsent = newOutbox(q.path)
+		q.conn.Transmit(&q.unsent.Batch, allowance, q.device.now())
+	}
+	var waiter *qp
+	if asked && allowance == 0 {
+		waiter, q.inLine = q, true
+	}
+	q.settle(q.conn.InFlight(), allowance, waiter)
+	return q.unsent != nil
+}
+
+// settle leaves the QP holding inFlight of the window, and none of the allowance that it took.
+func (q *qp) settle(inFlight, allowance int, waiter *qp) {
+	if change := inFlight - q.held - allowance; change != 0 || waiter != nil {
+		q.window.settle(change, waiter)
+	}
+	q.held = inFlight
+}
+
+// flush reports whether the socket had room.
+func (q *qp) flush() bool {
+	code := q.socket.send(q.unsent)
+	if code == unix.EAGAIN {
+		return false
+	}
+	q.unsent.release()
+	q.unsent, q.sendFailure = nil, code
+	switch {
+	case code == 0 || code == unix.EPERM || code == unix.ENOBUFS:
+	case q.path.joinsPackets:
+		q.path.joinsPackets = false // not every interface can do it
+	case code == unix.EMSGSIZE:
+		q.end(errno.Errorf(code, "the path to %v no longer carries the connection's MTU of %d", q.path.remote, q.conn.MTU))
+	}
+	return true
+}
+
+// A backlog is the QPs that wait for a socket to have room.
+type backlog struct {
+	mu  sync.Mutex
+	qps []*qp
+	any atomic.Bool
+	// served is guarded by the socket's lock.
+	served []*qp
+}
+
+func (s *socket) postpone(q *qp) {
+	b := &s.backlog
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.qps = append(b.qps, q)
+	b.any.Store(true)
+	s.watch.WantWrite(true)
+}
+
+func (s *socket) resume() {
+	b := &s.backlog
+	b.mu.Lock()
+	b.qps, b.served = b.served[:0], b.qps
+	b.any.Store(false)
+	s.watch.WantWrite(false)
+	b.mu.Unlock()
+	for _, q := range b.served {
+		q.Mu.Lock()
+		q.inBacklog = false
+		q.transmit(false)
+		q.unlock()
+	}
+	clear(b.served)
+}

@@ -1,0 +1,134 @@
+package roce
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/verbs/internal/soft"
+	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
+)
+
+// A socket is UDP port 4791 of one address, or of a wildcard.
+type socket struct {
+	device *device
+	addr   netip.Addr
+	fd     int
+	watch  *soft.Watch
+	// buffer is the size of the receive buffer, and canJoin says that the kernel has GSO.
+	buffer  int
+	canJoin bool
+	// hasErrors says that a call has failed, perhaps for an ICMP error that is still to be read.
+	hasErrors atomic.Bool
+
+	// The device's lock guards these. lingering counts the QPs that wait for a DREP.
+	users, lingering int
+	quiet            sync.Cond
+	windows          map[netip.Addr]*window
+
+	backlog backlog
+
+	// mu is held by whoever receives.
+	mu sync.Mutex
+	receiver
+}
+
+func wildcardOf(addr netip.Addr) netip.Addr {
+	if addr.Is4() {
+		return netip.IPv4Unspecified()
+	}
+	return netip.IPv6Unspecified()
+}
+
+// socketFor returns the socket at which packets for addr arrive, or nil. The caller holds the lock.
+func (d *device) socketFor(addr netip.Addr) *socket {
+	if s := d.sockets[addr]; s != nil {
+		return s
+	}
+	return d.sockets[wildcardOf(addr)]
+}
+
+// acquire returns a socket for addr, binding one if need be. The caller must release it.
+// mayShadow lets it take addr from under the wildcard of another process of the same user.
+func (d *device) acquire(addr netip.Addr, mayShadow bool) (*socket, error) {
+	d.binding.Lock()
+	defer d.binding.Unlock()
+	var overlapped []*socket
+	d.mu.Lock()
+	s := d.socketFor(addr)
+	if s != nil {
+		s.users++
+	} else if addr.IsUnspecified() {
+		for _, other := range d.sockets {
+			overlapped = append(overlapped, other)
+		}
+	}
+	d.mu.Unlock()
+	if s != nil {
+		return s, nil
+	}
+
+	s = &socket{device: d, addr: addr, users: 1, windows: make(map[netip.Addr]*window)}
+	s.quiet.L = &d.mu
+	if err := s.open(overlapped, mayShadow); errors.Is(err, unix.EADDRINUSE) {
+		return nil, fmt.Errorf("UDP port %d of %v is taken (%w), perhaps by another krpingd, or by the rdma_rxe module, which takes it on every address: "+
+			"give each process an address of its own (addr=, src=), or use rxe's device, or unload it", wire.Port, addr, err)
+	} else if err != nil {
+		return nil, fmt.Errorf("cannot bind UDP port %d of %v: %w", wire.Port, addr, err)
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.sockets[addr] = s
+	return s, nil
+}
+
+// release lets go of the socket. Its last user waits for the disconnects that are under way, and closes it.
+func (s *socket) release() {
+	d := s.device
+	for done := false; !done; {
+		d.mu.Lock()
+		for s.users == 1 && s.lingering > 0 {
+			s.quiet.Wait()
+		}
+		if done = s.users > 1; done {
+			s.users--
+		}
+		d.mu.Unlock()
+		done = done || s.closeIfUnused()
+	}
+}
+
+func (s *socket) closeIfUnused() bool {
+	d := s.device
+	d.binding.Lock()
+	defer d.binding.Unlock()
+	d.mu.Lock()
+	unused := s.users == 1 && s.lingering == 0
+	if unused {
+		delete(d.sockets, s.addr)
+	}
+	d.mu.Unlock()
+	if !unused {
+		return false
+	}
+	s.mu.Lock()
+	s.watch.Stop()
+	_ = unix.Close(s.fd)
+	s.inbox.release()
+	s.inbox = nil
+	s.mu.Unlock()
+	s.watch.Release()
+	return true
+}
+
+// linger keeps the socket open for a QP that its owner may close, until a call with -1.
+func (s *socket) linger(change int) {
+	s.device.mu.Lock()
+	defer s.device.mu.Unlock()
+	s.lingering += change
+	s.quiet.Broadcast()
+}

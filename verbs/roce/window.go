@@ -1,0 +1,90 @@
+package roce
+
+import (
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+)
+
+// A window keeps all the QPs between a socket and one peer within the peer's receive buffer, and
+// their Read data within this end's. Those that find it full wait in line.
+type window struct {
+	size  int
+	users int // guarded by the device's lock
+
+	mu      sync.Mutex
+	used    int
+	waiting []*qp
+	waiters atomic.Int32
+}
+
+// joinWindow is called with the device's lock held, as is leaveWindow.
+func (s *socket) joinWindow(p path) *window {
+	w := s.windows[p.remote]
+	if w == nil {
+		buffer := s.buffer
+		if !p.staysOnMachine() {
+			buffer = min(buffer, stockBuffer)
+		}
+		// A buffer must hold the peer's requests, and the answers to a window that one Read has overshot.
+		w = &window{size: buffer * 3 / 10}
+		s.windows[p.remote] = w
+	}
+	w.users++
+	return w
+}
+
+func (s *socket) leaveWindow(peer netip.Addr) {
+	w := s.windows[peer]
+	if w.users--; w.users == 0 {
+		delete(s.windows, peer)
+	}
+}
+
+// take reserves all that is free, unless others are ahead. A call of settle must follow.
+func (w *window) take(hasTurn bool) (allowance int) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if hasTurn || len(w.waiting) == 0 {
+		allowance = max(w.size-w.used, 0)
+	}
+	w.used += allowance
+	return allowance
+}
+
+// settle corrects what is in use, and puts waiter in line unless it is nil.
+func (w *window) settle(change int, waiter *qp) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.used += change; waiter != nil {
+		w.waiting = append(w.waiting, waiter)
+		w.waiters.Add(1)
+	}
+}
+
+func (w *window) next() *qp {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if len(w.waiting) == 0 || w.used >= w.size {
+		return nil
+	}
+	first := w.waiting[0]
+	w.waiting = slices.Delete(w.waiting, 0, 1)
+	w.waiters.Add(-1)
+	return first
+}
+
+// serve gives turns while there is room. The caller holds no QP's lock.
+func (w *window) serve() {
+	for w.waiters.Load() > 0 {
+		q := w.next()
+		if q == nil {
+			return
+		}
+		q.Mu.Lock()
+		q.inLine = false
+		q.transmit(true)
+		q.Mu.Unlock()
+	}
+}
