@@ -49,7 +49,7 @@ dtest_lines="\
 - -W -i 8 -b 16 -B 3"
 
 # A real dtest client opens the adapter that its server names.
-for name in lab iwarp0a siw0a rxe0a; do
+for name in lab iwarp0a roce0a siw0a rxe0a; do
 	echo "$name u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 \"eth0 0\" \"\""
 done >"$LAB_DIR/real.conf"
 

@@ -2,7 +2,7 @@
 # The scenes of the soak. Each runs whole tests at the worker's address, and checks both verdicts.
 # shellcheck disable=SC2034,SC2154
 common_scenes=(ping ping ping benchmark faulty_ping bad_command transaction)
-rare_scenes=(standing_server killed_writer killed_peer garbage faulty_dapl phases stalled)
+rare_scenes=(standing_server killed_writer "killed_${DEVICE:-iwarp0}_peer" "${DEVICE:-iwarp0}_garbage" faulty_dapl phases stalled)
 
 one_of() { choice=${*:RANDOM % $# + 1:1}; }
 
@@ -24,6 +24,7 @@ dapl_client() { kdapltest -T "$1" -D "$me" -s "$ip" --name "${me}c" "${@:2}"; }
 
 ping() {
 	one_of fastreg mr mw dma fastreg,server_inv,read_inv mr,crc
+	[[ $DEVICE == iwarp0 ]] || choice=${choice%,crc}
 	server
 	passes client "validate,count=$((RANDOM % 20 + 1)),size=$((RANDOM % 9000 + 1)),mem_mode=$choice"
 	ends s passed
@@ -110,7 +111,7 @@ killed_writer() {
 	ends s passed
 }
 
-killed_peer() {
+killed_iwarp0_peer() {
 	server
 	krpingd run "client,$at,size=64k" >/dev/null &
 	await result_shows "${me}s" '"iterations":[1-9]'
@@ -119,8 +120,28 @@ killed_peer() {
 	ends s ECONNRESET
 }
 
+# No kernel says that this one has gone. With duplex it always owes an answer.
+killed_roce0_peer() {
+	server timeout=0.5
+	krpingd run "client,$at,bw,duplex" >/dev/null &
+	await result_shows "${me}s" '"iterations":[1-9]'
+	kill -9 $!
+	wait $! 2>/dev/null || true
+	ends s ETIMEDOUT
+}
+
+roce0_garbage() {
+	server
+	client interval=0.001,validate,background
+	head -c $((RANDOM + 1)) /dev/urandom | dd bs=$((RANDOM % 300 * 4 + 16)) status=none 2>/dev/null >"/dev/udp/$ip/4791" || true
+	await result_shows "${me}c" '"iterations":[1-9]'
+	ctl "${me}c" stop
+	ends c passed
+	ends s passed
+}
+
 # Noise does not use a server up. Noise behind a good handshake fails its own session.
-garbage() {
+iwarp0_garbage() {
 	local silent peer
 	server
 	exec {silent}<>"/dev/tcp/$ip/9999"

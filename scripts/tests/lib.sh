@@ -110,3 +110,13 @@ nothing_is_open() { same "$(cat "$mnt/dat/objects")" ""; }
 
 # own_adapter prints a dat.conf that ties the adapter "own" to $ip.
 own_adapter() { echo "own u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 \"$ip 0\" \"\""; }
+
+# own_fuse_device MODE: for a test that has a mount namespace of its own, and other users.
+own_fuse_device() {
+	chmod 777 "$tmp"
+	mkdir "$tmp/dev"
+	mount -t tmpfs dev "$tmp/dev"
+	mknod -m "$1" "$tmp/dev/fuse" c 10 229
+	mount --bind "$tmp/dev/fuse" /dev/fuse
+	umount -l "$tmp/dev"
+}

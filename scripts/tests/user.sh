@@ -12,12 +12,7 @@ if [ "${1:-}" != inside ]; then
 	unshare --mount $TEST_SH "$0" inside
 	exit
 fi
-chmod 777 "$tmp"
-mkdir "$tmp/dev"
-mount -t tmpfs dev "$tmp/dev"
-mknod -m 600 "$tmp/dev/fuse" c 10 229
-mount --bind "$tmp/dev/fuse" /dev/fuse
-umount -l "$tmp/dev"
+own_fuse_device 600
 cp "$(command -v krpingd)" "${0%/*}/old-harness" "$tmp"
 cd "$tmp"
 as_user() { /usr/bin/setpriv --reuid 65534 --regid 65534 --clear-groups env PATH="$tmp:/usr/bin:/bin" TMPDIR="$tmp" "$@"; }
