@@ -187,4 +187,7 @@ func (e *endpoint) countRound(took time.Duration) {
 			e.latency.Record(took)
 		}
 	})
+	if took > 0 && e.env.Timed != nil {
+		e.env.Timed(took)
+	}
 }

@@ -162,7 +162,7 @@ func (s *stream) reap() error {
 	}
 	s.update(func(status *Status) {
 		status.Iterations, status.PayloadBytes = s.completed, s.arrived*size
-		status.Counters.WriteBytes, status.Counters.WriteMsgs = s.completed*size, s.completed
+		status.Counters.merge(Counters{WriteBytes: count * size, WriteMsgs: count})
 	})
 	s.after(s.completed)
 	return err

@@ -82,7 +82,7 @@ func (e *endpoint) sayGoodbye(result error) error {
 
 func (e *endpoint) sendGoodbye() {
 	e.leaving, e.betweenPings = true, false
-	encodeGoodbye(e.outbox.Bytes, e.Status().Iterations)
+	encodeGoodbye(e.outbox.Bytes, e.attempt().Iterations)
 	e.queue(verbs.SendRequest{Op: verbs.OpSend}, e.outbox)
 	if e.post() == nil {
 		_ = e.awaitWork()

@@ -54,8 +54,8 @@ type config struct {
 	role  Role
 	kinds []Kind // as named; the ping is not
 
-	name, device        string
-	background, persist bool
+	name, device               string
+	background, persist, retry bool
 
 	// addr is invalid while host is a name that has not been looked up.
 	addr, source netip.Addr
@@ -109,7 +109,7 @@ func (c *config) settle() error {
 	if c.role == Client && !c.waitGiven {
 		c.wait = patience.DefaultClientWait
 	}
-	c.persist = c.persist && c.role == Server
+	c.persist, c.retry = c.persist && c.role == Server, c.retry && c.role == Client
 	return cmp.Or(c.fitToKind(), c.checkKeys())
 }
 

@@ -67,6 +67,10 @@ func options() []option {
 			help: "A server takes any number of clients, at the same time too, until it is stopped.",
 		},
 		{
+			names: []string{"retry"}, set: do(func(c *config) { c.retry = true }),
+			help: "A client connects again after a failure, counts it, and goes on to its count or duration. It then ends as failed. With background, the write returns after the first attempt to connect.",
+		},
+		{
 			names: []string{"count"}, value: "N", trace: "count %s",
 			set:  integer("count", 0, math.MaxInt32, func(c *config) *int { return &c.count }),
 			help: "How many pings, or operations of a benchmark; 0, the default, is endless. A server fails if its client leaves after fewer.",

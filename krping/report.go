@@ -35,7 +35,7 @@ func (s *sampler) after(operations uint64) { s.on = s.on && operations < sampled
 
 // report logs the module's older result line, which its awk scripts read, and then one for people.
 func (e *endpoint) report() {
-	s, kind := e.Status(), e.config.kind()
+	s, kind := e.attempt(), e.config.kind()
 	took := cmp.Or(e.streamed, s.Elapsed)
 	if s.Iterations == 0 || took == 0 {
 		return

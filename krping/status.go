@@ -24,6 +24,8 @@ type Status struct {
 	MemMode  MemMode
 	Validate bool
 
+	// Failures counts the attempts that a client with retry has lost.
+	Failures int
 	// Connected is false while a server listens or a client connects.
 	Connected bool
 	// Device, Local and Peer are empty until they are known.
@@ -54,8 +56,25 @@ type Counters struct {
 func (t *Test) Status() Status {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	status := t.status
+	status := t.latest()
+	status.addFigures(&t.earlier)
 	status.Transport = t.packets.Total()
+	return status
+}
+
+func (s *Status) addFigures(more *Status) {
+	s.Iterations, s.PayloadBytes, s.Elapsed = s.Iterations+more.Iterations, s.PayloadBytes+more.PayloadBytes, s.Elapsed+more.Elapsed
+}
+
+// attempt is Status without the attempts that have failed.
+func (t *Test) attempt() Status {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.latest()
+}
+
+func (t *Test) latest() Status {
+	status := t.status
 	if !t.runningSince.IsZero() {
 		status.Elapsed = time.Since(t.runningSince)
 	}

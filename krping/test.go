@@ -25,8 +25,10 @@ type Test struct {
 	serverFaults *fault.Injector
 	begun        atomic.Bool
 
-	mu           sync.Mutex
-	status       Status
+	mu     sync.Mutex
+	status Status
+	// earlier has the figures of the attempts that have failed.
+	earlier      Status
 	runningSince time.Time
 	latency      latency.Recorder
 	packets      packets.Tally
@@ -43,8 +45,10 @@ type Env struct {
 	// Tracing returns true.
 	Trace   func(line string)
 	Tracing func() bool
-	// Ready is called once a server listens, or a client has connected.
+	// Ready is called once a server listens, or a client has connected or will retry.
 	Ready func()
+	// Timed is told each time that goes into [Test.Latency]. It must be quick.
+	Timed func(took time.Duration)
 	// RunClient runs the test that a standing server has made for one client, and returns its
 	// result. It is called on many goroutines at once. By default the test runs with this Env.
 	RunClient func(ctx context.Context, client *Test) error
@@ -97,6 +101,9 @@ func (r *run) run() error {
 	if t.config.role == Server {
 		return r.serve()
 	}
+	if t.config.retry {
+		return r.visitAgainAndAgain()
+	}
 	return r.verdict(r.visit())
 }
 
@@ -110,8 +117,9 @@ type run struct {
 }
 
 func (r *run) ready() {
-	if r.env.Ready != nil {
-		r.env.Ready()
+	if ready := r.env.Ready; ready != nil {
+		r.env.Ready = nil
+		ready()
 	}
 }
 
@@ -123,7 +131,7 @@ func (r *run) verdict(err error) error {
 		!errors.Is(err, stopped) && errno.Of(err) != unix.ECONNRESET {
 		return err
 	}
-	if r.config.satisfiedBy(r.Status().Iterations) {
+	if r.config.satisfiedBy(r.attempt().Iterations) {
 		return nil
 	}
 	return stopped
