@@ -4,19 +4,14 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io"
 	"regexp"
 	"strconv"
 	"strings"
-
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 )
 
 const (
-	maxConfSize = 1 << 20
-	maxNameLen  = 255
-	blanks      = " \t\r\n\u00a0"
+	maxNameLen = 255
+	blanks     = " \t\r\n\u00a0"
 )
 
 // An entry is a line of dat.conf, less what only a loadable library would need.
@@ -46,19 +41,9 @@ func fieldError(field int, format string, args ...any) error {
 	return fmt.Errorf("field %d (%s): %w", field+1, names[min(field, fieldCount)], fmt.Errorf(format, args...))
 }
 
-func readConf(conf io.Reader) ([]string, error) {
-	decoder := unicode.BOMOverride(transform.Nop)
-	text, err := io.ReadAll(transform.NewReader(io.LimitReader(conf, maxConfSize+1), decoder))
-	if err == nil && len(text) > maxConfSize {
-		err = errors.New("it is longer than 1 MiB")
-	}
-	return strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text)), "\n"), err
-}
-
 // splitFields gives none for a blank line or a comment.
 func splitFields(line string) (fields []string, err error) {
 	for {
-		// Files that were joined have a byte-order mark in the middle.
 		if line = strings.TrimLeft(line, blanks+"\ufeff"); line == "" || line[0] == '#' {
 			return fields, nil
 		}

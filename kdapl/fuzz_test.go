@@ -19,7 +19,7 @@ func FuzzDatConf(f *testing.F) {
 				t.Fatalf("%q does not say where", problem)
 			}
 		}
-		if !strings.Contains(conf, "the-last") && len(conf) < maxConfSize/2 {
+		if !strings.Contains(conf, "the-last") && len(conf) < 1<<20/2 {
 			testenv.Contains(t, listing(r), "the-last nic0 2")
 		}
 		r.Load("dat.conf", strings.NewReader(conf)) // which may be UTF-16

@@ -36,6 +36,9 @@ type Options struct {
 	// Group, if set, is the ID of a group whose members may read the tree, and write its Shared
 	// files. Root may then do all that the server's user may.
 	Group *int
+	// AfterMount, if set, is called before any request is served. It is the place to give up the
+	// privilege that mounting took, and the tree then belongs to the new user, who needs a Group.
+	AfterMount func() error
 }
 
 // A Server is a mounted tree. Only its own user can enter it, unless it has a group.
@@ -72,17 +75,11 @@ func Mount(dir string, root Dir, options Options) (*Server, error) {
 	}
 	defer unlock()
 
-	s := &Server{
-		point: point, owner: fuse.Owner{Uid: uint32(os.Geteuid()), Gid: uint32(os.Getegid())},
-		mounted: time.Now(), seed: maphash.MakeSeed(), ended: make(chan struct{}),
-	}
-	if options.Group != nil {
-		s.hasGroup, s.owner.Gid = true, uint32(*options.Group)
-	}
+	s := &Server{point: point, hasGroup: options.Group != nil, mounted: time.Now(), seed: maphash.MakeSeed(), ended: make(chan struct{})}
 	s.serving, s.shutDown = context.WithCancelCause(context.Background())
 	s.close = sync.OnceValue(s.unmount)
 	// No timeout is set, so the kernel caches nothing.
-	server, err := serve(point.path, &dirNode{node: node{server: s}, dir: root}, &fs.Options{
+	server, err := mount(point.path, &dirNode{node: node{server: s}, dir: root}, &fs.Options{
 		RootStableAttr: &fs.StableAttr{Ino: 1},
 		MountOptions: fuse.MountOptions{
 			Name: name, FsName: point.source, Options: []string{"default_permissions"}, AllowOther: s.hasGroup,
@@ -97,23 +94,26 @@ func Mount(dir string, root Dir, options Options) (*Server, error) {
 		return nil, errors.Join(fmt.Errorf("%w %s: %w", ErrCannotMount, point.path, explainMountFailure(err, s.hasGroup)), point.tidy())
 	}
 	descriptors.KeepFUSEFromChildren()
+	if options.AfterMount != nil {
+		err = options.AfterMount()
+	}
+	s.owner = fuse.Owner{Uid: uint32(os.Geteuid()), Gid: uint32(*cmp.Or(options.Group, new(os.Getegid())))}
+	go server.Serve()
+	err = cmp.Or(err, server.WaitMount())
 	s.watcher.Go(s.watchMountTable)
 	go func() {
 		server.Wait()
 		s.shutDown(errShutdown)
 		close(s.ended)
 	}()
+	if err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
 	return s, nil
 }
 
-// serve is fs.Mount with a look at the flags of each write.
-func serve(dir string, root fs.InodeEmbedder, options *fs.Options) (*fuse.Server, error) {
-	server, err := fuse.NewServer(finalWrites{fs.NewNodeFS(root, options)}, dir, &options.MountOptions)
-	if err != nil {
-		return nil, err
-	}
-	go server.Serve()
-	return server, server.WaitMount()
+func mount(dir string, root fs.InodeEmbedder, options *fs.Options) (*fuse.Server, error) {
+	return fuse.NewServer(finalWrites{fs.NewNodeFS(root, options)}, dir, &options.MountOptions)
 }
 
 // Dir is the absolute path of the mount.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -10,6 +11,7 @@ import (
 	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
 
+	"github.com/krpingd/krpingd/internal/daemon"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/sandbox"
 	"github.com/krpingd/krpingd/internal/standin"
@@ -56,7 +58,7 @@ func (f *sharedFlags) privateTree(dir string) (string, io.Closer, error) {
 		}
 		return err
 	})
-	d, err := f.startDaemon(dir, nil, log)
+	d, err := f.startDaemon(context.Background(), daemon.Options{Mount: dir}, log)
 	return dir, closerFunc(func() error { return errors.Join(d.Close(), log.Close(stderr)) }), err
 }
 

@@ -17,7 +17,7 @@ import (
 
 // limitFlags are every command's, since a server with no mount has clients too.
 type limitFlags struct {
-	sessions, memory, handshakes, history, log, sessionLog amount
+	sessions, memory, handshakes, history, log, sessionLog, metricNames amount
 }
 
 func (l *limitFlags) declare(flags *pflag.FlagSet) {
@@ -27,7 +27,7 @@ func (l *limitFlags) declare(flags *pflag.FlagSet) {
 	*l = limitFlags{
 		sessions: amount(defaults.Live), history: amount(defaults.History), sessionLog: amount(defaults.LogSize),
 		memory:     amount(min(uint64(machine.Totalram)*uint64(machine.Unit)/2, math.MaxInt) &^ (1<<20 - 1)), //nolint:unconvert // it has 32 bits on some machines
-		handshakes: iwarp.DefaultMaxHandshakes, log: kmsg.DefaultSize,
+		handshakes: iwarp.DefaultMaxHandshakes, log: kmsg.DefaultSize, metricNames: 1000,
 	}
 	flags.Var(&l.sessions, "max-sessions", "the most live sessions")
 	flags.Var(&l.memory, "max-memory", "the most bytes of buffers and queues, in all sessions together: half of the machine's")
@@ -35,6 +35,7 @@ func (l *limitFlags) declare(flags *pflag.FlagSet) {
 	flags.Var(&l.history, "max-history", "the most finished sessions to keep")
 	flags.Var(&l.log, "max-log", "the most bytes in kmsg")
 	flags.Var(&l.sessionLog, "max-session-log", "the most bytes in the log of each session")
+	flags.Var(&l.metricNames, "max-metric-names", "the most session names that have metrics of their own")
 }
 
 func (l *limitFlags) ofSessions() session.Limits {

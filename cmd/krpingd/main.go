@@ -77,7 +77,11 @@ func newRoot() *cobra.Command {
 	root := newServe(&shared)
 	root.Use, root.Short = "krpingd", "Test RDMA links through the files of the krping module, from user space"
 	root.SilenceErrors, root.SilenceUsage, root.Args = true, true, nil
+	root.Version = describeBuild()
+	root.SetVersionTemplate("krpingd {{.Version}}\n")
+	root.Flags().Bool("version", false, "show the version, and the providers that are built in") // or cobra would add a -v
 	shared.declare(root.PersistentFlags())
+	_ = root.RegisterFlagCompletionFunc("device", shared.completeDevices) // the flag is there
 	root.AddCommand(newServe(&shared), newExec(&shared), newRun(&shared), newDevices(&shared))
 	for _, program := range tools.Programs() {
 		root.AddCommand(newDAPL(&shared, program))

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"strings"
-	"sync/atomic"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
@@ -27,7 +26,7 @@ func newRun(shared *sharedFlags) *cobra.Command {
 		Example: `  krpingd run server,addr=0.0.0.0,port=9999
   krpingd run client,addr=192.0.2.1,port=9999,count=1000,size=4k,validate
   krpingd run --sweep client,addr=192.0.2.1,port=9999,rlat`,
-		Args: cobra.MinimumNArgs(1),
+		Args: cobra.MinimumNArgs(1), ValidArgsFunction: completeOptions,
 		RunE: action(func(_ *cobra.Command, args []string) error { return run(shared, &out, strings.Join(args, ",")) }),
 	}
 	command.Flags().BoolVar(&out.JSON, "json", false, "print the result as one line of JSON")
@@ -57,13 +56,8 @@ func (f *sharedFlags) runAlone(log *kmsg.Log, out *console.Console, steps int, s
 	ctx, stop := untilSignal()
 	defer stop()
 
-	var lostOutput atomic.Pointer[error]
 	sessions := session.NewTable(log, f.limits.ofSessions())
-	sessions.Finished = func(result session.Result) {
-		if err := out.Finished(result); err != nil {
-			lostOutput.Store(&err)
-		}
-	}
+	sessions.Observer = out
 	for step := range steps {
 		s := start(tools.Host{Sessions: sessions, Guard: f.limits.newGuard(), Foreground: true}, step)
 		detach := context.AfterFunc(ctx, func() { s.Stop(context.Cause(ctx)) })
@@ -77,8 +71,8 @@ func (f *sharedFlags) runAlone(log *kmsg.Log, out *console.Console, steps int, s
 			return exitError{status: statusUsage}
 		case s.Err() != nil:
 			return exitError{status: statusFailed}
-		case lostOutput.Load() != nil:
-			return fmt.Errorf("cannot print the result: %w", *lostOutput.Load())
+		case out.Err() != nil:
+			return fmt.Errorf("cannot print the result: %w", out.Err())
 		}
 	}
 	return nil

@@ -1,27 +1,25 @@
 package main
 
 import (
-	"cmp"
-	"errors"
+	"context"
 	"fmt"
 	"os"
-	"os/user"
-	"strconv"
 
 	"github.com/spf13/cobra"
 
 	"github.com/krpingd/krpingd/internal/daemon"
 	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/metrics"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tree"
-	"github.com/krpingd/krpingd/procfs"
 )
 
 type serveFlags struct {
 	*sharedFlags
-	mount, group, logFile string
-	logFormat             formatFlag
-	detach                bool
+	daemon.Options
+	logFile   string
+	logFormat formatFlag
+	detach    bool
 }
 
 func newServe(shared *sharedFlags) *cobra.Command {
@@ -40,8 +38,11 @@ func newServe(shared *sharedFlags) *cobra.Command {
 		RunE: action(func(*cobra.Command, []string) error { return f.serve() }),
 	}
 	flags := command.Flags()
-	flags.StringVar(&f.mount, "mount", "/mnt/proc", "mount the tree on `DIR`, which must be empty or absent")
-	flags.StringVar(&f.group, "group", "", "let the members of `GROUP` run tests too")
+	flags.StringVar(&f.Mount, "mount", "/mnt/proc", "mount the tree on `DIR`, which must be empty or absent")
+	flags.StringVar(&f.Group, "group", "", "let the members of `GROUP` run tests too")
+	flags.StringVar(&f.User, "user", "", "become `USER` once the tree is mounted, and let that user's group in")
+	flags.StringVar(&f.Start, "start", "", "start a session for each command in `FILE`")
+	flags.StringVar(&f.MetricsAddr, "metrics-addr", "", "serve Prometheus metrics over HTTP at `HOST:PORT`")
 	flags.BoolVar(&f.detach, "detach", false, "serve in the background, and return once the tree is mounted")
 	flags.StringVar(&f.logFile, "log-file", "", "append the log to `FILE` instead of standard error")
 	flags.Var(&f.logFormat, "log-format", "the format of that log")
@@ -52,12 +53,8 @@ func (f *serveFlags) serve() error {
 	if f.detach && !daemon.IsDetached() {
 		pid, err := daemon.Detach()
 		if err == nil {
-			fmt.Printf("krpingd: serving %s as process %d\n", f.mount, pid)
+			fmt.Printf("krpingd: serving %s as process %d\n", f.Mount, pid)
 		}
-		return err
-	}
-	group, err := lookUpGroup(f.group)
-	if err != nil {
 		return err
 	}
 	log, closeLog, err := f.openLog()
@@ -68,7 +65,7 @@ func (f *serveFlags) serve() error {
 
 	ctx, stop := untilSignal()
 	defer stop()
-	d, err := f.startDaemon(f.mount, group, log)
+	d, err := f.startDaemon(ctx, f.Options, log)
 	if err != nil {
 		return err
 	}
@@ -96,32 +93,15 @@ func (f *serveFlags) openLog() (log *kmsg.Log, closeLog func(), err error) {
 	return log, func() { _ = log.Close(queue) }, nil
 }
 
-// lookUpGroup takes a name or a number, and returns nil for neither.
-func lookUpGroup(name string) (*int, error) {
-	if name == "" {
-		return nil, nil
-	}
-	group, err := user.LookupGroup(name)
-	if err == nil {
-		name = group.Gid
-	}
-	id, notNumber := strconv.ParseUint(name, 10, 31)
-	if notNumber != nil {
-		return nil, fmt.Errorf("cannot use --group: %w", cmp.Or(err, notNumber))
-	}
-	return new(int(id)), nil
-}
-
-func (f *sharedFlags) startDaemon(mount string, group *int, log *kmsg.Log) (*daemon.Daemon, error) {
+func (f *sharedFlags) startDaemon(ctx context.Context, options daemon.Options, log *kmsg.Log) (*daemon.Daemon, error) {
 	adapters, err := f.adapters(log)
 	if err != nil {
 		return nil, err
 	}
-	d, err := daemon.Start(daemon.Config{Mount: mount, Group: group, Config: tree.Config{
+	config := tree.Config{
 		Log: log, Adapters: adapters, Sessions: session.NewTable(log, f.limits.ofSessions()), Guard: f.limits.newGuard(),
-	}})
-	if errors.Is(err, procfs.ErrCannotMount) {
-		err = fmt.Errorf("%w. 'krpingd run' needs no mount", err)
+		Metrics: metrics.New(metrics.Config{Version: version, Devices: adapters.Set.Software, MaxNames: int(f.limits.metricNames)}),
 	}
-	return d, err
+	config.Sessions.Observer = config.Metrics
+	return daemon.Start(ctx, config, options)
 }

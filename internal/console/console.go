@@ -2,10 +2,12 @@
 package console
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -31,6 +33,7 @@ type Console struct {
 	mu      sync.Mutex
 	drawn   bool
 	hasHead bool
+	lost    atomic.Pointer[error]
 }
 
 func (c *Console) print(to io.Writer, text string) error {
@@ -55,9 +58,21 @@ func (c *Console) Log(level zerolog.Level, _ uint64, line string) error {
 	return c.print(os.Stdout, line+"\n")
 }
 
-// Finished shows a final result. The clients of a standing server have their log lines, and get
-// no summary.
-func (c *Console) Finished(result session.Result) error {
+// Started implements [session.Observer].
+func (*Console) Started(*session.Session) {}
+
+// Finished shows a final result.
+func (c *Console) Finished(s *session.Session) {
+	if err := c.show(s.Result()); err != nil {
+		c.lost.Store(&err)
+	}
+}
+
+// Err is why a result could not be shown, if one could not.
+func (c *Console) Err() error { return *cmp.Or(c.lost.Load(), new(error)) }
+
+// show gives no summary to the clients of a standing server, which have their log lines.
+func (c *Console) show(result session.Result) error {
 	switch {
 	case c.JSON:
 		return c.print(os.Stdout, string(result.Line()))

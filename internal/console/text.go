@@ -42,6 +42,9 @@ func summary(r session.Result) string {
 	if l := r.Latency; l != nil {
 		fmt.Fprintf(&text, "rtt min/p50/p99/p99.9/max = %.1f/%.1f/%.1f/%.1f/%.1f us\n", l.Min, l.P50, l.P99, l.P999, l.Max)
 	}
+	if r.Failures > 0 {
+		fmt.Fprintln(&text, count(r.Failures, "attempt"), "failed")
+	}
 	if r.Transport != nil {
 		fmt.Fprintln(&text, transport(r.Transport))
 	}
@@ -50,13 +53,13 @@ func summary(r session.Result) string {
 
 // transport leaves out the kinds of trouble that there was none of.
 func transport(c *verbs.PacketCounters) string {
-	text := fmt.Sprintf("%s sent, %d received, %d retransmitted", count(int(c.Sent), "packet"), c.Received, c.Retransmitted)
+	parts := []string{fmt.Sprintf("%s sent, %d received, %d retransmitted", count(int(c.Sent), "packet"), c.Received, c.Retransmitted)}
 	for _, counter := range packets.Each(c)[3:] {
 		if *counter.Value > 0 {
-			text += fmt.Sprintf(", %s=%d", counter.Name, *counter.Value)
+			parts = append(parts, fmt.Sprintf("%s=%d", counter.Name, *counter.Value))
 		}
 	}
-	return text
+	return strings.Join(parts, ", ")
 }
 
 func totals(r session.Result) string {

@@ -2,58 +2,110 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 
+	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"github.com/rs/zerolog"
 
-	"github.com/krpingd/krpingd/internal/kmsg"
-	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/metrics"
 	"github.com/krpingd/krpingd/internal/tree"
 	"github.com/krpingd/krpingd/procfs"
 )
 
-// Config is what a daemon serves, and where.
-type Config struct {
-	Mount string
-	// Group, if set, is the ID of the group whose members may use the tree too.
-	Group *int
-	tree.Config
+// Options are the flags of the same names. Only Mount must be set.
+type Options struct {
+	Mount, Group, User, Start, MetricsAddr string
 }
 
 // A Daemon is a mounted tree and its sessions.
 type Daemon struct {
-	log      *kmsg.Log
-	sessions *session.Table
-	server   *procfs.Server
+	config  tree.Config
+	account *account
+	server  *procfs.Server
+	scrapes *metrics.Server
 }
 
-// Start returns once the tree is mounted. The caller must then call Serve or Close.
-func Start(config Config) (*Daemon, error) {
-	server, err := procfs.Mount(config.Mount, tree.New(config.Config), procfs.Options{Name: "krpingd", Group: config.Group})
-	if err != nil {
-		return nil, err
+// Start returns once the tree is mounted, and the servers of the start file listen. The caller must
+// then call Serve or Close.
+func Start(ctx context.Context, config tree.Config, options Options) (*Daemon, error) {
+	d := &Daemon{config: config}
+	if err := d.start(ctx, options); err != nil {
+		return nil, errors.Join(err, d.Close())
 	}
-	config.Log.Add(zerolog.InfoLevel, 0, fmt.Sprintf("krpingd: serving %s as process %d", server.Dir(), os.Getpid()))
-	return &Daemon{log: config.Log, sessions: config.Sessions, server: server}, nil
+	return d, nil
+}
+
+func (d *Daemon) start(ctx context.Context, options Options) (err error) {
+	mount := procfs.Options{Name: "krpingd"}
+	if mount.Group, err = lookUpGroup(options.Group); err != nil {
+		return err
+	}
+	if d.account, err = lookUpAccount(options.User); err != nil {
+		return err
+	} else if d.account != nil {
+		mount.Group, mount.AfterMount = cmp.Or(mount.Group, &d.account.gid), d.account.become
+	}
+	commands, err := readStartFile(options.Start, d.config.Tools())
+	if err != nil {
+		return err
+	}
+	if options.MetricsAddr != "" {
+		if d.scrapes, err = d.config.Metrics.Serve(options.MetricsAddr); err != nil {
+			return err
+		}
+		d.log("metrics are at http://%v/metrics", d.scrapes.Addr)
+	}
+	if d.server, err = procfs.Mount(options.Mount, tree.New(d.config), mount); errors.Is(err, procfs.ErrCannotMount) {
+		return fmt.Errorf("%w. 'krpingd run' needs no mount", err)
+	} else if err != nil {
+		return err
+	}
+	d.log("serving %s as process %d", d.server.Dir(), os.Getpid())
+	return startAll(ctx, commands)
+}
+
+func (d *Daemon) log(format string, args ...any) {
+	d.config.Log.Add(zerolog.InfoLevel, 0, "krpingd: "+fmt.Sprintf(format, args...))
+}
+
+// notify does nothing unless systemd is listening.
+func (d *Daemon) notify(state string) {
+	if _, err := systemd.SdNotify(false, state); err != nil {
+		d.log("cannot tell systemd %s: %v", state, err)
+	}
 }
 
 // Serve closes the daemon once ctx ends or the tree is unmounted.
 func (d *Daemon) Serve(ctx context.Context) error {
+	d.notify(systemd.SdNotifyReady)
 	why := "the tree was unmounted"
 	select {
 	case <-d.server.Done():
 	case <-ctx.Done():
 		why = context.Cause(ctx).Error()
 	}
+	d.notify(systemd.SdNotifyStopping)
 	err := d.Close()
-	d.log.Add(zerolog.InfoLevel, 0, "krpingd: ended: "+why)
+	d.log("ended: %s", why)
 	return err
 }
 
 // Close ends every session with ESHUTDOWN, and unmounts the tree.
-func (d *Daemon) Close() error {
-	d.sessions.Close()
-	return d.server.Close()
+func (d *Daemon) Close() (err error) {
+	if d.config.Sessions.Close(); d.scrapes != nil {
+		err = d.scrapes.Close()
+	}
+	if d.server == nil {
+		return err
+	}
+	unmountErr := d.server.Close()
+	if unmountErr != nil && d.account != nil {
+		d.log("with --user, unmounting and removing %s is left to root", d.server.Dir())
+		return err
+	}
+	return cmp.Or(unmountErr, err)
 }

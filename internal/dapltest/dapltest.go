@@ -35,6 +35,7 @@ func Parse(env dapltool.Env, words []string) (session.Job, dapltool.Options, err
 	if err = cmp.Or(err, parseErr); err != nil {
 		return nil, options, refusal(unix.EINVAL, err)
 	}
+	options.IsServer = a.test.letter == "S"
 	j := &job{Run: dapltool.Run{Env: env, Options: options, Debug: a.debug}, args: a}
 	j.Update(func(p *session.Progress) { p.Test = a.test.name })
 	return runner{j}, options, nil
@@ -55,7 +56,7 @@ type runner struct{ *job }
 
 func (r runner) Run(ctx context.Context, s *session.Session) error {
 	r.Session = s
-	if r.test.letter == "S" {
+	if r.IsServer {
 		r.Faults = fault.NewStanding(r.Fault)
 		return r.Faults.Verdict(r.serve(ctx))
 	}

@@ -134,7 +134,9 @@ type Options struct {
 	Background bool
 	Timeout    time.Duration
 	Fault      fault.Fault
-	wait       *time.Duration
+	// IsServer comes from the tool's own arguments.
+	IsServer bool
+	wait     *time.Duration
 }
 
 // Flags declares the options.

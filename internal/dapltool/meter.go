@@ -54,8 +54,7 @@ type Tally struct {
 	Took time.Duration
 }
 
-// Count adds to the figures.
-func (m *Meter) Count(t Tally) {
+func (m *Meter) count(t Tally) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.progress.Counters.Add(t.Counters, 1)

@@ -115,6 +115,13 @@ func (r *Run) Verdict(ctx context.Context, err error) error {
 	return r.Faults.Verdict(err)
 }
 
+// Count adds to the figures.
+func (r *Run) Count(t Tally) {
+	if r.count(t); t.Took > 0 {
+		r.Session.Timed(t.Took)
+	}
+}
+
 // Before precedes the work of iteration n.
 func (r *Run) Before(n int) { r.Faults.Before(uint64(n), nil) }
 

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/packets"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/ibverbs"
 )
@@ -108,8 +109,12 @@ func describe(entry ibverbs.Entry) string {
 	fields := []string{"transport=" + string(info.Transport), "provider=" + info.Provider}
 	for _, port := range ports {
 		fields = append(fields, fmt.Sprintf("port%d=%s addrs%[1]d=%[3]s", port.Number, port.State, joined(port.Addrs)))
-		if d := port.Drops; d != nil {
-			fields = append(fields, fmt.Sprintf("drops%d=malformed:%d,stray:%d,icrc:%d,overflow:%d", port.Number, d.Malformed, d.Stray, d.ICRCErrors, d.Overflows))
+		if port.Drops != nil {
+			var drops []string
+			for _, c := range packets.EachDrop(port.Drops) {
+				drops = append(drops, fmt.Sprint(c.Name, ":", *c.Value))
+			}
+			fields = append(fields, fmt.Sprintf("drops%d=%s", port.Number, strings.Join(drops, ",")))
 		}
 	}
 	return strings.Join(append(fields, "features="+cmp.Or(info.Features.String(), "-")), " ")

@@ -41,6 +41,7 @@ func Parse(env dapltool.Env, words []string) (session.Job, dapltool.Options, err
 	if err = cmp.Or(err, parseErr); err != nil {
 		return nil, options, errno.Wrap(unix.EINVAL, err)
 	}
+	options.IsServer = a.isServer()
 	t := &test{Run: dapltool.Run{Env: env, Options: options}, args: a}
 	t.output = output{printf: t.Printf, tracing: a.verbose}
 	t.Update(func(p *session.Progress) {

@@ -31,6 +31,11 @@ func Each(c *verbs.PacketCounters) []Counter {
 	return slices.Concat(all, naks("naks_sent_", &c.NAKsSent), naks("naks_received_", &c.NAKsReceived))
 }
 
+// EachDrop lists the reasons for which a port drops packets.
+func EachDrop(d *verbs.Drops) []Counter {
+	return []Counter{{"malformed", &d.Malformed}, {"stray", &d.Stray}, {"icrc", &d.ICRCErrors}, {"overflow", &d.Overflows}}
+}
+
 // Sum returns a new value, or nil if both are.
 func Sum(a, b *verbs.PacketCounters) *verbs.PacketCounters {
 	if a == nil {

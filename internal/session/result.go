@@ -24,6 +24,9 @@ const (
 	Failed     State = "failed"
 )
 
+// IsFinal reports whether the session has ended.
+func (s State) IsFinal() bool { return s == Passed || s == Stopped || s == Failed }
+
 // A Result is a session as users see it. Scripts depend on its JSON, so fields are only ever added.
 type Result struct {
 	ID      uint64    `json:"id"`
@@ -56,6 +59,8 @@ type Progress struct {
 	Iterations     uint64   `json:"iterations"`
 	BytesPerSecond uint64   `json:"bytes_per_second"`
 	Counters       Counters `json:"counters"`
+	// Failures counts the attempts that a client with retry has lost.
+	Failures int `json:"failures,omitempty"`
 	// Transport is set on a device that counts its packets.
 	Transport *verbs.PacketCounters `json:"transport,omitempty"`
 	// Clients is set for a standing server.

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"time"
 
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
@@ -40,12 +41,13 @@ type Session struct {
 	// Ring has this session's own log lines.
 	Ring *kmsg.Ring
 
-	table    *Table
-	identity Result // with only the fields that never change
-	admitted bool   // guarded by the table
-	stop     context.CancelCauseFunc
-	ready    chan struct{}
-	done     chan struct{}
+	table       *Table
+	identity    Result // with only the fields that never change
+	admitted    bool   // guarded by the table
+	stop        context.CancelCauseFunc
+	ready       chan struct{}
+	done        chan struct{}
+	onIteration func(time.Duration)
 
 	mu sync.Mutex
 	// job is dropped at the end, with all that it holds, and final takes its place.
@@ -56,6 +58,22 @@ type Session struct {
 
 // ID is the session's number.
 func (s *Session) ID() uint64 { return s.identity.ID }
+
+// Tool is the name of the session's file.
+func (s *Session) Tool() string { return s.identity.Tool }
+
+// Name may be empty.
+func (s *Session) Name() string { return s.identity.Name }
+
+// OnIteration is for an [Observer]'s Started, to hear what Timed is told.
+func (s *Session) OnIteration(hear func(took time.Duration)) { s.onIteration = hear }
+
+// Timed is how a job tells the time of each iteration.
+func (s *Session) Timed(took time.Duration) {
+	if s.onIteration != nil {
+		s.onIteration(took)
+	}
+}
 
 // Log adds a line to the log.
 func (s *Session) Log(line string) { s.log(zerolog.InfoLevel, line) }

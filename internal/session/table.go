@@ -25,11 +25,17 @@ func DefaultLimits() Limits { return Limits{Live: 10_000, History: 10_000, LogSi
 
 var errShutdown = errno.New(unix.ESHUTDOWN, "the daemon is ending")
 
+// An Observer hears of each session before its job runs, and once its result is final.
+type Observer interface {
+	Started(*Session)
+	Finished(*Session)
+}
+
 // A Table is the sessions of one process: all that are live, and the last that finished. It owns
 // the goroutine of each.
 type Table struct {
-	// Finished, if set before the first Start, is told each final result.
-	Finished func(Result)
+	// Observer may be set before the first Start.
+	Observer Observer
 
 	log      *kmsg.Log
 	limits   Limits
@@ -65,6 +71,9 @@ func (t *Table) Start(spec Spec) *Session {
 		s.identity.Parent = spec.Parent.ID()
 	}
 	job := t.add(s)
+	if t.Observer != nil {
+		t.Observer.Started(s)
+	}
 	go func() {
 		err := errno.Catch(func() error { return job.Run(ctx, s) })
 		// A shutdown reaches the table's context a moment before each session's.
@@ -107,8 +116,8 @@ func (t *Table) checkRoom() error {
 }
 
 func (t *Table) retire(s *Session) {
-	if t.Finished != nil {
-		t.Finished(s.Result())
+	if t.Observer != nil {
+		t.Observer.Finished(s)
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -49,6 +49,17 @@ func (d DAPL) Start(command string, user session.User) (*session.Session, bool) 
 
 // StartWith is Start for a command that a shell has split.
 func (d DAPL) StartWith(args []string, command string, user session.User) (*session.Session, bool) {
+	job, options, err := d.parse(d.env(user), args)
+	return d.start(session.Spec{Tool: d.Name, Command: command, Name: options.Name, User: user, Job: job}, options.Background, err)
+}
+
+// Check implements [Tool].
+func (d DAPL) Check(command string) (isServer bool, err error) {
+	_, options, err := d.parse(d.env(session.Self()), strings.Fields(command))
+	return options.IsServer, cmp.Or(checkLength(command), err)
+}
+
+func (d DAPL) env(user session.User) dapltool.Env {
 	env := dapltool.Env{
 		Registry: d.Adapters.Registry, Default: d.Adapters.Default, IsSoftware: d.Adapters.Set.IsSoftware, ReadFile: d.readFile,
 		Guard: func(device verbs.Device) verbs.Device { return d.Guard.Wrap(device, user.IsGuest()) },
@@ -58,8 +69,7 @@ func (d DAPL) StartWith(args []string, command string, user session.User) (*sess
 			return nil, errno.New(unix.EACCES, "only the daemon's user may have it read a file: write the arguments themselves")
 		}
 	}
-	job, options, err := d.parse(env, args)
-	return d.start(session.Spec{Tool: d.Name, Command: command, Name: options.Name, User: user, Job: job}, options.Background, err)
+	return env
 }
 
 // readFile keeps a daemon from files that never end, or that make it wait.

@@ -47,7 +47,7 @@ func pairings() map[string]pairing {
 }
 
 func with(command string, options ...string) string {
-	if strings.HasPrefix(command, krpingTool+" ") {
+	if strings.HasPrefix(command, KrpingName+" ") {
 		return command + "," + strings.Join(options, ",")
 	}
 	return command + " --" + strings.Join(options, " --")

@@ -87,7 +87,7 @@ func (b *bench) addGood() {
 func (b *bench) start(line string) *session.Session {
 	name, command, _ := strings.Cut(strings.ReplaceAll(line, "HOST", b.addr.String()), " ")
 	host := Host{Sessions: b.sessions}
-	if name == krpingTool {
+	if name == KrpingName {
 		s, _ := Krping{Host: host, Devices: b.adapters.Set}.Start(command, session.Self())
 		return s
 	}

@@ -1,6 +1,7 @@
 package tools
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
@@ -12,7 +13,8 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-const krpingTool = "krping"
+// KrpingName is the name of the tool, and of its file.
+const KrpingName = "krping"
 
 // Krping runs krping commands.
 type Krping struct {
@@ -23,14 +25,20 @@ type Krping struct {
 // Start implements [Tool].
 func (k Krping) Start(command string, user session.User) (*session.Session, bool) {
 	test, err := krping.Parse(command)
-	spec := session.Spec{Tool: krpingTool, Command: command, Name: krping.NameIn(command), User: user, Job: krpingJob{Krping: k, test: test, guest: user.IsGuest()}}
+	spec := session.Spec{Tool: KrpingName, Command: command, Name: krping.NameIn(command), User: user, Job: krpingJob{Krping: k, test: test, guest: user.IsGuest()}}
 	return k.start(spec, err == nil && test.Status().Background, err)
+}
+
+// Check implements [Tool].
+func (Krping) Check(command string) (isServer bool, err error) {
+	test, err := krping.Parse(command)
+	return err == nil && test.Status().Role == krping.Server, cmp.Or(checkLength(command), err)
 }
 
 // Stats is the content of the module's /proc/krping.
 func (k Krping) Stats() []byte {
 	var text []byte
-	for i, s := range k.Sessions.Live(krpingTool) {
+	for i, s := range k.Sessions.Live(KrpingName) {
 		if p := s.Progress(); p.Device == "" || !p.Peer.IsValid() {
 			text = fmt.Appendf(text, "%d listen\n", i+1)
 		} else {
@@ -40,9 +48,6 @@ func (k Krping) Stats() []byte {
 	return text
 }
 
-// InUse is how many krping sessions are live.
-func (k Krping) InUse() int { return len(k.Sessions.Live(krpingTool)) }
-
 type krpingJob struct {
 	Krping
 	test  *krping.Test
@@ -51,7 +56,7 @@ type krpingJob struct {
 
 func (j krpingJob) Run(ctx context.Context, s *session.Session) error {
 	return j.test.Run(ctx, krping.Env{
-		Device: j.device, Log: s.Log, Trace: s.Trace, Tracing: s.Tracing, Ready: s.Ready,
+		Device: j.device, Log: s.Log, Trace: s.Trace, Tracing: s.Tracing, Ready: s.Ready, Timed: s.Timed,
 		RunClient: func(ctx context.Context, client *krping.Test) error {
 			_, err := s.RunChild(ctx, krpingJob{Krping: j.Krping, test: client})
 			return err
@@ -73,7 +78,7 @@ func (j krpingJob) Progress() session.Progress {
 		State: session.Connecting, Test: string(status.Kind), Role: string(status.Role),
 		Device: status.Device, Local: status.Local, Peer: status.Peer,
 		Size: status.Size, MemMode: string(status.MemMode), Validate: status.Validate,
-		Iterations: status.Iterations, Counters: session.Counters(status.Counters), Transport: status.Transport,
+		Iterations: status.Iterations, Counters: session.Counters(status.Counters), Failures: status.Failures, Transport: status.Transport,
 	}
 	p.SetRate(status.PayloadBytes, status.Elapsed)
 	switch {

@@ -24,7 +24,7 @@ func (b *bench) passOnRoCE(sessions ...*session.Session) {
 
 func TestEveryTestOnRoCE(t *testing.T) {
 	tests := pairings()
-	for _, options := range strings.Fields(`size=1 size=4097,server_inv,read_inv size=3M,mem_mode=mw mem_mode=dma,poll
+	for options := range strings.FieldsSeq(`size=1 size=4097,server_inv,read_inv size=3M,mem_mode=mw mem_mode=dma,poll
 		mem_mode=mr,local_dma_lkey fr rlat,size=1M wlat,size=9k bw,size=1M bw,duplex,size=100k,txdepth=3`) {
 		tests[options] = pairing{server: "krping server,addr=HOST,port=9", client: "krping client,addr=HOST,port=9,count=10,validate," + options}
 	}

@@ -2,10 +2,12 @@
 package tools
 
 import (
+	"cmp"
 	"context"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/guard"
 	"github.com/krpingd/krpingd/internal/session"
@@ -21,8 +23,26 @@ var (
 type Tool interface {
 	// Start makes a session of a command, even a bad one, and says whether it asks for background.
 	Start(command string, user session.User) (s *session.Session, background bool)
+	// Check says what is wrong with a command, if anything, without making a session of it.
+	Check(command string) (isServer bool, err error)
 	// Stats has a line for each live session.
 	Stats() []byte
+}
+
+// All returns the tools by the names of their files.
+func All(host Host, adapters *devices.Adapters) map[string]Tool {
+	all := map[string]Tool{KrpingName: Krping{Host: host, Devices: adapters.Set}}
+	for _, program := range Programs() {
+		all[program.Name] = DAPL{Host: host, Program: program, Adapters: adapters}
+	}
+	return all
+}
+
+func checkLength(command string) error {
+	if len(command) >= procfs.MaxCommand {
+		return errTooLong
+	}
+	return nil
 }
 
 // Run is a write to the tool's file.
@@ -41,10 +61,7 @@ type Host struct {
 
 // start runs a parsed command, or refuses it. bad is the parser's error.
 func (h Host) start(spec session.Spec, background bool, bad error) (*session.Session, bool) {
-	switch {
-	case len(spec.Command) >= procfs.MaxCommand:
-		bad = errTooLong
-	case bad == nil && background && h.Foreground:
+	if bad = cmp.Or(checkLength(spec.Command), bad); bad == nil && background && h.Foreground {
 		bad = errNoBackground
 	}
 	if bad != nil {

@@ -10,6 +10,7 @@ import (
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/tools"
 	"github.com/krpingd/krpingd/procfs"
 )
 
@@ -17,12 +18,13 @@ import (
 // that it lasts from one attached command to the next. Only that command uses it.
 func (t tree) execDir() procfs.Dir {
 	var unloaded atomic.Bool
+	inUse := func() int { return len(t.Sessions.Live(tools.KrpingName)) }
 	debugAtStart := t.Log.Debug.Load()
 	return procfs.FixedDir(map[string]procfs.Node{
 		"module": procfs.File{
 			// The number of users, or nothing while the module is unloaded.
 			Snapshot: func() []byte {
-				if users := t.krping.InUse(); users > 0 || !unloaded.Load() {
+				if users := inUse(); users > 0 || !unloaded.Load() {
 					return fmt.Appendln(nil, users)
 				}
 				return nil
@@ -31,7 +33,7 @@ func (t tree) execDir() procfs.Dir {
 				switch {
 				case word != "load" && word != "unload":
 					return t.badWord("module", word, "load or unload")
-				case word == "unload" && t.krping.InUse() > 0:
+				case word == "unload" && inUse() > 0:
 					return unix.EBUSY
 				case word == "unload":
 					t.Log.Debug.Store(debugAtStart)

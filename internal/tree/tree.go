@@ -13,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/guard"
 	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/metrics"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tools"
 	"github.com/krpingd/krpingd/procfs"
@@ -24,21 +25,23 @@ type Config struct {
 	Sessions *session.Table
 	Adapters *devices.Adapters
 	Guard    *guard.Guard
+	Metrics  *metrics.Metrics
 }
 
-type tree struct {
-	Config
-	krping tools.Krping
+// Tools returns the tools by the names of their files.
+func (c Config) Tools() map[string]tools.Tool {
+	return tools.All(tools.Host{Sessions: c.Sessions, Guard: c.Guard}, c.Adapters)
 }
+
+type tree struct{ Config }
 
 // New returns the root of the tree.
 func New(config Config) procfs.Dir {
-	host, set := tools.Host{Sessions: config.Sessions, Guard: config.Guard}, config.Adapters.Set
-	t := tree{Config: config, krping: tools.Krping{Host: host, Devices: set}}
+	t := tree{config}
 	files := map[string]procfs.Node{
-		"krping":   toolFile(t.krping),
+		"metrics":  procfs.File{Snapshot: t.Metrics.Text},
 		"dat":      t.datDir(),
-		"devices":  procfs.File{Snapshot: set.Listing},
+		"devices":  procfs.File{Snapshot: t.Adapters.Set.Listing},
 		"kmsg":     logFile(t.Log.Ring),
 		"debug":    t.debugFile(),
 		"results":  t.resultsFile(),
@@ -46,8 +49,8 @@ func New(config Config) procfs.Dir {
 		".usage":   procfs.File{Snapshot: usage},
 		".exec":    t.execDir(),
 	}
-	for _, program := range tools.Programs() {
-		files[program.Name] = toolFile(tools.DAPL{Host: host, Program: program, Adapters: config.Adapters})
+	for name, tool := range t.Tools() {
+		files[name] = toolFile(tool)
 	}
 	t.Log.Trace("Kdapltest Module Loaded - major 0") // its file is a plain one, and no device
 	return procfs.FixedDir(files)

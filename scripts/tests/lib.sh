@@ -4,6 +4,7 @@
 #   $tmp      a folder of the test's own
 #   $mnt      where start_daemon mounts the tree
 #   $ip, $at  a loopback address that no other test uses, and "addr=$ip,port=9999"
+#   $at_exit  may be set to a command that undoes what the test has done
 #   $TEST_SH  the command that starts another shell of the kind under test
 set -eu
 export KRPINGD_DEVICE=iwarp0 # even on a machine with RDMA hardware
@@ -13,10 +14,11 @@ mnt=$tmp/proc
 ip=127.$(($$ / 65536 + 16)).$(($$ / 256 % 256)).$(($$ % 256))
 # shellcheck disable=SC2034
 at=addr=$ip,port=9999
-daemon=
+daemon= at_exit=
 
 finish() {
 	status=$?
+	eval "$at_exit" || status=1
 	if [ "$status" != 0 ] && [ -f "$tmp/log" ]; then tail -n 20 "$tmp/log" >&2; fi
 	if [ -n "$daemon" ]; then
 		stop_daemon || status=1

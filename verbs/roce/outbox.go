@@ -90,7 +90,7 @@ func (s *socket) send(out *outbox) (failure syscall.Errno) {
 				s.hasErrors.Store(true) // the call keeps quiet about why it stopped
 			}
 		case unix.EAGAIN:
-			return code
+			return unix.EAGAIN
 		default:
 			s.hasErrors.Store(true)
 			if failed++; failed == tries || code == unix.EPERM || code == unix.ENOBUFS {

@@ -22,7 +22,11 @@ const (
 )
 
 // The room for an application's private data.
-const ConnectData, AcceptData, RejectData = 56, 196, 148
+const (
+	ConnectData = 56
+	AcceptData  = 196
+	RejectData  = 148
+)
 
 const (
 	madLen, bodyAt = 256, 24

@@ -11,8 +11,10 @@ import (
 const (
 	// Port is the UDP port to which every packet goes.
 	Port = 4791
-	// MinMTU and MaxMTU bound the payload of a full packet, which is a power of two.
-	MinMTU, MaxMTU = 256, 4096
+	// MinMTU is the least payload of a full packet, which is a power of two.
+	MinMTU = 256
+	// MaxMTU is the most.
+	MaxMTU = 4096
 	// MaxPacket is the longest UDP payload.
 	MaxPacket = bthLen + 28 + MaxMTU + icrcLen
 	// ManagerQPN is the QP of the connection manager.

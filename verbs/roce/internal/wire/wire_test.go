@@ -110,8 +110,8 @@ func TestNumbers(t *testing.T) {
 	testenv.Equal(t, "a PSN past the wrap", PSN(0xfffffe).Add(3), 1)
 	testenv.Equal(t, "the distances", [2]int{PSN(1).Sub(0xfffffe), PSN(0xfffffe).Sub(1)}, [2]int{3, -3})
 	testenv.Equal(t, "time code 14", TimeCode(14).Duration().Round(time.Millisecond), 67*time.Millisecond)
-	for code, microseconds := range map[Syndrome]time.Duration{0: 655360, 1: 10, 2: 20, 3: 30, 5: 60, 14: 1280, 26: 81920, 31: 491520} {
-		testenv.Equal(t, "an RNR pause", (NAKNotReady | code).Pause(), microseconds*time.Microsecond)
+	for code, microseconds := range map[Syndrome]int64{0: 655360, 1: 10, 2: 20, 3: 30, 5: 60, 14: 1280, 26: 81920, 31: 491520} {
+		testenv.Equal(t, "an RNR pause", (NAKNotReady | code).Pause().Microseconds(), microseconds)
 	}
 	testenv.Equal(t, "the MTUs", [4]int{MTUWithin(351), MTUWithin(1500), MTUWithin(4191), MTUWithin(9000)}, [4]int{0, 1024, 2048, 4096})
 }

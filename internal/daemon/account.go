@@ -1,0 +1,70 @@
+package daemon
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"os/user"
+	"strconv"
+	"syscall"
+)
+
+// lookUpGroup takes a name or a number, and returns nil for neither.
+func lookUpGroup(name string) (*int, error) {
+	if name == "" {
+		return nil, nil
+	}
+	group, err := user.LookupGroup(name)
+	if err == nil {
+		name = group.Gid
+	}
+	id, notNumber := strconv.ParseUint(name, 10, 31)
+	if notNumber != nil {
+		return nil, fmt.Errorf("cannot use --group: %w", cmp.Or(err, notNumber))
+	}
+	return new(int(id)), nil
+}
+
+// An account is whom a daemon becomes once it has mounted.
+type account struct {
+	uid, gid int
+	groups   []int
+}
+
+func lookUpAccount(name string) (*account, error) {
+	if name == "" {
+		return nil, nil
+	}
+	if os.Geteuid() != 0 {
+		return nil, errors.New("only root can use --user")
+	}
+	found, err := user.Lookup(name)
+	if _, notNumber := strconv.Atoi(name); err != nil && notNumber == nil {
+		found, err = user.LookupId(name)
+	}
+	var groups []string
+	if err == nil {
+		groups, err = found.GroupIds()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot use --user: %w", err)
+	}
+	number := func(id string) int {
+		n, _ := strconv.Atoi(id) // on Linux each is one
+		return n
+	}
+	a := &account{uid: number(found.Uid), gid: number(found.Gid)}
+	for _, id := range groups {
+		a.groups = append(a.groups, number(id))
+	}
+	return a, nil
+}
+
+// become takes every capability from every thread, for good.
+func (a *account) become() error {
+	if err := cmp.Or(syscall.Setgroups(a.groups), syscall.Setgid(a.gid), syscall.Setuid(a.uid)); err != nil {
+		return fmt.Errorf("cannot become user %d: %w", a.uid, err)
+	}
+	return nil
+}

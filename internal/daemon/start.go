@@ -1,0 +1,68 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/textfile"
+	"github.com/krpingd/krpingd/internal/tools"
+)
+
+// A standing is one line of the --start file.
+type standing struct {
+	origin, command string
+	tool            tools.Tool
+	isServer        bool
+}
+
+// readStartFile checks every line, so that a mistake starts nothing.
+func readStartFile(path string, all map[string]tools.Tool) (commands []standing, err error) {
+	if path == "" {
+		return nil, nil
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, fmt.Errorf("cannot use --start: %w", err)
+	}
+	defer func() { _ = file.Close() }()
+	lines, err := textfile.Lines(file)
+	if err != nil {
+		return nil, fmt.Errorf("cannot use --start %s: %w", path, err)
+	}
+	var problems []string
+	for i, line := range lines {
+		line, _, _ = strings.Cut(strings.ReplaceAll(line, "\u00a0", " "), "#")
+		words := strings.Fields(line)
+		if len(words) == 0 {
+			continue
+		}
+		c := standing{origin: fmt.Sprintf("%s:%d", path, i+1), command: strings.TrimSpace(line), tool: all[tools.KrpingName]}
+		if tool := all[words[0]]; tool != nil {
+			c.tool, c.command = tool, strings.TrimSpace(c.command[len(words[0]):])
+		}
+		if c.isServer, err = c.tool.Check(c.command); err != nil {
+			problems = append(problems, fmt.Sprintf("%s: %v", c.origin, err))
+		}
+		commands = append(commands, c)
+	}
+	if problems != nil {
+		return nil, errors.New(strings.Join(problems[:min(len(problems), 10)], "; "))
+	}
+	return commands, nil
+}
+
+// startAll waits for each server to listen. It waits for no client, whose peer may be starting too.
+func startAll(ctx context.Context, commands []standing) error {
+	for _, c := range commands {
+		if s, _ := c.tool.Start(c.command, session.Self()); c.isServer {
+			if err := s.Attend(ctx, true); err != nil {
+				return fmt.Errorf("%s: %w", c.origin, err)
+			}
+		}
+	}
+	return nil
+}
