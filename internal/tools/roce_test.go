@@ -44,7 +44,7 @@ func TestEveryTestOnRoCE(t *testing.T) {
 			b.passOnRoCE(s)
 		})
 	}
-	for _, test := range []string{"L -m 50", "F"} {
+	for _, test := range []string{"L -m 50", "F -f hwconn", "F -f endpoint", "F -f pz", "F -f mem", "F -f connmgt", "F -f queryinfo"} {
 		testenv.Must(t, newBenchOn(t, "roce0").run("kdapltest -T "+test+" -D good"))
 	}
 }

@@ -64,6 +64,8 @@ for addr in 0.0.0.0 127.0.0.2; do
 	exits 1 krpingd run "server,addr=$addr,port=2" 2>"$tmp/said"
 	has "$tmp/said" EADDRINUSE
 done
+exits 1 krpingd run client,addr=127.0.0.2,port=1,src=127.0.0.1 2>"$tmp/said"
+has "$tmp/said" EADDRINUSE
 refused EADDRNOTAVAIL "this machine" server,addr=192.0.2.9,port=2
 ctl four stop
 ctl six stop

@@ -56,7 +56,7 @@ type handshake struct {
 
 // begin joins a claimed QP to the socket of a path, and has start send the first message.
 func (q *qp) begin(ctx context.Context, p path, start func()) (verbs.ConnInfo, error) {
-	s, err := q.device.acquire(p.local, p.local.IsLoopback() && p.local != p.remote)
+	s, err := q.device.acquire(p.local, isSpare(p.local) && p.local != p.remote)
 	q.Mu.Lock()
 	if err != nil {
 		q.end(err)
@@ -64,7 +64,7 @@ func (q *qp) begin(ctx context.Context, p path, start func()) (verbs.ConnInfo, e
 	begun := q.Err() == nil
 	if begun {
 		q.join(s, p)
-		q.connected, q.terms.Retries, q.terms.Window = make(chan struct{}), wire.Retries, q.window.size
+		q.connected, q.terms.Retries = make(chan struct{}), wire.Retries
 		q.terms.ReceivePSN = wire.PSN(soft.Unpredictable() >> 40)
 		q.renewID()
 		start()

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"net"
 	"net/netip"
+	"slices"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -177,4 +178,36 @@ func TestSocketIsBoundOnlyWhileItIsNeeded(t *testing.T) {
 	free, err := net.ListenUDP("udp4", net.UDPAddrFromAddrPort(netip.AddrPortFrom(s.ours, wire.Port)))
 	testenv.Must(t, err)
 	testenv.Must(t, free.Close())
+}
+
+func TestDeadConnectionsLeaveTheWindowToOthers(t *testing.T) {
+	s := newScene(t, Config{})
+	l := s.listen()
+	var qps []verbs.QP
+	for id := range uint32(20) {
+		q, _ := s.newQP()
+		s.tell(s.request(id + 1))
+		result := s.accept(s.next(l), q)
+		reply := s.awaitMessage(wire.REP)
+		for reply.RemoteID != id+1 {
+			reply = s.awaitMessage(wire.REP)
+		}
+		s.tell(wire.Message{Attribute: wire.RTU, LocalID: id + 1, RemoteID: reply.LocalID})
+		testenv.Must(t, <-result)
+		qps = append(qps, q)
+	}
+	testenv.Must(t, s.socket.Close())
+	const localDMAKey = 0xff
+	for _, q := range qps {
+		_, err := q.PostSend([]verbs.SendRequest{{Op: verbs.OpWrite, Local: []verbs.SGE{{Bytes: make([]byte, 1<<20), Key: localDMAKey}}}})
+		testenv.Must(t, err)
+	}
+	testenv.Eventually(t, "a timeout on each", func() bool {
+		return !slices.ContainsFunc(qps, func(q verbs.QP) bool {
+			counters, _ := q.Packets()
+			return counters.Timeouts == 0
+		})
+	})
+	first, _ := qps[0].(*qp)
+	testenv.Equal(t, "what is free of the window", first.window.take(false), first.window.size)
 }

@@ -42,12 +42,15 @@ func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.Ad
 	if !source.IsValid() && addr.Is4() && addr.IsLoopback() {
 		d.mu.Lock()
 		if source = addr; d.socketFor(addr) == nil {
-			source = netip.AddrFrom4([4]byte{127, 1 + rand.N[byte](254), byte(rand.Uint32()), byte(rand.Uint32())})
+			source = netip.AddrFrom4([4]byte{127, 64 + rand.N[byte](64), byte(rand.Uint32()), byte(rand.Uint32())})
 		}
 		d.mu.Unlock()
 	}
 	return d.Device.Resolve(ctx, source, netip.AddrPortFrom(addr, remote.Port()))
 }
+
+// isSpare reports whether Resolve might have picked addr.
+func isSpare(addr netip.Addr) bool { return netip.MustParsePrefix("127.64.0.0/10").Contains(addr) }
 
 func checkAddr(addr netip.Addr) error {
 	if addr.Is6() && !addr.Is4In6() && addr.IsLinkLocalUnicast() || addr.Zone() != "" {

@@ -35,7 +35,7 @@ func (q *qp) transmit(hasTurn bool) {
 	}
 	more := true
 	for batches := 0; more && batches < batchesPerTurn; batches++ {
-		if more = q.unsent != nil || q.fill(hasTurn); more && !q.flush() {
+		if more = q.unsent != nil || q.fill(hasTurn && batches == 0); more && !q.flush() {
 			break
 		}
 	}
@@ -56,11 +56,12 @@ func (q *qp) fill(hasTurn bool) bool {
 	if q.phase != established {
 		return false
 	}
-	allowance, asked := 0, q.conn.HasRequests() && !q.inLine
+	hasRequests, probing := q.conn.HasRequests(), q.conn.IsProbing()
+	allowance, asked := 0, hasRequests && !probing && !q.inLine
 	if asked {
 		allowance = q.window.take(hasTurn)
 	}
-	if allowance > 0 || q.conn.HasAnswers() {
+	if allowance > 0 || hasRequests && probing || q.conn.HasAnswers() {
 		q.unsent = newOutbox(q.path)
 		q.conn.Transmit(&q.unsent.Batch, allowance, q.device.now())
 	}

@@ -27,7 +27,7 @@ func (s *socket) joinWindow(p path) *window {
 		if !p.staysOnMachine() {
 			buffer = min(buffer, stockBuffer)
 		}
-		// A buffer must hold the peer's requests, and the answers to a window that one Read has overshot.
+		// A buffer must hold the peer's requests, and the answers to this end's, which a repeated Read may overshoot.
 		w = &window{size: buffer * 3 / 10}
 		s.windows[p.remote] = w
 	}
@@ -42,12 +42,12 @@ func (s *socket) leaveWindow(peer netip.Addr) {
 	}
 }
 
-// take reserves all that is free, unless others are ahead. A call of settle must follow.
+// take reserves what is free, unless others are ahead, and a fair share if others are behind. A call of settle must follow.
 func (w *window) take(hasTurn bool) (allowance int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if hasTurn || len(w.waiting) == 0 {
-		allowance = max(w.size-w.used, 0)
+		allowance = max(min(w.size-w.used, w.size/(len(w.waiting)+1)+1), 0)
 	}
 	w.used += allowance
 	return allowance

@@ -67,8 +67,8 @@ func (c *Conn) advance(packets int, now time.Duration) (finished bool) {
 		c.transfers.Pop()
 		c.current = max(c.current-1, 0)
 	}
-	if t.work.IsRead() && flying > 0 && (finished || (index+1)%c.readPackets == 0) {
-		c.reads--
+	if c.reads.Len() > 0 && *c.reads.At(0) == c.unacked {
+		c.reads.Pop()
 	}
 	return finished
 }

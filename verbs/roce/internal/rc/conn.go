@@ -23,8 +23,6 @@ type Config struct {
 	// AckTimeout is the first wait for an answer. Each of Retries more is twice as long, up to about 2 s.
 	AckTimeout time.Duration
 	Retries    int
-	// Window is the most [Cost] that may be in flight. It sets how much one Read Request asks for.
-	Window int
 }
 
 // Cost is what packets with so many bytes of payload take at most of a socket's buffer, where Linux
@@ -50,8 +48,8 @@ func New(qp *soft.QP, config Config, counters *verbs.PacketCounters, now time.Du
 		requester: requester{
 			transfers: common.NewRing[transfer](qp.SendDepth() + 1), // and a keepalive
 			unacked:   start, next: start, frontier: start, assigned: start,
-			readPackets: min(max(config.Window/Cost(1, config.MTU), 1), maxReadPackets),
-			recovery:    recovery{congestionWindow: maxInFlight, lastHeard: now},
+			reads:    common.NewRing[wire.PSN](config.ORD),
+			recovery: recovery{congestionWindow: maxInFlight, lastHeard: now},
 		},
 		responder: responder{expected: config.ReceivePSN, responses: common.NewRing[response](config.IRD + 1)},
 	}
@@ -86,7 +84,7 @@ func (c *Conn) Receive(h *wire.Header, payload []byte, congested bool, now time.
 }
 
 // Transmit adds packets to b for as long as it has room. It adds requests only until their
-// cost has reached allowance.
+// cost has reached allowance, but for a probe.
 func (c *Conn) Transmit(b *wire.Batch, allowance int, now time.Duration) {
 	c.sendResponses(b)
 	c.sendRequests(b, allowance, now)

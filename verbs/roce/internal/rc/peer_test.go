@@ -17,7 +17,7 @@ import (
 
 // scripted returns an end whose peer the test plays.
 func scripted(t *testing.T) *end {
-	return newEnd(t, Config{MTU: mtu, IRD: 2, ORD: 2, AckTimeout: time.Second, Retries: 7, Window: Cost(64, 64*mtu)})
+	return newEnd(t, Config{MTU: mtu, IRD: 2, ORD: 2, AckTimeout: time.Second, Retries: 7})
 }
 
 func (e *end) hear(h wire.Header, length int) { e.Receive(&h, make([]byte, length), false, 0) }
@@ -26,7 +26,7 @@ func (e *end) hear(h wire.Header, length int) { e.Receive(&h, make([]byte, lengt
 func (e *end) says() (text string) {
 	batch := new(wire.Batch)
 	batch.Reset(netip.IPv6Loopback(), netip.IPv6Loopback(), false)
-	e.Transmit(batch, e.Window, 0)
+	e.Transmit(batch, Cost(64, 64*mtu), 0)
 	for _, run := range batch.Runs() {
 		var h wire.Header
 		_, err := h.Parse(run.Bytes)
@@ -119,6 +119,23 @@ func TestCNPSlowsTheSenderOnce(t *testing.T) {
 	testenv.Equal(t, "the CNPs", e.counters.CNPsReceived, 2)
 }
 
+func TestAfterATimeoutOnePacketProbesAndReadsStaySmall(t *testing.T) {
+	e := scripted(t)
+	_, err := e.qp.Enqueue([]verbs.SendRequest{{Op: verbs.OpRead, Local: e.list(e.memory[:200*mtu], 0)}})
+	testenv.Must(t, err)
+	testenv.Equal(t, "the request", e.says(), "0c@0")
+	e.Expire(time.Second)
+	testenv.Equal(t, "the probe", e.says(), "0c@0")
+	testenv.Equal(t, "its packets and its cost", [2]int{int(e.next), e.InFlight()}, [2]int{1, 0})
+	e.hear(wire.Header{Opcode: wire.ReadResponseOnly}, mtu)
+	testenv.Equal(t, "the rest of the first request", e.says(), "0c@1")
+	for psn := range wire.PSN(63) {
+		e.hear(wire.Header{Opcode: wire.ReadResponseMiddle, PSN: psn + 1}, mtu)
+	}
+	testenv.Equal(t, "the next request", e.says(), "0c@64")
+	testenv.Equal(t, "its packets", e.next.Sub(64), 64/2+64/growEvery)
+}
+
 // FuzzConn gives an end that has work of its own any packets at all. It must not touch its source data.
 func FuzzConn(f *testing.F) {
 	f.Add([]byte{0x11, 0, 0x1f, 0, 0x0a, 0, 0, 1, 0x0c, 1, 0, 2, 0x04, 3, 0, 0, 0x0d, 1, 0, 2, 0x11, 2, 0x60, 0})
@@ -145,7 +162,7 @@ func FuzzConn(f *testing.F) {
 			if script[3]&0x80 == 0 {
 				n.transmit(e)
 			}
-			testenv.Equal(t, "having sound accounts", e.InFlight() >= 0 && e.reads >= 0 && e.reads <= e.ORD, true)
+			testenv.Equal(t, "having sound accounts", e.inFlight >= 0 && e.frontier.Sub(e.next) >= 0, true)
 		}
 		testenv.Equal(t, "the source being whole", bytes.HasPrefix(e.memory, source), true)
 	})

@@ -74,7 +74,7 @@ func (c *Conn) Expire(now time.Duration) {
 // rewind goes back to the oldest packet that has no answer.
 func (c *Conn) rewind() {
 	c.slowDown()
-	c.next, c.current, c.inFlight, c.reads, c.rewound = c.unacked, 0, 0, 0, true
+	c.next, c.current, c.inFlight, c.rewound = c.unacked, 0, 0, true
 }
 
 // noteLoss rewinds once, since all that was in flight behind the lost packet tells of it too.

@@ -38,15 +38,33 @@ type requester struct {
 	// sent, and the first that no transfer has. current is the transfer that next is in.
 	unacked, next, frontier, assigned wire.PSN
 	current                           int
-	// inFlight is the cost, and reads the Read Requests, from unacked to next.
-	inFlight, reads int
-	readPackets     int
+	// inFlight is the cost from unacked to next.
+	inFlight int
+	// reads has the end of each Read Request from unacked to frontier.
+	reads common.Ring[wire.PSN]
 
 	recovery
 }
 
 // InFlight is the [Cost] of the requests that have no answer yet.
-func (c *Conn) InFlight() int { return c.inFlight }
+func (c *Conn) InFlight() int {
+	if c.IsProbing() {
+		return 0
+	}
+	return c.inFlight
+}
+
+// IsProbing reports whether a timeout has left one packet at a time to find out if the peer is there.
+// That needs no allowance and counts for nothing, so a dead connection holds up no other.
+func (c *Conn) IsProbing() bool { return c.timeouts > 0 }
+
+// room is how many more packets the congestion window has room for.
+func (c *Conn) room() int {
+	if c.IsProbing() {
+		return 1 - c.next.Sub(c.unacked)
+	}
+	return c.congestionWindow - c.next.Sub(c.unacked)
+}
 
 // HasRequests reports whether Transmit would send a request, given an allowance.
 func (c *Conn) HasRequests() bool {
@@ -61,7 +79,7 @@ func (c *Conn) HasRequests() bool {
 		}
 		c.assign(work)
 	}
-	return !c.paused && c.next.Sub(c.unacked) < c.congestionWindow && (c.reads < c.ORD || !c.transfers.At(c.current).work.IsRead())
+	return !c.paused && c.room() > 0 && (!c.reads.Full() || c.next != c.frontier || !c.transfers.At(c.current).work.IsRead())
 }
 
 func (c *Conn) assign(work *soft.Work) {
@@ -76,19 +94,17 @@ func (c *Conn) bytesIn(t *transfer, from, packets int) int {
 }
 
 func (c *Conn) sendRequests(b *wire.Batch, allowance int, now time.Duration) {
-	for allowance > 0 && b.HasRoom(1) && c.HasRequests() {
+	for (allowance > 0 || c.IsProbing()) && b.HasRoom(1) && c.HasRequests() {
 		t := c.transfers.At(c.current)
 		index, packets := c.next.Sub(t.first), 1
 		if t.work.IsRead() {
-			// Linux serves a repeat only within the range of a request that it has had.
-			packets = min(c.readPackets-index%c.readPackets, t.packets-index)
-			c.reads++
+			packets = c.sizeRead(min(t.packets-index, allowance/Cost(1, c.MTU)))
 		}
 		length := c.bytesIn(t, index, packets)
 		cost := Cost(packets, length)
 		allowance -= cost
 		// Whatever is last to go for now must draw an answer.
-		mayStop := allowance <= 0 || !b.HasRoom(2) || c.next.Sub(c.unacked)+1 >= c.congestionWindow
+		mayStop := allowance <= 0 || !b.HasRoom(2) || c.room() == 1
 		c.sendRequest(b, t, index, length, mayStop)
 
 		if c.next == c.unacked {
@@ -105,6 +121,22 @@ func (c *Conn) sendRequests(b *wire.Batch, allowance int, now time.Duration) {
 			c.current++
 		}
 	}
+}
+
+// sizeRead returns how many packets the Read Request at next asks for.
+func (c *Conn) sizeRead(wanted int) int {
+	if c.IsProbing() {
+		return 1
+	}
+	// Linux serves a repeat only within the range of a request that it has had.
+	for i := range c.reads.Len() {
+		if left := c.reads.At(i).Sub(c.next); left > 0 {
+			return left
+		}
+	}
+	packets := max(min(wanted, c.room(), maxReadPackets), 1)
+	*c.reads.Push() = c.next.Add(packets)
+	return packets
 }
 
 func (c *Conn) sendRequest(b *wire.Batch, t *transfer, index, length int, wantAck bool) {

@@ -32,6 +32,7 @@ type end struct {
 	*Conn
 	t            *testing.T
 	peer         *end
+	window       int
 	cq           verbs.CQ
 	mr           verbs.MR
 	memory       []byte
@@ -151,8 +152,9 @@ func newNetwork(t *testing.T, seed uint64, trouble float64, batch *wire.Batch) *
 	for i := range n.ends {
 		n.ends[i] = newEnd(t, Config{
 			MTU: mtu, SendPSN: psns[i], ReceivePSN: psns[1-i], IRD: reads, ORD: reads,
-			AckTimeout: time.Millisecond, Retries: 16, Window: Cost(1, mtu) * (1 + n.IntN(40)),
+			AckTimeout: time.Millisecond, Retries: 16,
 		})
+		n.ends[i].window = Cost(1, mtu) * (1 + n.IntN(40))
 	}
 	n.ends[0].peer, n.ends[1].peer = n.ends[1], n.ends[0]
 	return n
@@ -161,7 +163,7 @@ func newNetwork(t *testing.T, seed uint64, trouble float64, batch *wire.Batch) *
 func (n *network) transmit(e *end) {
 	for {
 		n.batch.Reset(netip.IPv6Loopback(), netip.IPv6Loopback(), false)
-		if e.Transmit(n.batch, e.Window-e.InFlight(), n.now); len(n.batch.Runs()) == 0 {
+		if e.Transmit(n.batch, e.window-e.InFlight(), n.now); len(n.batch.Runs()) == 0 {
 			return
 		}
 		for _, run := range n.batch.Runs() {
@@ -226,7 +228,7 @@ func (n *network) run(t *testing.T) {
 		b.reap()
 	}
 	for _, e := range n.ends {
-		testenv.Equal(t, "what is left over", [4]int{len(e.receivesLeft), len(e.receivesDue), e.InFlight(), e.reads}, [4]int{})
+		testenv.Equal(t, "what is left over", [4]int{len(e.receivesLeft), len(e.receivesDue), e.InFlight(), e.reads.Len()}, [4]int{})
 		landed := e.memory[offsetOf(arrivals, 0):]
 		testenv.Equal(t, "the bytes that were delivered twice", len(landed)-bytes.Count(landed, []byte{0}), 0)
 	}
