@@ -177,8 +177,8 @@ func TakeOptions(args []string) (Options, []string, error) {
 	return o, rest, err
 }
 
-// ClientWait is how long a client tries again while nobody listens.
-func (o *Options) ClientWait() time.Duration { return *cmp.Or(o.wait, new(patience.DefaultClientWait)) }
+// clientWait is how long a client tries again while nobody listens.
+func (o *Options) clientWait() time.Duration { return *cmp.Or(o.wait, new(patience.DefaultClientWait)) }
 
-// ServerWait is how long a server waits for its first client. 0 is forever.
-func (o *Options) ServerWait() time.Duration { return *cmp.Or(o.wait, new(time.Duration)) }
+// serverWait is how long a server waits for its first client. 0 is forever.
+func (o *Options) serverWait() time.Duration { return *cmp.Or(o.wait, new(time.Duration)) }

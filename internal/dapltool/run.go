@@ -33,12 +33,12 @@ type Env struct {
 	ReadFile func(name string) ([]byte, error)
 }
 
-// IsDefault reports whether the name of an adapter asks for the default one.
-func IsDefault(name string) bool { return name == "" || name == "0" }
+// isDefault reports whether the name of an adapter asks for the default one.
+func isDefault(name string) bool { return name == "" || name == "0" }
 
 // AdapterNames returns name, or else the names of the default adapters for addr.
 func (e Env) AdapterNames(name string, addr netip.Addr) (names []string, err error) {
-	if !IsDefault(name) {
+	if !isDefault(name) {
 		return []string{name}, nil
 	}
 	adapters, err := e.Default(addr)
@@ -130,15 +130,15 @@ func (r *Run) Arrived(n int, payload []byte) { r.Faults.Arrived(uint64(n), paylo
 
 // UntilFirstClient returns ctx, limited by --wait.
 func (r *Run) UntilFirstClient(ctx context.Context) (context.Context, context.CancelFunc) {
-	return patience.Limited(ctx, r.ServerWait(), errno.Errorf(unix.ETIMEDOUT, "no client came in %v (--wait sets this)", r.ServerWait()))
+	return patience.Limited(ctx, r.serverWait(), errno.Errorf(unix.ETIMEDOUT, "no client came in %v (--wait sets this)", r.serverWait()))
 }
 
 // RetryRefused calls try again while nobody listens, for as long as --wait allows.
 func (r *Run) RetryRefused(ctx context.Context, try func() (refused bool, err error)) error {
-	return patience.Retry(ctx, r.ClientWait(), func() (bool, error) {
+	return patience.Retry(ctx, r.clientWait(), func() (bool, error) {
 		refused, err := try()
 		if refused {
-			err = fmt.Errorf("%w; is a server listening there? (tried for %v; --wait sets this)", err, r.ClientWait())
+			err = fmt.Errorf("%w; is a server listening there? (tried for %v; --wait sets this)", err, r.clientWait())
 		}
 		return refused, err
 	})

@@ -23,7 +23,7 @@ const (
 func enter(work workDir, command []string) (int, error) {
 	runtime.LockOSThread() // the filter is the thread's, and must be the one that execs
 	if err := furnish(work); err != nil {
-		return StatusSetupFailed, fmt.Errorf("cannot set up the command's namespace: %w", err)
+		return statusSetupFailed, fmt.Errorf("cannot set up the command's namespace: %w", err)
 	}
 	path, err := exec.LookPath(command[0])
 	if err == nil || errors.Is(err, exec.ErrDot) {

@@ -65,17 +65,17 @@ func keep(config Config, link *os.File) (int, error) {
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
 	runtime.LockOSThread() // the command's death signal hangs on the thread that starts it
 	if err := unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0); err != nil {
-		return StatusSetupFailed, err
+		return statusSetupFailed, err
 	}
 	work, err := makeWorkDir()
 	if err != nil {
-		return StatusSetupFailed, err
+		return statusSetupFailed, err
 	}
 	defer work.remove()
 
 	status, err := supervise(config, work, link)
 	if err != nil {
-		return StatusSetupFailed, err
+		return statusSetupFailed, err
 	}
 	if !reapChildren(unix.WNOHANG) {
 		// Background jobs still need their /proc. The user need not wait for them, and neither

@@ -28,8 +28,8 @@ import (
 // TreeInside is where the command finds the whole tree.
 const TreeInside = "/proc/krpingd"
 
-// StatusSetupFailed is the exit status when the command never ran, as in env and timeout.
-const StatusSetupFailed = 125
+// statusSetupFailed is the exit status when the command never ran, as in env and timeout.
+const statusSetupFailed = 125
 
 // stageVariable tells this program which process it is: "keeper:FD" or "entrant:FOLDER".
 const stageVariable = "KRPINGD_SANDBOX"
@@ -86,7 +86,7 @@ func catchSignals() <-chan os.Signal {
 func launch() (int, error) {
 	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
 	if err != nil {
-		return StatusSetupFailed, err
+		return statusSetupFailed, err
 	}
 	// The keeper inherits its end where it is, which leaves the user's descriptor 3 alone.
 	unix.CloseOnExec(ends[0])
@@ -99,7 +99,7 @@ func launch() (int, error) {
 		keeper.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
 	}
 	if err := keeper.Start(); err != nil {
-		return StatusSetupFailed, explainNamespaceFailure(err)
+		return statusSetupFailed, explainNamespaceFailure(err)
 	}
 	_ = unix.Close(ends[1])
 

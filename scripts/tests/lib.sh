@@ -14,7 +14,7 @@ mnt=$tmp/proc
 ip=127.$(($$ / 65536 + 16)).$(($$ / 256 % 256)).$(($$ % 256))
 # shellcheck disable=SC2034
 at=addr=$ip,port=9999
-daemon= at_exit=
+daemon='' at_exit=''
 
 finish() {
 	status=$?

@@ -25,9 +25,9 @@ type Config struct {
 	Retries    int
 }
 
-// Cost is what packets with so many bytes of payload take at most of a socket's buffer, where Linux
+// costOf is what packets with so many bytes of payload take at most of a socket's buffer, where Linux
 // rounds each up to a power of two and adds its own records.
-func Cost(packets, bytes int) int { return 1024*packets + 2*bytes }
+func costOf(packets, bytes int) int { return 1024*packets + 2*bytes }
 
 // A Conn is the transport of a connected QP, whose lock guards it. Times count from any fixed moment.
 type Conn struct {

@@ -26,7 +26,7 @@ func (e *end) hear(h wire.Header, length int) { e.Receive(&h, make([]byte, lengt
 func (e *end) says() (text string) {
 	batch := new(wire.Batch)
 	batch.Reset(netip.IPv6Loopback(), netip.IPv6Loopback(), false)
-	e.Transmit(batch, Cost(64, 64*mtu), 0)
+	e.Transmit(batch, costOf(64, 64*mtu), 0)
 	for _, run := range batch.Runs() {
 		var h wire.Header
 		_, err := h.Parse(run.Bytes)

@@ -46,7 +46,7 @@ type requester struct {
 	recovery
 }
 
-// InFlight is the [Cost] of the requests that have no answer yet.
+// InFlight is the cost of the requests that have no answer yet.
 func (c *Conn) InFlight() int {
 	if c.IsProbing() {
 		return 0
@@ -98,10 +98,10 @@ func (c *Conn) sendRequests(b *wire.Batch, allowance int, now time.Duration) {
 		t := c.transfers.At(c.current)
 		index, packets := c.next.Sub(t.first), 1
 		if t.work.IsRead() {
-			packets = c.sizeRead(min(t.packets-index, allowance/Cost(1, c.MTU)))
+			packets = c.sizeRead(min(t.packets-index, allowance/costOf(1, c.MTU)))
 		}
 		length := c.bytesIn(t, index, packets)
-		cost := Cost(packets, length)
+		cost := costOf(packets, length)
 		allowance -= cost
 		// Whatever is last to go for now must draw an answer.
 		mayStop := allowance <= 0 || !b.HasRoom(2) || c.room() == 1

@@ -154,7 +154,7 @@ func newNetwork(t *testing.T, seed uint64, trouble float64, batch *wire.Batch) *
 			MTU: mtu, SendPSN: psns[i], ReceivePSN: psns[1-i], IRD: reads, ORD: reads,
 			AckTimeout: time.Millisecond, Retries: 16,
 		})
-		n.ends[i].window = Cost(1, mtu) * (1 + n.IntN(40))
+		n.ends[i].window = costOf(1, mtu) * (1 + n.IntN(40))
 	}
 	n.ends[0].peer, n.ends[1].peer = n.ends[1], n.ends[0]
 	return n

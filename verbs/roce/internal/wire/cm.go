@@ -186,7 +186,7 @@ func (p *Path) ipHeader() (header [ipHeaderLen]byte) {
 // ParseMessage reads the payload of a Datagram. The private data still lies in it.
 func ParseMessage(mad []byte) (Message, error) {
 	if len(mad) != madLen || be.Uint32(mad) != envelope {
-		return Message{}, ErrMalformed
+		return Message{}, errMalformed
 	}
 	body := mad[bodyAt:]
 	m := Message{
@@ -208,7 +208,7 @@ func ParseMessage(mad []byte) (Message, error) {
 		m.QPN = get24(body[8:])
 	case RTU, DREP:
 	default:
-		return Message{}, ErrMalformed
+		return Message{}, errMalformed
 	}
 	m.PrivateData = body[m.Attribute.privateAt():]
 	return m, nil

@@ -107,8 +107,8 @@ type Header struct {
 	Immediate [4]byte
 }
 
-// ErrMalformed is all that Parse says, since such packets are only counted.
-var ErrMalformed = errors.New("the packet is malformed")
+// errMalformed is all that Parse says, since such packets are only counted.
+var errMalformed = errors.New("the packet is malformed")
 
 func get24(b []byte) uint32    { return uint32(b[0])<<16 | uint32(be.Uint16(b[1:])) }
 func put24(b []byte, v uint32) { b[0], b[1], b[2] = byte(v>>16), byte(v>>8), byte(v) }
@@ -116,12 +116,12 @@ func put24(b []byte, v uint32) { b[0], b[1], b[2] = byte(v>>16), byte(v>>8), byt
 // Parse reads the headers of a UDP payload, and returns the payload within. It leaves the ICRC to [Flow.Check].
 func (h *Header) Parse(packet []byte) (payload []byte, err error) {
 	if len(packet) < bthLen+icrcLen || len(packet) > MaxPacket || len(packet)%4 != 0 {
-		return nil, ErrMalformed
+		return nil, errMalformed
 	}
 	op, pad, version := Opcode(packet[0]), int(packet[1]>>4&3), packet[1]&15
 	end := len(packet) - icrcLen - pad
 	if op.Kind() == 0 || version != 0 || be.Uint16(packet[2:])|0x8000 != defaultPKey || end < op.headerLen() {
-		return nil, ErrMalformed
+		return nil, errMalformed
 	}
 	*h = Header{Opcode: op, QPN: get24(packet[5:]), AckRequest: packet[8]&0x80 != 0, PSN: PSN(get24(packet[9:]))}
 	more := packet[bthLen:]
@@ -133,7 +133,7 @@ func (h *Header) Parse(packet []byte) (payload []byte, err error) {
 	case op.has(hasIETH):
 		h.Key = be.Uint32(more)
 	case op == Datagram && (h.QPN != ManagerQPN || be.Uint32(more) != managerQKey):
-		return nil, ErrMalformed
+		return nil, errMalformed
 	}
 	if op.has(hasImmediate) {
 		h.Immediate = [4]byte(packet[op.headerLen()-4:])
