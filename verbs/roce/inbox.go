@@ -54,7 +54,15 @@ func (in *inbox) read(fd, flags int) (int, syscall.Errno) {
 		h.SetIovlen(1)
 		h.SetControllen(len(in.controls[i].bytes()))
 	}
-	n, _, code := unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), uintptr(unsafe.Pointer(&in.headers[0])), inboxSlots, uintptr(flags), 0, 0)
+	var n uintptr
+	var code syscall.Errno
+	if first := &in.headers[0]; in.filled == 0 && flags == 0 {
+		// After a pause there is seldom more than one, and a look for the next would delay its answer.
+		n, _, code = unix.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), 0)
+		first.length, n = uint32(n), 1
+	} else {
+		n, _, code = unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), inboxSlots, uintptr(flags), 0, 0)
+	}
 	if in.filled = int(n); code != 0 {
 		in.filled = 0
 	}

@@ -83,10 +83,10 @@ func (s *socket) send(out *outbox) (failure syscall.Errno) {
 	// A call also fails, once, for each ICMP error that any other connection has drawn.
 	const tries = 4
 	for failed := 0; out.sent < len(runs); {
-		n, _, code := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&out.headers[out.sent])), uintptr(len(runs)-out.sent), 0, 0, 0)
+		n, code := s.sendSome(out.headers[out.sent:len(runs)])
 		switch code {
 		case 0:
-			if out.sent, failed = out.sent+int(n), 0; out.sent < len(runs) {
+			if out.sent, failed = out.sent+n, 0; out.sent < len(runs) {
 				s.hasErrors.Store(true) // the call keeps quiet about why it stopped
 			}
 		case unix.EAGAIN:
@@ -99,6 +99,16 @@ func (s *socket) send(out *outbox) (failure syscall.Errno) {
 		}
 	}
 	return failure
+}
+
+// sendSome never blocks, so it goes round the scheduler. The plainest call is the quickest.
+func (s *socket) sendSome(headers []mmsghdr) (int, syscall.Errno) {
+	if h := &headers[0]; len(headers) == 1 && h.Controllen == 0 {
+		_, _, code := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s.fd), uintptr(unsafe.Pointer(h.Iov.Base)), uintptr(h.Iov.Len), 0, uintptr(unsafe.Pointer(h.Name)), uintptr(h.Namelen))
+		return 1, code
+	}
+	n, _, code := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), 0, 0, 0)
+	return int(n), code
 }
 
 // sendMessage sends one of the connection manager's, which repeats those that are lost.
