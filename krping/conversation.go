@@ -42,6 +42,7 @@ type conversation struct {
 	leaving, parting bool
 	peerCount        uint64
 
+	idleYields  int
 	completions [2 * pingDepth]verbs.Completion
 	// sawFlush says that the test ended on a flush, which the trace shows after the
 	// disconnect that caused it.
@@ -217,9 +218,21 @@ func (e *endpoint) nextCompletions(out []verbs.Completion) (int, error) {
 		if ctx.Err() != nil {
 			return 0, context.Cause(ctx)
 		}
-		if spins%256 == 0 {
-			runtime.Gosched() // the other end may be a goroutine that needs this core
+		if spins >= 256<<e.idleYields {
+			e.yield()
+			spins = 0
 		}
+	}
+}
+
+// yield is for another end that is a goroutine, and needs this core. It also wakes a thread, which
+// disturbs the measurement, so it is done less often while nobody takes the offer.
+func (e *endpoint) yield() {
+	start := time.Now()
+	if runtime.Gosched(); time.Since(start) < 50*time.Microsecond {
+		e.idleYields = min(e.idleYields+1, 4)
+	} else {
+		e.idleYields = 0
 	}
 }
 

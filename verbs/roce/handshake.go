@@ -142,8 +142,7 @@ func (q *qp) establish() {
 	q.terms.IRD, q.terms.ORD = q.info.IRD, q.info.ORD
 	q.Establish(q.info.ORD)
 	q.Attach(q.socket.watch)
-	now := q.device.now()
-	q.conn = rc.New(q.QP, q.terms, &q.counters, now)
-	q.setTimer(q.conn.Deadline(now))
+	q.conn = rc.New(q.QP, q.terms, &q.counters, q.device.now())
+	q.setTimer(q.conn.Deadline())
 	close(q.connected)
 }

@@ -33,6 +33,8 @@ type inbox struct {
 	buffers  [inboxSlots][64 << 10]byte
 	// filled is how many headers the kernel has changed.
 	filled int
+	// streak is how many reads in a row have found something.
+	streak int
 }
 
 var inboxes = sync.Pool{New: func() any { return &inbox{filled: inboxSlots} }}
@@ -56,15 +58,15 @@ func (in *inbox) read(fd, flags int) (int, syscall.Errno) {
 	}
 	var n uintptr
 	var code syscall.Errno
-	if first := &in.headers[0]; in.filled == 0 && flags == 0 {
+	if first := &in.headers[0]; in.streak < 2 && flags == 0 {
 		// After a pause there is seldom more than one, and a look for the next would delay its answer.
 		n, _, code = unix.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), 0)
 		first.length, n = uint32(n), 1
 	} else {
 		n, _, code = unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), inboxSlots, uintptr(flags), 0, 0)
 	}
-	if in.filled = int(n); code != 0 {
-		in.filled = 0
+	if in.filled, in.streak = int(n), min(in.streak+1, 2); code != 0 {
+		in.filled, in.streak = 0, 0
 	}
 	return in.filled, code
 }

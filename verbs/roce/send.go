@@ -45,7 +45,7 @@ func (q *qp) transmit(hasTurn bool) {
 	if q.phase != established {
 		return
 	}
-	if q.setTimer(q.conn.Deadline(q.device.now())); more && !q.inBacklog {
+	if q.setTimer(q.conn.Deadline()); more && !q.inBacklog {
 		q.inBacklog = true
 		q.socket.postpone(q)
 	}

@@ -156,7 +156,7 @@ func FuzzConn(f *testing.F) {
 				e.hear(h, lengths[script[3]&3])
 			}
 			if script[3]&0x40 != 0 {
-				n.now = e.Deadline(n.now)
+				n.now = e.Deadline()
 				e.Expire(n.now)
 			}
 			if script[3]&0x80 == 0 {

@@ -1,6 +1,7 @@
 package rc
 
 import (
+	"math"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,6 +16,7 @@ const (
 	longestTimeout = 2147 * time.Millisecond
 	// keepaliveAfter is how long a peer may be silent before an empty Write asks whether it is there.
 	keepaliveAfter = 10 * time.Second
+	never          = time.Duration(math.MaxInt64)
 	// growEvery is how many packets must arrive for the congestion window to grow by one.
 	growEvery = 8
 )
@@ -41,12 +43,12 @@ func (c *Conn) timeout() time.Duration {
 }
 
 // Deadline is when to call Expire.
-func (c *Conn) Deadline(now time.Duration) time.Duration {
+func (c *Conn) Deadline() time.Duration {
 	switch {
 	case c.paused || c.next != c.unacked:
 		return c.deadline
 	case c.transfers.Len() > 0: // which wait for an allowance
-		return now + keepaliveAfter
+		return never
 	}
 	return c.lastHeard + keepaliveAfter
 }
@@ -54,7 +56,7 @@ func (c *Conn) Deadline(now time.Duration) time.Duration {
 // Expire does what is due, if anything. A call of Transmit must follow.
 func (c *Conn) Expire(now time.Duration) {
 	switch {
-	case c.err != nil || now < c.Deadline(now):
+	case c.err != nil || now < c.Deadline():
 	case c.paused:
 		c.paused = false
 	case c.transfers.Len() == 0:

@@ -191,7 +191,7 @@ func (n *network) step() {
 	next := time.Duration(math.MaxInt64)
 	for _, e := range n.ends {
 		n.transmit(e)
-		next = min(next, e.Deadline(n.now))
+		next = min(next, e.Deadline())
 	}
 	if len(n.flights) > 0 {
 		next = min(next, n.flights[0].due)

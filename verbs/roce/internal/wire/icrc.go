@@ -12,12 +12,16 @@ import (
 type Flow struct {
 	source netip.AddrPort
 	dest   netip.Addr
-	// masked is what the CRC covers up to the end of the BTH, with ones for what a router may change.
-	masked [ipAt + 40 + udpLen + bthLen]byte
+	// masked is what the CRC covers from its start, with ones for what a router may change.
+	masked [shortPacket]byte
 	udpAt  int
 }
 
-const ipAt, udpLen = 8, 8
+const (
+	ipAt, udpLen = 8, 8
+	// shortPacket is how much is put in one piece with the headers, since one pass is quicker than two.
+	shortPacket = 256
+)
 
 // Set says where the packets come from, and where they go.
 func (f *Flow) Set(source netip.AddrPort, dest netip.Addr) {
@@ -49,11 +53,11 @@ func (f *Flow) sum(packet []byte, id uint16) uint32 {
 		be.PutUint16(f.masked[ipAt+4:], length)
 	}
 	be.PutUint16(f.masked[f.udpAt+4:], length)
-	headers := f.masked[:f.udpAt+udpLen+bthLen]
-	bth := headers[f.udpAt+udpLen:]
-	copy(bth, packet)
-	bth[4] = 0xff
-	return crc32.Update(crc32.ChecksumIEEE(headers), crc32.IEEETable, packet[bthLen:len(packet)-icrcLen])
+	packet = packet[:len(packet)-icrcLen]
+	start := f.udpAt + udpLen
+	copied := copy(f.masked[start:shortPacket], packet)
+	f.masked[start+4] = 0xff
+	return crc32.Update(crc32.ChecksumIEEE(f.masked[:start+copied]), crc32.IEEETable, packet[copied:])
 }
 
 func (f *Flow) seal(packet []byte, id uint16) {
