@@ -18,7 +18,7 @@ listening() {
 # krping FILTER BOTH_ENDS CLIENT: prints a figure from the client's result.
 krping() {
 	krpingd run "server,addr=$ADDR,port=$port,$2" >/dev/null &
-	krpingd run --json "client,addr=$ADDR,port=$port,wait=60,$2,$3" 2>/dev/null | jq -e "select(.state == \"passed\") | $1"
+	krpingd run --json "client,addr=$ADDR,port=$port,wait=60,$2,$3" 2> >(grep ' failed' >&2) | jq -e "select(.state == \"passed\") | $1"
 	wait $!
 }
 
