@@ -46,3 +46,12 @@ func TestRetryEnds(t *testing.T) {
 	testenv.Fails(t, hopeless.wait(), unix.EOPNOTSUPP)
 	testenv.Equal(t, "the failures", hopeless.Status().Failures, 0)
 }
+
+func TestProbeThatCarriesNothingIsNotConnected(t *testing.T) {
+	server, client := startPair(t, "persist,fault=stall", "retry,timeout=0.05")
+	client.until("three failures", func(s Status) bool {
+		testenv.Equal(t, "seeming to have recovered", s.Failures > 0 && s.Connected, false)
+		return s.Failures >= 3
+	})
+	server.cancel(nil)
+}

@@ -26,7 +26,8 @@ type Status struct {
 
 	// Failures counts the attempts that a client with retry has lost.
 	Failures int
-	// Connected is false while a server listens or a client connects.
+	// Connected is false while a server listens or a client connects. After a failure it is false until
+	// an iteration has completed, since a link may connect and carry nothing.
 	Connected bool
 	// Device, Local and Peer are empty until they are known.
 	Device      string
@@ -75,6 +76,7 @@ func (t *Test) attempt() Status {
 
 func (t *Test) latest() Status {
 	status := t.status
+	status.Connected = status.Connected && (status.Failures == 0 || status.Iterations > 0)
 	if !t.runningSince.IsZero() {
 		status.Elapsed = time.Since(t.runningSince)
 	}

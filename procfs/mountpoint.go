@@ -2,6 +2,7 @@ package procfs
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -151,6 +152,7 @@ func (p *mountPoint) make() error {
 		}
 		if err := os.Mkdir(dir, mode); err == nil {
 			p.made = slices.Insert(p.made, 0, dir)
+			_ = os.Chmod(dir, mode) // whatever the umask, which would otherwise keep a group out
 		} else if !errors.Is(err, fs.ErrExist) {
 			return fmt.Errorf("cannot make the mount point: %w", err)
 		}
@@ -206,12 +208,28 @@ func explainMountFailure(err error, hasGroup bool) error {
 	switch {
 	case os.Geteuid() == 0:
 		return errors.New("even root may not mount here; in a container, add --cap-add SYS_ADMIN")
-	case fusermount() == "":
-		return errors.New("an ordinary user needs fusermount3; install the package fuse3")
+	case checkFusermount() != nil:
+		return checkFusermount()
 	case hasGroup && !usersMayShare():
 		return errors.New("an ordinary user can let a group in only if /etc/fuse.conf has the line user_allow_other")
 	}
 	return fmt.Errorf("%s; the mount point must be a directory that this user may write to", strings.TrimSpace(err.Error()))
+}
+
+func checkFusermount() error {
+	helper, err := os.Stat(cmp.Or(fusermount(), "/bin/fusermount3"))
+	restricted, _ := unix.PrctlRetInt(unix.PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0)
+	switch {
+	case err != nil:
+		return errors.New("an ordinary user needs fusermount3; install the package fuse3")
+	case fusermount() == "":
+		return errors.New("this user may not run fusermount3; join its group, or give it the usual mode of 4755")
+	case helper.Mode()&fs.ModeSetuid == 0:
+		return errors.New("fusermount3 is not setuid; give it the usual mode of 4755")
+	case restricted == 1:
+		return errors.New("fusermount3 cannot gain its privilege under no_new_privs; turn that off, or run as root")
+	}
+	return nil
 }
 
 func usersMayShare() bool {

@@ -30,7 +30,8 @@ func (l *limitFlags) declare(flags *pflag.FlagSet) {
 		handshakes: iwarp.DefaultMaxHandshakes, log: kmsg.DefaultSize, metricNames: 1000,
 	}
 	flags.Var(&l.sessions, "max-sessions", "the most live sessions")
-	flags.Var(&l.memory, "max-memory", "the most bytes of buffers and queues, in all sessions together: half of the machine's")
+	flags.Var(&l.memory, "max-memory", "the most bytes of buffers and queues, in all sessions together")
+	flags.Lookup("max-memory").DefValue = "half of the machine's"
 	flags.Var(&l.handshakes, "max-handshakes", "the most connections that a software listener lets be in their handshake")
 	flags.Var(&l.history, "max-history", "the most finished sessions to keep")
 	flags.Var(&l.log, "max-log", "the most bytes in kmsg")

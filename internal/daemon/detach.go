@@ -28,6 +28,7 @@ func Detach() (int, error) {
 	}
 	child := exec.Command(self, os.Args[1:]...)
 	child.Env = append(os.Environ(), detachedVariable+"=1")
+	child.Stdin = os.Stdin // for --start /dev/stdin
 	child.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	pipe, err := child.StderrPipe()
 	if err == nil {
@@ -43,15 +44,20 @@ func Detach() (int, error) {
 	if err := child.Wait(); len(said) == 0 {
 		return 0, fmt.Errorf("the daemon ended before it was ready: %w", err)
 	}
-	return 0, errors.New(strings.TrimPrefix(strings.TrimSpace(string(said)), "krpingd: "))
+	// fusermount3 may have had its say first.
+	text := strings.TrimSpace(string(said))
+	last := strings.LastIndexByte(text, '\n') + 1
+	fmt.Fprint(os.Stderr, text[:last])
+	return 0, errors.New(strings.TrimPrefix(text[last:], "krpingd: "))
 }
 
 // IsDetached reports whether Detach started this process.
 func IsDetached() bool { return os.Getenv(detachedVariable) != "" }
 
-// ReportReady lets Detach return, and lets go of the caller's directory and pipe.
+// ReportReady lets Detach return, and lets go of the caller's directory, input and pipe.
 func ReportReady() {
 	_ = os.Chdir("/") // staying would only keep a file system busy
 	_, _ = os.Stderr.WriteString(readyMark)
 	_ = unix.Dup3(unix.Stdout, unix.Stderr, 0) // which is /dev/null
+	_ = unix.Dup3(unix.Stdout, unix.Stdin, 0)
 }

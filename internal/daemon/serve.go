@@ -10,6 +10,7 @@ import (
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/metrics"
 	"github.com/krpingd/krpingd/internal/tree"
@@ -34,7 +35,11 @@ type Daemon struct {
 func Start(ctx context.Context, config tree.Config, options Options) (*Daemon, error) {
 	d := &Daemon{config: config}
 	if err := d.start(ctx, options); err != nil {
-		return nil, errors.Join(err, d.Close())
+		_ = d.Close() // the first error is the one to tell
+		if d.account != nil && os.Geteuid() != 0 {
+			err = fmt.Errorf("%w; with --user, unmounting %s is left to root", err, options.Mount)
+		}
+		return nil, err
 	}
 	return d, nil
 }
@@ -61,6 +66,8 @@ func (d *Daemon) start(ctx context.Context, options Options) (err error) {
 	}
 	if d.server, err = procfs.Mount(options.Mount, tree.New(d.config), mount); errors.Is(err, procfs.ErrCannotMount) {
 		return fmt.Errorf("%w. 'krpingd run' needs no mount", err)
+	} else if d.account != nil && os.Geteuid() != 0 && errors.Is(err, unix.EACCES) {
+		return fmt.Errorf("user %s cannot reach %s: let it search every folder above that", options.User, options.Mount)
 	} else if err != nil {
 		return err
 	}

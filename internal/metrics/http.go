@@ -30,9 +30,12 @@ type Server struct {
 
 // Serve listens at a host and port. The caller must close the server.
 func (m *Metrics) Serve(addr string) (*Server, error) {
+	if _, _, err := net.SplitHostPort(addr); err != nil {
+		return nil, fmt.Errorf("--metrics-addr takes HOST:PORT or :PORT, not %q", addr)
+	}
 	listener, err := net.Listen("tcp", addr)
 	if err != nil {
-		return nil, fmt.Errorf("cannot use --metrics-addr, which takes HOST:PORT or :PORT: %w", err)
+		return nil, fmt.Errorf("cannot use --metrics-addr: %w", err)
 	}
 	process := prometheus.NewRegistry()
 	process.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))

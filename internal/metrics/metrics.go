@@ -133,6 +133,7 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 			m.live.WithLabelValues(s.Tool(), deviceOf(p), string(p.State)).Inc()
 		}
 	}
+	m.names.setUp(m.counted)
 	for _, c := range append(m.names.collectors(), m.ended, m.live, m.bytes, m.transport) {
 		c.Collect(out)
 	}

@@ -23,7 +23,7 @@ type names struct {
 
 type name struct {
 	live int
-	// newest is the ID of the session that decides whether it is up.
+	// newest is the ID of its last session.
 	newest uint64
 }
 
@@ -37,7 +37,7 @@ func newNames(most int) names {
 		iterations:    counter("session_iterations_total", "Completed iterations.", "name"),
 		failures:      counter("session_failures_total", "Failed sessions, failed attempts of a client with retry, and failed clients of a standing server.", "name"),
 		retransmitted: counter("session_retransmitted_total", "RoCE packets that were sent again.", "name"),
-		up:            gauge("session_up", "1 if the newest session of the name is listening or running, or has passed.", "name"),
+		up:            gauge("session_up", "1 if every live session of the name is listening or running. Absent if none is live.", "name"),
 		leftOut:       counter("sessions_without_series_total", "Named sessions for which --max-metric-names left no room."),
 	}
 	n.leftOut.WithLabelValues()
@@ -74,7 +74,7 @@ func (n *names) dropOldest() bool {
 		}
 	}
 	delete(n.byName, oldest)
-	for _, vector := range []*prometheus.MetricVec{n.latency.MetricVec, n.iterations.MetricVec, n.failures.MetricVec, n.retransmitted.MetricVec, n.up.MetricVec} {
+	for _, vector := range []*prometheus.MetricVec{n.latency.MetricVec, n.iterations.MetricVec, n.failures.MetricVec, n.retransmitted.MetricVec} {
 		vector.DeleteLabelValues(oldest)
 	}
 	return oldest != ""
@@ -92,19 +92,29 @@ func failuresIn(p *session.Progress) uint64 {
 }
 
 func (n *names) count(s *session.Session, before, now *session.Progress) {
-	entry, label := n.members[s], s.Name()
-	if entry == nil {
+	if n.members[s] == nil {
 		return
 	}
+	label := s.Name()
 	grow(n.iterations.WithLabelValues(label), before.Iterations, now.Iterations)
 	grow(n.failures.WithLabelValues(label), failuresIn(before), failuresIn(now))
 	grow(n.retransmitted.WithLabelValues(label), transportOf(before).Retransmitted, transportOf(now).Retransmitted)
-	if entry.newest == s.ID() {
-		up := 0.0
-		if now.State == session.Listening || now.State == session.Running || now.State == session.Passed {
-			up = 1
+}
+
+// setUp leaves out sessions that have ended, or a run by hand would hide a probe of the same name.
+func (n *names) setUp(progress map[*session.Session]*session.Progress) {
+	up := map[string]float64{}
+	for s := range n.members {
+		switch _, seen := up[s.Name()]; {
+		case progress[s].State == session.Connecting:
+			up[s.Name()] = 0
+		case !seen && !progress[s].State.IsFinal():
+			up[s.Name()] = 1
 		}
-		n.up.WithLabelValues(label).Set(up)
+	}
+	n.up.Reset()
+	for label, value := range up {
+		n.up.WithLabelValues(label).Set(value)
 	}
 }
 

@@ -162,10 +162,11 @@ func (s *Session) Attend(ctx context.Context, background bool) error {
 
 // conclude makes the result final, and logs the line that every session ends with.
 func (s *Session) conclude(err, stop error) {
-	if errors.Is(stop, unix.ESHUTDOWN) && (err == nil || errno.Of(err) == unix.ECONNRESET) {
+	result := s.Result()
+	failedBefore := result.Failures > 0 || result.Clients != nil && result.Clients.Failed > 0
+	if errors.Is(stop, unix.ESHUTDOWN) && (err == nil || errno.Of(err) == unix.ECONNRESET && !failedBefore) {
 		err = stop // nobody asked for this stop, so it is no pass, and a peer that it ended is no failure
 	}
-	result := s.Result()
 	level, why := zerolog.InfoLevel, ""
 	switch {
 	case err == nil:

@@ -25,6 +25,27 @@ exits 1 as_user krpingd run "server,addr=$ip,port=1" 2>said
 has said "EACCES"
 
 chmod 666 /dev/fuse
+helper=$(readlink -f "$(command -v fusermount3)")
+for fault in "700:may not run fusermount3" "755:fusermount3 is not setuid"; do
+	cp "$helper" helper
+	chmod "${fault%%:*}" helper
+	mount --bind helper "$helper"
+	exits 1 as_user krpingd --mount "$mnt" --detach 2>said
+	has said "^krpingd: cannot mount .*${fault#*:}.*krpingd run"
+	umount "$helper"
+done
+exits 1 as_user /usr/bin/setpriv --no-new-privs krpingd --mount "$mnt" 2>said
+has said "no_new_privs"
+
+mkdir -m 700 private
+exits 1 krpingd --user 65534 --mount private/proc 2>said
+has said "user 65534 cannot reach.*left to root"
+umount private/proc
+(umask 077 && echo "server,$at,name=standing" | krpingd --user 65534 --mount made/proc --start /dev/stdin --detach >said)
+has made/proc/sessions/standing/result '"uid":65534,.*"listening"'
+has "/proc/$(sed 's/.* //' said)/status" '^CapPrm:.0*$'
+umount made/proc
+
 exits 42 as_user krpingd exec -- ./old-harness "$ip" >/dev/null 2>&1
 
 as_user krpingd --mount "$mnt" --detach >said
