@@ -20,6 +20,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/patience"
+	"github.com/krpingd/krpingd/internal/sourceport"
 )
 
 // The side channel is plain TCP, on which the server says where to make the RDMA connection.
@@ -164,7 +165,10 @@ func (t *test) callServer(host netip.Addr) (*sideChannel, error) {
 	defer w.Rest()
 	if err := t.RetryRefused(w, func() (refused bool, err error) {
 		w.Expect()
-		var dialer net.Dialer
+		dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
+			sourceport.Share(raw)
+			return nil
+		}}
 		if side.conn, err = dialer.DialTCP(w, "tcp", netip.AddrPort{}, remote); err != nil {
 			err = fmt.Errorf("cannot connect to %v: %w", remote, cmp.Or(context.Cause(w), errno.NobodyThere(bare(err))))
 		}

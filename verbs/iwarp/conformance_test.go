@@ -2,8 +2,11 @@ package iwarp
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
@@ -58,4 +61,23 @@ func (l crcListener) Next(ctx context.Context) (verbs.Request, error) {
 func (r crcRequest) Accept(ctx context.Context, q verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
 	wrapped, _ := q.(crcQP)
 	return r.Request.Accept(ctx, wrapped.QP, params)
+}
+
+func TestServerCanHaveThePortOfAClient(t *testing.T) {
+	d, ctx := New(Config{}), testenv.Context(t)
+	own := testenv.NeedRoCEAddr(t) // where no other program's client can have the port too
+	first, err := d.Listen(netip.AddrPortFrom(own, 0))
+	testenv.Must(t, err)
+	testenv.CloseLater(t, first)
+	rejected := make(chan error)
+	go func() {
+		_, _, err := initiate(ctx, verbs.Route{Source: own, Remote: first.Addr()}, requestFor(Revision2, verbs.ConnParams{}), 0)
+		rejected <- err
+	}()
+	request, err := first.Next(ctx)
+	testenv.Must(t, err)
+	second, err := d.Listen(request.Info().Remote)
+	testenv.Must(t, errors.Join(err, request.Reject(nil)))
+	testenv.CloseLater(t, second)
+	testenv.Fails(t, <-rejected, unix.ECONNREFUSED)
 }

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/sourceport"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/common"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
@@ -43,7 +44,7 @@ func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, to
 	dialer := net.Dialer{
 		KeepAliveConfig: keepAlive(),
 		Control: func(_, _ string, raw syscall.RawConn) error {
-			deferPortChoice(raw)
+			sourceport.Share(raw)
 			return setTOS(raw, route.Remote.Addr(), tos)
 		},
 	}
@@ -65,14 +66,6 @@ func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, to
 		return nil, terms{}, err
 	}
 	return conn, agreed, nil
-}
-
-// deferPortChoice lets connections to different peers share a source port, as they do when no
-// source address is bound. Without it a busy client runs out of ports much sooner.
-func deferPortChoice(raw syscall.RawConn) {
-	_ = raw.Control(func(fd uintptr) {
-		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_BIND_ADDRESS_NO_PORT, 1)
-	})
 }
 
 func exchange(conn *net.TCPConn, request wire.Handshake) (terms, error) {
