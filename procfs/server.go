@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"hash/maphash"
 	"io"
 	"log"
@@ -24,6 +23,10 @@ import (
 // lastReplies is how long Close waits for files that are still open after the unmount.
 const lastReplies = 500 * time.Millisecond
 
+// maxTransfer bounds one read or write. With 4096, a short write that crosses a page boundary
+// arrives as two. With much more, each blocked write holds a buffer of that size.
+const maxTransfer = 2 * MaxCommand
+
 // ErrCannotMount is in the error of a [Mount] for which the machine or the user lacks something.
 var ErrCannotMount = errors.New("cannot mount")
 
@@ -36,10 +39,9 @@ type Options struct {
 	// Group, if set, is the ID of a group whose members may read the tree, and write its Shared
 	// files. Root may then do all that the server's user may.
 	Group *int
-	// AfterMount, if set, is called before any request is served. It is the place to give up the
-	// privilege that mounting took, and the tree then belongs to the new user, who needs a Group.
-	AfterMount func() error
 }
+
+func (o Options) name() string { return cmp.Or(o.Name, "procfs") }
 
 // A Server is a mounted tree. Only its own user can enter it, unless it has a group.
 type Server struct {
@@ -68,38 +70,35 @@ type Server struct {
 // A write into an unmounted directory would make a plain file, and seem to succeed. So Close
 // removes a directory that Mount made.
 func Mount(dir string, root Dir, options Options) (*Server, error) {
-	name := cmp.Or(options.Name, "procfs")
-	point, unlock, err := claimMountPoint(dir, name)
+	point, unlock, err := claimMountPoint(dir, options.name())
 	if err != nil {
 		return nil, err
 	}
 	defer unlock()
+	return serve(point, point.path, root, options)
+}
 
+// serve gives target to go-fuse: the path to mount on, or /dev/fd/N for a device that is mounted.
+func serve(point *mountPoint, target string, root Dir, options Options) (*Server, error) {
 	s := &Server{point: point, hasGroup: options.Group != nil, mounted: time.Now(), seed: maphash.MakeSeed(), ended: make(chan struct{})}
 	s.serving, s.shutDown = context.WithCancelCause(context.Background())
 	s.close = sync.OnceValue(s.unmount)
 	// No timeout is set, so the kernel caches nothing.
-	server, err := mount(point.path, &dirNode{node: node{server: s}, dir: root}, &fs.Options{
+	server, err := mount(target, &dirNode{node: node{server: s}, dir: root}, &fs.Options{
 		RootStableAttr: &fs.StableAttr{Ino: 1},
 		MountOptions: fuse.MountOptions{
-			Name: name, FsName: point.source, Options: []string{"default_permissions"}, AllowOther: s.hasGroup,
-			// With 4096, a short write that crosses a page boundary arrives as two. With much
-			// more, each blocked write holds a buffer of that size.
-			MaxWrite:    2 * MaxCommand,
-			DirectMount: true, DisableXAttrs: true, DisableReadDirPlus: true, DisableSplice: true,
+			Name: options.name(), FsName: point.source, Options: []string{"default_permissions"}, AllowOther: s.hasGroup,
+			MaxWrite: maxTransfer, DirectMount: target == point.path, DisableXAttrs: true, DisableReadDirPlus: true, DisableSplice: true,
 			Logger: log.New(io.Discard, "", 0),
 		},
 	})
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("%w %s: %w", ErrCannotMount, point.path, explainMountFailure(err, s.hasGroup)), point.tidy())
+		return nil, point.cannotMount(err, options)
 	}
 	descriptors.KeepFUSEFromChildren()
-	if options.AfterMount != nil {
-		err = options.AfterMount()
-	}
 	s.owner = fuse.Owner{Uid: uint32(os.Geteuid()), Gid: uint32(*cmp.Or(options.Group, new(os.Getegid())))}
 	go server.Serve()
-	err = cmp.Or(err, server.WaitMount())
+	err = server.WaitMount()
 	s.watcher.Go(s.watchMountTable)
 	go func() {
 		server.Wait()

@@ -1,11 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/daemon"
 	"github.com/krpingd/krpingd/internal/kmsg"
@@ -58,16 +60,30 @@ func (f *serveFlags) serve() error {
 		}
 		return err
 	}
-	log, closeLog, err := f.openLog()
+	var err error
+	if f.Handover, err = daemon.TakeOver(); err != nil {
+		return err
+	}
+	logFile, err := f.openLogFile()
 	if err != nil {
 		return err
 	}
+	if f.User != "" && f.Handover == nil {
+		config, err := f.treeConfig(f.newLog(nil)) // the next program logs the same again
+		if err != nil {
+			return err
+		}
+		return daemon.HandOver(config, f.Options, logFile)
+	}
+	log, closeLog := f.logTo(logFile)
 	defer closeLog()
 
 	ctx, stop := untilSignal()
 	defer stop()
 	d, err := f.startDaemon(ctx, f.Options, log)
-	if err != nil {
+	if err != nil && f.Handover != nil {
+		return f.LeftMounted(err)
+	} else if err != nil {
 		return err
 	}
 	if f.detach {
@@ -76,33 +92,52 @@ func (f *serveFlags) serve() error {
 	return d.Serve(ctx)
 }
 
-func (f *serveFlags) openLog() (log *kmsg.Log, closeLog func(), err error) {
-	file := os.Stderr
-	if f.logFile != "" {
-		if file, err = os.OpenFile(f.logFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640); err != nil {
-			return nil, nil, fmt.Errorf("cannot open the log file: %w", err)
-		}
-	} else if f.detach {
-		return f.newLog(nil), func() {}, nil
+// openLogFile returns a file that stays open until the process ends, or nil if there is no --log-file.
+func (f *serveFlags) openLogFile() (*os.File, error) {
+	if f.logFile == "" {
+		return nil, nil
 	}
-	// The file itself stays open until the process ends.
+	if f.Handover != nil {
+		unix.CloseOnExec(f.Handover.Log)
+		return os.NewFile(uintptr(f.Handover.Log), f.logFile), nil
+	}
+	file, err := os.OpenFile(f.logFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640)
+	if err != nil {
+		return nil, fmt.Errorf("cannot open the log file: %w", err)
+	}
+	return file, nil
+}
+
+func (f *serveFlags) logTo(file *os.File) (log *kmsg.Log, closeLog func()) {
+	if file == nil && f.detach {
+		return f.newLog(nil), func() {}
+	}
+	file = cmp.Or(file, os.Stderr)
 	if info, err := file.Stat(); err == nil && info.Mode().IsRegular() {
-		return f.newLog(kmsg.Stream(file, kmsg.Format(f.logFormat))), func() {}, nil
+		return f.newLog(kmsg.Stream(file, kmsg.Format(f.logFormat))), func() {}
 	}
 	queue := kmsg.NewQueue(file)
 	log = f.newLog(kmsg.Stream(queue, kmsg.Format(f.logFormat)))
-	return log, func() { _ = log.Close(queue) }, nil
+	return log, func() { _ = log.Close(queue) }
 }
 
 func (f *sharedFlags) startDaemon(ctx context.Context, options daemon.Options, log *kmsg.Log) (*daemon.Daemon, error) {
-	adapters, err := f.adapters(log)
+	config, err := f.treeConfig(log)
 	if err != nil {
 		return nil, err
+	}
+	return daemon.Start(ctx, config, options)
+}
+
+func (f *sharedFlags) treeConfig(log *kmsg.Log) (tree.Config, error) {
+	adapters, err := f.adapters(log)
+	if err != nil {
+		return tree.Config{}, err
 	}
 	config := tree.Config{
 		Log: log, Adapters: adapters, Sessions: session.NewTable(log, f.limits.ofSessions()), Guard: f.limits.newGuard(),
 		Metrics: metrics.New(metrics.Config{Version: version, Devices: adapters.Set.Software, MaxNames: int(f.limits.metricNames)}),
 	}
 	config.Sessions.Observer = config.Metrics
-	return daemon.Start(ctx, config, options)
+	return config, nil
 }

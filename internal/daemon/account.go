@@ -33,9 +33,6 @@ type account struct {
 }
 
 func lookUpAccount(name string) (*account, error) {
-	if name == "" {
-		return nil, nil
-	}
 	if os.Geteuid() != 0 {
 		return nil, errors.New("only root can use --user")
 	}

@@ -20,12 +20,14 @@ import (
 // Options are the flags of the same names. Only Mount must be set.
 type Options struct {
 	Mount, Group, User, Start, MetricsAddr string
+	// Handover is set if User is, and holds what came of Mount, Group and Start.
+	Handover *Handover
 }
 
 // A Daemon is a mounted tree and its sessions.
 type Daemon struct {
 	config  tree.Config
-	account *account
+	options Options
 	server  *procfs.Server
 	scrapes *metrics.Server
 }
@@ -33,46 +35,66 @@ type Daemon struct {
 // Start returns once the tree is mounted, and the servers of the start file listen. The caller must
 // then call Serve or Close.
 func Start(ctx context.Context, config tree.Config, options Options) (*Daemon, error) {
-	d := &Daemon{config: config}
-	if err := d.start(ctx, options); err != nil {
+	d := &Daemon{config: config, options: options}
+	if err := d.start(ctx); err != nil {
 		_ = d.Close() // the first error is the one to tell
-		if d.account != nil && os.Geteuid() != 0 {
-			err = fmt.Errorf("%w; with --user, unmounting %s is left to root", err, options.Mount)
-		}
 		return nil, err
 	}
 	return d, nil
 }
 
-func (d *Daemon) start(ctx context.Context, options Options) (err error) {
-	mount := procfs.Options{Name: "krpingd"}
-	if mount.Group, err = lookUpGroup(options.Group); err != nil {
-		return err
-	}
-	if d.account, err = lookUpAccount(options.User); err != nil {
-		return err
-	} else if d.account != nil {
-		mount.Group, mount.AfterMount = cmp.Or(mount.Group, &d.account.gid), d.account.become
-	}
-	commands, err := readStartFile(options.Start, d.config.Tools())
+func (d *Daemon) start(ctx context.Context) error {
+	lines, err := d.startLines()
 	if err != nil {
 		return err
 	}
-	if options.MetricsAddr != "" {
-		if d.scrapes, err = d.config.Metrics.Serve(options.MetricsAddr); err != nil {
+	commands, err := checkStartLines(d.options.Start, lines, d.config.Tools())
+	if err != nil {
+		return err
+	}
+	if d.options.MetricsAddr != "" {
+		if d.scrapes, err = d.config.Metrics.Serve(d.options.MetricsAddr); err != nil {
 			return err
 		}
 		d.log("metrics are at http://%v/metrics", d.scrapes.Addr)
 	}
-	if d.server, err = procfs.Mount(options.Mount, tree.New(d.config), mount); errors.Is(err, procfs.ErrCannotMount) {
-		return fmt.Errorf("%w. 'krpingd run' needs no mount", err)
-	} else if d.account != nil && os.Geteuid() != 0 && errors.Is(err, unix.EACCES) {
-		return fmt.Errorf("user %s cannot reach %s: let it search every folder above that", options.User, options.Mount)
-	} else if err != nil {
+	if d.server, err = d.mount(); err != nil {
 		return err
 	}
 	d.log("serving %s as process %d", d.server.Dir(), os.Getpid())
 	return startAll(ctx, commands)
+}
+
+func (d *Daemon) startLines() ([]string, error) {
+	if h := d.options.Handover; h != nil {
+		return h.StartLines, nil
+	}
+	return readStartFile(d.options.Start)
+}
+
+func (d *Daemon) mount() (*procfs.Server, error) {
+	if h := d.options.Handover; h != nil {
+		server, err := h.Tree.Serve(tree.New(d.config), mountOptions(&h.Group))
+		if errors.Is(err, unix.EACCES) {
+			err = fmt.Errorf("user %s cannot reach %s: let it search every folder above that", d.options.User, d.options.Mount)
+		}
+		return server, err
+	}
+	group, err := lookUpGroup(d.options.Group)
+	if err != nil {
+		return nil, err
+	}
+	server, err := procfs.Mount(d.options.Mount, tree.New(d.config), mountOptions(group))
+	return server, suggestRun(err)
+}
+
+func mountOptions(group *int) procfs.Options { return procfs.Options{Name: "krpingd", Group: group} }
+
+func suggestRun(err error) error {
+	if errors.Is(err, procfs.ErrCannotMount) {
+		return fmt.Errorf("%w. 'krpingd run' needs no mount", err)
+	}
+	return err
 }
 
 func (d *Daemon) log(format string, args ...any) {
@@ -110,7 +132,7 @@ func (d *Daemon) Close() (err error) {
 		return err
 	}
 	unmountErr := d.server.Close()
-	if unmountErr != nil && d.account != nil {
+	if unmountErr != nil && d.options.Handover != nil {
 		d.log("with --user, unmounting and removing %s is left to root", d.server.Dir())
 		return err
 	}

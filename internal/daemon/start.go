@@ -19,8 +19,7 @@ type standing struct {
 	isServer        bool
 }
 
-// readStartFile checks every line, so that a mistake starts nothing.
-func readStartFile(path string, all map[string]tools.Tool) (commands []standing, err error) {
+func readStartFile(path string) ([]string, error) {
 	if path == "" {
 		return nil, nil
 	}
@@ -33,6 +32,11 @@ func readStartFile(path string, all map[string]tools.Tool) (commands []standing,
 	if err != nil {
 		return nil, fmt.Errorf("cannot use --start %s: %w", path, err)
 	}
+	return lines, nil
+}
+
+// checkStartLines checks every line, so that a mistake starts nothing.
+func checkStartLines(path string, lines []string, all map[string]tools.Tool) (commands []standing, err error) {
 	var problems []string
 	for i, line := range lines {
 		line, _, _ = strings.Cut(strings.ReplaceAll(line, "\u00a0", " "), "#")

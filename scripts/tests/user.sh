@@ -41,7 +41,20 @@ mkdir -m 700 private
 exits 1 krpingd --user 65534 --mount private/proc 2>said
 has said "user 65534 cannot reach.*left to root"
 umount private/proc
-(umask 077 && echo "server,$at,name=standing" | krpingd --user 65534 --mount made/proc --start /dev/stdin --detach >said)
+echo "server,$at,verbos" | exits 1 krpingd --user 65534 --mount made/proc --start /dev/stdin 2>said
+has said "stdin:1: Unrecognized option verbos"
+exits 1 krpingd --user 65534 --mount made/proc --metrics-addr nonsense 2>said
+has said "metrics-addr takes"
+test ! -e made
+install -m 700 krpingd private
+exits 1 private/krpingd --user 65534 --mount stale 2>said
+has said "user 65534 cannot run this program.*left to root"
+umount stale
+chmod 755 private/krpingd
+(umask 077 && echo "server,$at,name=standing" |
+	private/krpingd --user 65534 --mount made/proc --start /dev/stdin --log-file private/log --detach >said)
+same "$(grep -c 'serving .*made/proc' private/log)" 1
+has "/proc/$(sed 's/.* //' said)/comm" '^krpingd$'
 has made/proc/sessions/standing/result '"uid":65534,.*"listening"'
 has "/proc/$(sed 's/.* //' said)/status" '^CapPrm:.0*$'
 umount made/proc
