@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Debian's dapltest and dtest against krpingd, in both roles. Those that source this have a daemon,
-# and set $ours to its address. The lines marked * are CI's sample, and DAPL_ALL=1 runs them all.
+# and set $ours to its address. The lines marked * are CI's sample, and INTEROP_ALL=1 runs them all.
 # shellcheck disable=SC2154
 
 L='client SR 256 server RW 4096 server SR 256 client SR 256 server RW 4096 server SR 256 client SR 4096 server SR 256'
@@ -113,7 +113,7 @@ dtest_both_ways() {
 	echo "ok - dtest and $device, both ways: $*"
 }
 
-chosen() { if [[ ${DAPL_ALL:-} ]]; then cut -c 3-; else sed -n 's/^\* //p'; fi <<<"$1"; }
+chosen() { if [[ ${INTEROP_ALL:-} ]]; then cut -c 3-; else sed -n 's/^\* //p'; fi <<<"$1"; }
 
 # against_real_dapl DEVICE
 against_real_dapl() {
@@ -123,7 +123,7 @@ against_real_dapl() {
 		port=$((port + 300)) # siw keeps a port for a while
 		dapltest_both_ways "$1" "-n$port" "${words[@]}"
 	done < <(chosen "$dapltest_lines")
-	if [[ ${DAPL_ALL:-} ]]; then
+	if [[ ${INTEROP_ALL:-} ]]; then
 		dapltest_both_ways "$1" -n45278 T -i 1 client SR server SR
 		dapltest_both_ways "$1" "" T -i 1 client SR server SR
 	fi

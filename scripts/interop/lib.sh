@@ -12,7 +12,7 @@ in_guest=guest
 [[ ! -d /sys/class/infiniband/${1:-none} ]] || in_guest="eval"
 
 # guest_runs SCRIPT DEVICE: runs one of guest/ there, with the programs that were built here.
-guest_runs() { guest "export PATH=$PATH DAPL_ALL=${DAPL_ALL:-}; timeout 500 bash $PWD/scripts/interop/guest/$1.sh $2"; }
+guest_runs() { guest "export PATH=$PATH INTEROP_ALL=${INTEROP_ALL:-}; timeout 500 bash $PWD/scripts/interop/guest/$1.sh $2"; }
 
 # rping_saw FILE COUNT
 rping_saw() {

@@ -47,7 +47,9 @@ objects() { rdma resource show "$device"; }
 objects_are() { [[ $(objects) == "$1" ]]; }
 before=$(objects)
 echo clear >"$mnt/results"
-for _ in {1..500}; do pair "$LAB_GUEST" count=1; done
-same "$(grep -c '"state":"passed"' "$mnt/results")" 1000
+sessions=100
+if [[ ${INTEROP_ALL:-} ]]; then sessions=1000; fi
+for ((n = 0; n < sessions; n += 2)); do pair "$LAB_GUEST" count=1; done
+same "$(grep -c '"state":"passed"' "$mnt/results")" "$sessions"
 await objects_are "$before"
-echo "ok - 1,000 sessions leave $(objects)"
+echo "ok - $sessions sessions leave $(objects)"
