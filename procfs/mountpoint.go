@@ -128,7 +128,8 @@ func (p *mountPoint) removeStaleMount() error {
 	if !isCutOff(unix.Statfs(p.path, new(unix.Statfs_t))) || !p.isTaken() {
 		return nil
 	}
-	if err := detach(p.path); err != nil {
+	// A server that is starting beside this one may have been quicker.
+	if err := detach(p.path); err != nil && isCutOff(unix.Statfs(p.path, new(unix.Statfs_t))) {
 		return err
 	}
 	if info, err := os.Stat(p.path); err == nil && info.Mode() == fs.ModeDir|madeMode {

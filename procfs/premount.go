@@ -18,6 +18,8 @@ type Premounted struct {
 	Device int
 	// Source tells this mount from all others.
 	Source string
+	// Made lists the directories that were made for it, the deepest first.
+	Made []string
 }
 
 // Premount is the part of [Mount] that takes root. The process can then become another user, run
@@ -43,12 +45,12 @@ func Premount(dir string, options Options) (Premounted, error) {
 		_ = unix.Close(device)
 		return Premounted{}, point.cannotMount(err, options)
 	}
-	return Premounted{Device: device, Source: point.source}, nil
+	return Premounted{Device: device, Source: point.source, Made: point.made}, nil
 }
 
 // Serve is the rest of [Mount], and takes the same options as [Premount] did.
 func (p Premounted) Serve(root Dir, options Options) (*Server, error) {
-	point := &mountPoint{source: p.Source}
+	point := &mountPoint{source: p.Source, made: p.Made}
 	var found bool
 	if point.path, found = point.find(); !found {
 		return nil, errors.Join(errno.New(unix.ENOENT, "the tree was unmounted before it was served"), unix.Close(p.Device))

@@ -19,13 +19,15 @@ func premount(t *testing.T, dir string) Premounted {
 }
 
 func TestPremountedTreeIsServedLater(t *testing.T) {
-	dir := t.TempDir()
+	dir := filepath.Join(t.TempDir(), "made")
 	server, err := premount(t, dir).Serve(FixedDir(map[string]Node{"file": File{Snapshot: func() []byte { return []byte("text") }}}), Options{})
 	testenv.Must(t, err)
 	testenv.CloseLater(t, server)
 	text, err := os.ReadFile(filepath.Join(dir, "file"))
 	testenv.Must(t, err)
 	testenv.Equal(t, "the file", string(text), "text")
+	testenv.Must(t, server.Close())
+	testenv.Fails(t, unix.Access(dir, unix.F_OK), unix.ENOENT)
 }
 
 func TestPremountedTreeThatIsGone(t *testing.T) {

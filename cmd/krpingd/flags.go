@@ -18,6 +18,7 @@ import (
 
 // sharedFlags are those that every command takes.
 type sharedFlags struct {
+	conf            *devices.Conf // what datConf names, once it has been read
 	device, datConf string
 	debug           bool
 	limits          limitFlags
@@ -53,11 +54,15 @@ func (f *sharedFlags) adapters(log *kmsg.Log) (*devices.Adapters, error) {
 	if f.debug {
 		adapters.Adapters() // so that the trace meets the devices now, as the module's did on loading
 	}
-	badLines, err := adapters.LoadConf(cmp.Or(f.datConf, os.Getenv("DAT_OVERRIDE")))
-	for _, bad := range badLines {
+	if f.conf == nil {
+		if f.conf, err = devices.ReadConf(cmp.Or(f.datConf, os.Getenv("DAT_OVERRIDE"))); err != nil {
+			return nil, err
+		}
+	}
+	for _, bad := range adapters.LoadConf(f.conf) {
 		log.Add(zerolog.WarnLevel, 0, "krpingd: skipped "+bad.Error())
 	}
-	return adapters, err
+	return adapters, nil
 }
 
 func (f *sharedFlags) newLog(sink kmsg.Sink) *kmsg.Log {

@@ -7,7 +7,6 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/daemon"
 	"github.com/krpingd/krpingd/internal/kmsg"
@@ -63,6 +62,8 @@ func (f *serveFlags) serve() error {
 	var err error
 	if f.Handover, err = daemon.TakeOver(); err != nil {
 		return err
+	} else if f.Handover != nil {
+		f.conf = f.Handover.Conf
 	}
 	logFile, err := f.openLogFile()
 	if err != nil {
@@ -73,7 +74,7 @@ func (f *serveFlags) serve() error {
 		if err != nil {
 			return err
 		}
-		return daemon.HandOver(config, f.Options, logFile)
+		return daemon.HandOver(config, f.Options, f.conf, logFile)
 	}
 	log, closeLog := f.logTo(logFile)
 	defer closeLog()
@@ -98,8 +99,7 @@ func (f *serveFlags) openLogFile() (*os.File, error) {
 		return nil, nil
 	}
 	if f.Handover != nil {
-		unix.CloseOnExec(f.Handover.Log)
-		return os.NewFile(uintptr(f.Handover.Log), f.logFile), nil
+		return f.Handover.Log.File(f.logFile), nil
 	}
 	file, err := os.OpenFile(f.logFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640)
 	if err != nil {

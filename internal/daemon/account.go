@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"os/user"
 	"strconv"
 	"syscall"
@@ -56,6 +57,19 @@ func lookUpAccount(name string) (*account, error) {
 		a.groups = append(a.groups, number(id))
 	}
 	return a, nil
+}
+
+// tryToRun learns, while this process is still root, whether the account may run a krpingd.
+func (a *account) tryToRun(program string) error {
+	credential := &syscall.Credential{Uid: uint32(a.uid), Gid: uint32(a.gid)}
+	for _, id := range a.groups {
+		credential.Groups = append(credential.Groups, uint32(id))
+	}
+	trial := &exec.Cmd{Path: program, Args: []string{"krpingd", "--version"}, Env: []string{}, SysProcAttr: &syscall.SysProcAttr{Credential: credential}}
+	if err := trial.Run(); errors.Is(err, syscall.EACCES) {
+		return fmt.Errorf("user %d may not run this program: give it the usual mode of 755", a.uid)
+	}
+	return nil // whatever else is wrong, the real attempt tells better
 }
 
 // become takes every capability from every thread, for good.

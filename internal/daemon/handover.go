@@ -5,6 +5,7 @@ package daemon
 // a new program share theirs. So for --user, root mounts and then runs this program again.
 
 import (
+	"cmp"
 	"encoding/gob"
 	"fmt"
 	"io"
@@ -15,6 +16,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/metrics"
 	"github.com/krpingd/krpingd/internal/tree"
 	"github.com/krpingd/krpingd/procfs"
 )
@@ -22,23 +25,52 @@ import (
 // handoverVariable holds the descriptor from which to read the Handover.
 const handoverVariable = "KRPINGD_HANDOVER"
 
+// thisProgram works even for a user who cannot reach the program's folder.
+const thisProgram = "/proc/self/exe"
+
 // A Handover is what root got for the daemon, and its user might not.
 type Handover struct {
 	Tree       procfs.Premounted
 	Group      int
 	StartLines []string
-	// Log is the descriptor of the log file, if there is one.
-	Log int
+	Conf       *devices.Conf
+	// Log and Scrapes are set if their flags are.
+	Log, Scrapes Kept
+}
+
+// A Kept is a descriptor that stays open across exec.
+type Kept int
+
+func keep(file syscall.Conn) (Kept, error) {
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	var fd int
+	closed := raw.Control(func(own uintptr) { fd, err = unix.Dup(int(own)) })
+	if err := cmp.Or(closed, err); err != nil {
+		return 0, fmt.Errorf("cannot keep a file open for --user: %w", err)
+	}
+	return Kept(fd), nil
+}
+
+// File takes the descriptor into use, and keeps it from children.
+func (k Kept) File(name string) *os.File {
+	unix.CloseOnExec(int(k))
+	return os.NewFile(uintptr(k), name)
 }
 
 // HandOver mounts the tree, and replaces this process with one of options.User. It returns only an
 // error. It first tries all that it can, since nothing can unmount afterwards.
-func HandOver(config tree.Config, options Options, log *os.File) error {
+func HandOver(config tree.Config, options Options, conf *devices.Conf, log *os.File) error {
 	user, err := lookUpAccount(options.User)
 	if err != nil {
 		return err
 	}
-	h := Handover{Group: user.gid}
+	if err := user.tryToRun(thisProgram); err != nil {
+		return err
+	}
+	h := Handover{Group: user.gid, Conf: conf}
 	if group, err := lookUpGroup(options.Group); err != nil {
 		return err
 	} else if group != nil {
@@ -51,15 +83,17 @@ func HandOver(config tree.Config, options Options, log *os.File) error {
 		return err
 	}
 	if options.MetricsAddr != "" {
-		scrapes, err := config.Metrics.Serve(options.MetricsAddr)
+		listener, err := metrics.Listen(options.MetricsAddr)
 		if err != nil {
 			return err
 		}
-		_ = scrapes.Close() // it was only a trial
+		if h.Scrapes, err = keep(listener); err != nil {
+			return err
+		}
 	}
 	if log != nil {
-		if h.Log, err = unix.Dup(int(log.Fd())); err != nil {
-			return fmt.Errorf("cannot keep the log file open: %w", err)
+		if h.Log, err = keep(log); err != nil {
+			return err
 		}
 	}
 	if h.Tree, err = procfs.Premount(options.Mount, mountOptions(&h.Group)); err != nil {
@@ -81,9 +115,8 @@ func (h *Handover) runAs(user *account) error {
 	if err := user.become(); err != nil {
 		return err
 	}
-	// This path works even where the user cannot reach the program's folder.
-	err = syscall.Exec("/proc/self/exe", os.Args, append(os.Environ(), handoverVariable+"="+strconv.Itoa(fd)))
-	return fmt.Errorf("user %d cannot run this program: %w", user.uid, err)
+	err = syscall.Exec(thisProgram, os.Args, append(os.Environ(), handoverVariable+"="+strconv.Itoa(fd)))
+	return fmt.Errorf("cannot run this program again: %w", err)
 }
 
 // TakeOver returns what HandOver left, or nil if that did not start this program.
@@ -98,9 +131,12 @@ func TakeOver() (*Handover, error) {
 	if err := gob.NewDecoder(io.NewSectionReader(file, 0, 1<<30)).Decode(&h); err != nil {
 		return nil, fmt.Errorf("cannot use %s, which is for krpingd alone to set: %w", handoverVariable, err)
 	}
-	// Or ps would call it "exe".
-	_ = os.WriteFile("/proc/self/comm", []byte(filepath.Base(os.Args[0])), 0)
-	return &h, nil
+	threads, _ := filepath.Glob("/proc/self/task/*/comm")
+	for _, name := range threads { // or ps would call them "exe"
+		_ = os.WriteFile(name, []byte(filepath.Base(os.Args[0])), 0)
+	}
+	// The user's other processes must not get at root's environment and files through this one.
+	return &h, unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0)
 }
 
 // LeftMounted completes an error that came after root's part of --user.

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
@@ -20,7 +21,7 @@ import (
 // Options are the flags of the same names. Only Mount must be set.
 type Options struct {
 	Mount, Group, User, Start, MetricsAddr string
-	// Handover is set if User is, and holds what came of Mount, Group and Start.
+	// Handover is set if User is, and holds what came of the others.
 	Handover *Handover
 }
 
@@ -53,10 +54,12 @@ func (d *Daemon) start(ctx context.Context) error {
 		return err
 	}
 	if d.options.MetricsAddr != "" {
-		if d.scrapes, err = d.config.Metrics.Serve(d.options.MetricsAddr); err != nil {
+		listener, err := d.listenForScrapes()
+		if err != nil {
 			return err
 		}
-		d.log("metrics are at http://%v/metrics", d.scrapes.Addr)
+		d.scrapes = d.config.Metrics.Serve(listener)
+		d.log("metrics are at http://%v/metrics", listener.Addr())
 	}
 	if d.server, err = d.mount(); err != nil {
 		return err
@@ -70,6 +73,15 @@ func (d *Daemon) startLines() ([]string, error) {
 		return h.StartLines, nil
 	}
 	return readStartFile(d.options.Start)
+}
+
+func (d *Daemon) listenForScrapes() (net.Listener, error) {
+	if h := d.options.Handover; h != nil {
+		socket := h.Scrapes.File(d.options.MetricsAddr)
+		defer func() { _ = socket.Close() }()
+		return net.FileListener(socket)
+	}
+	return metrics.Listen(d.options.MetricsAddr)
 }
 
 func (d *Daemon) mount() (*procfs.Server, error) {

@@ -2,11 +2,8 @@ package devices
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"io/fs"
 	"net/netip"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -18,8 +15,6 @@ import (
 	"github.com/krpingd/krpingd/kdapl"
 	"github.com/krpingd/krpingd/verbs"
 )
-
-const systemConf = "/etc/dat.conf"
 
 // Adapters is the DAT registry over a Set.
 type Adapters struct {
@@ -33,25 +28,6 @@ func NewAdapters(set *Set, trace func(line string)) *Adapters {
 	a := &Adapters{Set: set}
 	a.Registry = kdapl.NewRegistry(kdapl.RegistryConfig{Devices: set.all, Serving: set.serving, Trace: trace})
 	return a
-}
-
-// LoadConf loads a dat.conf, and returns its bad lines. Given no name it loads the machine's, if there is one.
-func (a *Adapters) LoadConf(name string) (badLines []error, err error) {
-	path := cmp.Or(name, systemConf)
-	file, err := os.Open(path)
-	switch {
-	case err != nil && name != "":
-		return nil, fmt.Errorf("cannot read the dat.conf: %w", err)
-	case errors.Is(err, fs.ErrNotExist):
-		return nil, nil
-	case err != nil:
-		return []error{err}, nil
-	}
-	defer func() { _ = file.Close() }()
-	if info, err := file.Stat(); err == nil && info.IsDir() {
-		return nil, fmt.Errorf("cannot read the dat.conf: %s is a folder", path)
-	}
-	return a.Load(path, file), nil
 }
 
 // An unusable device has a name, and an error for its ports. The registry asks it for nothing else.

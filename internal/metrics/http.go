@@ -22,27 +22,34 @@ const (
 
 // A Server serves /metrics over HTTP.
 type Server struct {
-	// Addr is where it listens.
-	Addr  net.Addr
 	http  *http.Server
 	ended chan struct{}
 }
 
-// Serve listens at a host and port. The caller must close the server.
-func (m *Metrics) Serve(addr string) (*Server, error) {
+// Listen takes a host and port.
+func Listen(addr string) (*net.TCPListener, error) {
 	if _, _, err := net.SplitHostPort(addr); err != nil {
 		return nil, fmt.Errorf("--metrics-addr takes HOST:PORT or :PORT, not %q", addr)
 	}
-	listener, err := net.Listen("tcp", addr)
+	local, err := net.ResolveTCPAddr("tcp", addr)
+	var listener *net.TCPListener
+	if err == nil {
+		listener, err = net.ListenTCP("tcp", local)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("cannot use --metrics-addr: %w", err)
 	}
+	return listener, nil
+}
+
+// Serve takes the listener over. The caller must close the server.
+func (m *Metrics) Serve(listener net.Listener) *Server {
 	process := prometheus.NewRegistry()
 	process.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	routes := http.NewServeMux()
 	routes.Handle("GET /metrics", promhttp.HandlerFor(prometheus.Gatherers{m.registry, process}, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
 	routes.Handle("GET /{$}", http.RedirectHandler("/metrics", http.StatusFound))
-	s := &Server{Addr: listener.Addr(), ended: make(chan struct{}), http: &http.Server{
+	s := &Server{ended: make(chan struct{}), http: &http.Server{
 		Handler: routes, MaxHeaderBytes: 16 << 10, ErrorLog: log.New(io.Discard, "", 0),
 		ReadTimeout: headerLimit, WriteTimeout: scrapeLimit,
 	}}
@@ -50,7 +57,7 @@ func (m *Metrics) Serve(addr string) (*Server, error) {
 		defer close(s.ended)
 		_ = s.http.Serve(netutil.LimitListener(listener, maxConnections)) // it outlasts a shortage of descriptors
 	}()
-	return s, nil
+	return s
 }
 
 // Close frees the port, and cuts the scrapes that are under way.

@@ -45,19 +45,23 @@ echo "server,$at,verbos" | exits 1 krpingd --user 65534 --mount made/proc --star
 has said "stdin:1: Unrecognized option verbos"
 exits 1 krpingd --user 65534 --mount made/proc --metrics-addr nonsense 2>said
 has said "metrics-addr takes"
-test ! -e made
 install -m 700 krpingd private
-exits 1 private/krpingd --user 65534 --mount stale 2>said
-has said "user 65534 cannot run this program.*left to root"
-umount stale
+exits 1 private/krpingd --user 65534 --mount made/proc 2>said
+has said "user 65534 may not run this program"
+test ! -e made
 chmod 755 private/krpingd
-(umask 077 && echo "server,$at,name=standing" |
-	private/krpingd --user 65534 --mount made/proc --start /dev/stdin --log-file private/log --detach >said)
-same "$(grep -c 'serving .*made/proc' private/log)" 1
-has "/proc/$(sed 's/.* //' said)/comm" '^krpingd$'
+own_adapter >private/dat.conf
+(umask 077 && echo "server,$at,name=standing" | private/krpingd --user 65534 --mount made/proc --detach \
+	--start /dev/stdin --log-file private/log --dat-conf private/dat.conf --metrics-addr "$ip:979" >said)
+process=/proc/$(sed 's/.* //' said)
+same "$(grep -c -e 'serving .*made/proc' -e "metrics are at http://$ip:979" private/log)" 2
+has made/proc/dat/registry own
+has "$process/comm" '^krpingd$'
+exits 1 as_user cat "$process/environ" 2>/dev/null
 has made/proc/sessions/standing/result '"uid":65534,.*"listening"'
-has "/proc/$(sed 's/.* //' said)/status" '^CapPrm:.0*$'
+has "$process/status" '^CapPrm:.0*$'
 umount made/proc
+await grep -q "left to root" private/log
 
 exits 42 as_user krpingd exec -- ./old-harness "$ip" >/dev/null 2>&1
 
