@@ -72,6 +72,7 @@ func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
 	case r.op == verbs.OpRecv:
 		if q.nudges.stop(); q.device.vendor == vendorSiw {
 			q.lastReceive = time.Now()
+			q.held.release(q)
 		}
 		r.length = int(wc.byte_len)
 		if r.hasImmediate = wc.opcode == C.IBV_WC_RECV_RDMA_WITH_IMM; r.hasImmediate {

@@ -238,6 +238,7 @@ func (q *qp) heardBeforeEstablished() {
 // conclude gives the id to the QP if the handshake went well, and otherwise ends both.
 func (q *qp) conclude(id *cmID, info verbs.ConnInfo, err error) (verbs.ConnInfo, error) {
 	q.mu.Lock()
+	accepted := q.accepting != nil
 	q.accepting = nil
 	if err = cmp.Or(err, q.Err()); err != nil {
 		q.endLocked(err)
@@ -246,6 +247,9 @@ func (q *qp) conclude(id *cmID, info verbs.ConnInfo, err error) (verbs.ConnInfo,
 		return verbs.ConnInfo{}, err
 	}
 	q.id, q.connected = id, true
+	if accepted {
+		q.held.start(q)
+	}
 	info.Local, info.Remote = id.local(), id.remote()
 	q.mu.Unlock()
 	id.handOver(q.handleEvent)

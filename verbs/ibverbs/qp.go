@@ -58,6 +58,7 @@ type qp struct {
 	suspicion error
 	timer     *time.Timer
 	nudges    nudger
+	held      hold
 	// lastReceive is kept only on siw.
 	lastReceive time.Time
 }
@@ -235,6 +236,7 @@ func (q *qp) endLocked(cause error) {
 	}
 	q.nudges.stop()
 	q.halt()
+	q.held.release(q)
 	q.die(cause)
 	q.sendCQ.announce()
 	q.recvCQ.announce()

@@ -133,9 +133,8 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	}
 
 	posted := C.struct_krp_posted{count: C.int(len(w.work))}
-	if posted.count > 0 && !q.halted {
-		posted = C.krp_post_send(q.c, &w.work[0], posted.count, unsafe.SliceData(w.sges), (*C.struct_ibv_send_wr)(w.wrs))
-		q.nudges.start(q)
+	if posted.count > 0 && !q.halted && !q.held.keeps(&w.batch) {
+		posted = q.postBatch()
 	}
 	count, err := q.settlePost(posted, len(w.work), refusal, q.sendCQ)
 	for i := range requests[:count] {
@@ -146,6 +145,12 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 		}
 	}
 	return count, err
+}
+
+func (q *qp) postBatch() C.struct_krp_posted {
+	w := &q.sends
+	q.nudges.start(q)
+	return C.krp_post_send(q.c, &w.work[0], C.int(len(w.work)), unsafe.SliceData(w.sges), (*C.struct_ibv_send_wr)(w.wrs))
 }
 
 func (q *qp) prepareSend(request *verbs.SendRequest) error {

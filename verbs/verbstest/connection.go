@@ -158,15 +158,33 @@ func requestOutlivesListener(s *suite) {
 	active.tell(passive)
 }
 
+// The greetings race the end of the initiator's handshake, so there are many tries.
 func acceptorSendsFirst(s *suite) {
-	active, passive := s.newEnd(), s.newEnd()
-	inbox := active.register(12, verbs.LocalWrite)
-	active.postRecv(1, inbox.all()...)
-	s.connect(active, passive, verbs.ConnParams{})
-	greeting := passive.register(12, 0).filled(1)
-	passive.do(verbs.SendRequest{Op: verbs.OpSend, Local: greeting.all()})
-	active.expect(1, verbs.Success)
-	s.sameBytes(inbox.bytes, greeting.bytes)
+	const pairs = 32
+	listener := s.listen()
+	var checks []func()
+	for range pairs {
+		active, passive := s.newEnd(), s.newEnd()
+		inbox, greeting := active.register(12, verbs.LocalWrite), passive.register(12, 0).filled(1)
+		active.postRecv(1, inbox.part(0, 5))
+		active.postRecv(2, inbox.part(5, 12))
+		result := active.startConnect(listener.Addr(), verbs.ConnParams{})
+		_, err := s.next(listener).Accept(s.ctx, passive.qp, verbs.ConnParams{})
+		s.must(err)
+		passive.post(verbs.SendRequest{ID: 1, Op: verbs.OpSend, Local: []verbs.SGE{greeting.part(0, 2), greeting.part(2, 5)}})
+		passive.post(verbs.SendRequest{ID: 2, Op: verbs.OpSend, Local: []verbs.SGE{greeting.part(5, 12)}})
+		s.must((<-result).err)
+		checks = append(checks, func() {
+			for _, e := range []*end{passive, active} {
+				e.expect(1, verbs.Success)
+				e.expect(2, verbs.Success)
+			}
+			s.sameBytes(inbox.bytes, greeting.bytes)
+		})
+	}
+	for _, check := range checks {
+		check()
+	}
 }
 
 func disconnectFlushesBothEnds(s *suite) {
