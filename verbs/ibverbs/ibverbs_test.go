@@ -3,9 +3,15 @@
 package ibverbs
 
 import (
+	"math"
 	"net/netip"
 	"os"
+	"reflect"
+	"runtime"
+	"sync"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs/verbstest"
@@ -13,8 +19,9 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-// It runs inside the lab's guest.
-func TestConformance(t *testing.T) {
+// guestDevice is there only inside the lab's guest.
+func guestDevice(t *testing.T) (*device, netip.Addr) {
+	t.Helper()
 	addr, err := netip.ParseAddr(os.Getenv("LAB_GUEST"))
 	if err != nil {
 		testenv.Lacks(t, "the lab: use scripts/interop/run")
@@ -24,7 +31,40 @@ func TestConformance(t *testing.T) {
 	served, err := provider.Serving(addr)
 	testenv.Must(t, err)
 	d, _ := served.(*device)
+	return d, addr
+}
+
+func TestConformance(t *testing.T) {
+	d, addr := guestDevice(t)
 	verbstest.Run(t, verbstest.Target{Device: d, Addr: addr, Quirks: quirks()[d.vendor]})
+}
+
+// librdmacm can sort only devices that lie within 2 GiB. PDs stand in for them here.
+func TestEveryThreadAllocatesFromOneHeap(t *testing.T) {
+	d, _ := guestDevice(t)
+	const threads = 4
+	var locked, done sync.WaitGroup
+	locked.Add(threads)
+	for range threads {
+		done.Go(func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			locked.Done()
+			locked.Wait()
+			created, err := d.CreatePD()
+			if err != nil {
+				t.Error(err)
+				return
+			}
+			testenv.CloseLater(t, created)
+			domain, _ := created.(*pd)
+			heapEnd, _, _ := unix.Syscall(unix.SYS_BRK, 0, 0, 0)
+			if at := reflect.ValueOf(domain.c).Pointer(); heapEnd-at > math.MaxInt32 {
+				t.Errorf("a PD is at %#x, far from the heap that ends at %#x", at, heapEnd)
+			}
+		})
+	}
+	done.Wait()
 }
 
 func quirks() map[uint32]map[string]string {
