@@ -17,7 +17,9 @@ server_against_rping "$LAB_HOST" 4099 3 read_inv,local_dma_lkey
 
 # siw can miss a first message that comes promptly, which would hang some of these.
 for _ in {1..50}; do client_against_rping "$LAB_GUEST" 64 1; done >"$tmp/connects"
-for _ in {1..50}; do server_against_rping "$LAB_HOST" 64 1; done >>"$tmp/connects"
+accepts=10
+[[ -z ${INTEROP_ALL:-} ]] || accepts=50
+for _ in $(seq "$accepts"); do server_against_rping "$LAB_HOST" 64 1; done >>"$tmp/connects"
 uniq -c "$tmp/connects"
 
 # rping exits with 0 after each of these failures. krpingd does not.
