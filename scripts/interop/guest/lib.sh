@@ -6,6 +6,15 @@ unset KRPINGD_DEVICE
 # shellcheck disable=SC2034
 device=$1
 
+# The guest is gone after a failure, so this shows what the kernel and the daemon were doing.
+explain_failure() {
+	[[ $status != 0 && -n $daemon ]] || return 0
+	dmesg | tail -n 40
+	cat "/proc/$daemon"/task/*/stack
+	kill -QUIT "$daemon"
+}
+at_exit=explain_failure
+
 # pair ADDR OPTIONS: a server and a client on this machine must both pass.
 pair() {
 	port=$((port + 1))
