@@ -85,7 +85,12 @@ stalled() {
 	server
 	fails client fault=stall@1,timeout=0.05
 	ends c ETIMEDOUT
-	ends s failed
+	if result_shows "${me}c" '"iterations":1,'; then
+		ends s failed
+	else # a busy machine took that long to connect, and the server may still be waiting for a client
+		ctl "${me}s" stop 2>/dev/null || true
+		ctl "${me}s" wait 2>/dev/null || true
+	fi
 }
 
 standing_server() {
