@@ -1,6 +1,7 @@
 // What cgo cannot reach: macros and unions. Also each pair of calls that would otherwise cross
 // into C twice. An int result is 0 or a positive errno, unless its comment says otherwise.
 #include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <infiniband/verbs.h>
@@ -183,6 +184,9 @@ static inline int krp_advance(struct rdma_cm_id *id, struct ibv_qp *qp, int ird,
 }
 
 // krp_handshake accepts if passive, and otherwise connects. An RNR count of 7 means forever.
+//
+// It holds signals off, since Go's runtime sends its own. One would make siw close its TCP connection
+// and start again, and a siw listener frees itself if a connection closes before it is accepted.
 static inline int krp_handshake(struct rdma_cm_id *id, struct ibv_qp *qp, int passive, int ird, int ord,
 				const void *data, int data_len)
 {
@@ -190,5 +194,11 @@ static inline int krp_handshake(struct rdma_cm_id *id, struct ibv_qp *qp, int pa
 		.private_data = data, .private_data_len = data_len, .responder_resources = ird, .initiator_depth = ord,
 		.retry_count = 7, .rnr_retry_count = 7, .srq = qp->srq != NULL, .qp_num = qp->qp_num,
 	};
-	return (passive ? rdma_accept(id, &param) : rdma_connect(id, &param)) ? errno : 0;
+	sigset_t held, before;
+	sigfillset(&held);
+	sigdelset(&held, SIGSEGV); // so that a crash is still reported
+	pthread_sigmask(SIG_BLOCK, &held, &before);
+	int code = (passive ? rdma_accept(id, &param) : rdma_connect(id, &param)) ? errno : 0;
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	return code;
 }
