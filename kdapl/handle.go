@@ -77,12 +77,14 @@ func (ia *IA) adopt(o object) {
 	h, kind := o.identify()
 	h.ia = ia
 	ia.objects[kind][o] = struct{}{}
+	ia.counts[kind].Store(int32(len(ia.objects[kind])))
 }
 
 func (ia *IA) disown(o object) {
 	h, kind := o.identify()
 	h.freed.Store(true)
 	delete(ia.objects[kind], o)
+	ia.counts[kind].Store(int32(len(ia.objects[kind])))
 }
 
 // countUse adds change to the users of each object that is not nil.

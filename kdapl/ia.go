@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -20,6 +21,8 @@ type IA struct {
 	async    *EVD
 	// listening counts the goroutines of the service points.
 	listening sync.WaitGroup
+	// counts can be read while a call that is stuck in a driver holds mu.
+	counts [kindIA]atomic.Int32
 
 	mu      sync.Mutex
 	closing bool

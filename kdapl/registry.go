@@ -172,14 +172,12 @@ func (r *Registry) Usage() []Usage {
 	r.mu.Unlock()
 	var usage []Usage
 	for _, ia := range open {
-		ia.mu.Lock()
-		count := func(k kind) int { return len(ia.objects[k]) }
+		count := func(k kind) int { return int(ia.counts[k].Load()) }
 		usage = append(usage, Usage{
 			Adapter: ia.adapter.Name, Device: ia.adapter.Device,
 			PZs: count(kindPZ), EVDs: count(kindEVD), EPs: count(kindEP), PSPs: count(kindPSP), RSPs: count(kindRSP),
 			CRs: count(kindCR), LMRs: count(kindLMR), RMRs: count(kindRMR), SRQs: count(kindSRQ),
 		})
-		ia.mu.Unlock()
 	}
 	return usage
 }
