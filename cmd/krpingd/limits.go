@@ -40,7 +40,9 @@ func (l *limitFlags) declare(flags *pflag.FlagSet) {
 }
 
 func (l *limitFlags) ofSessions() session.Limits {
-	return session.Limits{Live: int(l.sessions), History: int(l.history), LogSize: int(l.sessionLog)}
+	limits := session.DefaultLimits()
+	limits.Live, limits.History, limits.LogSize = int(l.sessions), int(l.history), int(l.sessionLog)
+	return limits
 }
 
 // newGuard allows for an IPv4 and an IPv6 listener in each session, and for the data ports of one kdapltest.

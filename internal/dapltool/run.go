@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/guard"
 	"github.com/krpingd/krpingd/internal/patience"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/kdapl"
@@ -27,8 +28,7 @@ type Env struct {
 	Default func(addr netip.Addr) ([]kdapl.Adapter, error)
 	// IsSoftware tells this program's own devices from the kernel's.
 	IsSoftware func(device string) bool
-	// Guard returns a device as the session may use it.
-	Guard func(verbs.Device) verbs.Device
+	Guard      *guard.Guard
 	// ReadFile reads a file that an argument names.
 	ReadFile func(name string) ([]byte, error)
 }
@@ -70,7 +70,9 @@ func (r *Run) Printf(format string, args ...any) {
 // Open opens an adapter, and has scope close it.
 func (r *Run) Open(scope *Scope, name string) (*kdapl.IA, error) {
 	ia, err := r.Registry.Open(name, kdapl.IAConfig{
-		Open: func(device verbs.Device) (verbs.Device, error) { return r.Faults.Open(r.Packets.On(r.Guard(device))) },
+		Open: func(device verbs.Device) (verbs.Device, error) {
+			return r.Faults.Open(r.Packets.On(r.Guard.Wrap(device, r.Session)))
+		},
 		Trace: func(line string) {
 			if r.Debug || r.Session.Tracing() {
 				r.Session.Trace(line)

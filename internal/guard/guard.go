@@ -1,4 +1,5 @@
-// Package guard keeps the sessions of a daemon within its limits, and within their users' rights.
+// Package guard keeps the sessions of a daemon within its limits, and within their users' rights. It
+// also has them watch the calls in which a driver can hang.
 package guard
 
 import (
@@ -43,18 +44,26 @@ func (b *budget) take(amount int64) (giveBack func()) {
 	}
 }
 
-// Wrap returns d as one session may use it. A guest's session has none of the daemon's privileges.
-func (g *Guard) Wrap(d verbs.Device, guest bool) verbs.Device {
+// A Session is the user of a device.
+type Session interface {
+	// IsGuest says that it has none of the daemon's privileges.
+	IsGuest() bool
+	// Watch is told of a call that should return once ctx has ended.
+	Watch(ctx context.Context, doing string) (returned func())
+}
+
+// Wrap returns d as one session may use it.
+func (g *Guard) Wrap(d verbs.Device, session Session) verbs.Device {
 	if g == nil {
 		return d
 	}
-	return &device{Device: d, guard: g, guest: guest}
+	return &device{Device: d, guard: g, session: session}
 }
 
 type device struct {
 	verbs.Device
-	guard *Guard
-	guest bool
+	guard   *Guard
+	session Session
 }
 
 func (d *device) takeMemory(size int) (giveBack func(), err error) {
@@ -101,16 +110,18 @@ func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 		giveBack()
 		return nil, err
 	}
-	return &qp{QP: inner, giveBack: giveBack}, nil
+	return &qp{QP: inner, device: d, giveBack: giveBack}, nil
 }
 
 type qp struct {
 	verbs.QP
+	device   *device
 	giveBack func()
 }
 
 func (q *qp) Close() error {
 	defer q.giveBack()
+	defer q.device.watch("closing a QP")()
 	return q.QP.Close()
 }
 
@@ -124,13 +135,14 @@ func firstOpenPort() (port uint16) {
 }
 
 func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	if err := checkPort(local.Port(), d.guest); err != nil {
+	if err := checkPort(local.Port(), d.session.IsGuest()); err != nil {
 		return nil, err
 	}
 	giveBack := d.guard.listeners.take(1)
 	if giveBack == nil {
 		return nil, errno.Errorf(unix.EAGAIN, "the daemon has its limit of %d listeners (--max-sessions sets this)", d.guard.listeners.most)
 	}
+	defer d.watch("listening")()
 	inner, err := d.Device.Listen(local)
 	if err != nil {
 		giveBack()
@@ -155,6 +167,7 @@ type listener struct {
 
 func (l *listener) Close() error {
 	defer l.giveBack()
+	defer l.device.watch("closing a listener")()
 	return l.Listener.Close()
 }
 
@@ -163,12 +176,12 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &request{Request: inner, device: l.device.guard.Wrap(inner.Device(), l.device.guest)}, nil
+	return &request{Request: inner, device: &device{Device: inner.Device(), guard: l.device.guard, session: l.device.session}}, nil
 }
 
 type request struct {
 	verbs.Request
-	device verbs.Device
+	device *device
 }
 
 func (r *request) Device() verbs.Device { return r.device }
@@ -177,5 +190,6 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 	if q, ok := with.(*qp); ok {
 		with = q.QP
 	}
+	defer r.device.session.Watch(ctx, "accepting")()
 	return r.Request.Accept(ctx, with, params)
 }

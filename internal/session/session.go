@@ -44,7 +44,9 @@ type Session struct {
 	table       *Table
 	identity    Result // with only the fields that never change
 	admitted    bool   // guarded by the table
+	life        context.Context
 	stop        context.CancelCauseFunc
+	ending      sync.Once
 	ready       chan struct{}
 	done        chan struct{}
 	onIteration func(time.Duration)
@@ -64,6 +66,9 @@ func (s *Session) Tool() string { return s.identity.Tool }
 
 // Name may be empty.
 func (s *Session) Name() string { return s.identity.Name }
+
+// IsGuest reports whether the session's user is.
+func (s *Session) IsGuest() bool { return s.identity.User.IsGuest() }
 
 // OnIteration is for an [Observer]'s Started, to hear what Timed is told.
 func (s *Session) OnIteration(hear func(took time.Duration)) { s.onIteration = hear }
@@ -130,7 +135,7 @@ func (s *Session) Result() Result {
 // Stop asks the session to end, unless it has.
 func (s *Session) Stop(cause error) { s.stop(cause) }
 
-// Done is closed once the result is final and the port is free.
+// Done is closed once the result is final and, unless the session was abandoned, the port is free.
 func (s *Session) Done() <-chan struct{} { return s.done }
 
 // Err is what the session's command gives, once Done is closed.
@@ -158,6 +163,16 @@ func (s *Session) Attend(ctx context.Context, background bool) error {
 	default:
 		return s.err
 	}
+}
+
+// end gives the session its verdict. Only the first call counts.
+func (s *Session) end(err error) {
+	s.ending.Do(func() {
+		// A shutdown reaches the table's context a moment before each session's.
+		s.conclude(err, cmp.Or(context.Cause(s.life), context.Cause(s.table.open)))
+		s.stop(nil)
+		s.table.retire(s)
+	})
 }
 
 // conclude makes the result final, and logs the line that every session ends with.

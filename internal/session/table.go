@@ -18,10 +18,14 @@ import (
 type Limits struct {
 	// Live and History count sessions, and LogSize the bytes in the log of each.
 	Live, History, LogSize int
+	// Patience is how long a device may overrun a call.
+	Patience time.Duration
 }
 
-// DefaultLimits are well above real use.
-func DefaultLimits() Limits { return Limits{Live: 10_000, History: 10_000, LogSize: 32 << 10} }
+// DefaultLimits are well above real use. siw takes 10 seconds to give up a handshake.
+func DefaultLimits() Limits {
+	return Limits{Live: 10_000, History: 10_000, LogSize: 32 << 10, Patience: 20 * time.Second}
+}
 
 var errShutdown = errno.New(unix.ESHUTDOWN, "the daemon is ending")
 
@@ -44,7 +48,7 @@ type Table struct {
 
 	mu     sync.Mutex
 	lastID uint64
-	// admitted counts the live sessions that are not refusals.
+	// admitted counts the jobs that have not returned, apart from refusals.
 	admitted int
 	byID     map[uint64]*Session
 	byName   map[string]*Session
@@ -63,7 +67,7 @@ func NewTable(log *kmsg.Log, limits Limits) *Table {
 func (t *Table) Start(spec Spec) *Session {
 	ctx, stop := context.WithCancelCause(t.open)
 	s := &Session{
-		Ring: kmsg.NewRing(t.limits.LogSize), table: t, job: spec.Job, stop: stop,
+		Ring: kmsg.NewRing(t.limits.LogSize), table: t, job: spec.Job, life: ctx, stop: stop,
 		ready: make(chan struct{}), done: make(chan struct{}),
 		identity: Result{Name: spec.Name, Tool: spec.Tool, Command: kmsg.Escape(spec.Command), Started: time.Now().UTC(), User: spec.User},
 	}
@@ -75,11 +79,11 @@ func (t *Table) Start(spec Spec) *Session {
 		t.Observer.Started(s)
 	}
 	go func() {
+		returned := s.watchStop(ctx)
 		err := errno.Catch(func() error { return job.Run(ctx, s) })
-		// A shutdown reaches the table's context a moment before each session's.
-		s.conclude(err, cmp.Or(context.Cause(ctx), context.Cause(t.open)))
-		stop(nil)
-		t.retire(s)
+		returned()
+		t.makeRoom(s)
+		s.end(err)
 	}()
 	return s
 }
@@ -115,6 +119,14 @@ func (t *Table) checkRoom() error {
 	return nil
 }
 
+func (t *Table) makeRoom(s *Session) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if s.admitted {
+		t.admitted--
+	}
+}
+
 func (t *Table) retire(s *Session) {
 	if t.Observer != nil {
 		t.Observer.Finished(s)
@@ -123,9 +135,6 @@ func (t *Table) retire(s *Session) {
 	defer t.mu.Unlock()
 	i := slices.Index(t.live, s)
 	t.live, t.history = slices.Delete(t.live, i, i+1), append(t.history, s)
-	if s.admitted {
-		t.admitted--
-	}
 	for len(t.history) > t.limits.History {
 		t.forget(t.history[0])
 		t.history[0], t.history = nil, t.history[1:]

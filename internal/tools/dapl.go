@@ -17,7 +17,6 @@ import (
 	"github.com/krpingd/krpingd/internal/dtest"
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/session"
-	"github.com/krpingd/krpingd/verbs"
 )
 
 // A Program is kdapltest or dtest.
@@ -62,7 +61,7 @@ func (d DAPL) Check(command string) (isServer bool, err error) {
 func (d DAPL) env(user session.User) dapltool.Env {
 	env := dapltool.Env{
 		Registry: d.Adapters.Registry, Default: d.Adapters.Default, IsSoftware: d.Adapters.Set.IsSoftware, ReadFile: d.readFile,
-		Guard: func(device verbs.Device) verbs.Device { return d.Guard.Wrap(device, user.IsGuest()) },
+		Guard: d.Guard,
 	}
 	if user.IsGuest() {
 		env.ReadFile = func(string) ([]byte, error) {

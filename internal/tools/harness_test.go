@@ -3,6 +3,7 @@ package tools
 import (
 	"context"
 	"fmt"
+	"math"
 	"net/netip"
 	"os"
 	"slices"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/guard"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/testenv"
@@ -86,7 +88,7 @@ func (b *bench) addGood() {
 // start takes the tool's name as the first word, and puts the bench's address for HOST.
 func (b *bench) start(line string) *session.Session {
 	name, command, _ := strings.Cut(strings.ReplaceAll(line, "HOST", b.addr.String()), " ")
-	host := Host{Sessions: b.sessions}
+	host := Host{Sessions: b.sessions, Guard: guard.New(math.MaxInt64, math.MaxInt64)}
 	if name == KrpingName {
 		s, _ := Krping{Host: host, Devices: b.adapters.Set}.Start(command, session.Self())
 		return s

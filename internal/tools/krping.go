@@ -25,7 +25,7 @@ type Krping struct {
 // Start implements [Tool].
 func (k Krping) Start(command string, user session.User) (*session.Session, bool) {
 	test, err := krping.Parse(command)
-	spec := session.Spec{Tool: KrpingName, Command: command, Name: krping.NameIn(command), User: user, Job: krpingJob{Krping: k, test: test, guest: user.IsGuest()}}
+	spec := session.Spec{Tool: KrpingName, Command: command, Name: krping.NameIn(command), User: user, Job: krpingJob{Krping: k, test: test}}
 	return k.start(spec, err == nil && test.Status().Background, err)
 }
 
@@ -50,13 +50,13 @@ func (k Krping) Stats() []byte {
 
 type krpingJob struct {
 	Krping
-	test  *krping.Test
-	guest bool
+	test *krping.Test
 }
 
 func (j krpingJob) Run(ctx context.Context, s *session.Session) error {
 	return j.test.Run(ctx, krping.Env{
-		Device: j.device, Log: s.Log, Trace: s.Trace, Tracing: s.Tracing, Ready: s.Ready, Timed: s.Timed,
+		Device: func(name string, addr netip.Addr) (verbs.Device, error) { return j.device(s, name, addr) },
+		Log:    s.Log, Trace: s.Trace, Tracing: s.Tracing, Ready: s.Ready, Timed: s.Timed,
 		RunClient: func(ctx context.Context, client *krping.Test) error {
 			_, err := s.RunChild(ctx, krpingJob{Krping: j.Krping, test: client})
 			return err
@@ -64,12 +64,12 @@ func (j krpingJob) Run(ctx context.Context, s *session.Session) error {
 	})
 }
 
-func (j krpingJob) device(name string, addr netip.Addr) (verbs.Device, error) {
+func (j krpingJob) device(s *session.Session, name string, addr netip.Addr) (verbs.Device, error) {
 	device, err := j.Devices.Choose(name, addr)
 	if err != nil {
 		return nil, err
 	}
-	return j.Guard.Wrap(device, j.guest), nil
+	return j.Guard.Wrap(device, s), nil
 }
 
 func (j krpingJob) Progress() session.Progress {

@@ -1,0 +1,50 @@
+package session
+
+import (
+	"context"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/errno"
+)
+
+// A call into a driver cannot be cancelled, and a driver under test may never return. So a session
+// that is stuck gets its verdict without its job, which keeps what it holds until it comes back.
+
+// Watch abandons the session if a call to its device outlasts ctx by [Limits.Patience]. doing names
+// the call, as in "closing a QP".
+func (s *Session) Watch(ctx context.Context, doing string) (returned func()) {
+	limit := s.table.limits.Patience
+	return afterOverrun(ctx, limit, func() {
+		s.end(errno.Errorf(unix.ETIMEDOUT, "the device's driver has been stuck for %v in %s, so the test is abandoned: see the kernel's log", limit, doing))
+	})
+}
+
+// watchStop covers what Watch does not. It waits longer, because Watch can say more.
+func (s *Session) watchStop(ctx context.Context) (returned func()) {
+	limit := 3 * s.table.limits.Patience
+	return afterOverrun(ctx, limit, func() {
+		s.end(errno.Errorf(unix.ETIMEDOUT, "the test is still stuck %v after it was stopped, so it is abandoned: see the kernel's log", limit))
+	})
+}
+
+// afterOverrun calls act once limit has passed since the end of ctx, unless cancel comes first.
+func afterOverrun(ctx context.Context, limit time.Duration, act func()) (cancel func()) {
+	cancelled := make(chan struct{})
+	detach := context.AfterFunc(ctx, func() {
+		const parts = 4 // of which a process that is suspended loses only one
+		for range parts {
+			select {
+			case <-cancelled:
+				return
+			case <-time.After(limit / parts):
+			}
+		}
+		act()
+	})
+	return func() {
+		detach()
+		close(cancelled)
+	}
+}
