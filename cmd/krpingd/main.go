@@ -86,6 +86,11 @@ func newRoot() *cobra.Command {
 	for _, program := range tools.Programs() {
 		root.AddCommand(newDAPL(&shared, program))
 	}
+	root.InitDefaultCompletionCmd()
+	if completion, _, err := root.Find([]string{"completion"}); err == nil {
+		// Cobra checks the arguments only of a command that can run.
+		completion.RunE = func(command *cobra.Command, _ []string) error { return command.Help() }
+	}
 	return root
 }
 

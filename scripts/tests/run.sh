@@ -12,6 +12,7 @@ same "$(wc -l <"$tmp/server")" 1
 has "$tmp/server" '^{"id":1,.*"state":"passed".*"iterations":3,'
 
 exits 2 krpingd run 2>/dev/null
+exits 2 krpingd completion nosuch 2>/dev/null
 exits 2 krpingd run "server,$at,background" 2>"$tmp/said"
 has "$tmp/said" "use the shell's &"
 exits 1 krpingd run --device mlx5_9 "server,$at" 2>/dev/null
