@@ -58,7 +58,11 @@ func (f *sharedFlags) privateTree(dir string) (string, io.Closer, error) {
 		}
 		return err
 	})
-	d, err := f.startDaemon(context.Background(), daemon.Options{Mount: dir}, log)
+	var d *daemon.Daemon
+	config, err := f.treeConfig(log)
+	if err == nil {
+		d, err = daemon.Start(context.Background(), config, daemon.Options{Mount: dir})
+	}
 	return dir, closerFunc(func() error { return errors.Join(d.Close(), log.Close(stderr)) }), err
 }
 

@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"os"
 
@@ -79,18 +78,31 @@ func (f *serveFlags) serve() error {
 	log, closeLog := f.logTo(logFile)
 	defer closeLog()
 
+	// Files are read before signals are caught, since nothing else ends the wait for a FIFO.
+	config, err := f.treeConfig(log)
+	if err == nil {
+		f.StartLines, err = f.startLines()
+	}
+	if err != nil {
+		return f.cannotStart(err)
+	}
 	ctx, stop := untilSignal()
 	defer stop()
-	d, err := f.startDaemon(ctx, f.Options, log)
-	if err != nil && f.Handover != nil {
-		return f.LeftMounted(err)
-	} else if err != nil {
-		return err
+	d, err := daemon.Start(ctx, config, f.Options)
+	if err != nil {
+		return f.cannotStart(err)
 	}
 	if f.detach {
 		daemon.ReportReady()
 	}
 	return d.Serve(ctx)
+}
+
+func (f *serveFlags) cannotStart(err error) error {
+	if f.Handover != nil {
+		return f.LeftMounted(err)
+	}
+	return err
 }
 
 // openLogFile returns a file that stays open until the process ends, or nil if there is no --log-file.
@@ -121,12 +133,11 @@ func (f *serveFlags) logTo(file *os.File) (log *kmsg.Log, closeLog func()) {
 	return log, func() { _ = log.Close(queue) }
 }
 
-func (f *sharedFlags) startDaemon(ctx context.Context, options daemon.Options, log *kmsg.Log) (*daemon.Daemon, error) {
-	config, err := f.treeConfig(log)
-	if err != nil {
-		return nil, err
+func (f *serveFlags) startLines() ([]string, error) {
+	if f.Handover != nil {
+		return f.Handover.StartLines, nil
 	}
-	return daemon.Start(ctx, config, options)
+	return daemon.ReadStartFile(f.Start)
 }
 
 func (f *sharedFlags) treeConfig(log *kmsg.Log) (tree.Config, error) {

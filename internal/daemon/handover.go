@@ -76,7 +76,7 @@ func HandOver(config tree.Config, options Options, conf *devices.Conf, log *os.F
 	} else if group != nil {
 		h.Group = *group
 	}
-	if h.StartLines, err = readStartFile(options.Start); err != nil {
+	if h.StartLines, err = ReadStartFile(options.Start); err != nil {
 		return err
 	}
 	if _, err := checkStartLines(options.Start, h.StartLines, config.Tools()); err != nil {

@@ -21,6 +21,8 @@ import (
 // Options are the flags of the same names. Only Mount must be set.
 type Options struct {
 	Mount, Group, User, Start, MetricsAddr string
+	// StartLines is what [ReadStartFile] made of Start.
+	StartLines []string
 	// Handover is set if User is, and holds what came of the others.
 	Handover *Handover
 }
@@ -45,11 +47,7 @@ func Start(ctx context.Context, config tree.Config, options Options) (*Daemon, e
 }
 
 func (d *Daemon) start(ctx context.Context) error {
-	lines, err := d.startLines()
-	if err != nil {
-		return err
-	}
-	commands, err := checkStartLines(d.options.Start, lines, d.config.Tools())
+	commands, err := checkStartLines(d.options.Start, d.options.StartLines, d.config.Tools())
 	if err != nil {
 		return err
 	}
@@ -66,13 +64,6 @@ func (d *Daemon) start(ctx context.Context) error {
 	}
 	d.log("serving %s as process %d", d.server.Dir(), os.Getpid())
 	return startAll(ctx, commands)
-}
-
-func (d *Daemon) startLines() ([]string, error) {
-	if h := d.options.Handover; h != nil {
-		return h.StartLines, nil
-	}
-	return readStartFile(d.options.Start)
 }
 
 func (d *Daemon) listenForScrapes() (net.Listener, error) {

@@ -19,7 +19,8 @@ type standing struct {
 	isServer        bool
 }
 
-func readStartFile(path string) ([]string, error) {
+// ReadStartFile returns no lines for no path.
+func ReadStartFile(path string) ([]string, error) {
 	if path == "" {
 		return nil, nil
 	}

@@ -23,3 +23,13 @@ printf '%s\n' "server,addr=$ip,port=1234" "client,$at,verbos" "dtest -Z" >"$tmp/
 start_fails "$tmp/start:2: Unrecognized option verbos.*; $tmp/start:3: unknown option -Z"
 rm "$tmp/start"
 start_fails "cannot use --start"
+
+# One signal ends the wait for a file that never ends.
+mkfifo "$tmp/fifo"
+for flag in --start --dat-conf; do
+	krpingd --mount "$tmp/second" "$flag" "$tmp/fifo" &
+	exec 3>"$tmp/fifo"
+	kill $!
+	exits 143 wait $!
+	exec 3>&-
+done
