@@ -1,10 +1,13 @@
 package iwarp
 
 import (
+	"context"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"net/netip"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -200,6 +203,20 @@ func TestTOSReachesTheSocket(t *testing.T) {
 	tos, err := unix.GetsockoptInt(int(q.socket), unix.IPPROTO_IP, unix.IP_TOS)
 	testenv.Must(t, err)
 	testenv.Equal(t, "the TOS", tos, 0x68)
+}
+
+// overdue is a context whose deadline has passed, and whose timer is yet to fire.
+type overdue struct{ context.Context }
+
+func (overdue) Deadline() (time.Time, bool) { return time.Unix(1, 0), true }
+
+func TestSocketThatTimesOutFirstGivesTheContextsCause(t *testing.T) {
+	s, errLate := newSubject(t, Config{}), errors.New("late")
+	ctx, cancel := context.WithTimeoutCause(s.ctx, 20*time.Millisecond, errLate)
+	defer cancel()
+	s.ctx = overdue{ctx}
+	_, result := s.startConnect(verbs.ConnParams{})
+	testenv.Fails(t, <-result, errLate)
 }
 
 func TestAddressesThatCannotWork(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -59,6 +60,9 @@ func AddrPortOf(addr net.Addr) netip.AddrPort {
 
 // SocketError says what failed without package net's repetition of the addresses.
 func SocketError(ctx context.Context, what string, err error) error {
+	if deadline, ok := ctx.Deadline(); ok && !time.Now().Before(deadline) {
+		<-ctx.Done() // package net gives the socket the same deadline, and that timer may fire first
+	}
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
