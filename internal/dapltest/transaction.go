@@ -115,14 +115,22 @@ func (t *transaction) createEndpoint(pz *kdapl.PZ, attr *kdapl.EPAttr) (ep *endp
 	return ep, cmp.Or(ep.PostEarly(ep.messages.Segments(keysIn, keyTableLen, 1)), ep.PostEarly(ep.messages.Segments(syncIn, syncLen, 1)))
 }
 
-func (t *transaction) listen(first int) (int, error) {
-	var all []*connection
+func (t *transaction) allConnections() (all []*connection) {
 	for _, worker := range t.workers {
 		for _, ep := range worker.eps {
 			all = append(all, ep.connection)
 		}
 	}
-	return t.listenAll(all, first)
+	return all
+}
+
+func (t *transaction) listen(first int) (int, error) { return t.listenAll(t.allConnections(), first) }
+
+// abort ends every connection before any is freed, so that they wait for a silent peer side by side.
+func (t *transaction) abort() {
+	for _, c := range t.allConnections() {
+		_ = c.EP.Disconnect(kdapl.Abrupt) // one that never connected refuses
+	}
 }
 
 // run ends every thread as soon as one fails, and returns that one's error.
@@ -140,10 +148,13 @@ func (t *transaction) run(w dapltool.Watch, peer peer) error {
 	}
 	running.Wait()
 	t.StopClock()
-	if err := context.Cause(ctx); err != nil || t.isServer {
+	if err := context.Cause(ctx); err != nil {
+		t.abort()
 		return err
 	}
-	t.report(slices.MaxFunc(t.workers, func(a, b *thread) int { return cmp.Compare(a.took, b.took) }).took)
+	if !t.isServer {
+		t.report(slices.MaxFunc(t.workers, func(a, b *thread) int { return cmp.Compare(a.took, b.took) }).took)
+	}
 	return nil
 }
 

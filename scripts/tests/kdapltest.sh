@@ -34,6 +34,16 @@ gives "reset" "$mnt/sessions/server/ctl" wait
 result_has server '"clients":{"passed":4,"failed":2,"stopped":0}'
 nothing_is_open
 
+# A stop is prompt with many connections to a frozen server. A slow one would be abandoned, and fail.
+krpingd kdapltest -T S -D own --dat-conf "$tmp/dat.conf" >/dev/null 2>&1 &
+frozen=$! at_exit="kill -9 $!"
+kdapltest -T T -s "$ip" -i 2000000000 -t 2 -w 80 client SR server SR --wait 60 --background --name wide
+await result_shows wide '"iterations":[1-9]'
+kill -STOP $frozen
+ctl wide stop
+kill -9 $frozen && at_exit=
+result_has wide '"state":"stopped"'
+
 for feature in hwconn endpoint pz mem connmgt queryinfo; do kdapltest -T F -D own -f "$feature"; done
 kdapltest -T L -D own -m 20 -w 2 limit_ia limit_pz limit_evd limit_ep limit_rsp limit_psp limit_lmr limit_rpost --name limits
 same "$(grep -c '^LimitTest: [A-Z]*s [a-z]*: 20$' "$mnt/sessions/limits/log")" 7
