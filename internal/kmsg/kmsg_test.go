@@ -82,6 +82,13 @@ func contentOf(t *testing.T, ring *Ring) string {
 	return string(text)
 }
 
+func TestATinyRingCanBeRead(t *testing.T) {
+	ring := NewRing(1)
+	ring.Add(zerolog.InfoLevel, "first")
+	ring.Add(zerolog.InfoLevel, "second")
+	testenv.Equal(t, "the ring", contentOf(t, ring), string(droppedNotice(1))+"second\n")
+}
+
 func TestStreamThatNobodyReadsStallsNothing(t *testing.T) {
 	unread, out := io.Pipe()
 	queue := NewQueue(out)

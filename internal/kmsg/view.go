@@ -36,7 +36,8 @@ func (v *View) Size() int64 {
 		v.spans = append(v.spans, span{offset: v.size, text: text})
 		v.size += int64(len(text))
 	}
-	for len(v.spans) > 1 && v.size-v.spans[1].offset > 2*int64(v.ring.limit) {
+	kept := max(2*int64(v.ring.limit), 64<<10) // a tiny ring still has a whole line, and a notice
+	for len(v.spans) > 1 && v.size-v.spans[1].offset > kept {
 		v.spans = v.spans[1:]
 	}
 	return v.size
