@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/krpingd/krpingd/internal/dapltool"
 	"github.com/krpingd/krpingd/internal/errno"
 	"github.com/krpingd/krpingd/internal/session"
@@ -149,13 +151,34 @@ func (t *transaction) run(w dapltool.Watch, peer peer) error {
 	running.Wait()
 	t.StopClock()
 	if err := context.Cause(ctx); err != nil {
-		t.abort()
-		return err
+		defer t.abort()
+		return t.explain(w, err)
 	}
 	if !t.isServer {
 		t.report(slices.MaxFunc(t.workers, func(a, b *thread) int { return cmp.Compare(a.took, b.took) }).took)
 	}
 	return nil
+}
+
+// explain looks for the reason why the peer has left. It ends all connections when one breaks, and
+// a thread may have seen one of the others end first.
+func (t *transaction) explain(ctx context.Context, err error) error {
+	if errno.Of(err) != unix.ECONNRESET || t.connections() == 1 {
+		return err
+	}
+	const grace = 250 * time.Millisecond // for the ends that are still on their way
+	ctx, cancel := context.WithTimeout(ctx, grace)
+	defer cancel()
+	for _, c := range t.allConnections() {
+		event, late := c.Conn.Next(ctx)
+		if late != nil {
+			event, _ = c.Conn.EVD.Dequeue()
+		}
+		if errno.Of(event.Err) == unix.EPROTO {
+			return fmt.Errorf("on the data connection at port %d: %w", c.port, event.Err)
+		}
+	}
+	return err
 }
 
 // countIteration counts an iteration of the test for each round of its threads.

@@ -123,6 +123,19 @@ func (b *bench) runWithFault(p pairing, onServer bool, options []string) error {
 	return clientErr
 }
 
+// The peer ends every connection when one breaks, and the others' ends must not hide the cause.
+func TestABadKeyIsBlamedAmongManyConnections(t *testing.T) {
+	p := pairing{server: "kdapltest -T S -D good", client: "kdapltest -T T -s HOST -D good -V -t 2 -w 3 client RW 64 server RW 64"}
+	for _, device := range []string{"iwarp0", "roce0"} {
+		t.Run(device, func(t *testing.T) {
+			b := newBenchOn(t, device)
+			for round := range 40 {
+				testenv.Equal(t, "the errno", errno.Of(b.runWithFault(p, round%2 == 0, []string{"fault=bad_rkey@2"})), unix.EPROTO)
+			}
+		})
+	}
+}
+
 func TestFaultTouchesOneSessionAlone(t *testing.T) {
 	b := newBench(t)
 	server := b.serve("krping server,addr=HOST,port=9999,persist")
