@@ -52,6 +52,9 @@ type Env struct {
 	// RunClient runs the test that a standing server has made for one client, and returns its
 	// result. It is called on many goroutines at once. By default the test runs with this Env.
 	RunClient func(ctx context.Context, client *Test) error
+	// Admit is Device for such a test: it returns the request to answer in the place of the one
+	// that the server's listener gave.
+	Admit func(verbs.Request) verbs.Request
 }
 
 func newTest(c config) *Test {
@@ -93,8 +96,11 @@ func (r *run) run() error {
 	for _, line := range t.config.trace {
 		r.trace(line)
 	}
-	if t.request != nil {
-		return r.verdict(r.serveClient(r.faults.Admit(t.request)))
+	if request := t.request; request != nil {
+		if r.env.Admit != nil {
+			request = r.env.Admit(request)
+		}
+		return r.verdict(r.serveClient(r.faults.Admit(request)))
 	}
 	r.trace("created cm_id " + pointer(r))
 	defer r.trace("destroy cm_id " + pointer(r))

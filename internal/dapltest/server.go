@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -29,6 +30,11 @@ type server struct {
 	// arrived ends the time that --wait limits.
 	arrived func() bool
 
+	// desks has what the clients share, and is freed by the last of its holders: the server and
+	// each visit. That is a visit only if it was abandoned, and has outlived the server.
+	desks   dapltool.Scope
+	holders atomic.Int32
+
 	clients      sync.WaitGroup
 	firstFailure error // guarded by the Meter
 }
@@ -43,9 +49,9 @@ func (j *job) serve(ctx context.Context) (err error) {
 	open, quit := context.WithCancelCause(ctx)
 	defer quit(nil)
 	s := &server{job: j, quota: quota{controlPort: j.port}, stop: ctx, quit: quit, closed: make(chan struct{})}
-	var scope dapltool.Scope
-	defer scope.Close(&err)
-	desks, err := s.openDesks(&scope)
+	s.holders.Add(1)
+	defer s.letGo(&err)
+	desks, err := s.openDesks()
 	if err != nil {
 		return err
 	}
@@ -67,6 +73,12 @@ func (j *job) serve(ctx context.Context) (err error) {
 	return s.verdict(context.Cause(open))
 }
 
+func (s *server) letGo(result *error) {
+	if s.holders.Add(-1) == 0 {
+		s.desks.Close(result)
+	}
+}
+
 func (s *server) verdict(ending error) error {
 	if c := s.Progress().Clients; c.Failed > 0 {
 		return fmt.Errorf("%d of %d clients failed, the first so: %w", c.Failed, c.Passed+c.Failed+c.Stopped, s.firstFailure)
@@ -78,7 +90,7 @@ func (s *server) verdict(ending error) error {
 }
 
 // openDesks listens on the adapter that -D names, or else on every default one.
-func (s *server) openDesks(scope *dapltool.Scope) ([]*desk, error) {
+func (s *server) openDesks() ([]*desk, error) {
 	names, err := s.AdapterNames(s.adapter, netip.IPv4Unspecified())
 	if err != nil {
 		return nil, err
@@ -87,7 +99,7 @@ func (s *server) openDesks(scope *dapltool.Scope) ([]*desk, error) {
 	var devices []string
 	for _, name := range names {
 		d := new(desk)
-		if err := d.open(s, scope, name); err != nil {
+		if err := d.open(s, &s.desks, name); err != nil {
 			return nil, err
 		}
 		if desks = append(desks, d); !slices.Contains(devices, d.info.Device) {
@@ -122,8 +134,11 @@ func (s *server) receive(open context.Context, d *desk) error {
 
 // attend adds a client's figures and verdict to the server's.
 func (s *server) attend(v *visit) {
+	s.holders.Add(1)
 	result, err := s.Session.RunChild(s.stop, visitRunner{v})
-	_ = v.scope.Free() // for a session that was refused, and so never ran
+	if !v.begun.Swap(true) { // its session was refused
+		v.free(&err)
+	}
 	s.Count(v.Total())
 	s.Packets.Add(result.Transport)
 	s.Update(func(p *session.Progress) {

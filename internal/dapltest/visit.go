@@ -3,6 +3,7 @@ package dapltest
 import (
 	"cmp"
 	"context"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -22,6 +23,8 @@ type visit struct {
 	// refused is why the client was not let in.
 	refused error
 	scope   dapltool.Scope
+	// Whoever sets begun frees the visit.
+	begun atomic.Bool
 	// testFaults become the Faults unless the client asks for Quit, which must always work.
 	testFaults *fault.Injector
 }
@@ -65,12 +68,20 @@ func (v *visit) reserve(clients int, memory int64) error {
 	return err
 }
 
+func (v *visit) free(result *error) {
+	defer v.server.letGo(result)
+	v.scope.Close(result)
+}
+
 // A visitRunner is a visit as a [session.Job].
 type visitRunner struct{ *visit }
 
 func (v visitRunner) Run(ctx context.Context, s *session.Session) (err error) {
+	if v.begun.Swap(true) {
+		return context.Cause(ctx)
+	}
 	v.Session = s
-	defer v.scope.Close(&err)
+	defer v.free(&err)
 	if v.refused != nil {
 		return v.refused
 	}

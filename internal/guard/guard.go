@@ -176,12 +176,25 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &request{Request: inner, device: &device{Device: inner.Device(), guard: l.device.guard, session: l.device.session}}, nil
+	return l.device.guard.wrapRequest(inner, l.device.session), nil
 }
 
 type request struct {
 	verbs.Request
 	device *device
+}
+
+// HandOver returns a listener's request as another session may use it.
+func HandOver(r verbs.Request, to Session) verbs.Request {
+	guarded, ok := r.(*request)
+	if !ok {
+		return r
+	}
+	return guarded.device.guard.wrapRequest(guarded.Request, to)
+}
+
+func (g *Guard) wrapRequest(r verbs.Request, session Session) verbs.Request {
+	return &request{Request: r, device: &device{Device: r.Device(), guard: g, session: session}}
 }
 
 func (r *request) Device() verbs.Device { return r.device }

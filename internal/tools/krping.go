@@ -7,6 +7,7 @@ import (
 	"net/netip"
 
 	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/guard"
 	"github.com/krpingd/krpingd/internal/latency"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/krping"
@@ -57,6 +58,7 @@ func (j krpingJob) Run(ctx context.Context, s *session.Session) error {
 	return j.test.Run(ctx, krping.Env{
 		Device: func(name string, addr netip.Addr) (verbs.Device, error) { return j.device(s, name, addr) },
 		Log:    s.Log, Trace: s.Trace, Tracing: s.Tracing, Ready: s.Ready, Timed: s.Timed,
+		Admit: func(request verbs.Request) verbs.Request { return guard.HandOver(request, s) },
 		RunClient: func(ctx context.Context, client *krping.Test) error {
 			_, err := s.RunChild(ctx, krpingJob{Krping: j.Krping, test: client})
 			return err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/netip"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -16,15 +17,28 @@ import (
 	"github.com/krpingd/krpingd/verbs/iwarp"
 )
 
-// A stuckDevice does not return from one kind of call until it is freed.
+// A stuckDevice does not return from the next call of one kind until it is freed.
 type stuckDevice struct {
 	verbs.Device
 	in    string
+	armed *atomic.Bool
 	freed chan struct{}
 }
 
+// newStuckBench has "good", and krping's tests, on a device that is yet to be armed.
+func newStuckBench(t *testing.T, in string, freed chan struct{}) (*bench, *atomic.Bool) {
+	b, d := newBench(t), stuckDevice{iwarp.New(iwarp.Config{Name: "stuck0"}), in, new(atomic.Bool), freed}
+	b.adapters.Set.Software, b.adapters.Set.Default = append(b.adapters.Set.Software, d), "stuck0"
+	testenv.Must(t, b.adapters.Remove("good"))
+	b.addGood()
+	limits := session.DefaultLimits()
+	limits.Patience = 2 * time.Second
+	b.sessions = session.NewTable(kmsg.New(kmsg.DefaultSize, nil), limits)
+	return b, d.armed
+}
+
 func (d stuckDevice) hangIn(call string) {
-	if call == d.in {
+	if call == d.in && d.armed.Swap(false) {
 		<-d.freed
 	}
 }
@@ -48,6 +62,23 @@ type stuckListener struct {
 func (l stuckListener) Close() error {
 	l.device.hangIn("closing a listener")
 	return l.Listener.Close()
+}
+
+func (l stuckListener) Next(ctx context.Context) (verbs.Request, error) {
+	request, err := l.Listener.Next(ctx)
+	return stuckRequest{request, l.device}, err
+}
+
+type stuckRequest struct {
+	verbs.Request
+	device stuckDevice
+}
+
+func (r stuckRequest) Device() verbs.Device { return r.device }
+
+func (r stuckRequest) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	qp, _ := with.(stuckQP)
+	return r.Request.Accept(ctx, qp.QP, params)
 }
 
 type stuckQP struct {
@@ -86,14 +117,8 @@ func TestAStuckDriverFailsItsSessionAndNoOther(t *testing.T) {
 		{"closing a QP", "kdapltest -T Q -s HOST -D good --wait 0"},
 		{"closing a listener", "dtest -P good --wait 0.01"},
 	} {
-		b := newBench(t)
-		b.adapters.Set.Software = append(b.adapters.Set.Software, stuckDevice{iwarp.New(iwarp.Config{Name: "stuck0"}), c[0], freed})
-		b.adapters.Set.Default = "stuck0"
-		testenv.Must(t, b.adapters.Remove("good"))
-		b.addGood()
-		limits := session.DefaultLimits()
-		limits.Patience = 2 * time.Second
-		b.sessions = session.NewTable(kmsg.New(kmsg.DefaultSize, nil), limits)
+		b, armed := newStuckBench(t, c[0], freed)
+		armed.Store(true)
 		cases = append(cases, stuckCase{b, c[0], b.start(c[1])})
 	}
 	for _, c := range cases {
@@ -106,5 +131,32 @@ func TestAStuckDriverFailsItsSessionAndNoOther(t *testing.T) {
 	close(freed)
 	for _, c := range cases {
 		testenv.Eventually(t, "the adapter's closing", func() bool { return len(c.adapters.Objects()) == 0 })
+	}
+}
+
+func TestAStandingServerOutlivesAStuckClient(t *testing.T) {
+	for _, c := range []struct{ server, client string }{
+		{"krping server,addr=HOST,port=9999,persist", "krping client,addr=HOST,port=9999,dev=iwarp0,count=COUNT"},
+		{"kdapltest -T S -D good", "kdapltest -T T -s HOST -D iwarp0a -i COUNT client SR server SR"},
+	} {
+		freed := make(chan struct{})
+		b, armed := newStuckBench(t, "closing a QP", freed)
+		server := b.serve(c.server)
+		client := b.start(strings.Replace(c.client, "COUNT", "2000000000", 1))
+		testenv.Eventually(t, "an iteration", func() bool { return client.Progress().Iterations > 0 })
+		child := b.sessions.ByID(client.ID() + 1)
+		armed.Store(true)
+		client.Stop(session.ErrStopRequested)
+		testenv.Fails(t, b.wait(child), unix.ETIMEDOUT, "stuck for 2s in closing a QP")
+
+		testenv.Must(t, b.run(strings.Replace(c.client, "COUNT", "1", 1)))
+		testenv.Eventually(t, "the second verdict", func() bool { return server.Progress().Clients.Passed == 1 })
+		server.Stop(session.ErrStopRequested)
+		testenv.Fails(t, b.wait(server), unix.ETIMEDOUT, "1 of 2 clients failed")
+		if server.Tool() != KrpingName {
+			testenv.Equal(t, "the adapters that the stuck job may yet use", strings.Count(string(b.adapters.Objects()), "stuck0"), 2)
+		}
+		close(freed)
+		testenv.Eventually(t, "the adapters' closing", func() bool { return len(b.adapters.Objects()) == 0 })
 	}
 }
