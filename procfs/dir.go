@@ -26,8 +26,9 @@ func (n *node) describe(out *fuse.Attr, permissions uint32, size int64) {
 
 type dirNode struct {
 	node
-	dir Dir
-	renewal
+	dir        Dir
+	parentIno  uint64
+	generation *generation
 }
 
 var _ interface {
@@ -56,14 +57,15 @@ func (d *dirNode) Lookup(ctx context.Context, name string, out *fuse.EntryOut) (
 	}
 	// A new generation makes a new kernel inode, with a lock of its own.
 	id := fs.StableAttr{Mode: entry.fileType(), Ino: d.inodeNumber(name), Gen: d.server.generation.Add(1)}
-	path := d.path + "/" + name
+	path, generation := d.path+"/"+name, d.remember(name, entry)
 	var child interface {
 		fs.InodeEmbedder
 		fs.NodeGetattrer
 	}
 	switch entry := entry.(type) {
 	case Dir:
-		child, id.Gen = &dirNode{node: node{server: d.server, path: path}, dir: entry}, d.generationOf(name)
+		id.Gen = generation.number
+		child = &dirNode{node: node{server: d.server, path: path}, dir: entry, parentIno: d.StableAttr().Ino, generation: generation}
 	case File:
 		child = &fileNode{node: node{server: d.server}, file: entry}
 	case Link:
@@ -78,11 +80,7 @@ func (d *dirNode) Lookup(ctx context.Context, name string, out *fuse.EntryOut) (
 }
 
 func (d *dirNode) Readdir(context.Context) (fs.DirStream, syscall.Errno) {
-	self := d.StableAttr().Ino
-	entries := []fuse.DirEntry{{Name: ".", Mode: fuse.S_IFDIR, Ino: self}, {Name: "..", Mode: fuse.S_IFDIR, Ino: self}}
-	if _, parent := d.Parent(); parent != nil {
-		entries[1].Ino = parent.StableAttr().Ino
-	}
+	entries := []fuse.DirEntry{{Name: ".", Mode: fuse.S_IFDIR, Ino: d.StableAttr().Ino}, {Name: "..", Mode: fuse.S_IFDIR, Ino: d.parentIno}}
 	for _, name := range d.dir.List() {
 		if entry := d.dir.Lookup(name); entry != nil {
 			entries = append(entries, fuse.DirEntry{Name: name, Mode: entry.fileType(), Ino: d.inodeNumber(name)})

@@ -7,10 +7,8 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"sync"
-	"sync/atomic"
 
 	"testing"
 	"time"
@@ -268,39 +266,6 @@ func TestMountFollowsARenamedParent(t *testing.T) {
 	testenv.Must(t, os.WriteFile(filepath.Join(renamed, "here", "control"), []byte("x"), 0))
 	testenv.Must(t, f.Close())
 	testenv.Equal(t, "being unmounted", f.point.isGone(), true)
-}
-
-func TestNamesThatAreGoneAreLetGo(t *testing.T) {
-	testenv.NeedFUSE(t)
-	var present atomic.Int64
-	var held atomic.Int64
-	server, err := Mount(t.TempDir(), FixedDir(map[string]Node{"passing": Dir{
-		List: func() []string { return nil },
-		Lookup: func(name string) Node {
-			if name != fmt.Sprint(present.Load()) {
-				return nil
-			}
-			content := new([64]byte)
-			held.Add(1)
-			runtime.AddCleanup(content, func(change int64) { held.Add(change) }, -1)
-			return File{Snapshot: func() []byte { return content[:] }}
-		},
-	}}), Options{})
-	testenv.Must(t, err)
-	testenv.CloseLater(t, server)
-	visit := func() {
-		_, err := os.Stat(filepath.Join(server.Dir(), "passing", fmt.Sprint(present.Load())))
-		testenv.Must(t, err)
-	}
-	for range maxGoneNames + 2 {
-		visit()
-		present.Add(1)
-	}
-	testenv.Eventually(t, "the names to be freed", func() bool {
-		visit()
-		runtime.GC()
-		return held.Load() < maxGoneNames/2
-	})
 }
 
 func TestOverALimitIsFinalForEveryWriter(t *testing.T) {

@@ -6,43 +6,86 @@ package procfs
 // the directory gets a new inode, at which the kernel drops all that was under the old one.
 
 import (
-	"sync/atomic"
+	"maps"
+	"slices"
+	"sync"
 	"time"
 )
 
 const (
 	maxGoneNames = 256
-	renewEvery   = time.Second
+	sweepEvery   = time.Second
 )
 
-type renewal struct {
-	nextCheck atomic.Int64 // counted from the mount
-	successor atomic.Uint64
+// A generation is one inode of a directory, and what the kernel has looked up in it.
+type generation struct {
+	number uint64
+
+	mu        sync.Mutex
+	names     map[string]*generation // a file or a link has none
+	gone      int
+	nextSweep time.Time
 }
 
-// generationOf keeps a subdirectory's inode for as long as it can, since getcwd fails in an old one.
-func (d *dirNode) generationOf(name string) uint64 {
-	if known := d.GetChild(name); known != nil {
-		if dir, ok := known.Operations().(*dirNode); ok {
-			return dir.generation()
+// remember notes a lookup. For a directory it returns the inode, which stays the same for as long as
+// it can, since getcwd fails in an old one.
+func (d *dirNode) remember(name string, entry Node) *generation {
+	// go-fuse's own table never shrinks, and the kernel keeps an old inode in which a file was open.
+	for child := range d.Children() {
+		d.RmChild(child)
+	}
+	g := d.generation
+	g.sweep(d.dir)
+	dir, isDir := entry.(Dir)
+	if known := g.get(name); isDir && known != nil {
+		known.sweep(dir)
+	}
+
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	known := g.names[name]
+	if !isDir {
+		known = nil
+	} else if known == nil || known.retireIfDue() {
+		known = &generation{number: d.server.generation.Add(1)}
+	}
+	if g.names == nil {
+		g.names = map[string]*generation{}
+	}
+	g.names[name] = known
+	return known
+}
+
+func (g *generation) get(name string) *generation {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.names[name]
+}
+
+// sweep counts the names that have gone, and drops them. It calls dir without the lock.
+func (g *generation) sweep(dir Dir) {
+	var names []string
+	g.mu.Lock()
+	if now := time.Now(); now.After(g.nextSweep) {
+		g.nextSweep, names = now.Add(sweepEvery), slices.Collect(maps.Keys(g.names))
+	}
+	g.mu.Unlock()
+	for _, name := range names {
+		if dir.Lookup(name) == nil {
+			g.mu.Lock()
+			delete(g.names, name)
+			g.gone++
+			g.mu.Unlock()
 		}
 	}
-	return d.StableAttr().Gen
 }
 
-func (d *dirNode) generation() uint64 {
-	now, due := int64(time.Since(d.server.mounted)), d.nextCheck.Load()
-	if now >= due && d.nextCheck.CompareAndSwap(due, now+int64(renewEvery)) && d.goneNames() > maxGoneNames {
-		d.successor.CompareAndSwap(0, d.server.generation.Add(1))
+func (g *generation) retireIfDue() bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	due := g.gone > maxGoneNames
+	if due {
+		g.names = nil
 	}
-	return max(d.successor.Load(), d.StableAttr().Gen)
-}
-
-func (d *dirNode) goneNames() (count int) {
-	for name := range d.Children() {
-		if d.dir.Lookup(name) == nil {
-			count++
-		}
-	}
-	return count
+	return due
 }

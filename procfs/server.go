@@ -83,9 +83,10 @@ func serve(point *mountPoint, target string, root Dir, options Options) (*Server
 	s := &Server{point: point, hasGroup: options.Group != nil, mounted: time.Now(), seed: maphash.MakeSeed(), ended: make(chan struct{})}
 	s.serving, s.shutDown = context.WithCancelCause(context.Background())
 	s.close = sync.OnceValue(s.unmount)
+	top := &dirNode{node: node{server: s}, dir: root, parentIno: fuse.FUSE_ROOT_ID, generation: new(generation)}
 	// No timeout is set, so the kernel caches nothing.
-	server, err := mount(target, &dirNode{node: node{server: s}, dir: root}, &fs.Options{
-		RootStableAttr: &fs.StableAttr{Ino: 1},
+	server, err := mount(target, top, &fs.Options{
+		RootStableAttr: &fs.StableAttr{Ino: fuse.FUSE_ROOT_ID},
 		MountOptions: fuse.MountOptions{
 			Name: options.name(), FsName: point.source, Options: []string{"default_permissions"}, AllowOther: s.hasGroup,
 			MaxWrite: maxTransfer, DirectMount: target == point.path, DisableXAttrs: true, DisableReadDirPlus: true, DisableSplice: true,
