@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/testenv"
+	"github.com/krpingd/krpingd/verbs/iwarp"
 )
 
 func TestPrivateDataAndReuse(t *testing.T) {
@@ -44,6 +45,20 @@ func TestRejectionHasTheHeaderOfOpenFabrics(t *testing.T) {
 	must(conn.Write([]byte("MPA ID Req Frame\x10\x02\x00\x09\x00\x04\x00\x04hello")))
 	r.must(r.expect(requests, ConnectionRequest).CR.Reject([]byte("bye")))
 	testenv.Equal(t, "the reply's private data", string(must(io.ReadAll(conn))[24:]), "\x02\x00\x02\x00bye")
+}
+
+func TestUsageDropsARequestBeforeItsPeerIsRejected(t *testing.T) {
+	device, usage := &gatedDevice{Device: iwarp.New(iwarp.Config{})}, make(chan Usage, 1)
+	r := rigOn(t, device, IAConfig{})
+	device.rejecting = func() { usage <- r.ia.registry.Usage()[0] }
+	requests, params := r.listen(PSPProvider)
+	active := r.end()
+	before := r.ia.registry.Usage()[0]
+
+	r.must(active.Connect(params))
+	r.must(r.expect(requests, ConnectionRequest).CR.Reject(nil))
+	r.expect(active.ConnectEVD, ConnectionPeerRejected)
+	testenv.Equal(t, "the usage", <-usage, before)
 }
 
 func TestFailuresToConnect(t *testing.T) {

@@ -102,8 +102,10 @@ func (cr *CR) release() error { return cr.reject(nil) }
 
 func (cr *CR) reject(privateData []byte) error {
 	cr.ia.trace.printf("kDAPL: dapl_cr_reject (%v)", at(cr))
+	// Usage takes no lock, so the CR must be gone by the time that the peer hears.
+	err := cr.retire()
 	_ = cr.request.Reject(append([]byte(rejectHeader), privateData...)) // a peer that has left needs none
-	return cr.retire()
+	return err
 }
 
 // retire uses the CR up, and lets go of its EP.

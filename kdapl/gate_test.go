@@ -12,6 +12,9 @@ import (
 // stay in the queue until the connection ends. It also counts the objects that are open.
 type gatedDevice struct {
 	verbs.Device
+	// rejecting, if set, runs just before a peer is turned away.
+	rejecting func()
+
 	mu   sync.Mutex
 	open int
 }
@@ -73,10 +76,20 @@ func (l gatedListener) Close() error { return l.device.count(-1, l.Listener.Clos
 
 func (l gatedListener) Next(ctx context.Context) (verbs.Request, error) {
 	request, err := l.Listener.Next(ctx)
-	return gatedRequest{request}, err
+	return gatedRequest{request, l.device}, err
 }
 
-type gatedRequest struct{ verbs.Request }
+type gatedRequest struct {
+	verbs.Request
+	device *gatedDevice
+}
+
+func (r gatedRequest) Reject(privateData []byte) error {
+	if r.device.rejecting != nil {
+		r.device.rejecting()
+	}
+	return r.Request.Reject(privateData)
+}
 
 func (r gatedRequest) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
 	qp, _ := with.(*gatedQP)
