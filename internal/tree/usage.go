@@ -3,6 +3,8 @@ package tree
 import (
 	"fmt"
 	"runtime"
+	"runtime/pprof"
+	"strings"
 
 	"github.com/krpingd/krpingd/internal/descriptors"
 )
@@ -13,5 +15,19 @@ func usage() []byte {
 	runtime.GC() // a pool keeps its buffers through one
 	var memory runtime.MemStats
 	runtime.ReadMemStats(&memory)
-	return fmt.Appendln(nil, runtime.NumGoroutine(), len(descriptors.Open()), memory.HeapAlloc)
+	return fmt.Appendln(nil, goroutines(), len(descriptors.Open()), memory.HeapAlloc)
+}
+
+// goroutines leaves out go-fuse's idle readers, whose number varies from one request to the next.
+func goroutines() (count int) {
+	var stacks strings.Builder
+	_ = pprof.Lookup("goroutine").WriteTo(&stacks, 2) // a Builder cannot fail
+	for stack := range strings.SplitSeq(stacks.String(), "\n\n") {
+		// The first reader runs in Serve, and waits there for the others once it has retired.
+		retired := strings.Contains(stack, "fuse.(*Server).Serve(") && !strings.Contains(stack, ").loop(")
+		if !retired && !strings.Contains(stack, ").readRequest(") {
+			count++
+		}
+	}
+	return count
 }

@@ -1,9 +1,11 @@
 #!/bin/sh
-# Sessions that pass, fail or are killed leave no descriptor in the daemon.
+# Sessions that pass, fail or are killed leave no descriptor or goroutine in the daemon.
 # shellcheck source=scripts/tests/lib.sh
 . "${0%/*}/lib.sh"
 descriptors() { find "/proc/$daemon/fd/" | wc -l; }
 back_to() { [ "$(descriptors)" = "$1" ]; }
+goroutines() { cut -d ' ' -f 1 "$mnt/.usage"; }
+runs_at_most() { [ "$(goroutines)" -le "$1" ]; }
 
 round() {
 	krping "server,$at" &
@@ -18,6 +20,7 @@ round() {
 
 start_daemon
 round
-before=$(descriptors)
+before=$(descriptors) running=$(goroutines)
 for _ in $(seq 10); do round; done
 await back_to "$before"
+await runs_at_most "$running"
