@@ -28,7 +28,7 @@ func TestEveryTestOnRoCE(t *testing.T) {
 		mem_mode=mr,local_dma_lkey fr rlat,size=1M wlat,size=9k bw,size=1M bw,duplex,size=100k,txdepth=3`) {
 		tests[options] = pairing{server: "krping server,addr=HOST,port=9", client: "krping client,addr=HOST,port=9,count=10,validate," + options}
 	}
-	for _, args := range []string{"-u", "-w", "-p", "-S 20", "-W -b 16"} {
+	for _, args := range []string{"-u -b 100000", "-w", "-p -b 100000", "-S 20 -b 100000", "-W -b 16"} {
 		tests["dtest "+args] = pairing{server: "dtest -P good -B 9 " + args, client: "dtest -P good -h HOST -B 9 " + args}
 	}
 	tests["many"] = pairing{server: server, client: "kdapltest -T T -s HOST -V -t 8 -w 8 -i 3 client RW 70000 3 server RR 70000 2 client SR 9000 server SR"}
@@ -52,9 +52,13 @@ func TestEveryTestOnRoCE(t *testing.T) {
 func TestManyStreamsStayWithinOneSocketsBuffer(t *testing.T) {
 	b := newBenchOn(t, "roce0")
 	s := b.serve("krping server,addr=HOST,port=9,persist")
+	count := "count=8,"
+	if testenv.Race() { // which makes each packet many times dearer
+		count = "count=2,"
+	}
 	var clients []*session.Session
 	for i := range 60 {
-		clients = append(clients, b.start("krping client,addr=HOST,port=9,count=8,size=512k,"+[]string{"bw", "rlat", "bw,duplex"}[i%3]))
+		clients = append(clients, b.start("krping client,addr=HOST,port=9,size=512k,"+count+[]string{"bw", "rlat", "bw,duplex"}[i%3]))
 	}
 	b.passOnRoCE(clients...)
 	testenv.Eventually(t, "the server's count", func() bool { return s.Progress().Clients.Passed == len(clients) })
