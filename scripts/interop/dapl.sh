@@ -1,13 +1,14 @@
 # shellcheck shell=bash
 # Debian's dapltest and dtest against krpingd, in both roles. Those that source this have a daemon,
-# and set $ours to its address. The lines marked * are CI's sample, and INTEROP_ALL=1 runs them all.
+# and set $ours to its address. CI runs the lines marked * on every device, and those marked + on the
+# software ones too. INTEROP_ALL=1 runs them all.
 # shellcheck disable=SC2154
 
 L='client SR 256 server RW 4096 server SR 256 client SR 256 server RW 4096 server SR 256 client SR 4096 server SR 256'
 M='client RW 4096 1 server RW 2048 4 server RR 1024 1 client RR 2048 1 client SR 1024 3 -f server SR 256 3 -f'
 S='client SR 8192 3 server SR 8192 3'
 dapltest_lines="\
-* T -i 100 -t 1 -w 1 client SR 256 server SR 256
++ T -i 100 -t 1 -w 1 client SR 256 server SR 256
 - T -i 10 client SR 256 server RW 4096 server SR 256
 - T -i 10 client SR 256 server RR 4096 server SR 256
 - T -i 10 $L
@@ -23,21 +24,21 @@ dapltest_lines="\
 - T -i 5 -t 6 $S
 - T -i 3 -t 4 -w 4 $S
 * P -i 20 -m b RW 4096 2
-* P -i 20 RR 32768 1
++ P -i 20 RR 32768 1
 - P -i 20 RW 32768 4
 - P -i 20 -p 16 -m b RW 65536 2
 - P -i 20 -p 1 -m b RW 4 1
 - P -i 20 -p 1 -m p RW 4 1
-* T -V -t 2 -w 4 -i 3 client RW 4096 1 server RW 2048 4 client SR 1024 4 server SR 4096 2 client SR 1024 3 -f server SR 2048 1 -f
++ T -V -t 2 -w 4 -i 3 client RW 4096 1 server RW 2048 4 client SR 1024 4 server SR 4096 2 client SR 1024 3 -f server SR 2048 1 -f
 * T -V -i 2 client RW 1048576 server RR 1048576 client SR 1048576 server SR
-* T -i 2 -r client SR server SR
++ T -i 2 -r client SR server SR
 - T -i 1 -R BE client SR server SR"
 
 dtest_lines="\
 - -b 64
 * -b 65536 -B 10
 - -b 64 -B 4 -v -t
-* -b 64 -B 20 -w
++ -b 64 -B 20 -w
 - -b 64 -B 20 -u
 - -b 64 -B 20 -p
 - -b 64 -B 20 -c
@@ -45,7 +46,7 @@ dtest_lines="\
 - -W -B 10
 - -W -b 8 -B 3
 * -D -b 256 -B 10
-* -W -a -b 16 -B 5
++ -W -a -b 16 -B 5
 - -W -i 8 -b 16 -B 3"
 
 # A real dtest client opens the adapter that its server names.
@@ -113,7 +114,13 @@ dtest_both_ways() {
 	echo "ok - dtest and $device, both ways: $*"
 }
 
-chosen() { if [[ ${INTEROP_ALL:-} ]]; then cut -c 3-; else sed -n 's/^\* //p'; fi <<<"$1"; }
+# chosen DEVICE LINES
+chosen() {
+	local marks='*'
+	[[ $1 != iwarp0 && $1 != roce0 ]] || marks='*+'
+	[[ -z ${INTEROP_ALL:-} ]] || marks='*+-'
+	sed -n "s/^[$marks] //p" <<<"$2"
+}
 
 # against_real_dapl DEVICE
 against_real_dapl() {
@@ -122,10 +129,10 @@ against_real_dapl() {
 	while read -r -a words; do
 		port=$((port + 300)) # siw keeps a port for a while
 		dapltest_both_ways "$1" "-n$port" "${words[@]}"
-	done < <(chosen "$dapltest_lines")
+	done < <(chosen "$1" "$dapltest_lines")
 	if [[ ${INTEROP_ALL:-} ]]; then
 		dapltest_both_ways "$1" -n45278 T -i 1 client SR server SR
 		dapltest_both_ways "$1" "" T -i 1 client SR server SR
 	fi
-	while read -r -a words; do dtest_both_ways "$1" "${words[@]}"; done < <(chosen "$dtest_lines")
+	while read -r -a words; do dtest_both_ways "$1" "${words[@]}"; done < <(chosen "$1" "$dtest_lines")
 }
