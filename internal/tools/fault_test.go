@@ -1,6 +1,7 @@
 package tools
 
 import (
+	"regexp"
 	"strings"
 	"sync"
 	"testing"
@@ -65,12 +66,12 @@ func eachFaultInEachTool(t *testing.T, device string) {
 	for _, f := range []struct {
 		fault string
 		errno unix.Errno
-		says  string
+		says  string // a regular expression
 	}{
 		{"corrupt@3", unix.EBADMSG, "data mismatch!"},
 		{"disconnect@3", unix.ECONNRESET, "the connection was cut"},
 		{"stall@3", unix.ETIMEDOUT, "timeout"},
-		{"bad_rkey@3", unix.EPROTO, ""},
+		{"bad_rkey@3", unix.EPROTO, `invalid STag|remote access error|key 0x\w+ is not valid`},
 		{"reject", unix.ECONNREFUSED, "rejected"},
 		{"lose_disconnect", unix.ETIMEDOUT, "disconnect event"},
 		{"no_register", unix.EOPNOTSUPP, "memory registration is not implemented"},
@@ -89,7 +90,10 @@ func eachFaultInEachTool(t *testing.T, device string) {
 				cases.Go(func() {
 					t.Run(kind+"/"+name+"/"+end, func(t *testing.T) {
 						err := newBenchOn(t, device).runWithFault(p, end == "server", options)
-						testenv.Fails(t, err, f.errno, f.says, "[after the injected fault "+f.fault+"]")
+						testenv.Fails(t, err, f.errno, "[after the injected fault "+f.fault+"]")
+						if !regexp.MustCompile("(?s)(" + f.says + `).*\[after the injected fault`).MatchString(err.Error()) {
+							t.Errorf("%q does not name the cause: want %s", err, f.says)
+						}
 						testenv.Equal(t, "the errno", errno.Of(err), f.errno)
 					})
 				})
