@@ -9,7 +9,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/krpingd/krpingd/internal/textfile"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -53,7 +53,7 @@ func NewRegistry(config RegistryConfig) *Registry {
 // the line and the field. An entry takes the place of a port with its name. Of several entries with
 // one name, the first that can be used counts.
 func (r *Registry) Load(file string, conf io.Reader) (problems []error) {
-	lines, err := textfile.Lines(conf)
+	lines, err := osutil.ReadLines(conf)
 	if err != nil {
 		return []error{ErrInvalidParameter.because("cannot read %s: %w", file, err)}
 	}

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
-	"github.com/krpingd/krpingd/internal/patience"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/fault"
 )
@@ -81,7 +81,7 @@ type config struct {
 }
 
 func defaults() config {
-	return config{size: 64, txDepth: 64, timeout: patience.DefaultTimeout}
+	return config{size: 64, txDepth: 64, timeout: timeout.Default}
 }
 
 // settle checks the options against each other, and fills in what they imply.
@@ -107,7 +107,7 @@ func (c *config) settle() error {
 		return errors.New("fault=lose_disconnect is for a server, since a client waits for none")
 	}
 	if c.role == Client && !c.waitGiven {
-		c.wait = patience.DefaultClientWait
+		c.wait = timeout.DefaultClientWait
 	}
 	c.persist, c.retry = c.persist && c.role == Server, c.retry && c.role == Client
 	return cmp.Or(c.fitToKind(), c.checkKeys())

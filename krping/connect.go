@@ -7,9 +7,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
-	"github.com/krpingd/krpingd/internal/hostname"
-	"github.com/krpingd/krpingd/internal/patience"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/inet"
+	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -19,7 +19,7 @@ func (r *run) locate() (netip.AddrPort, verbs.Device, error) {
 	if r.config.ipv6Only || r.config.role == Client && r.config.source.Is6() {
 		network = "ip6"
 	}
-	addr, err := hostname.LookUp(r.stop, network, r.config.host, r.config.timeout)
+	addr, err := inet.LookUp(r.stop, network, r.config.host, r.config.timeout)
 	if err != nil {
 		return netip.AddrPort{}, nil, err
 	}
@@ -41,7 +41,7 @@ func (r *run) resolve() (*endpoint, verbs.Route, error) {
 		return nil, verbs.Route{}, err
 	}
 	r.update(func(s *Status) { s.Peer = server })
-	ctx, cancel := patience.Limited(r.stop, r.config.timeout, r.errTimeout())
+	ctx, cancel := timeout.Limited(r.stop, r.config.timeout, r.errTimeout())
 	defer cancel()
 	route, err := device.Resolve(ctx, r.config.source, server)
 	if errors.Is(err, unix.EADDRNOTAVAIL) && r.config.source.IsValid() {
@@ -60,7 +60,7 @@ func (r *run) resolve() (*endpoint, verbs.Route, error) {
 
 // connect tries again while nobody listens, so that a script needs no sleep. A rejection is final.
 func (e *endpoint) connect(route verbs.Route) error {
-	return patience.Retry(e.stop, e.config.wait, func() (again bool, err error) {
+	return timeout.Retry(e.stop, e.config.wait, func() (again bool, err error) {
 		if e.qp.Err() != nil {
 			if err := e.renewQueues(); err != nil {
 				return false, err
@@ -79,7 +79,7 @@ func (e *endpoint) connect(route verbs.Route) error {
 }
 
 func (e *endpoint) connectOnce(route verbs.Route) error {
-	ctx, cancel := patience.Limited(e.stop, e.config.timeout, fmt.Errorf("cannot connect to %v: %w", route.Remote, e.errTimeout()))
+	ctx, cancel := timeout.Limited(e.stop, e.config.timeout, fmt.Errorf("cannot connect to %v: %w", route.Remote, e.errTimeout()))
 	defer cancel()
 	conn, err := e.qp.Connect(ctx, route, e.connParams(e.config.hello(e.mode)))
 	switch {

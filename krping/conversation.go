@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
-	"github.com/krpingd/krpingd/internal/patience"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -23,7 +23,7 @@ type conversation struct {
 	// idle also ends as soon as the test is stopped. It serves while betweenPings.
 	idle         context.Context
 	betweenPings bool
-	watchdog     *patience.Watchdog
+	watchdog     *timeout.Watchdog
 
 	requests [pingDepth]verbs.SendRequest
 	lists    [pingDepth][1]verbs.SGE
@@ -61,7 +61,7 @@ var errUnanswered = errors.New("the peer did not finish the ping in hand")
 func (e *endpoint) converse(talk func() error) error {
 	alive, giveUp := context.WithCancelCause(context.WithoutCancel(e.stop))
 	defer giveUp(nil)
-	e.alive, e.watchdog = alive, patience.NewWatchdog(e.config.timeout, func() { giveUp(e.errTimeout()) })
+	e.alive, e.watchdog = alive, timeout.NewWatchdog(e.config.timeout, func() { giveUp(e.errTimeout()) })
 	defer e.watchdog.Stop()
 	idle, stopIdling := context.WithCancelCause(alive)
 	e.idle = idle

@@ -16,8 +16,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
-	"github.com/krpingd/krpingd/internal/peertext"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/escape"
 )
 
 // A hello is the magic, and then these, big-endian. Later releases may append fields that are safe
@@ -164,5 +164,5 @@ func reasonIn(privateData []byte) string {
 	if !fromKrpingd(privateData) {
 		return ""
 	}
-	return peertext.Printable(bytes.TrimRight(privateData[len(magic):], "\x00"))
+	return escape.Peer(bytes.TrimRight(privateData[len(magic):], "\x00"))
 }

@@ -6,8 +6,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
-	"github.com/krpingd/krpingd/internal/patience"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -57,7 +57,7 @@ func (r *run) listen() (verbs.Listener, error) {
 }
 
 func (r *run) awaitClient(listener verbs.Listener) (verbs.Request, error) {
-	ctx, cancel := patience.Limited(r.stop, r.config.wait,
+	ctx, cancel := timeout.Limited(r.stop, r.config.wait,
 		errno.Errorf(unix.ETIMEDOUT, "no client came to %v in %v (wait= sets this)", listener.Addr(), r.config.wait))
 	defer cancel()
 	return listener.Next(ctx)
@@ -87,7 +87,7 @@ func (r *run) serveClient(request verbs.Request) (err error) {
 	}
 
 	r.trace("accepting client connection request")
-	ctx, cancel := patience.Limited(r.stop, r.config.timeout, r.errTimeout())
+	ctx, cancel := timeout.Limited(r.stop, r.config.timeout, r.errTimeout())
 	defer cancel()
 	var greeting []byte
 	if fromKrpingd(conn.PrivateData) {

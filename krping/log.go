@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/krpingd/krpingd/internal/peertext"
+	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -17,7 +17,7 @@ func (r *run) log(line string) {
 // logData is the line of the verbose option.
 func (r *run) logData(label string, data []byte) {
 	if r.config.verbose {
-		r.log(label + peertext.Head(data))
+		r.log(label + escape.PeerHead(data))
 	}
 }
 

@@ -9,7 +9,7 @@ import (
 	"github.com/agnivade/levenshtein"
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 )
 
 // Parse reads an option string such as "client,addr=192.0.2.1,port=9999,count=100". Its error

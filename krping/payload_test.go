@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
-	"github.com/krpingd/krpingd/internal/peertext"
+	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
@@ -56,5 +56,5 @@ func TestMismatchNamesPingOffsetAndBytes(t *testing.T) {
 }
 
 func TestPeerTextStaysText(t *testing.T) {
-	testenv.Equal(t, "the text", peertext.Printable([]byte("a\\\n\x1b[2J\xff failed")), `a\\x0a\x1b[2J\xff\x20failed`)
+	testenv.Equal(t, "the text", escape.Peer([]byte("a\\\n\x1b[2J\xff failed")), `a\\x0a\x1b[2J\xff\x20failed`)
 }

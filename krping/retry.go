@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
-	"github.com/krpingd/krpingd/internal/patience"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/timeout"
 )
 
 // The pause before a client connects again doubles while no attempt completes an iteration.
@@ -36,7 +36,7 @@ func (r *run) visitAgainAndAgain() error {
 		total, wait := r.Status(), max(pause, asked.interval)
 		r.log(fmt.Sprintf("attempt %d failed: %s: %v", total.Failures, errno.Name(err), err))
 		if asked.count > 0 && total.Iterations >= uint64(asked.count) || asked.duration > 0 && time.Since(start)+wait >= asked.duration ||
-			patience.Sleep(r.stop, wait) != nil {
+			timeout.Sleep(r.stop, wait) != nil {
 			return r.errAttempts(lastFailure, nil)
 		}
 

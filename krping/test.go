@@ -10,9 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
-	"github.com/krpingd/krpingd/internal/latency"
-	"github.com/krpingd/krpingd/internal/packets"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/fault"
 )
@@ -30,8 +29,8 @@ type Test struct {
 	// earlier has the figures of the attempts that have failed.
 	earlier      Status
 	runningSince time.Time
-	latency      latency.Recorder
-	packets      packets.Tally
+	latency      stats.Histogram
+	packets      stats.Packets
 }
 
 // Env is what a test needs from the program that runs it. Only Device must be set.

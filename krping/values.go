@@ -9,9 +9,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/krpingd/krpingd/internal/hostname"
-	"github.com/krpingd/krpingd/internal/patience"
-	"github.com/krpingd/krpingd/internal/sessionname"
+	"github.com/krpingd/krpingd/internal/base/cmdline"
+	"github.com/krpingd/krpingd/internal/base/inet"
 )
 
 type setter = func(c *config, value string) error
@@ -83,7 +82,7 @@ func setSize(c *config, value string) (err error) {
 
 func seconds(set func(*config, time.Duration)) setter {
 	return func(c *config, value string) error {
-		d, err := patience.ParseSeconds(value)
+		d, err := cmdline.ParseSeconds(value)
 		if err != nil {
 			return fmt.Errorf("%w: %w", errNotNumeric, err)
 		}
@@ -108,7 +107,7 @@ func setMemMode(c *config, value string) error {
 
 func address(ipv6Only bool) setter {
 	return func(c *config, value string) error {
-		if err := hostname.Check(value); err != nil {
+		if err := inet.CheckHost(value); err != nil {
 			return err
 		}
 		addr, _ := netip.ParseAddr(value)
@@ -137,7 +136,7 @@ func setDevice(c *config, value string) error {
 }
 
 func setName(c *config, value string) error {
-	err := sessionname.Check(value)
+	err := cmdline.CheckName(value)
 	if err == nil {
 		c.name = value
 	}

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 )
 
 // A Premounted is a mount that nothing serves yet. Whoever enters it waits until something does.

@@ -16,8 +16,8 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/descriptors"
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 )
 
 // lastReplies is how long Close waits for files that are still open after the unmount.
@@ -96,7 +96,7 @@ func serve(point *mountPoint, target string, root Dir, options Options) (*Server
 	if err != nil {
 		return nil, point.cannotMount(err, options)
 	}
-	descriptors.KeepFUSEFromChildren()
+	osutil.KeepFUSEFromChildren()
 	s.owner = fuse.Owner{Uid: uint32(os.Geteuid()), Gid: uint32(*cmp.Or(options.Group, new(os.Getegid())))}
 	go server.Serve()
 	err = server.WaitMount()

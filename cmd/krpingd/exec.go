@@ -14,7 +14,7 @@ import (
 	"github.com/krpingd/krpingd/internal/daemon"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/sandbox"
-	"github.com/krpingd/krpingd/internal/standin"
+	"github.com/krpingd/krpingd/internal/sandbox/modtools"
 )
 
 func newExec(shared *sharedFlags) *cobra.Command {
@@ -69,7 +69,7 @@ func (f *sharedFlags) privateTree(dir string) (string, io.Closer, error) {
 func attachTo(dir string, debug bool) (string, io.Closer, error) {
 	dir, err := filepath.Abs(dir)
 	if err == nil {
-		err = standin.CheckTree(dir)
+		err = modtools.CheckTree(dir)
 	}
 	if err == nil {
 		dir, err = filepath.EvalSymlinks(dir) // inside another exec it may be under /proc, which is about to change

@@ -9,9 +9,9 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/guard"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/session/guard"
 	"github.com/krpingd/krpingd/verbs/iwarp"
 )
 

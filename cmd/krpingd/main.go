@@ -14,10 +14,10 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/sandbox"
-	"github.com/krpingd/krpingd/internal/standin"
-	"github.com/krpingd/krpingd/internal/tools"
+	"github.com/krpingd/krpingd/internal/sandbox/modtools"
+	"github.com/krpingd/krpingd/internal/tool"
 )
 
 const (
@@ -36,7 +36,7 @@ func (e exitError) Error() string { return fmt.Sprintf("exit status %d: %v", e.s
 
 func main() {
 	if name := filepath.Base(os.Args[0]); slices.Contains(sandbox.StandIns(), name) {
-		os.Exit(standin.Run(name, os.Args[1:], sandbox.TreeInside, os.Stdout, os.Stderr))
+		os.Exit(modtools.Run(name, os.Args[1:], sandbox.TreeInside, os.Stdout, os.Stderr))
 	}
 	root := newRoot()
 	if tool := toolNamed(filepath.Base(os.Args[0])); tool != "" {
@@ -56,7 +56,7 @@ func execute(root *cobra.Command) int {
 		return statusUsage
 	}
 	if exit.cause != nil {
-		fmt.Fprintln(os.Stderr, "krpingd:", kmsg.Escape(exit.cause.Error()))
+		fmt.Fprintln(os.Stderr, "krpingd:", escape.Line(exit.cause.Error()))
 	}
 	return exit.status
 }
@@ -83,7 +83,7 @@ func newRoot() *cobra.Command {
 	shared.declare(root.PersistentFlags())
 	_ = root.RegisterFlagCompletionFunc("device", shared.completeDevices) // the flag is there
 	root.AddCommand(newServe(&shared), newExec(&shared), newRun(&shared), newDevices(&shared))
-	for _, program := range tools.Programs() {
+	for _, program := range tool.Programs() {
 		root.AddCommand(newDAPL(&shared, program))
 	}
 	root.InitDefaultCompletionCmd()

@@ -8,16 +8,16 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/console"
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/cli"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
-	"github.com/krpingd/krpingd/internal/tools"
+	"github.com/krpingd/krpingd/internal/tool"
 	"github.com/krpingd/krpingd/krping"
 )
 
 func newRun(shared *sharedFlags) *cobra.Command {
-	var out console.Console
+	var out cli.Console
 	command := &cobra.Command{
 		Use:   "run [flags] OPTIONS",
 		Short: "Run one krping session, with no mount",
@@ -34,7 +34,7 @@ func newRun(shared *sharedFlags) *cobra.Command {
 	return command
 }
 
-func run(shared *sharedFlags, out *console.Console, options string) error {
+func run(shared *sharedFlags, out *cli.Console, options string) error {
 	set, err := shared.devices()
 	if err != nil {
 		return err
@@ -45,21 +45,21 @@ func run(shared *sharedFlags, out *console.Console, options string) error {
 			return err
 		}
 	}
-	return shared.runAlone(shared.newLog(out.Log), out, len(steps), func(host tools.Host, step int) *session.Session {
-		s, _ := tools.Krping{Host: host, Devices: set}.Start(steps[step], session.Self())
+	return shared.runAlone(shared.newLog(out.Log), out, len(steps), func(host tool.Host, step int) *session.Session {
+		s, _ := tool.Krping{Host: host, Devices: set}.Start(steps[step], session.Self())
 		return s
 	})
 }
 
 // runAlone shows sessions in turn, up to the first that does not pass, whose verdict is the exit status.
-func (f *sharedFlags) runAlone(log *kmsg.Log, out *console.Console, steps int, start func(host tools.Host, step int) *session.Session) error {
+func (f *sharedFlags) runAlone(log *kmsg.Log, out *cli.Console, steps int, start func(host tool.Host, step int) *session.Session) error {
 	ctx, stop := untilSignal()
 	defer stop()
 
 	sessions := session.NewTable(log, f.limits.ofSessions())
 	sessions.Observer = out
 	for step := range steps {
-		s := start(tools.Host{Sessions: sessions, Guard: f.limits.newGuard(), Foreground: true}, step)
+		s := start(tool.Host{Sessions: sessions, Guard: f.limits.newGuard(), Foreground: true}, step)
 		detach := context.AfterFunc(ctx, func() { s.Stop(context.Cause(ctx)) })
 		out.ShowProgress(s)
 		detach()
@@ -103,7 +103,7 @@ func newDevices(shared *sharedFlags) *cobra.Command {
 		Short: "List the devices and the DAT adapters that tests can use",
 		Args:  cobra.NoArgs,
 		RunE: action(func(command *cobra.Command, _ []string) error {
-			adapters, err := shared.adapters(shared.newLog(new(console.Console).Log))
+			adapters, err := shared.adapters(shared.newLog(new(cli.Console).Log))
 			if err == nil {
 				_, err = command.OutOrStdout().Write(append(adapters.Set.Listing(), adapters.Listing()...))
 			}

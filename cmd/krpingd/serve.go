@@ -8,10 +8,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/krpingd/krpingd/internal/daemon"
+	"github.com/krpingd/krpingd/internal/daemon/metrics"
+	"github.com/krpingd/krpingd/internal/daemon/tree"
 	"github.com/krpingd/krpingd/internal/kmsg"
-	"github.com/krpingd/krpingd/internal/metrics"
 	"github.com/krpingd/krpingd/internal/session"
-	"github.com/krpingd/krpingd/internal/tree"
 )
 
 type serveFlags struct {

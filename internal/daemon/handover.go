@@ -16,9 +16,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/daemon/metrics"
+	"github.com/krpingd/krpingd/internal/daemon/tree"
 	"github.com/krpingd/krpingd/internal/devices"
-	"github.com/krpingd/krpingd/internal/metrics"
-	"github.com/krpingd/krpingd/internal/tree"
 	"github.com/krpingd/krpingd/procfs"
 )
 

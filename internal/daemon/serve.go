@@ -13,8 +13,8 @@ import (
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/metrics"
-	"github.com/krpingd/krpingd/internal/tree"
+	"github.com/krpingd/krpingd/internal/daemon/metrics"
+	"github.com/krpingd/krpingd/internal/daemon/tree"
 	"github.com/krpingd/krpingd/procfs"
 )
 

@@ -7,15 +7,15 @@ import (
 	"os"
 	"strings"
 
+	"github.com/krpingd/krpingd/internal/base/osutil"
 	"github.com/krpingd/krpingd/internal/session"
-	"github.com/krpingd/krpingd/internal/textfile"
-	"github.com/krpingd/krpingd/internal/tools"
+	"github.com/krpingd/krpingd/internal/tool"
 )
 
 // A standing is one line of the --start file.
 type standing struct {
 	origin, command string
-	tool            tools.Tool
+	tool            tool.Tool
 	isServer        bool
 }
 
@@ -29,7 +29,7 @@ func ReadStartFile(path string) ([]string, error) {
 		return nil, fmt.Errorf("cannot use --start: %w", err)
 	}
 	defer func() { _ = file.Close() }()
-	lines, err := textfile.Lines(file)
+	lines, err := osutil.ReadLines(file)
 	if err != nil {
 		return nil, fmt.Errorf("cannot use --start %s: %w", path, err)
 	}
@@ -37,7 +37,7 @@ func ReadStartFile(path string) ([]string, error) {
 }
 
 // checkStartLines checks every line, so that a mistake starts nothing.
-func checkStartLines(path string, lines []string, all map[string]tools.Tool) (commands []standing, err error) {
+func checkStartLines(path string, lines []string, all map[string]tool.Tool) (commands []standing, err error) {
 	var problems []string
 	for i, line := range lines {
 		line, _, _ = strings.Cut(strings.ReplaceAll(line, "\u00a0", " "), "#")
@@ -45,7 +45,7 @@ func checkStartLines(path string, lines []string, all map[string]tools.Tool) (co
 		if len(words) == 0 {
 			continue
 		}
-		c := standing{origin: fmt.Sprintf("%s:%d", path, i+1), command: strings.TrimSpace(line), tool: all[tools.KrpingName]}
+		c := standing{origin: fmt.Sprintf("%s:%d", path, i+1), command: strings.TrimSpace(line), tool: all[tool.KrpingName]}
 		if tool := all[words[0]]; tool != nil {
 			c.tool, c.command = tool, strings.TrimSpace(c.command[len(words[0]):])
 		}

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
-	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/kdapl"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -102,7 +102,7 @@ func (a *Adapters) Default(addr netip.Addr) ([]kdapl.Adapter, error) {
 
 // word keeps a name from a file to one field of one line.
 func word(name string) string {
-	if strings.ContainsAny(name, ` "`) || kmsg.Escape(name) != name {
+	if strings.ContainsAny(name, ` "`) || escape.Line(name) != name {
 		return strconv.Quote(name)
 	}
 	return name
@@ -113,7 +113,7 @@ func (a *Adapters) Listing() (text []byte) {
 	for _, adapter := range a.Adapters() {
 		origin := word(cmp.Or(adapter.Origin, "device"))
 		if adapter.Err != nil {
-			text = fmt.Appendf(text, "%s from=%s absent: %s\n", word(adapter.Name), origin, kmsg.Escape(adapter.Err.Error()))
+			text = fmt.Appendf(text, "%s from=%s absent: %s\n", word(adapter.Name), origin, escape.Line(adapter.Err.Error()))
 			continue
 		}
 		text = fmt.Appendf(text, "%s from=%s device=%s port=%d state=%s addrs=%s\n",

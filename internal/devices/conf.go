@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/textfile"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 )
 
 const systemConf = "/etc/dat.conf"
@@ -29,7 +29,7 @@ func ReadConf(name string) (*Conf, error) {
 	conf := &Conf{Path: cmp.Or(name, systemConf)}
 	file, err := os.Open(conf.Path)
 	if err == nil {
-		conf.Text, err = io.ReadAll(io.LimitReader(file, textfile.MaxSize+1))
+		conf.Text, err = io.ReadAll(io.LimitReader(file, osutil.MaxTextSize+1))
 		_ = file.Close()
 	}
 	switch {

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
-	"github.com/krpingd/krpingd/internal/packets"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/ibverbs"
 )
@@ -111,7 +111,7 @@ func describe(entry ibverbs.Entry) string {
 		fields = append(fields, fmt.Sprintf("port%d=%s addrs%[1]d=%[3]s", port.Number, port.State, joined(port.Addrs)))
 		if port.Drops != nil {
 			var drops []string
-			for _, c := range packets.EachDrop(port.Drops) {
+			for _, c := range stats.EachDrop(port.Drops) {
 				drops = append(drops, fmt.Sprint(c.Name, ":", *c.Value))
 			}
 			fields = append(fields, fmt.Sprintf("drops%d=%s", port.Number, strings.Join(drops, ",")))

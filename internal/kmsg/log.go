@@ -3,15 +3,13 @@
 package kmsg
 
 import (
-	"fmt"
 	"io"
-	"strings"
 	"sync"
 	"sync/atomic"
-	"unicode"
-	"unicode/utf8"
 
 	"github.com/rs/zerolog"
+
+	"github.com/krpingd/krpingd/internal/base/escape"
 )
 
 // DefaultSize is that of the ring.
@@ -36,7 +34,7 @@ func New(size int, sink Sink) *Log { return &Log{Ring: NewRing(size), sink: sink
 
 // Add logs a line, and returns it as it was logged.
 func (l *Log) Add(level zerolog.Level, session uint64, line string) string {
-	line = Escape(line)
+	line = escape.Line(line)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.Ring.Add(level, line)
@@ -45,7 +43,7 @@ func (l *Log) Add(level zerolog.Level, session uint64, line string) string {
 	}
 	err := l.sink(level, session, line)
 	if err != nil && !l.sinkFailing {
-		l.Ring.Add(zerolog.WarnLevel, "krpingd: lines are being lost from the log stream: "+Escape(err.Error()))
+		l.Ring.Add(zerolog.WarnLevel, "krpingd: lines are being lost from the log stream: "+escape.Line(err.Error()))
 	}
 	l.sinkFailing = err != nil
 	return line
@@ -64,26 +62,4 @@ func (l *Log) Close(out io.Closer) error {
 	defer l.mu.Unlock()
 	l.sink = nil
 	return out.Close()
-}
-
-// Escape keeps text from starting a line or steering a terminal, by writing each byte of an
-// unprintable character as \xNN.
-func Escape(text string) string {
-	unprintable := func(r rune) bool { return r == utf8.RuneError || !unicode.IsPrint(r) }
-	if !strings.ContainsFunc(text, unprintable) {
-		return text
-	}
-	var escaped strings.Builder
-	for len(text) > 0 {
-		r, size := utf8.DecodeRuneInString(text)
-		if unprintable(r) {
-			for _, b := range []byte(text[:size]) {
-				fmt.Fprintf(&escaped, `\x%02x`, b)
-			}
-		} else {
-			escaped.WriteRune(r)
-		}
-		text = text[size:]
-	}
-	return escaped.String()
 }

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/descriptors"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 )
 
 // A workDir is a tmpfs that only the sandbox sees.
@@ -162,7 +162,7 @@ func letGoOfDescriptors() {
 	if err != nil {
 		return
 	}
-	for fd := range descriptors.Open() {
+	for fd := range osutil.OpenDescriptors() {
 		if flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFD, 0); err == nil && flags&unix.FD_CLOEXEC == 0 {
 			_ = unix.Dup3(null, fd, 0)
 		}

@@ -15,7 +15,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fs"
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/krpingd/krpingd/internal/descriptors"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 )
 
 // A shim stands in for /proc, to which nothing can be added and on which nothing can be overlaid.
@@ -45,7 +45,7 @@ func mountShim(work workDir, tree string) error {
 	if err != nil {
 		return fmt.Errorf("cannot mount the stand-in for /proc, which needs a /dev/fuse that this user may open: %w", err)
 	}
-	descriptors.KeepFUSEFromChildren()
+	osutil.KeepFUSEFromChildren()
 	return nil
 }
 

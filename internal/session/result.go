@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/krpingd/krpingd/internal/latency"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -119,7 +119,7 @@ type Latency struct {
 }
 
 // NewLatency converts a summary, and returns nil for an empty one.
-func NewLatency(s latency.Summary) *Latency {
+func NewLatency(s stats.Latency) *Latency {
 	if s.Max == 0 {
 		return nil
 	}

@@ -12,7 +12,8 @@ import (
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/kmsg"
 )
 
@@ -189,7 +190,7 @@ func (s *Session) conclude(err, stop error) {
 	case stop != nil && errors.Is(err, stop):
 		result.State, level, why = Stopped, zerolog.WarnLevel, "; "+err.Error()
 	default:
-		result.State, result.Errno, result.Error = Failed, errno.Name(err), kmsg.Escape(err.Error())
+		result.State, result.Errno, result.Error = Failed, errno.Name(err), escape.Line(err.Error())
 		level, why = zerolog.ErrorLevel, fmt.Sprintf("; %s: %s", result.Errno, result.Error)
 	}
 	s.log(level, closingLine(result)+why)

@@ -10,7 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/kmsg"
 )
 
@@ -69,7 +70,7 @@ func (t *Table) Start(spec Spec) *Session {
 	s := &Session{
 		Ring: kmsg.NewRing(t.limits.LogSize), table: t, job: spec.Job, life: ctx, stop: stop,
 		ready: make(chan struct{}), done: make(chan struct{}),
-		identity: Result{Name: spec.Name, Tool: spec.Tool, Command: kmsg.Escape(spec.Command), Started: time.Now().UTC(), User: spec.User},
+		identity: Result{Name: spec.Name, Tool: spec.Tool, Command: escape.Line(spec.Command), Started: time.Now().UTC(), User: spec.User},
 	}
 	if spec.Parent != nil {
 		s.identity.Parent = spec.Parent.ID()

@@ -19,7 +19,7 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/descriptors"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 )
 
 // Patience bounds a wait for something that must happen. It is there to end a hang, not to
@@ -129,7 +129,7 @@ func Main(m *testing.M) {
 		_ = seed.Value.Set("1")
 	}
 	time.Sleep(time.Nanosecond) // the first timer opens the descriptors of Go's poller
-	before := descriptors.Open()
+	before := osutil.OpenDescriptors()
 	status := m.Run()
 	if status != 0 {
 		os.Exit(status)
@@ -138,7 +138,7 @@ func Main(m *testing.M) {
 		fmt.Fprintln(os.Stderr, err)
 		status = 1
 	}
-	for fd, open := range descriptors.Open() {
+	for fd, open := range osutil.OpenDescriptors() {
 		// librdmacm keeps its contexts for the life of the process.
 		if before[fd] != open && !strings.Contains(open, "infiniband") {
 			fmt.Fprintln(os.Stderr, "the tests left a descriptor open:", open)

@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 )
 
 var errLost = errno.New(unix.ETIMEDOUT, "the peer left, and the disconnect event never came")

@@ -17,14 +17,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 // A connectionManager is the one event channel of all ids, and the goroutine that hands its events out.
 type connectionManager struct {
 	channel *C.struct_rdma_event_channel
 	pump    *pump
-	usage   common.Usage
+	usage   provider.Usage
 
 	mu         sync.Mutex
 	lastSerial uintptr

@@ -16,9 +16,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 const (
@@ -135,14 +135,14 @@ func (q *qp) checkParams(params verbs.ConnParams, maxData int) error {
 	if params.CRC {
 		return info.Require(verbs.MPACRC)
 	}
-	return common.CheckParams(params, maxData, info.Limits.Reads)
+	return provider.CheckParams(params, maxData, info.Limits.Reads)
 }
 
 func (q *qp) claim() error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.claimed || q.alive.Err() != nil {
-		return common.ErrQPUsed
+		return provider.ErrQPUsed
 	}
 	q.claimed = true
 	return nil

@@ -13,10 +13,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
+	"github.com/krpingd/krpingd/verbs/internal/spin"
 )
 
 // pollBatch is the most completions that one call into C takes.
@@ -26,8 +27,8 @@ const pollBatch = 64
 type cq struct {
 	seal.Provider
 	device *device
-	usage  common.Usage
-	spin   common.SpinPolicy
+	usage  provider.Usage
+	spin   spin.Policy
 	wake   chan struct{}
 	// recordsDue says that one of qps has completions that the device will not report.
 	recordsDue atomic.Bool
@@ -48,7 +49,7 @@ type debtor struct {
 }
 
 func (d *device) CreateCQ(depth int) (verbs.CQ, error) {
-	if err := common.CheckRange("CQ depth", depth, 1, d.info.Limits.CQDepth); err != nil {
+	if err := provider.CheckRange("CQ depth", depth, 1, d.info.Limits.CQDepth); err != nil {
 		return nil, err
 	}
 	if err := d.acquire(); err != nil {
@@ -60,7 +61,7 @@ func (d *device) CreateCQ(depth int) (verbs.CQ, error) {
 		return nil, d.cannot("create a CQ", err)
 	}
 	c := &cq{
-		device: d, c: created, spin: common.NewSpinPolicy(&d.spinners),
+		device: d, c: created, spin: spin.NewPolicy(&d.spinners),
 		wake: make(chan struct{}, 1), qps: make(map[uint32]*qp),
 	}
 	d.mu.Lock()
@@ -158,7 +159,7 @@ func (c *cq) pollDevice(out []verbs.Completion) (n int, emptied bool) {
 
 func (c *cq) Wait(ctx context.Context, out []verbs.Completion) (int, error) {
 	if len(out) == 0 {
-		return 0, common.ErrNoRoom
+		return 0, provider.ErrNoRoom
 	}
 	if n, err := c.spinFor(out); n > 0 || err != nil {
 		return n, err
@@ -213,7 +214,7 @@ func (c *cq) arm() {
 }
 
 func (c *cq) Grow(depth int) error {
-	if err := common.CheckRange("CQ depth", depth, 1, c.device.info.Limits.CQDepth); err != nil {
+	if err := provider.CheckRange("CQ depth", depth, 1, c.device.info.Limits.CQDepth); err != nil {
 		return err
 	}
 	c.mu.Lock()
@@ -236,7 +237,7 @@ func (c *cq) Close() error {
 	defer d.usage.Release()
 	c.mu.Lock()
 	destroyed := c.c
-	c.c, c.harvested, c.err = nil, nil, common.ErrClosed("CQ")
+	c.c, c.harvested, c.err = nil, nil, provider.ErrClosed("CQ")
 	c.mu.Unlock()
 	c.signal()
 

@@ -16,8 +16,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
+	"github.com/krpingd/krpingd/verbs/internal/spin"
 )
 
 // The vendor IDs of Linux's software devices, whose quirks this package hides.
@@ -35,8 +36,8 @@ type device struct {
 	index    C.int
 	vendor   uint32
 	ports    int
-	usage    common.Usage
-	spinners common.Spinners
+	usage    provider.Usage
+	spinners spin.Spinners
 
 	resizesSRQs bool
 
@@ -115,7 +116,7 @@ func (d *device) close() error {
 	if err := d.usage.Close("device " + d.info.Name); err != nil {
 		return err
 	}
-	d.die(common.ErrClosed("device"))
+	d.die(provider.ErrClosed("device"))
 	d.asyncPump.stop()
 	d.cqPump.stop()
 	if d.filler != nil {

@@ -15,9 +15,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -132,9 +132,9 @@ func (l *listener) Close() error {
 	l.closed = true
 	l.mu.Unlock()
 	if again {
-		return common.ErrClosed("listener")
+		return provider.ErrClosed("listener")
 	}
-	l.end(common.ErrClosed("listener"))
+	l.end(provider.ErrClosed("listener"))
 	l.id.destroy()
 	if l.only != nil {
 		defer l.only.usage.Release()
@@ -174,9 +174,9 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 	q, _ := with.(*qp)
 	switch {
 	case r.id == nil:
-		return verbs.ConnInfo{}, common.ErrAnswered
+		return verbs.ConnInfo{}, provider.ErrAnswered
 	case q == nil || q.device != r.device:
-		return verbs.ConnInfo{}, common.ErrForeignQP
+		return verbs.ConnInfo{}, provider.ErrForeignQP
 	}
 	if err := q.checkParams(params, r.device.info.Limits.AcceptData); err != nil {
 		return verbs.ConnInfo{}, err
@@ -214,9 +214,9 @@ func (r *request) Reject(privateData []byte) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.id == nil {
-		return common.ErrAnswered
+		return provider.ErrAnswered
 	}
-	if err := common.CheckPrivateData(privateData, r.device.info.Limits.RejectData); err != nil {
+	if err := provider.CheckPrivateData(privateData, r.device.info.Limits.RejectData); err != nil {
 		return err
 	}
 	defer r.device.usage.Release()

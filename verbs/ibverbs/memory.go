@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -23,7 +23,7 @@ import (
 type buffer struct {
 	seal.Provider
 	bytes []byte
-	usage common.Usage
+	usage provider.Usage
 }
 
 func (*device) Alloc(size int) (verbs.Buffer, error) {
@@ -47,7 +47,7 @@ type pd struct {
 	seal.Provider
 	device *device
 	c      *C.struct_ibv_pd
-	usage  common.Usage
+	usage  provider.Usage
 
 	// A bind names its window and its region by key, and the library wants them by pointer.
 	mu      sync.RWMutex
@@ -105,13 +105,13 @@ type region struct {
 }
 
 func (p *pd) Register(memory []byte, access verbs.Access) (verbs.MR, error) {
-	if err := common.CheckRegion(memory, access); err != nil {
+	if err := provider.CheckRegion(memory, access); err != nil {
 		return nil, err
 	}
 	if err := p.usage.Acquire("PD"); err != nil {
 		return nil, err
 	}
-	address := common.AddressOf(memory)
+	address := provider.AddressOf(memory)
 	c, err := C.krp_reg_mr(p.c, C.uintptr_t(address), C.size_t(len(memory)), accessFlags(access))
 	if c == nil {
 		p.usage.Release()
@@ -132,7 +132,7 @@ func (r *region) Close() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.regions[r.local] != r {
-		return common.ErrClosed("region")
+		return provider.ErrClosed("region")
 	}
 	// Drivers differ in their errno for the one thing that can be wrong here.
 	if err := p.device.destroyed("region", C.ibv_dereg_mr(r.c)); err != nil {
@@ -179,7 +179,7 @@ func (w *window) Close() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.windows[untagged(w.key)] != w {
-		return common.ErrClosed("window")
+		return provider.ErrClosed("window")
 	}
 	delete(p.windows, untagged(w.key))
 	defer p.usage.Release()

@@ -21,9 +21,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 // scanEvery is how soon a removed device is noticed. Software devices send no event for it, and
@@ -216,7 +216,7 @@ func (p *Provider) Close() error {
 	p.closed = true
 	p.mu.Unlock()
 	if again {
-		return common.ErrClosed("provider")
+		return provider.ErrClosed("provider")
 	}
 	if cm == nil {
 		return nil

@@ -17,10 +17,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
+	"github.com/krpingd/krpingd/verbs/internal/spin"
 )
 
 // causeDelay is how long a QP that has failed waits to learn why. The flush, the error completion,
@@ -71,17 +72,17 @@ func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 	q.srq, _ = config.SRQ.(*srq)
 	if q.pd == nil || q.pd.device != d || q.sendCQ == nil || q.sendCQ.device != d || q.recvCQ == nil || q.recvCQ.device != d ||
 		config.SRQ != nil && (q.srq == nil || q.srq.pd != q.pd) {
-		return nil, common.ErrForeignParts
+		return nil, provider.ErrForeignParts
 	}
-	if err := common.CheckQueues(config, d.info.Limits); err != nil {
+	if err := provider.CheckQueues(config, d.info.Limits); err != nil {
 		return nil, err
 	}
-	if err := common.AcquireAll(q.dependencies()); err != nil {
+	if err := provider.AcquireAll(q.dependencies()); err != nil {
 		return nil, err
 	}
 	sges := max(config.MaxSGEs, 1)
 	if err := q.create(config.SendDepth, config.RecvDepth, sges); err != nil {
-		common.ReleaseAll(q.dependencies())
+		provider.ReleaseAll(q.dependencies())
 		return nil, d.cannot("create a QP", err)
 	}
 	q.alive, q.die = context.WithCancelCause(context.Background())
@@ -125,8 +126,8 @@ func (q *qp) create(sendDepth, recvDepth, sges int) error {
 	return err
 }
 
-func (q *qp) dependencies() []*common.Usage {
-	used := []*common.Usage{&q.pd.usage, &q.sendCQ.usage, &q.recvCQ.usage}
+func (q *qp) dependencies() []*provider.Usage {
+	used := []*provider.Usage{&q.pd.usage, &q.sendCQ.usage, &q.recvCQ.usage}
 	if q.srq != nil {
 		used = append(used, &q.srq.usage)
 	}
@@ -166,7 +167,7 @@ func (q *qp) AwaitByte(ctx context.Context, wait verbs.ByteWait) error {
 	// Go has no atomic byte, so this loads the word around it, which is on the same page.
 	offset := uintptr(unsafe.Pointer(wait.At)) % 4
 	word := (*uint32)(unsafe.Add(unsafe.Pointer(wait.At), -int(offset)))
-	return common.SpinUntil(ctx, wait.NeverSleep, q.Err, func() (reached, moved bool) {
+	return spin.Until(ctx, wait.NeverSleep, q.Err, func() (reached, moved bool) {
 		var bytes [4]byte
 		binary.NativeEndian.PutUint32(bytes[:], atomic.LoadUint32(word))
 		return bytes[offset] == wait.Want, false
@@ -254,12 +255,12 @@ func (q *qp) Close() error {
 	q.c, q.id = nil, nil
 	q.mu.Unlock()
 	if destroyed == nil {
-		return common.ErrClosed("QP")
+		return provider.ErrClosed("QP")
 	}
 	q.setListed(nil)
 	// The id goes first, because on iWARP it holds a reference to the QP.
 	id.destroy()
-	defer common.ReleaseAll(q.dependencies())
+	defer provider.ReleaseAll(q.dependencies())
 	q.sends.free()
 	q.receives.free()
 	code := C.ibv_destroy_qp(destroyed)

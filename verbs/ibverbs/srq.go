@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -21,7 +21,7 @@ import (
 type srq struct {
 	seal.Provider
 	pd    *pd
-	usage common.Usage
+	usage provider.Usage
 
 	mu     sync.Mutex
 	c      *C.struct_ibv_srq // nil once closed
@@ -34,8 +34,8 @@ func (p *pd) CreateSRQ(depth, sges int) (verbs.SRQ, error) {
 	d := p.device
 	if err := errors.Join(
 		d.info.Require(verbs.SharedReceiveQueue),
-		common.CheckRange("SRQ depth", depth, 1, d.info.Limits.QueueDepth),
-		common.CheckRange("SGE count", sges, 1, d.info.Limits.SGEs),
+		provider.CheckRange("SRQ depth", depth, 1, d.info.Limits.QueueDepth),
+		provider.CheckRange("SGE count", sges, 1, d.info.Limits.SGEs),
 	); err != nil {
 		return nil, err
 	}
@@ -59,13 +59,13 @@ func (s *srq) PostRecv(requests []verbs.RecvRequest) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.c == nil {
-		return 0, common.ErrClosed("SRQ")
+		return 0, provider.ErrClosed("SRQ")
 	}
 	s.reset()
 	var err error
 	for i, request := range requests {
-		if _, err = common.Measure(request.Local, s.maxSGEs, s.pd.device.info.Limits.MessageSize); err == nil && i == len(s.vacant) {
-			err = common.ErrRecvQueueFull
+		if _, err = provider.Measure(request.Local, s.maxSGEs, s.pd.device.info.Limits.MessageSize); err == nil && i == len(s.vacant) {
+			err = provider.ErrRecvQueueFull
 		}
 		if err != nil {
 			break
@@ -87,14 +87,14 @@ func (s *srq) PostRecv(requests []verbs.RecvRequest) (int, error) {
 
 func (s *srq) Grow(depth int) error {
 	d := s.pd.device
-	if err := common.CheckRange("SRQ depth", depth, 1, d.info.Limits.QueueDepth); err != nil {
+	if err := provider.CheckRange("SRQ depth", depth, 1, d.info.Limits.QueueDepth); err != nil {
 		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {
 	case s.c == nil:
-		return common.ErrClosed("SRQ")
+		return provider.ErrClosed("SRQ")
 	case depth <= len(s.ids):
 		return nil
 	case !d.resizesSRQs:

@@ -20,9 +20,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 // A work request's ID on the device is one of these and a sequence number, or a slot of an SRQ.
@@ -48,7 +48,7 @@ type record struct {
 
 // A workQueue is the record of one queue, and the room in which its posts are built.
 type workQueue struct {
-	records common.Ring[record]
+	records provider.Ring[record]
 	oldest  uint32 // the sequence number of the first record
 	batch
 }
@@ -72,7 +72,7 @@ func newBatch(depth, sges int, wrSize C.size_t) batch {
 }
 
 func newWorkQueue(depth, sges int, wrSize C.size_t) workQueue {
-	return workQueue{records: common.NewRing[record](depth), batch: newBatch(depth, sges, wrSize)}
+	return workQueue{records: provider.NewRing[record](depth), batch: newBatch(depth, sges, wrSize)}
 }
 
 func (b *batch) free() {
@@ -88,7 +88,7 @@ func (b *batch) add(work C.struct_krp_work, list []verbs.SGE) {
 		if len(sge.Bytes) > 0 {
 			work.sges++
 			b.sges = append(b.sges, C.struct_ibv_sge{
-				addr: C.uint64_t(common.AddressOf(sge.Bytes)), length: C.uint32_t(len(sge.Bytes)), lkey: C.uint32_t(sge.Key),
+				addr: C.uint64_t(provider.AddressOf(sge.Bytes)), length: C.uint32_t(len(sge.Bytes)), lkey: C.uint32_t(sge.Key),
 			})
 		}
 	}
@@ -119,9 +119,9 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	defer q.mu.Unlock()
 	switch {
 	case q.c == nil:
-		return 0, common.ErrClosed("QP")
+		return 0, provider.ErrClosed("QP")
 	case !q.connected && q.alive.Err() == nil:
-		return 0, common.ErrNotConnected
+		return 0, provider.ErrNotConnected
 	}
 	q.pd.mu.RLock()
 	defer q.pd.mu.RUnlock()
@@ -139,7 +139,7 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	count, err := q.settlePost(posted, len(w.work), refusal, q.sendCQ)
 	for i := range requests[:count] {
 		r := &requests[i]
-		length, _ := common.Measure(r.Local, w.maxSGEs, q.device.info.Limits.MessageSize)
+		length, _ := provider.Measure(r.Local, w.maxSGEs, q.device.info.Limits.MessageSize)
 		*w.records.Push() = record{
 			id: r.ID, op: r.Op, length: length, signaled: r.Flags&verbs.Unsignaled == 0, awaited: w.work[i].flags&C.IBV_SEND_SIGNALED != 0,
 		}
@@ -155,7 +155,7 @@ func (q *qp) postBatch() C.struct_krp_posted {
 
 func (q *qp) prepareSend(request *verbs.SendRequest) error {
 	w, info := &q.sends, &q.device.info
-	if err := common.CheckShape(request); err != nil {
+	if err := provider.CheckShape(request); err != nil {
 		return err
 	}
 	work := C.struct_krp_work{id: w.nextID(idSend), remote_addr: C.uint64_t(request.Remote.Addr), key: C.uint32_t(request.Remote.Key)}
@@ -194,11 +194,11 @@ func (q *qp) prepareSend(request *verbs.SendRequest) error {
 	if err := info.Require(needs); err != nil {
 		return err
 	}
-	if _, err := common.Measure(request.Local, maxSGEs, info.Limits.MessageSize); err != nil {
+	if _, err := provider.Measure(request.Local, maxSGEs, info.Limits.MessageSize); err != nil {
 		return err
 	}
 	if w.full() {
-		return common.ErrSendQueueFull
+		return provider.ErrSendQueueFull
 	}
 	w.add(work, request.Local)
 	return nil
@@ -225,16 +225,16 @@ func (q *qp) PostRecv(requests []verbs.RecvRequest) (int, error) {
 	defer q.mu.Unlock()
 	switch {
 	case q.c == nil:
-		return 0, common.ErrClosed("QP")
+		return 0, provider.ErrClosed("QP")
 	case q.srq != nil:
-		return 0, common.ErrUsesSRQ
+		return 0, provider.ErrUsesSRQ
 	}
 	w := &q.receives
 	w.reset()
 	var refusal error
 	for _, request := range requests {
-		if _, refusal = common.Measure(request.Local, w.maxSGEs, q.device.info.Limits.MessageSize); refusal == nil && w.full() {
-			refusal = common.ErrRecvQueueFull
+		if _, refusal = provider.Measure(request.Local, w.maxSGEs, q.device.info.Limits.MessageSize); refusal == nil && w.full() {
+			refusal = provider.ErrRecvQueueFull
 		}
 		if refusal != nil {
 			break

@@ -7,9 +7,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
@@ -45,11 +45,11 @@ func (r *request) Accept(_ context.Context, with verbs.QP, params verbs.ConnPara
 	q, _ := with.(*qp)
 	switch {
 	case r.answered:
-		return verbs.ConnInfo{}, common.ErrAnswered
+		return verbs.ConnInfo{}, provider.ErrAnswered
 	case q == nil || q.device != r.device:
-		return verbs.ConnInfo{}, common.ErrForeignQP
+		return verbs.ConnInfo{}, provider.ErrForeignQP
 	}
-	if err := common.CheckParams(params, maxPrivateData, soft.MaxReads); err != nil {
+	if err := provider.CheckParams(params, maxPrivateData, soft.MaxReads); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	if err := q.claim(nil); err != nil {
@@ -69,9 +69,9 @@ func (r *request) Reject(privateData []byte) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.answered {
-		return common.ErrAnswered
+		return provider.ErrAnswered
 	}
-	if err := common.CheckPrivateData(privateData, maxPrivateData); err != nil {
+	if err := provider.CheckPrivateData(privateData, maxPrivateData); err != nil {
 		return err
 	}
 	r.answered = true

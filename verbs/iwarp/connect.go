@@ -9,16 +9,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
-	"github.com/krpingd/krpingd/internal/sourceport"
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
 
 func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
-	if err := common.CheckParams(params, maxPrivateData, soft.MaxReads); err != nil {
+	if err := provider.CheckParams(params, maxPrivateData, soft.MaxReads); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -44,7 +44,7 @@ func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, to
 	dialer := net.Dialer{
 		KeepAliveConfig: keepAlive(),
 		Control: func(_, _ string, raw syscall.RawConn) error {
-			sourceport.Share(raw)
+			inet.ShareSourcePort(raw)
 			return setTOS(raw, route.Remote.Addr(), tos)
 		},
 	}

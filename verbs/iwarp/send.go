@@ -11,9 +11,9 @@ package iwarp
 import (
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
@@ -26,7 +26,7 @@ type transmitter struct {
 	// sent is the MSN of the last message on each queue.
 	sent [wire.Queues]uint32
 
-	responses                   common.Ring[wire.ReadRequest]
+	responses                   provider.Ring[wire.ReadRequest]
 	responseWasLast             bool
 	emptyWriteDue, emptyReadDue bool
 
@@ -48,7 +48,7 @@ type message struct {
 
 func newTransmitter(mss, ird int) transmitter {
 	// The extra slot is for the empty Read of peer-to-peer mode.
-	return transmitter{mss: mss, responses: common.NewRing[wire.ReadRequest](ird + 1)}
+	return transmitter{mss: mss, responses: provider.NewRing[wire.ReadRequest](ird + 1)}
 }
 
 // transmit writes what it can, and reports whether any bytes moved.

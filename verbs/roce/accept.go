@@ -9,9 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
@@ -74,11 +74,11 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 	q, _ := with.(*qp)
 	switch {
 	case r.socket == nil:
-		return verbs.ConnInfo{}, common.ErrAnswered
+		return verbs.ConnInfo{}, provider.ErrAnswered
 	case q == nil || q.device != r.device:
-		return verbs.ConnInfo{}, common.ErrForeignQP
+		return verbs.ConnInfo{}, provider.ErrForeignQP
 	}
-	if err := common.CheckParams(params, wire.AcceptData, soft.MaxReads); err != nil {
+	if err := provider.CheckParams(params, wire.AcceptData, soft.MaxReads); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	if err := q.claim(); err != nil {
@@ -124,9 +124,9 @@ func (r *request) Reject(privateData []byte) error {
 	r.answering.Lock()
 	defer r.answering.Unlock()
 	if r.socket == nil {
-		return common.ErrAnswered
+		return provider.ErrAnswered
 	}
-	if err := common.CheckPrivateData(privateData, wire.RejectData); err != nil {
+	if err := provider.CheckPrivateData(privateData, wire.RejectData); err != nil {
 		return err
 	}
 	r.refuse(wire.ReasonConsumer, privateData)

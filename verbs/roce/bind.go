@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/patience"
+	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
@@ -61,7 +61,7 @@ func (s *socket) bindWildcard(overlapped []*socket) error {
 	}
 	// A client that is waiting for this server has its own address for a moment at each try.
 	const moment = 50 * time.Millisecond
-	err := patience.Retry(context.Background(), moment, func() (bool, error) {
+	err := timeout.Retry(context.Background(), moment, func() (bool, error) {
 		allowOverlap(1)
 		defer allowOverlap(0)
 		err := s.bind()

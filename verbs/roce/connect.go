@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
@@ -19,7 +19,7 @@ import (
 func ephemeralPort() uint16 { return 32768 + rand.N[uint16](28232) }
 
 func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
-	if err := common.CheckParams(params, wire.ConnectData, soft.MaxReads); err != nil {
+	if err := provider.CheckParams(params, wire.ConnectData, soft.MaxReads); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	if err := q.claim(); err != nil {

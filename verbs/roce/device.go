@@ -20,7 +20,7 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
@@ -51,7 +51,7 @@ type device struct {
 	qps       map[uint32]*qp
 	// requests has those that are in hand, and the last that are not, whose keys are in past.
 	requests map[requestKey]*request
-	past     common.Ring[requestKey]
+	past     provider.Ring[requestKey]
 }
 
 // New returns a device.

@@ -2,7 +2,7 @@ package soft
 
 import (
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 // A Denial is why a key does not allow something. The zero value allows it.
@@ -82,7 +82,7 @@ func (pd *PD) CheckLocal(sge verbs.SGE, need verbs.Access) (uint64, Denial) {
 	case r.access&need != need:
 		return 0, NoRight
 	}
-	offset := common.AddressOf(sge.Bytes) - common.AddressOf(r.memory) // huge if the element starts too early
+	offset := provider.AddressOf(sge.Bytes) - provider.AddressOf(r.memory) // huge if the element starts too early
 	if size := uintptr(len(r.memory)); offset > size || uintptr(len(sge.Bytes)) > size-offset {
 		return 0, OutOfBounds
 	}
@@ -152,7 +152,7 @@ func (r *region) fastRegister(request *verbs.SendRequest) Denial {
 		return OutOfBounds
 	case at.Addr+uint64(len(memory)) < at.Addr:
 		return AddressWraps
-	case !common.Consistent(request.Access):
+	case !provider.Consistent(request.Access):
 		return NoRight
 	}
 	r.grant = grant{

@@ -9,10 +9,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
+	"github.com/krpingd/krpingd/verbs/internal/spin"
 )
 
 // maxDriven is the most sockets that a waiter reads for itself. For more, one epoll call in the
@@ -22,14 +23,14 @@ const maxDriven = 8
 type cq struct {
 	seal.Provider
 	device *Device
-	usage  common.Usage
-	spin   common.SpinPolicy
+	usage  provider.Usage
+	spin   spin.Policy
 	wake   chan struct{}
 	// driven is the sockets that a waiter reads. It is replaced, never changed.
 	driven atomic.Pointer[[]*Watch]
 
 	mu      sync.Mutex
-	ring    common.Ring[verbs.Completion]
+	ring    provider.Ring[verbs.Completion]
 	err     error
 	parked  int
 	watches map[*Watch]int
@@ -37,12 +38,12 @@ type cq struct {
 
 // CreateCQ implements [verbs.Device].
 func (d *Device) CreateCQ(depth int) (verbs.CQ, error) {
-	if err := common.CheckRange("CQ depth", depth, 1, maxCQDepth); err != nil {
+	if err := provider.CheckRange("CQ depth", depth, 1, maxCQDepth); err != nil {
 		return nil, err
 	}
 	c := &cq{
-		device: d, spin: common.NewSpinPolicy(&d.spinners), wake: make(chan struct{}, 1),
-		ring: common.NewRing[verbs.Completion](depth), watches: make(map[*Watch]int),
+		device: d, spin: spin.NewPolicy(&d.spinners), wake: make(chan struct{}, 1),
+		ring: provider.NewRing[verbs.Completion](depth), watches: make(map[*Watch]int),
 	}
 	c.driven.Store(new([]*Watch))
 	return c, nil
@@ -138,7 +139,7 @@ func (c *cq) Poll(out []verbs.Completion) (int, error) {
 
 func (c *cq) Wait(ctx context.Context, out []verbs.Completion) (int, error) {
 	if len(out) == 0 {
-		return 0, common.ErrNoRoom
+		return 0, provider.ErrNoRoom
 	}
 	for {
 		if n, err := c.take(out); n > 0 || err != nil {
@@ -206,7 +207,7 @@ func (c *cq) park(ctx context.Context) {
 }
 
 func (c *cq) Grow(depth int) error {
-	if err := common.CheckRange("CQ depth", depth, 1, maxCQDepth); err != nil {
+	if err := provider.CheckRange("CQ depth", depth, 1, maxCQDepth); err != nil {
 		return err
 	}
 	c.mu.Lock()
@@ -224,7 +225,7 @@ func (c *cq) Close() error {
 	c.spin.Close()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.ring, c.err = common.Ring[verbs.Completion]{}, common.ErrClosed("CQ")
+	c.ring, c.err = provider.Ring[verbs.Completion]{}, provider.ErrClosed("CQ")
 	c.wakeOne()
 	return nil
 }

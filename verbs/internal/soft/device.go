@@ -5,10 +5,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
+	"github.com/krpingd/krpingd/verbs/internal/spin"
 )
 
 // Features are those that this package gives every software provider.
@@ -40,7 +40,7 @@ type Device struct {
 	Reactor Reactor
 
 	lastQP   atomic.Uint32
-	spinners common.Spinners
+	spinners spin.Spinners
 }
 
 // Alloc implements [verbs.Device].

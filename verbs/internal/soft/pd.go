@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -25,7 +25,7 @@ const (
 type PD struct {
 	seal.Provider
 	device *Device
-	usage  common.Usage
+	usage  provider.Usage
 
 	// mu is held for reading while a transport copies to or from a region. So once an
 	// invalidation or a Close has returned, no peer is still touching the memory.
@@ -80,7 +80,7 @@ func (d *Device) CreatePD() (verbs.PD, error) {
 
 // Register implements [verbs.PD].
 func (pd *PD) Register(memory []byte, access verbs.Access) (verbs.MR, error) {
-	if err := common.CheckRegion(memory, access); err != nil {
+	if err := provider.CheckRegion(memory, access); err != nil {
 		return nil, err
 	}
 	// The address is made up, so that a peer learns nothing about this process's layout.
@@ -96,7 +96,7 @@ func (pd *PD) Register(memory []byte, access verbs.Access) (verbs.MR, error) {
 
 // CreateFastMR implements [verbs.PD].
 func (pd *PD) CreateFastMR(maxSize int) (verbs.KeySlot, error) {
-	if err := common.CheckRange("fast-registration size", maxSize, 1, maxMessageSize); err != nil {
+	if err := provider.CheckRange("fast-registration size", maxSize, 1, maxMessageSize); err != nil {
 		return nil, err
 	}
 	return pd.addSlot(&region{kind: kindFast, maxSize: maxSize})
@@ -154,7 +154,7 @@ func (r *region) Close() error {
 	pd.mu.Lock()
 	defer pd.mu.Unlock()
 	if pd.regions[indexOf(r.firstKey)] != r {
-		return common.ErrClosed("region")
+		return provider.ErrClosed("region")
 	}
 	if r.windows > 0 {
 		return errno.New(unix.EBUSY, "a window is still bound to the region")

@@ -5,8 +5,9 @@ import (
 	"sync"
 
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
+	"github.com/krpingd/krpingd/verbs/internal/spin"
 )
 
 // State is how far a QP has come. It only moves forward.
@@ -37,9 +38,9 @@ type QP struct {
 	done           chan struct{}
 	err            error
 
-	sends   common.Ring[Work]
-	started int                // how many of sends have been handed to the transport
-	reads   common.Ring[*Work] // in flight; its capacity is the ORD
+	sends   provider.Ring[Work]
+	started int                  // how many of sends have been handed to the transport
+	reads   provider.Ring[*Work] // in flight; its capacity is the ORD
 	checked checkedSource
 
 	receives       *receiveQueue
@@ -56,15 +57,15 @@ func (d *Device) NewQP(config verbs.QPConfig, more verbs.Features) (*QP, error) 
 	srq, _ := config.SRQ.(*receiveQueue)
 	if pd == nil || pd.device != d || sendCQ == nil || sendCQ.device != d || recvCQ == nil || recvCQ.device != d ||
 		config.SRQ != nil && (srq == nil || srq.pd != pd) {
-		return nil, common.ErrForeignParts
+		return nil, provider.ErrForeignParts
 	}
-	if err := common.CheckQueues(config, Limits()); err != nil {
+	if err := provider.CheckQueues(config, Limits()); err != nil {
 		return nil, err
 	}
 
 	q := &QP{
 		PD: pd, number: d.lastQP.Add(1), sendCQ: sendCQ, recvCQ: recvCQ, maxSGEs: max(config.MaxSGEs, 1),
-		done: make(chan struct{}), sends: common.NewRing[Work](config.SendDepth),
+		done: make(chan struct{}), sends: provider.NewRing[Work](config.SendDepth),
 		receives: srq, sharesReceives: srq != nil, more: more,
 	}
 	if srq == nil {
@@ -76,14 +77,14 @@ func (d *Device) NewQP(config verbs.QPConfig, more verbs.Features) (*QP, error) 
 		q.sends.At(i).Local = lists[i*q.maxSGEs:][:0:q.maxSGEs]
 	}
 
-	if err := common.AcquireAll(q.dependencies()); err != nil {
+	if err := provider.AcquireAll(q.dependencies()); err != nil {
 		return nil, err
 	}
 	return q, nil
 }
 
-func (q *QP) dependencies() []*common.Usage {
-	return []*common.Usage{&q.PD.usage, &q.sendCQ.usage, &q.recvCQ.usage, &q.receives.usage}
+func (q *QP) dependencies() []*provider.Usage {
+	return []*provider.Usage{&q.PD.usage, &q.sendCQ.usage, &q.recvCQ.usage, &q.receives.usage}
 }
 
 // Number implements [verbs.QP].
@@ -104,7 +105,7 @@ func (q *QP) Err() error {
 
 // AwaitByte implements [verbs.QP]. The transport places Writes with Mu held.
 func (q *QP) AwaitByte(ctx context.Context, wait verbs.ByteWait) error {
-	return common.SpinUntil(ctx, wait.NeverSleep, q.Err, func() (reached, moved bool) {
+	return spin.Until(ctx, wait.NeverSleep, q.Err, func() (reached, moved bool) {
 		moved = q.recvCQ.drive()
 		q.Mu.Lock()
 		defer q.Mu.Unlock()
@@ -118,14 +119,14 @@ func (q *QP) State() State { return q.state }
 // Claim reserves an idle QP for one attempt to connect or accept.
 func (q *QP) Claim() error {
 	if q.state != Idle {
-		return common.ErrQPUsed
+		return provider.ErrQPUsed
 	}
 	q.state = Connecting
 	return nil
 }
 
 // Establish makes a claimed QP connected.
-func (q *QP) Establish(ord int) { q.state, q.reads = Connected, common.NewRing[*Work](ord) }
+func (q *QP) Establish(ord int) { q.state, q.reads = Connected, provider.NewRing[*Work](ord) }
 
 // SendDepth is the most work that can have started.
 func (q *QP) SendDepth() int { return q.sends.Cap() }
@@ -156,9 +157,9 @@ func (q *QP) End(cause error) {
 // Free lets go of the objects that an ended QP depends on.
 func (q *QP) Free() error {
 	if q.closed {
-		return common.ErrClosed("QP")
+		return provider.ErrClosed("QP")
 	}
 	q.closed = true
-	common.ReleaseAll(q.dependencies())
+	provider.ReleaseAll(q.dependencies())
 	return nil
 }

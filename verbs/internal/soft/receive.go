@@ -5,7 +5,7 @@ import (
 	"sync"
 
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -22,16 +22,16 @@ type Receive struct {
 type receiveQueue struct {
 	seal.Provider
 	pd      *PD
-	usage   common.Usage
+	usage   provider.Usage
 	maxSGEs int
 
 	mu     sync.Mutex
 	closed bool
-	ring   common.Ring[Receive]
+	ring   provider.Ring[Receive]
 }
 
 func newReceiveQueue(pd *PD, depth, sges int) *receiveQueue {
-	queue := &receiveQueue{pd: pd, maxSGEs: sges, ring: common.NewRing[Receive](depth)}
+	queue := &receiveQueue{pd: pd, maxSGEs: sges, ring: provider.NewRing[Receive](depth)}
 	lists := make([]verbs.SGE, depth*sges)
 	for i := range queue.ring.Cap() {
 		queue.ring.At(i).Local = lists[i*sges:][:0:sges]
@@ -42,8 +42,8 @@ func newReceiveQueue(pd *PD, depth, sges int) *receiveQueue {
 // CreateSRQ implements [verbs.PD].
 func (pd *PD) CreateSRQ(depth, sges int) (verbs.SRQ, error) {
 	if err := errors.Join(
-		common.CheckRange("SRQ depth", depth, 1, maxQueueDepth),
-		common.CheckRange("SGE count", sges, 1, MaxSGEs),
+		provider.CheckRange("SRQ depth", depth, 1, maxQueueDepth),
+		provider.CheckRange("SGE count", sges, 1, MaxSGEs),
 	); err != nil {
 		return nil, err
 	}
@@ -57,14 +57,14 @@ func (r *receiveQueue) PostRecv(requests []verbs.RecvRequest) (int, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for i, request := range requests {
-		capacity, err := common.Measure(request.Local, r.maxSGEs, maxMessageSize)
+		capacity, err := provider.Measure(request.Local, r.maxSGEs, maxMessageSize)
 		switch {
 		case err != nil:
 			return i, err
 		case r.closed:
-			return i, common.ErrClosed("SRQ")
+			return i, provider.ErrClosed("SRQ")
 		case r.ring.Full():
-			return i, common.ErrRecvQueueFull
+			return i, provider.ErrRecvQueueFull
 		}
 		slot := r.ring.Push()
 		slot.ID, slot.Local, slot.Capacity = request.ID, append(slot.Local[:0], request.Local...), capacity
@@ -86,13 +86,13 @@ func (r *receiveQueue) take(into *Receive) bool {
 }
 
 func (r *receiveQueue) Grow(depth int) error {
-	if err := common.CheckRange("SRQ depth", depth, 1, maxQueueDepth); err != nil {
+	if err := provider.CheckRange("SRQ depth", depth, 1, maxQueueDepth); err != nil {
 		return err
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.closed {
-		return common.ErrClosed("SRQ")
+		return provider.ErrClosed("SRQ")
 	}
 	r.ring.Grow(depth)
 	return nil
@@ -115,9 +115,9 @@ func (q *QP) PostRecv(requests []verbs.RecvRequest) (int, error) {
 	defer q.Mu.Unlock()
 	switch {
 	case q.closed:
-		return 0, common.ErrClosed("QP")
+		return 0, provider.ErrClosed("QP")
 	case q.sharesReceives:
-		return 0, common.ErrUsesSRQ
+		return 0, provider.ErrUsesSRQ
 	}
 	posted, err := q.receives.PostRecv(requests)
 	if q.state == Ended {

@@ -11,9 +11,9 @@ package soft
 import (
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 // Work is a posted send request.
@@ -38,9 +38,9 @@ func isRead(op verbs.Opcode) bool { return op == verbs.OpRead || op == verbs.OpR
 func (q *QP) Enqueue(requests []verbs.SendRequest) (int, error) {
 	switch {
 	case q.closed:
-		return 0, common.ErrClosed("QP")
+		return 0, provider.ErrClosed("QP")
 	case q.state < Connected:
-		return 0, common.ErrNotConnected
+		return 0, provider.ErrNotConnected
 	}
 	for i := range requests {
 		request := &requests[i]
@@ -63,7 +63,7 @@ func (q *QP) Enqueue(requests []verbs.SendRequest) (int, error) {
 }
 
 func (q *QP) checkRequest(request *verbs.SendRequest) (int, error) {
-	if err := common.CheckShape(request); err != nil {
+	if err := provider.CheckShape(request); err != nil {
 		return 0, err
 	}
 	switch op := request.Op; {
@@ -72,9 +72,9 @@ func (q *QP) checkRequest(request *verbs.SendRequest) (int, error) {
 	case isRead(op) && q.state == Connected && q.reads.Cap() == 0:
 		return 0, errno.New(unix.EINVAL, "the peer serves no RDMA Reads: its IRD is 0")
 	case q.sends.Full():
-		return 0, common.ErrSendQueueFull
+		return 0, provider.ErrSendQueueFull
 	}
-	return common.Measure(request.Local, q.maxSGEs, maxMessageSize)
+	return provider.Measure(request.Local, q.maxSGEs, maxMessageSize)
 }
 
 // StartNext returns the next work to transmit, or nil if none may start now. After an error the
@@ -140,7 +140,7 @@ func (c *checkedSource) covers(work *Work, pd *PD) bool {
 	}
 	sge := &work.Local[0]
 	return sge.Key == c.sge.Key && len(sge.Bytes) <= len(c.sge.Bytes) &&
-		common.AddressOf(sge.Bytes) == common.AddressOf(c.sge.Bytes) && c.revocations == pd.revocations.Load()
+		provider.AddressOf(sge.Bytes) == provider.AddressOf(c.sge.Bytes) && c.revocations == pd.revocations.Load()
 }
 
 // refuse fails work, but only once the good work ahead of it has completed.
@@ -211,5 +211,5 @@ func (q *QP) flushSends() {
 		work := q.sends.Pop()
 		q.sendCQ.push(verbs.Completion{ID: work.ID, QP: q.number, Op: work.Op, Status: work.Status})
 	}
-	q.started, q.reads = 0, common.Ring[*Work]{}
+	q.started, q.reads = 0, provider.Ring[*Work]{}
 }

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
@@ -46,12 +46,12 @@ func New(qp *soft.QP, config Config, counters *verbs.PacketCounters, now time.Du
 	return &Conn{
 		Config: config, qp: qp, counters: counters,
 		requester: requester{
-			transfers: common.NewRing[transfer](qp.SendDepth() + 1), // and a keepalive
+			transfers: provider.NewRing[transfer](qp.SendDepth() + 1), // and a keepalive
 			unacked:   start, next: start, frontier: start, assigned: start,
-			reads:    common.NewRing[wire.PSN](config.ORD),
+			reads:    provider.NewRing[wire.PSN](config.ORD),
 			recovery: recovery{congestionWindow: maxInFlight, lastHeard: now},
 		},
-		responder: responder{expected: config.ReceivePSN, responses: common.NewRing[response](config.IRD + 1)},
+		responder: responder{expected: config.ReceivePSN, responses: provider.NewRing[response](config.IRD + 1)},
 	}
 }
 

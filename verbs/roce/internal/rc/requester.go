@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
@@ -33,7 +33,7 @@ type transfer struct {
 }
 
 type requester struct {
-	transfers common.Ring[transfer]
+	transfers provider.Ring[transfer]
 	// In order: the oldest PSN with no answer, the one to send next, the first that has never been
 	// sent, and the first that no transfer has. current is the transfer that next is in.
 	unacked, next, frontier, assigned wire.PSN
@@ -41,7 +41,7 @@ type requester struct {
 	// inFlight is the cost from unacked to next.
 	inFlight int
 	// reads has the end of each Read Request from unacked to frontier.
-	reads common.Ring[wire.PSN]
+	reads provider.Ring[wire.PSN]
 
 	recovery
 }

@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/errno"
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/common"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
@@ -31,7 +31,7 @@ type responder struct {
 	target         verbs.Remote
 	length, placed int
 
-	responses common.Ring[response]
+	responses provider.Ring[response]
 	// owed, unless 0, is the acknowledgement to send. After a NAK, silent is set until expected comes.
 	owed   wire.Syndrome
 	silent bool

@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/packets"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
@@ -241,7 +241,7 @@ func TestEveryByteArrivesOnceAndInOrder(t *testing.T) {
 		t.Run("", func(t *testing.T) {
 			n := newNetwork(t, seed, 0.1, batch)
 			n.run(t)
-			met = *packets.Sum(&met, n.ends[0].counters)
+			met = *stats.SumPackets(&met, n.ends[0].counters)
 		})
 	}
 	least := min(met.Retransmitted, met.Timeouts, met.Duplicates, met.OutOfSequence, met.NAKsSent.Sequence, met.NAKsReceived.NotReady)

@@ -1,0 +1,23 @@
+package osutil
+
+import (
+	"errors"
+	"io"
+	"strings"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// MaxTextSize is the length of the longest file that ReadLines takes.
+const MaxTextSize = 1 << 20
+
+// ReadLines reads a file as whatever editor has saved it. It takes a byte order mark, UTF-16 with one, and every kind of line end.
+func ReadLines(file io.Reader) ([]string, error) {
+	text, err := io.ReadAll(transform.NewReader(io.LimitReader(file, MaxTextSize+1), unicode.BOMOverride(transform.Nop)))
+	if err == nil && len(text) > MaxTextSize {
+		err = errors.New("it is longer than 1 MiB")
+	}
+	// Files that were joined have a byte order mark in the middle.
+	return strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n", "\ufeff", "").Replace(string(text)), "\n"), err
+}

@@ -1,0 +1,49 @@
+// Package timeout bounds the waits of a test in the same way for every tool.
+package timeout
+
+import (
+	"context"
+	"time"
+)
+
+// What a test allows unless its command says otherwise.
+const (
+	// Default is how long a peer may owe an answer.
+	Default = 30 * time.Second
+	// DefaultClientWait is how long a client tries again while nobody listens.
+	DefaultClientWait = 2 * time.Second
+)
+
+// Limited returns ctx, made to end with cause after limit unless that is 0.
+func Limited(ctx context.Context, limit time.Duration, cause error) (context.Context, context.CancelFunc) {
+	if limit == 0 {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeoutCause(ctx, limit, cause)
+}
+
+// Sleep returns nil after d, or the cause of ctx if that ends first.
+func Sleep(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// Retry calls try until it asks for no more, or wait has passed, and returns its last error. The
+// pause between tries doubles from 2 ms to 200 ms.
+func Retry(ctx context.Context, wait time.Duration, try func() (again bool, err error)) error {
+	giveUp := time.Now().Add(wait)
+	for pause := 2 * time.Millisecond; ; pause = min(2*pause, 200*time.Millisecond) {
+		again, err := try()
+		left := time.Until(giveUp)
+		if !again || left <= 0 {
+			return err
+		}
+		if err := Sleep(ctx, min(pause, left)); err != nil {
+			return err
+		}
+	}
+}

@@ -1,0 +1,62 @@
+package timeout
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// A Watchdog barks when the peer has owed an answer for too long. Its timer only looks in now and
+// then, so a wait pays for one reading of the clock and no timer operation.
+type Watchdog struct {
+	limit time.Duration
+	epoch time.Time
+	// due is when the answer is late, counted from epoch, or 0 while none is owed.
+	due atomic.Int64
+
+	mu    sync.Mutex
+	timer *time.Timer
+	bark  func()
+}
+
+// NewWatchdog returns one that never barks if limit is 0.
+func NewWatchdog(limit time.Duration, bark func()) *Watchdog {
+	w := &Watchdog{limit: limit, epoch: time.Now(), bark: bark}
+	if limit > 0 {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.timer = time.AfterFunc(limit, w.look)
+	}
+	return w
+}
+
+// Expect starts the time for an answer anew.
+func (w *Watchdog) Expect() { w.due.Store(int64(time.Since(w.epoch) + w.limit)) }
+
+// Rest says that no answer is owed.
+func (w *Watchdog) Rest() { w.due.Store(0) }
+
+func (w *Watchdog) look() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	now, due := time.Since(w.epoch), time.Duration(w.due.Load())
+	switch {
+	case w.timer == nil:
+	case due == 0:
+		w.timer.Reset(max(w.limit, time.Millisecond))
+	case now < due:
+		w.timer.Reset(due - now)
+	default:
+		w.bark()
+	}
+}
+
+// Stop ends the watch. No bark follows it.
+func (w *Watchdog) Stop() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.timer != nil {
+		w.timer.Stop()
+		w.timer = nil
+	}
+}

@@ -1,0 +1,97 @@
+// Package tree lays out the files that the daemon mounts.
+package tree
+
+import (
+	"context"
+	"fmt"
+	"syscall"
+
+	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/daemon/metrics"
+	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/session/guard"
+	"github.com/krpingd/krpingd/internal/tool"
+	"github.com/krpingd/krpingd/procfs"
+)
+
+// Config is what the tree shows.
+type Config struct {
+	Log      *kmsg.Log
+	Sessions *session.Table
+	Adapters *devices.Adapters
+	Guard    *guard.Guard
+	Metrics  *metrics.Metrics
+}
+
+// Tools returns the tools by the names of their files.
+func (c Config) Tools() map[string]tool.Tool {
+	return tool.All(tool.Host{Sessions: c.Sessions, Guard: c.Guard}, c.Adapters)
+}
+
+type tree struct{ Config }
+
+// New returns the root of the tree.
+func New(config Config) procfs.Dir {
+	t := tree{config}
+	files := map[string]procfs.Node{
+		"metrics":  procfs.File{Snapshot: t.Metrics.Text},
+		"dat":      t.datDir(),
+		"devices":  procfs.File{Snapshot: t.Adapters.Set.Listing},
+		"kmsg":     logFile(t.Log.Ring),
+		"debug":    t.debugFile(),
+		"results":  t.resultsFile(),
+		"sessions": t.sessionsDir(),
+		".usage":   procfs.File{Snapshot: usage},
+		".exec":    t.execDir(),
+	}
+	for name, runner := range t.Tools() {
+		files[name] = toolFile(runner)
+	}
+	t.Log.Trace("Kdapltest Module Loaded - major 0") // its file is a plain one, and no device
+	return procfs.FixedDir(files)
+}
+
+func toolFile(runner tool.Tool) procfs.File {
+	run := func(ctx context.Context, command string) error { return tool.Run(ctx, runner, command) }
+	return procfs.File{
+		Snapshot: runner.Stats, Write: run, Shared: true,
+		TooLong: func(ctx context.Context, start string) { _ = run(ctx, start) }, // which refuses it
+	}
+}
+
+func logFile(ring *kmsg.Ring) procfs.File {
+	return procfs.File{Follow: func() procfs.Growing { return ring.View() }}
+}
+
+func (t tree) debugFile() procfs.File {
+	return procfs.File{
+		Snapshot: func() []byte {
+			if t.Log.Debug.Load() {
+				return []byte("1\n")
+			}
+			return []byte("0\n")
+		},
+		Write: func(_ context.Context, word string) error {
+			if word != "0" && word != "1" {
+				return t.badWord("debug", word, "0 or 1")
+			}
+			t.Log.Debug.Store(word == "1")
+			return nil
+		},
+	}
+}
+
+func (t tree) badWord(file, word, valid string) error {
+	return t.refuse(unix.EINVAL, fmt.Sprintf("%s takes %s, not %q", file, valid, word))
+}
+
+// refuse logs the reason too, because some shells print none.
+func (t tree) refuse(code syscall.Errno, why string) error {
+	t.Log.Add(zerolog.WarnLevel, 0, "krpingd: "+why)
+	return errno.New(code, why)
+}

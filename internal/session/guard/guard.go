@@ -1,0 +1,208 @@
+// Package guard keeps the sessions of a daemon within its limits, and within their users' rights. It
+// also has them watch the calls in which a driver can hang.
+package guard
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// A Guard is what all sessions share. A nil one limits nothing.
+type Guard struct {
+	memory, listeners budget
+}
+
+// New returns a guard of so many bytes of buffers and queues, and so many listeners.
+func New(maxMemory, maxListeners int64) *Guard {
+	return &Guard{memory: budget{most: maxMemory}, listeners: budget{most: maxListeners}}
+}
+
+type budget struct {
+	most int64
+	used atomic.Int64
+}
+
+// take returns nil if there is too little left, and otherwise what gives the amount back.
+func (b *budget) take(amount int64) (giveBack func()) {
+	for {
+		used := b.used.Load()
+		if amount > b.most-used {
+			return nil
+		}
+		if b.used.CompareAndSwap(used, used+amount) {
+			return sync.OnceFunc(func() { b.used.Add(-amount) })
+		}
+	}
+}
+
+// A Session is the user of a device.
+type Session interface {
+	// IsGuest says that it has none of the daemon's privileges.
+	IsGuest() bool
+	// Watch is told of a call that should return once ctx has ended.
+	Watch(ctx context.Context, doing string) (returned func())
+}
+
+// Wrap returns d as one session may use it.
+func (g *Guard) Wrap(d verbs.Device, session Session) verbs.Device {
+	if g == nil {
+		return d
+	}
+	return &device{Device: d, guard: g, session: session}
+}
+
+type device struct {
+	verbs.Device
+	guard   *Guard
+	session Session
+}
+
+func (d *device) takeMemory(size int) (giveBack func(), err error) {
+	memory := &d.guard.memory
+	if giveBack = memory.take(int64(max(size, 0))); giveBack == nil {
+		return nil, errno.Errorf(unix.EAGAIN, "%d bytes more would pass the daemon's limit of %d for buffers and queues, of which %d are in use (--max-memory sets this)",
+			size, memory.most, memory.used.Load())
+	}
+	return giveBack, nil
+}
+
+func (d *device) Alloc(size int) (verbs.Buffer, error) {
+	giveBack, err := d.takeMemory(size)
+	if err != nil {
+		return nil, err
+	}
+	inner, err := d.Device.Alloc(size)
+	if err != nil {
+		giveBack()
+		return nil, err
+	}
+	return &buffer{Buffer: inner, giveBack: giveBack}, nil
+}
+
+type buffer struct {
+	verbs.Buffer
+	giveBack func()
+}
+
+func (b *buffer) Close() error {
+	defer b.giveBack()
+	return b.Buffer.Close()
+}
+
+func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
+	// About what a software device takes for a request with its completion, and for an SGE.
+	const perRequest, perSGE = 160, 32
+	giveBack, err := d.takeMemory((config.SendDepth + config.RecvDepth) * (perRequest + perSGE*max(config.MaxSGEs, 1)))
+	if err != nil {
+		return nil, err
+	}
+	inner, err := d.Device.CreateQP(config)
+	if err != nil {
+		giveBack()
+		return nil, err
+	}
+	return &qp{QP: inner, device: d, giveBack: giveBack}, nil
+}
+
+type qp struct {
+	verbs.QP
+	device   *device
+	giveBack func()
+}
+
+func (q *qp) Close() error {
+	defer q.giveBack()
+	defer q.device.watch("closing a QP")()
+	return q.QP.Close()
+}
+
+// firstOpenPort is the lowest that any user may listen on.
+func firstOpenPort() (port uint16) {
+	text, _ := os.ReadFile("/proc/sys/net/ipv4/ip_unprivileged_port_start")
+	if _, err := fmt.Sscan(string(text), &port); err != nil {
+		return 1024
+	}
+	return port
+}
+
+func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
+	if err := checkPort(local.Port(), d.session.IsGuest()); err != nil {
+		return nil, err
+	}
+	giveBack := d.guard.listeners.take(1)
+	if giveBack == nil {
+		return nil, errno.Errorf(unix.EAGAIN, "the daemon has its limit of %d listeners (--max-sessions sets this)", d.guard.listeners.most)
+	}
+	defer d.watch("listening")()
+	inner, err := d.Device.Listen(local)
+	if err != nil {
+		giveBack()
+		return nil, err
+	}
+	return &listener{Listener: inner, device: d, giveBack: giveBack}, nil
+}
+
+// checkPort refuses a guest a port that needs privilege.
+func checkPort(port uint16, guest bool) error {
+	if guest && port != 0 && port < firstOpenPort() {
+		return errno.Errorf(unix.EACCES, "port %d needs privilege, and only the daemon's user has the daemon's", port)
+	}
+	return nil
+}
+
+type listener struct {
+	verbs.Listener
+	device   *device
+	giveBack func()
+}
+
+func (l *listener) Close() error {
+	defer l.giveBack()
+	defer l.device.watch("closing a listener")()
+	return l.Listener.Close()
+}
+
+func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
+	inner, err := l.Listener.Next(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return l.device.guard.wrapRequest(inner, l.device.session), nil
+}
+
+type request struct {
+	verbs.Request
+	device *device
+}
+
+// HandOver returns a listener's request as another session may use it.
+func HandOver(r verbs.Request, to Session) verbs.Request {
+	guarded, ok := r.(*request)
+	if !ok {
+		return r
+	}
+	return guarded.device.guard.wrapRequest(guarded.Request, to)
+}
+
+func (g *Guard) wrapRequest(r verbs.Request, session Session) verbs.Request {
+	return &request{Request: r, device: &device{Device: r.Device(), guard: g, session: session}}
+}
+
+func (r *request) Device() verbs.Device { return r.device }
+
+func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	if q, ok := with.(*qp); ok {
+		with = q.QP
+	}
+	defer r.device.session.Watch(ctx, "accepting")()
+	return r.Request.Accept(ctx, with, params)
+}

@@ -1,0 +1,99 @@
+package dapltest
+
+import (
+	"cmp"
+
+	"github.com/krpingd/krpingd/internal/tool/dapl"
+	"github.com/krpingd/krpingd/kdapl"
+)
+
+// A desk is where the clients of one adapter come in.
+type desk struct {
+	ia        *kdapl.IA
+	info      kdapl.IAInfo
+	pz        *kdapl.PZ
+	requests  *dapl.Events
+	listening dapl.Scope
+	// spare is ready for the first client.
+	spare *serverControl
+}
+
+// A serverControl has its objects in two scopes, because the 2005 server made its CR EVD between
+// them, which the call trace shows.
+type serverControl struct {
+	control
+	events, endpoint dapl.Scope
+}
+
+func (c *serverControl) free() error { return cmp.Or(c.endpoint.Free(), c.events.Free()) }
+
+func (d *desk) open(s *server, scope *dapl.Scope, name string) (err error) {
+	if d.ia, err = s.Open(scope, name); err != nil {
+		return err
+	}
+	if d.pz, err = scope.CreatePZ(d.ia); err != nil {
+		return err
+	}
+	c := new(serverControl)
+	d.spare = c
+	scope.Add(c.events.Free)
+	if err := c.CreateDTOEvents(&c.events, d.ia, nil, dapl.Upcall); err != nil {
+		return err
+	}
+	if d.requests, err = scope.CreateEvents(d.ia, 8, kdapl.EVDCR, dapl.Upcall); err != nil {
+		return err
+	}
+	scope.Add(c.endpoint.Free)
+	if err := d.createEP(c); err != nil {
+		return err
+	}
+	if err := d.requests.EVD.Resize(maxClients); err != nil {
+		return err
+	}
+	psp, err := d.ia.CreatePSP(kdapl.Qualifier(s.port), d.requests.EVD, kdapl.PSPConsumer)
+	if err != nil {
+		major, _ := d.ia.Strerror(err)
+		s.Printf("DT_cs_Server: dat_psp_create error: %s", major)
+		return err
+	}
+	d.listening.Add(psp.Free)
+	scope.Add(d.listening.Free)
+	if d.info, err = d.ia.Query(); err != nil {
+		return err
+	}
+	return d.info.AsyncEVD.ModifyUpcall(kdapl.UpcallSingleInstance, func(event kdapl.Event, _ bool) {
+		if event.Number == kdapl.IACatastrophic {
+			s.quit(event.Err)
+		}
+	})
+}
+
+func (d *desk) createEP(c *serverControl) error {
+	if err := c.CreateConnEvents(&c.endpoint, d.ia, dapl.Upcall); err != nil {
+		return err
+	}
+	if err := c.CreateEP(&c.endpoint, d.ia, d.pz, nil); err != nil {
+		return err
+	}
+	c.endpoint.Add(func() error {
+		err := c.EP.Disconnect(kdapl.Abrupt)
+		if err != nil {
+			if _, minor := d.ia.Strerror(err); minor == "DAT_INVALID_STATE_EP_UNCONNECTED" {
+				return nil // it had no client
+			}
+		}
+		return err
+	})
+	return nil
+}
+
+// takeControl returns a control, which the caller frees even after an error.
+func (d *desk) takeControl() (c *serverControl, err error) {
+	if c, d.spare = d.spare, nil; c == nil {
+		c = new(serverControl)
+		if err = c.CreateDTOEvents(&c.events, d.ia, nil, dapl.Upcall); err == nil {
+			err = d.createEP(c)
+		}
+	}
+	return c, err
+}

@@ -1,0 +1,100 @@
+// Package provider is what all providers share, in software or not: checks, counts and queues.
+package provider
+
+import (
+	"errors"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// CheckRange returns an EINVAL that names what, unless value is from least to most.
+func CheckRange(what string, value, least, most int) error {
+	if value < least || value > most {
+		return errno.Errorf(unix.EINVAL, "%s %d is out of range (%d to %d)", what, value, least, most)
+	}
+	return nil
+}
+
+// Measure checks a scatter/gather list and returns its total length.
+func Measure(list []verbs.SGE, maxSGEs, maxSize int) (int, error) {
+	if err := CheckRange("SGE count", len(list), 0, maxSGEs); err != nil {
+		return 0, err
+	}
+	length := 0
+	for _, sge := range list {
+		length += len(sge.Bytes)
+	}
+	return length, CheckRange("message size", length, 0, maxSize)
+}
+
+// CheckShape returns an EINVAL for a request that no device could make sense of.
+func CheckShape(request *verbs.SendRequest) error {
+	op := request.Op
+	needsOne := op == verbs.OpFastRegister || op == verbs.OpBind || op == verbs.OpReadInvalidate
+	switch {
+	case op < verbs.OpSend || op >= verbs.OpRecv:
+		return errno.Errorf(unix.EINVAL, "a send queue cannot do %v", op)
+	case needsOne && (len(request.Local) != 1 || len(request.Local[0].Bytes) == 0):
+		return errno.Errorf(unix.EINVAL, "%v needs exactly one SGE, not empty", op)
+	}
+	return nil
+}
+
+// CheckRegion returns an EINVAL for memory that cannot be registered with those rights.
+func CheckRegion(memory []byte, access verbs.Access) error {
+	switch {
+	case len(memory) == 0:
+		return errno.New(unix.EINVAL, "cannot register 0 bytes")
+	case !Consistent(access):
+		return errno.New(unix.EINVAL, "remote write access needs local write access too")
+	}
+	return nil
+}
+
+// Consistent reports whether a region can have this set of rights.
+func Consistent(access verbs.Access) bool {
+	return access&verbs.RemoteWrite == 0 || access&verbs.LocalWrite != 0
+}
+
+// CheckParams returns an EINVAL for connection parameters beyond a device's limits.
+func CheckParams(params verbs.ConnParams, maxData, maxReads int) error {
+	return errors.Join(
+		CheckPrivateData(params.PrivateData, maxData),
+		CheckRange("IRD", params.IRD, 0, maxReads),
+		CheckRange("ORD", params.ORD, 0, maxReads),
+	)
+}
+
+// CheckPrivateData returns an EINVAL for too much of it.
+func CheckPrivateData(data []byte, most int) error {
+	return CheckRange("private data length", len(data), 0, most)
+}
+
+// CheckQueues returns an EINVAL for the sizes of a QP that are beyond a device's limits.
+func CheckQueues(config verbs.QPConfig, limits verbs.Limits) error {
+	return errors.Join(
+		CheckRange("send queue depth", config.SendDepth, 1, limits.QueueDepth),
+		CheckRange("receive queue depth", config.RecvDepth, 0, limits.QueueDepth),
+		CheckRange("SGE count", config.MaxSGEs, 0, limits.SGEs),
+	)
+}
+
+// AddressOf returns the address of the first byte of b.
+func AddressOf(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceData(b))) }
+
+// The refusals that every provider words alike.
+var (
+	ErrNotConnected  = errno.New(unix.ENOTCONN, "the QP is not connected")
+	ErrSendQueueFull = errno.New(unix.ENOMEM, "the send queue is full")
+	ErrRecvQueueFull = errno.New(unix.ENOMEM, "the receive queue is full")
+	ErrUsesSRQ       = errno.New(unix.EINVAL, "the QP takes its receives from an SRQ")
+	ErrQPUsed        = errno.New(unix.EINVAL, "the QP has been used for a connection already")
+	ErrForeignQP     = errno.New(unix.EINVAL, "the QP is not on the device that the request came to")
+	ErrForeignParts  = errno.New(unix.EINVAL, "a QP needs a PD and two CQs of its own device, and any SRQ in that PD")
+	ErrAnswered      = errno.New(unix.EINVAL, "the request has been answered already")
+	ErrNoRoom        = errno.New(unix.EINVAL, "there is no room for a completion to wait for")
+)

@@ -1,0 +1,140 @@
+// Package spin decides when a waiter spins, and when it gives its core away.
+package spin
+
+import (
+	"context"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// shortSpin outlasts a round trip to a peer that is awake, on the same machine or the same switch.
+	shortSpin = 50 * time.Microsecond
+	// longSpin outlasts the waking of a peer too, which in a busy virtual machine is slow. Two ends
+	// that gave up sooner would keep each other asleep.
+	longSpin = time.Millisecond
+	// fewCQs is how many a device may have for its waiters to try long spins. More would waste too
+	// much time in learning that they do not pay.
+	fewCQs = 16
+	// yieldEvery lets other goroutines in when every core spins, which Go would do only every 10 ms.
+	yieldEvery = time.Millisecond
+	// movesThatPay is how often a spin that ends with no completion must have served the peer.
+	movesThatPay = 4
+	// maxBackoff is the most waits that park at once before spinning is tried again.
+	maxBackoff = 1024
+)
+
+// Spinners is what the policies of one device share. Its zero value is ready for use.
+type Spinners struct {
+	spinning, policies atomic.Int32
+}
+
+// A Policy decides when the waiter on a CQ spins. A spin that finds nothing, or finds another
+// thread wanting its core, suggests that cores are short or that the peer is far away. So each such
+// spin doubles the number of waits that do without.
+type Policy struct {
+	shared *Spinners
+	cores  int32
+	epoch  time.Time
+	skip   atomic.Int32
+
+	// busy admits one spinner to a CQ, and guards the rest.
+	busy                  atomic.Bool
+	backoff, moves        int32
+	stillSince, nextYield time.Duration
+}
+
+// NewPolicy returns a policy, which the caller must close.
+func NewPolicy(shared *Spinners) Policy {
+	shared.policies.Add(1)
+	return Policy{shared: shared, cores: int32(runtime.GOMAXPROCS(0)), epoch: time.Now()}
+}
+
+// Close follows that of the CQ.
+func (p *Policy) Close() { p.shared.policies.Add(-1) }
+
+// Due reports whether the next wait would spin. If not, it counts as one that did without.
+func (p *Policy) Due() bool {
+	return p.cores > 1 && (p.skip.Load() <= 0 || p.skip.Add(-1) < 0)
+}
+
+// Begin reports whether to spin. If so, the caller must call End.
+func (p *Policy) Begin() bool {
+	if !p.Due() || !p.busy.CompareAndSwap(false, true) {
+		return false
+	}
+	p.moves = 0
+	if p.shared.spinning.Add(1) > p.cores {
+		p.End(false)
+		return false
+	}
+	p.stillSince = time.Since(p.epoch)
+	return true
+}
+
+// Again reports whether to go on, after a turn that moved bytes or did not.
+func (p *Policy) Again(moved bool) bool {
+	now := time.Since(p.epoch)
+	if moved {
+		p.stillSince, p.moves = now, min(p.moves+1, movesThatPay)
+	}
+	if now > p.nextYield && p.shared.spinning.Load() >= p.cores {
+		p.nextYield = now + yieldEvery
+		runtime.Gosched()
+	}
+	if still := now - p.stillSince; still > shortSpin {
+		return still < longSpin && p.shared.policies.Load() <= fewCQs && !giveWay()
+	}
+	return true
+}
+
+// giveWay offers the core to other threads, and reports whether one took it.
+func giveWay() bool {
+	start := time.Now()
+	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+	return time.Since(start) > 10*time.Microsecond
+}
+
+// End records whether the spin found what it waited for.
+func (p *Policy) End(paid bool) {
+	if paid || p.moves == movesThatPay {
+		p.backoff /= 2
+	} else {
+		p.skip.Store(p.backoff)
+		p.backoff = min(2*p.backoff+1, maxBackoff)
+	}
+	p.shared.spinning.Add(-1)
+	p.busy.Store(false)
+}
+
+// Until waits for something that nothing announces, unless ctx ends or ended gives an error.
+// Once look has long seen nothing move, it looks less and less often, unless neverSleep.
+func Until(ctx context.Context, neverSleep bool, ended func() error, look func() (reached, moved bool)) error {
+	const turnsPerYield, patience, longestNap = 256, 5 * time.Millisecond, 10 * time.Millisecond
+	stillSince := time.Now()
+	for turn := 1; ; turn++ {
+		err := ended() // first, since what came before the end counts
+		reached, moved := look()
+		switch {
+		case reached:
+			return nil
+		case err != nil:
+			return err
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case moved:
+			stillSince = time.Now()
+		}
+		if waited := time.Since(stillSince); waited > patience && !neverSleep {
+			time.Sleep(min(waited/50, longestNap))
+		} else if waited > shortSpin {
+			giveWay()
+		}
+		if turn%turnsPerYield == 0 {
+			runtime.Gosched() // the peer may be a goroutine that needs this core
+		}
+	}
+}
