@@ -149,7 +149,8 @@ func portServing(local netip.Addr, devices []verbs.Device) (best Adapter, found 
 // addressesOf takes an address of this machine or the name of an interface. IPv4 comes first.
 func addressesOf(where string) ([]netip.Addr, error) {
 	literal, notLiteral := netip.ParseAddr(where)
-	if literal = literal.Unmap(); literal.IsLoopback() {
+	literal = literal.Unmap()
+	if literal.IsLoopback() {
 		return []netip.Addr{literal}, nil
 	}
 	interfaces, err := net.Interfaces()

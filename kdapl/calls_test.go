@@ -144,7 +144,8 @@ func (m *model) createRSP() {
 func (m *model) freeSP() {
 	sp := pick(m, m.sps)
 	if m.gives(sp.real.Free(), rule{sp.freed && sp.isRSP, 0x80050011}, rule{sp.freed, 0x80050010}) {
-		if sp.freed = true; sp.reserved != nil {
+		sp.freed = true
+		if sp.reserved != nil {
 			sp.reserved.state = Unconnected
 		}
 	}
@@ -159,7 +160,8 @@ func (m *model) connect() {
 	if !m.gives(ep.real.Connect(params), append([]rule{ep.stale(), ep.in(0)}, ep.configured()...)...) {
 		return
 	}
-	switch ep.state = ActiveConnectionPending; {
+	ep.state = ActiveConnectionPending
+	switch {
 	case sp.freed:
 		m.ends(ep, ConnectionNonPeerRejected)
 		return
@@ -168,7 +170,8 @@ func (m *model) connect() {
 		return
 	}
 	cr := &modelCR{real: must(m.requests.Wait(m.ctx)).CR, from: ep}
-	switch m.crs = append(m.crs, cr); {
+	m.crs = append(m.crs, cr)
+	switch {
 	case sp.isRSP:
 		cr.own, sp.reserved.state, sp.reserved = sp.reserved, PassiveConnectionPending, nil
 	case sp.provider:
@@ -189,7 +192,8 @@ func (m *model) accept() {
 		rules = slices.Concat(rules, []rule{ep.stale(), {given != nil && ep.state != Unconnected, 0x80070000}}, ep.configured())
 	}
 	if m.gives(cr.real.Accept(given, nil), rules...) {
-		if cr.freed, ep.state, ep.peer = true, CompletionPending, cr.from; cr.from != nil {
+		cr.freed, ep.state, ep.peer = true, CompletionPending, cr.from
+		if cr.from != nil {
 			cr.from.peer = ep
 		}
 	}
@@ -217,7 +221,8 @@ func (m *model) reject() {
 	cr.freed = true
 	m.ends(cr.from, ConnectionPeerRejected)
 	if own := cr.own; own != nil {
-		if own.freed, own.state = own.state == TentativeConnectionPending, Unconnected; own.freed {
+		own.freed, own.state = own.state == TentativeConnectionPending, Unconnected
+		if own.freed {
 			m.flushes(own)
 		}
 	}
@@ -240,7 +245,8 @@ func (m *model) disconnect() {
 func (m *model) postRecv() {
 	ep := pick(m, m.eps)
 	if m.gives(ep.real.PostRecv(nil, uint64(slices.Index(m.eps, ep))), ep.stale(), rule{ep.pz == nil, 0x80070038}, rule{ep.receives == 2, 0x80030002}) {
-		if ep.receives++; ep.state == Disconnected {
+		ep.receives++
+		if ep.state == Disconnected {
 			m.flushes(ep)
 		}
 	}
@@ -250,7 +256,8 @@ func (m *model) postSend() {
 	ep := m.pickEP(Connected)
 	unconnected := rule{ep.in(9, 11).applies, 0x8007002e}
 	if m.gives(ep.real.PostSend(nil, uint64(slices.Index(m.eps, ep)), 0), ep.stale(), unconnected, rule{ep.sends == 2, 0x80030002}) {
-		if ep.sends++; ep.state == Disconnected {
+		ep.sends++
+		if ep.state == Disconnected {
 			m.flushes(ep)
 		}
 	}

@@ -127,7 +127,8 @@ const subtypeNames = `SUB_INTERRUPTED
 	* NAME_NOT_REGISTERED MAJOR_NOT_FOUND MINOR_NOT_FOUND THREAD_SAFETY_NOT_FOUND`
 
 func (c Code) names() (major, minor string) {
-	if major = nameAt(typeNames, int(c&typeMask>>16)); c&^subtypeMask == ErrNotImplemented {
+	major = nameAt(typeNames, int(c&typeMask>>16))
+	if c&^subtypeMask == ErrNotImplemented {
 		major = "DAT_NOT_IMPLEMENTED"
 	}
 	if subtype := int(c & subtypeMask); subtype != 0 {
@@ -141,9 +142,12 @@ func nameAt(table string, index int) string {
 	for word := range strings.FieldsSeq(table) {
 		if stem, isPrefix := strings.CutSuffix(word, "*"); isPrefix {
 			prefix = stem
-		} else if skip--; skip < 0 {
+			continue
+		}
+		if skip == 0 {
 			return "DAT_" + prefix + word
 		}
+		skip--
 	}
 	return fmt.Sprintf("DAT_UNKNOWN_%#x", index)
 }

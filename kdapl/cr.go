@@ -115,7 +115,8 @@ func (cr *CR) retire() error {
 		return nil
 	}
 	provided := cr.ep.check("", TentativeConnectionPending) == nil
-	if cr.ep.setState(Unconnected); provided {
+	cr.ep.setState(Unconnected)
+	if provided {
 		return cr.ep.release()
 	}
 	return nil

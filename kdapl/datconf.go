@@ -44,7 +44,8 @@ func fieldError(field int, format string, args ...any) error {
 // splitFields gives none for a blank line or a comment.
 func splitFields(line string) (fields []string, err error) {
 	for {
-		if line = strings.TrimLeft(line, blanks+"\ufeff"); line == "" || line[0] == '#' {
+		line = strings.TrimLeft(line, blanks+"\ufeff")
+		if line == "" || line[0] == '#' {
 			return fields, nil
 		}
 		var field string

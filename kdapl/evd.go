@@ -221,7 +221,8 @@ func (evd *EVD) Resize(length int) error {
 	}
 	evd.mu.Lock()
 	defer evd.mu.Unlock()
-	if evd.collect(); evd.events.len() > length {
+	evd.collect()
+	if evd.events.len() > length {
 		return ErrInvalidState.because("the EVD holds %d events, which is more than %d", evd.events.len(), length)
 	}
 	if evd.cq != nil && evd.dead == nil {

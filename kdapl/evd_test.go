@@ -159,7 +159,8 @@ func TestResizeKeepsAConnectionsCompletions(t *testing.T) {
 	a, b := r.end(func(c *EPConfig) { c.Attr = &EPAttr{RequestDTOs: 500} }), r.end()
 	r.connect(a, b)
 	for cookie := range uint64(500) {
-		if r.must(a.PostWrite(nil, RemoteSegment{}, cookie, 0)); cookie == 10 {
+		r.must(a.PostWrite(nil, RemoteSegment{}, cookie, 0))
+		if cookie == 10 {
 			r.must(a.RequestEVD.Resize(500))
 		}
 	}

@@ -20,7 +20,8 @@ func (f *fifo[T]) push(value T) {
 
 func (f *fifo[T]) pop() (oldest T) {
 	oldest, f.slots[f.head] = f.slots[f.head], oldest
-	if f.head++; f.len() == 0 {
+	f.head++
+	if f.len() == 0 {
 		f.slots, f.head = f.slots[:0], 0
 	}
 	return oldest

@@ -60,7 +60,8 @@ func (r *Registry) Open(name string, config IAConfig) (*IA, error) {
 	}
 	ia.trace.printf("kDAPL: dapl_ia_open (%s, %d, %v, %v)", name, length, at(&ia.async), at(ia))
 	err := ia.open(adapter, length, config.Open)
-	if ia.trace.returns("dapl_ia_open", err); err != nil {
+	ia.trace.returns("dapl_ia_open", err)
+	if err != nil {
 		return nil, err
 	}
 	r.open = append(r.open, ia)

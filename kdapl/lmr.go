@@ -182,7 +182,8 @@ func (lmr *LMR) release() error {
 	lmr.ia.disown(lmr)
 	lmr.pz.users--
 	err := lmr.mr.Close()
-	if lmr.memory.lmrs--; lmr.memory.lmrs == 0 {
+	lmr.memory.lmrs--
+	if lmr.memory.lmrs == 0 {
 		err = cmp.Or(err, lmr.memory.buffer.Close())
 	}
 	return lmr.ia.closed(kindLMR, err)

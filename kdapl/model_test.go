@@ -137,7 +137,8 @@ func (m *model) await(ep *modelEP, wanted ...EventNumber) {
 	for {
 		if i := slices.IndexFunc(m.events, func(e Event) bool { return e.EP == ep.real }); i >= 0 {
 			number := m.events[i].Number
-			if m.events = slices.Delete(m.events, i, i+1); !slices.Contains(wanted, number) {
+			m.events = slices.Delete(m.events, i, i+1)
+			if !slices.Contains(wanted, number) {
 				m.Fatalf("the event is %v, want one of %v", number, wanted)
 			}
 			return

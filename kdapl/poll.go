@@ -39,7 +39,8 @@ func (evd *EVD) await(ctx context.Context, reached func() bool) error {
 		case evd.dead != nil:
 			return evd.dead
 		case ctx.Err() != nil:
-			if evd.pollOnce(); !reached() {
+			evd.pollOnce()
+			if !reached() {
 				return waitError(ctx)
 			}
 		case evd.mayPoll() && evd.barred == 0:
@@ -117,7 +118,8 @@ func (evd *EVD) pollOnce() bool {
 		return false
 	}
 	n, err := evd.cq.Poll(evd.polled[:])
-	if evd.absorb(n, err); n > 0 {
+	evd.absorb(n, err)
+	if n > 0 {
 		evd.wakeAll()
 	}
 	return n > 0

@@ -185,7 +185,8 @@ func srqs(r *rig) {
 		r.gives(0x80070056, srq.Free())
 		r.must(a.PostSend(all(r.memory(text)), 0, 0))
 		testenv.Equal(t, "the EP", r.completes(shared, uint64(i), DTOSuccess).EP, b.EP)
-		if testenv.Equal(t, "the receives left", must(srq.Query()).Outstanding, 2-i); i == 1 {
+		testenv.Equal(t, "the receives left", must(srq.Query()).Outstanding, 2-i)
+		if i == 1 {
 			testenv.Equal(t, "the SRQ", r.expect(async, SRQLowWatermark).SRQ, srq)
 		}
 		r.empty(async)

@@ -68,7 +68,8 @@ func (evd *EVD) ModifyUpcall(policy UpcallPolicy, upcall Upcall) error {
 func (evd *EVD) setUpcall(policy UpcallPolicy, upcall Upcall) {
 	evd.mu.Lock()
 	defer evd.mu.Unlock()
-	if evd.policy = policy; upcall != nil {
+	evd.policy = policy
+	if upcall != nil {
 		evd.upcall = upcall
 	}
 	if evd.dismiss != nil {

@@ -61,7 +61,8 @@ func (e *endpoint) openBench() error {
 	} else if err = e.registerTogether(e.own.local.Bytes, e.own.access, &e.own); err == nil {
 		err = e.openOffered()
 	}
-	if e.sourceKey = e.own.local.Key; err == nil && e.config.localDMAKey {
+	e.sourceKey = e.own.local.Key
+	if err == nil && e.config.localDMAKey {
 		e.sourceKey, err = e.pd.LocalDMAKey()
 	}
 	return err
@@ -128,7 +129,8 @@ func (e *endpoint) swapAdverts() error {
 		return err
 	}
 	peer := decodeAdvert(e.message[:])
-	if e.remote = peer.Remote; peer.length != e.config.size {
+	e.remote = peer.Remote
+	if peer.length != e.config.size {
 		return errno.Errorf(unix.EPROTO, "the peer's size is %d and this end's is %d: give both %s and the same size=",
 			peer.length, e.config.size, e.config.kind())
 	}
@@ -183,7 +185,8 @@ func (e *endpoint) standBy() error {
 func (e *endpoint) countRound(took time.Duration) {
 	e.update(func(s *Status) {
 		s.Iterations++
-		if s.PayloadBytes += e.config.payload(); took > 0 {
+		s.PayloadBytes += e.config.payload()
+		if took > 0 {
 			e.latency.Record(took)
 		}
 	})

@@ -84,7 +84,8 @@ func TestBenchmarksFindWrongData(t *testing.T) {
 			if request.Op != op {
 				return
 			}
-			if seen++; seen == 5 {
+			seen++
+			if seen == 5 {
 				sge := request.Local[0]
 				if op == verbs.OpRead {
 					sge.Bytes = sge.Bytes[:60]

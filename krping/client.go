@@ -74,7 +74,8 @@ func (e *endpoint) sayGoodbye(result error) error {
 		e.sendGoodbye()
 		return cmp.Or(e.awaitDuplex(), result)
 	}
-	if e.stopClock(); e.peerIsKrpingd {
+	e.stopClock()
+	if e.peerIsKrpingd {
 		e.sendGoodbye()
 	}
 	return result

@@ -229,7 +229,8 @@ func (e *endpoint) nextCompletions(out []verbs.Completion) (int, error) {
 // disturbs the measurement, so it is done less often while nobody takes the offer.
 func (e *endpoint) yield() {
 	start := time.Now()
-	if runtime.Gosched(); time.Since(start) < 50*time.Microsecond {
+	runtime.Gosched()
+	if time.Since(start) < 50*time.Microsecond {
 		e.idleYields = min(e.idleYields+1, 4)
 	} else {
 		e.idleYields = 0

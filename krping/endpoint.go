@@ -135,7 +135,8 @@ func (e *endpoint) connParams(privateData []byte) verbs.ConnParams {
 }
 
 func (e *endpoint) noteEstablished(conn verbs.ConnInfo) {
-	if e.peerIsKrpingd = fromKrpingd(conn.PrivateData); e.peerIsKrpingd && e.config.role == Client {
+	e.peerIsKrpingd = fromKrpingd(conn.PrivateData)
+	if e.peerIsKrpingd && e.config.role == Client {
 		e.config.adoptWelcome(conn.PrivateData)
 	}
 	if c := &e.config; c.validate && !e.peerIsKrpingd && c.kind() == WriteLatency {

@@ -22,7 +22,8 @@ var errStop = errors.New("stopped by the test")
 func onNth(op verbs.Opcode, n int, change func(*verbs.SendRequest)) *spy {
 	return &spy{meddle: func(request *verbs.SendRequest) {
 		if request.Op == op {
-			if n--; n == -1 {
+			n--
+			if n == -1 {
 				change(request)
 			}
 		}

@@ -43,7 +43,8 @@ func (e *endpoint) registerOverAndOver() error {
 				done++
 			}
 		}
-		if e.update(func(s *Status) { s.Iterations = done }); err != nil {
+		e.update(func(s *Status) { s.Iterations = done })
+		if err != nil {
 			return e.during(done, "registering", err)
 		}
 		if posted < goal && (e.stop.Err() != nil || c.duration > 0 && time.Since(start) >= c.duration) {

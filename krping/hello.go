@@ -128,7 +128,8 @@ func (c *config) adopt(hello []byte) error {
 	if !c.sizeGiven {
 		c.size = size
 	}
-	if c.clientCount = count; kind != Ping {
+	c.clientCount = count
+	if kind != Ping {
 		c.kinds = []Kind{kind}
 	}
 	for flag, set := range c.sharedOptions() {

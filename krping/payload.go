@@ -48,7 +48,8 @@ func head(n uint64) (start [headLen]byte, prefixLen int) {
 	letter := byte(n % period)
 	for i := prefixLen; i < headLen; i++ {
 		start[i] = 'A' + letter
-		if letter++; letter == period {
+		letter++
+		if letter == period {
 			letter = 0
 		}
 	}

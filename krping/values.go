@@ -129,7 +129,8 @@ func setSource(c *config, value string) error {
 }
 
 func setDevice(c *config, value string) error {
-	if c.device = value; value == "" {
+	c.device = value
+	if value == "" {
 		return errors.New("dev= needs the name of a device")
 	}
 	return nil

@@ -47,7 +47,8 @@ func claimMountPoint(dir, name string) (p *mountPoint, unlock func(), err error)
 		return nil, nil, fmt.Errorf("cannot use the mount point: %w", err)
 	}
 	busy := unix.Flock(int(under.Fd()), unix.LOCK_EX|unix.LOCK_NB)
-	switch _, err = under.Readdirnames(1); {
+	_, err = under.Readdirnames(1)
+	switch {
 	case errors.Is(busy, unix.EWOULDBLOCK) || p.isTaken():
 		err = fmt.Errorf("%s is served already: stop that daemon, or choose another mount point", p.path)
 	case err == nil:

@@ -52,7 +52,8 @@ func Premount(dir string, options Options) (Premounted, error) {
 func (p Premounted) Serve(root Dir, options Options) (*Server, error) {
 	point := &mountPoint{source: p.Source, made: p.Made}
 	var found bool
-	if point.path, found = point.find(); !found {
+	point.path, found = point.find()
+	if !found {
 		return nil, errors.Join(errno.New(unix.ENOENT, "the tree was unmounted before it was served"), unix.Close(p.Device))
 	}
 	s, err := serve(point, fmt.Sprintf("/dev/fd/%d", p.Device), root, options)

@@ -136,7 +136,8 @@ func (s *Server) unmount() error {
 
 	var err error
 	if path, found := s.point.find(); found {
-		if err = detach(path); err != nil && s.point.isGone() {
+		err = detach(path)
+		if err != nil && s.point.isGone() {
 			err = nil // whoever did it
 		}
 	}

@@ -45,7 +45,8 @@ func (h *handle) Write(request context.Context, data []byte, _ int64) (uint32, s
 		return 0, code
 	}
 	if len(text) >= MaxCommand {
-		if code = syscall.E2BIG; h.file.TooLong != nil {
+		code = syscall.E2BIG
+		if h.file.TooLong != nil {
 			h.file.TooLong(context.WithValue(h.server.serving, writerKey{}, h.opener), text[:MaxCommand])
 		}
 	} else {
@@ -83,7 +84,8 @@ func (h *handle) runLines(ctx context.Context, text string) syscall.Errno {
 	ctx = context.WithValue(ctx, writerKey{}, h.opener)
 	// A write of nothing but white space is one empty command, which the file may want to refuse.
 	for i, line := range strings.Split(strings.TrimSpace(text), "\n") {
-		if line = strings.TrimSpace(line); line == "" && i > 0 {
+		line = strings.TrimSpace(line)
+		if line == "" && i > 0 {
 			continue
 		}
 		err := context.Cause(ctx)

@@ -70,7 +70,8 @@ func totals(r session.Result) string {
 	if r.Clients == nil && r.Size > 0 {
 		what += " of " + count(r.Size, "byte")
 	}
-	if what += fmt.Sprintf(" in %.3f s", r.Seconds); r.Test == "fr" {
+	what += fmt.Sprintf(" in %.3f s", r.Seconds)
+	if r.Test == "fr" {
 		return what
 	}
 	return fmt.Sprintf("%s, %.2f MB/s", what, float64(r.BytesPerSecond)/1e6)

@@ -128,7 +128,8 @@ func (d *Daemon) Serve(ctx context.Context) error {
 
 // Close ends every session with ESHUTDOWN, and unmounts the tree.
 func (d *Daemon) Close() (err error) {
-	if d.config.Sessions.Close(); d.scrapes != nil {
+	d.config.Sessions.Close()
+	if d.scrapes != nil {
 		err = d.scrapes.Close()
 	}
 	if d.server == nil {

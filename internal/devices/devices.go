@@ -57,7 +57,8 @@ func (s *Set) Named(name string) (verbs.Device, error) {
 // devices it never falls back to software unasked, or a user might believe that a NIC had passed.
 func (s *Set) Choose(name string, addr netip.Addr) (verbs.Device, error) {
 	fallback := s.Software[0]
-	if name = cmp.Or(name, s.Default); name != "" {
+	name = cmp.Or(name, s.Default)
+	if name != "" {
 		return s.Named(name)
 	}
 	if addr.IsLoopback() || len(s.Kernel.Devices()) == 0 {

@@ -39,9 +39,12 @@ func TestEveryLineIsShownOrCounted(t *testing.T) {
 			var dropped int
 			if _, err := fmt.Sscanf(line, "krpingd: %d lines dropped", &dropped); err == nil {
 				next += dropped
-			} else if next++; line != fmt.Sprintln("line", next-1) {
-				t.Fatalf("got %q as line %d", line, next-1)
+				continue
 			}
+			if line != fmt.Sprintln("line", next) {
+				t.Fatalf("got %q as line %d", line, next)
+			}
+			next++
 		}
 		if next != added {
 			t.Fatalf("accounted for %d of %d lines", next, added)

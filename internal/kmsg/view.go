@@ -57,7 +57,8 @@ func (v *View) ReadAt(into []byte, offset int64) (int, error) {
 	}
 	n := 0
 	for _, s := range v.spans[first:] {
-		if n += copy(into[n:], s.text[offset+int64(n)-s.offset:]); n == len(into) {
+		n += copy(into[n:], s.text[offset+int64(n)-s.offset:])
+		if n == len(into) {
 			return n, nil
 		}
 	}

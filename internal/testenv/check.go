@@ -38,7 +38,8 @@ func Contains(t testing.TB, text string, phrases ...string) {
 	rest := text
 	for _, phrase := range phrases {
 		var found bool
-		if _, rest, found = strings.Cut(rest, phrase); !found {
+		_, rest, found = strings.Cut(rest, phrase)
+		if !found {
 			t.Fatalf("%q is missing, or out of order, in:\n%s", phrase, text)
 		}
 	}

@@ -76,7 +76,8 @@ func (d DAPL) readFile(name string) ([]byte, error) {
 	const most = 64 << 10
 	flags := os.O_RDONLY
 	if !d.Foreground {
-		if flags |= unix.O_NONBLOCK; !filepath.IsAbs(name) {
+		flags |= unix.O_NONBLOCK
+		if !filepath.IsAbs(name) {
 			return nil, errors.New("-f needs an absolute path here, since the daemon has a folder of its own")
 		}
 	}

@@ -73,7 +73,8 @@ func newBench(t *testing.T, kernel ...ibverbs.Entry) *bench {
 // newBenchOn has "good", and krping's tests, on a software device.
 func newBenchOn(t *testing.T, device string) *bench {
 	b := newBench(t)
-	if b.adapters.Set.Default = device; device == "roce0" {
+	b.adapters.Set.Default = device
+	if device == "roce0" {
 		b.addr = testenv.NeedRoCEAddr(t)
 		testenv.Must(t, b.adapters.Remove("good"))
 		b.addGood()
@@ -128,7 +129,8 @@ type badDevice struct {
 }
 
 func (d *badDevice) CreatePD() (verbs.PD, error) {
-	if d.pds++; d.maxPDs != 0 && d.pds > d.maxPDs {
+	d.pds++
+	if d.maxPDs != 0 && d.pds > d.maxPDs {
 		return nil, unix.ENOMEM
 	}
 	return d.Device.CreatePD()

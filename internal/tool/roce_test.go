@@ -38,7 +38,8 @@ func TestEveryTestOnRoCE(t *testing.T) {
 			b := newBenchOn(t, "roce0")
 			client := strings.Replace(p.client, "-s HOST", "-s HOST -D good", 1)
 			s := b.serve(p.server)
-			if b.passOnRoCE(b.start(client)); p.server == server {
+			b.passOnRoCE(b.start(client))
+			if p.server == server {
 				testenv.Must(t, b.run(quit+" -D good"))
 			}
 			b.passOnRoCE(s)

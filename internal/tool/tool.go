@@ -61,7 +61,8 @@ type Host struct {
 
 // start runs a parsed command, or refuses it. bad is the parser's error.
 func (h Host) start(spec session.Spec, background bool, bad error) (*session.Session, bool) {
-	if bad = cmp.Or(checkLength(spec.Command), bad); bad == nil && background && h.Foreground {
+	bad = cmp.Or(checkLength(spec.Command), bad)
+	if bad == nil && background && h.Foreground {
 		bad = errNoBackground
 	}
 	if bad != nil {

@@ -34,7 +34,8 @@ func (c *cq) Poll(out []verbs.Completion) (int, error) {
 func (c *cq) Wait(ctx context.Context, out []verbs.Completion) (int, error) {
 	for {
 		n, err := c.CQ.Wait(ctx, out)
-		if n = c.sift(out[:n]); n > 0 || err != nil {
+		n = c.sift(out[:n])
+		if n > 0 || err != nil {
 			return n, err
 		}
 	}

@@ -65,7 +65,8 @@ func Parse(text string) (Fault, error) {
 			"there is no fault %.40q: use corrupt, disconnect, stall, bad_rkey, reject, lose_disconnect, no_register or no_device", name)
 	}
 	var err error
-	if f.Iteration, err = strconv.ParseUint(number, 10, 63); timed && err != nil {
+	f.Iteration, err = strconv.ParseUint(number, 10, 63)
+	if timed && err != nil {
 		return Fault{}, errno.Errorf(unix.EINVAL, "the fault's @%.40s is not the number of an iteration", number)
 	}
 	if f.Iteration > 0 && !f.Kind.hasIteration() {

@@ -40,7 +40,8 @@ func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 	q := &qp{QP: inner, in: d.in, done: make(chan struct{})}
 	q.report = sync.OnceFunc(func() { close(q.done) })
 	q.passing.Go(func() {
-		if <-inner.Done(); !q.endIsHidden() {
+		<-inner.Done()
+		if !q.endIsHidden() {
 			q.report()
 		} else if !d.in.stalled() && errors.Is(inner.Err(), unix.ECONNRESET) {
 			d.in.noteLoss()

@@ -87,7 +87,8 @@ func (cm *connectionManager) dispatch() syscall.Errno {
 		data: C.GoBytes(unsafe.Pointer(&raw.data), C.int(raw.data_len)),
 	}
 	if raw.child != nil {
-		if event.child, _ = cm.register(); event.child == nil {
+		event.child, _ = cm.register()
+		if event.child == nil {
 			C.rdma_destroy_id(raw.child)
 			return 0
 		}

@@ -70,12 +70,14 @@ func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
 	case r.status != verbs.Success:
 		q.endLocked(q.completionError(r.op, wc))
 	case r.op == verbs.OpRecv:
-		if q.nudges.stop(); q.device.vendor == vendorSiw {
+		q.nudges.stop()
+		if q.device.vendor == vendorSiw {
 			q.lastReceive = time.Now()
 			q.held.release(q)
 		}
 		r.length = int(wc.byte_len)
-		if r.hasImmediate = wc.opcode == C.IBV_WC_RECV_RDMA_WITH_IMM; r.hasImmediate {
+		r.hasImmediate = wc.opcode == C.IBV_WC_RECV_RDMA_WITH_IMM
+		if r.hasImmediate {
 			r.immediate = wc.anon0
 		}
 		if wc.wc_flags&C.IBV_WC_WITH_INV != 0 || q.device.vendor == vendorRxe && wc.wc_flags&rxeWithInvalidate != 0 {

@@ -74,7 +74,8 @@ func (d *device) CreateCQ(depth int) (verbs.CQ, error) {
 func (c *cq) setQP(number uint32, q *qp) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.qps[number] = q; q == nil {
+	c.qps[number] = q
+	if q == nil {
 		delete(c.qps, number)
 	}
 }

@@ -59,7 +59,8 @@ func openDevice(p *Provider, name string, found *C.struct_ibv_device) (*device, 
 	d := &device{provider: p, index: C.ibv_get_device_index(found), cqs: make(map[uintptr]*cq), qps: make(map[uint32]*qp)}
 	d.alive, d.die = context.WithCancelCause(context.Background())
 	var err error
-	if d.context, err = C.ibv_open_device(found); d.context == nil {
+	d.context, err = C.ibv_open_device(found)
+	if d.context == nil {
 		return nil, cmp.Or(err, error(unix.EIO))
 	}
 	if err := cmp.Or(d.describe(name, found.transport_type == C.IBV_TRANSPORT_IWARP), d.startEvents()); err != nil {

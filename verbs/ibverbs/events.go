@@ -17,7 +17,8 @@ import (
 
 // startEvents starts the device's two goroutines. All of its CQs share one completion channel.
 func (d *device) startEvents() (err error) {
-	if d.channel, err = C.ibv_create_comp_channel(d.context); d.channel == nil {
+	d.channel, err = C.ibv_create_comp_channel(d.context)
+	if d.channel == nil {
 		return d.cannot("create a completion channel", err)
 	}
 	broken := func(code syscall.Errno) {

@@ -100,13 +100,15 @@ func (p *Provider) scan(openNew bool) (failures map[string]error) {
 		if found := present[name]; found == nil || C.ibv_get_device_index(found) != d.index || d.alive.Err() != nil {
 			d.fail(errno.Errorf(unix.ENODEV, "device %s was removed", name))
 			p.removed = append(p.removed, d)
-			if delete(p.devices, name); len(p.devices) == 0 {
+			delete(p.devices, name)
+			if len(p.devices) == 0 {
 				p.depopulate(errno.Errorf(unix.ENODEV, "the last device, %s, was removed", name))
 			}
 		}
 	}
 	before := len(p.removed)
-	if p.removed = slices.DeleteFunc(p.removed, func(d *device) bool { return d.close() == nil }); len(p.removed) < before {
+	p.removed = slices.DeleteFunc(p.removed, func(d *device) bool { return d.close() == nil })
+	if len(p.removed) < before {
 		// librdmacm has a context of its own, which it drops only when it lists the devices.
 		if contexts := C.rdma_get_devices(nil); contexts != nil {
 			C.rdma_free_devices(contexts)

@@ -109,7 +109,8 @@ func (q *qp) create(sendDepth, recvDepth, sges int) error {
 		attr.srq = q.srq.c
 	}
 	var err error
-	if q.c, err = C.ibv_create_qp(q.pd.c, &attr); q.c == nil {
+	q.c, err = C.ibv_create_qp(q.pd.c, &attr)
+	if q.c == nil {
 		return cmp.Or(err, error(unix.EIO))
 	}
 	q.number = uint32(q.c.qp_num)
@@ -141,7 +142,8 @@ func (q *qp) setListed(as *qp) {
 	d := q.device
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.qps[q.number] = as; as == nil {
+	d.qps[q.number] = as
+	if as == nil {
 		delete(d.qps, q.number)
 	}
 }

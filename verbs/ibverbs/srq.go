@@ -64,7 +64,8 @@ func (s *srq) PostRecv(requests []verbs.RecvRequest) (int, error) {
 	s.reset()
 	var err error
 	for i, request := range requests {
-		if _, err = provider.Measure(request.Local, s.maxSGEs, s.pd.device.info.Limits.MessageSize); err == nil && i == len(s.vacant) {
+		_, err = provider.Measure(request.Local, s.maxSGEs, s.pd.device.info.Limits.MessageSize)
+		if err == nil && i == len(s.vacant) {
 			err = provider.ErrRecvQueueFull
 		}
 		if err != nil {

@@ -233,7 +233,8 @@ func (q *qp) PostRecv(requests []verbs.RecvRequest) (int, error) {
 	w.reset()
 	var refusal error
 	for _, request := range requests {
-		if _, refusal = provider.Measure(request.Local, w.maxSGEs, q.device.info.Limits.MessageSize); refusal == nil && w.full() {
+		_, refusal = provider.Measure(request.Local, w.maxSGEs, q.device.info.Limits.MessageSize)
+		if refusal == nil && w.full() {
 			refusal = provider.ErrRecvQueueFull
 		}
 		if refusal != nil {

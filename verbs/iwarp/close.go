@@ -133,7 +133,8 @@ func (q *qp) closeSocket() {
 	if c.linger == nil {
 		return
 	}
-	if c.linger.Stop(); c.finHeld != nil {
+	c.linger.Stop()
+	if c.finHeld != nil {
 		c.finHeld.Stop()
 	}
 	c.linger, c.farewell = nil, nil

@@ -57,7 +57,8 @@ func agree(request, reply wire.Handshake) (terms, wire.Cause) {
 		return t, wire.CauseTooLittleIRD
 	}
 	if reply.PeerToPeer {
-		if t.rtr = preferredRTR(request.RTR & reply.RTR); t.rtr == 0 {
+		t.rtr = preferredRTR(request.RTR & reply.RTR)
+		if t.rtr == 0 {
 			return t, wire.CauseNoCommonRTR
 		}
 	}

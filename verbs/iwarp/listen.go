@@ -41,7 +41,8 @@ type listener struct {
 }
 
 func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	if local = soft.Unmapped(local); !local.IsValid() {
+	local = soft.Unmapped(local)
+	if !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")
 	}
 	network := "tcp4"

@@ -165,7 +165,8 @@ func (q *qp) endSegment() (bad *violation) {
 func (q *qp) endReadResponse() *violation {
 	rx := &q.rx
 	rx.readOffset += rx.header.PayloadLen
-	if rx.inRead = !rx.header.Last; rx.inRead {
+	rx.inRead = !rx.header.Last
+	if rx.inRead {
 		return nil
 	}
 	rx.readOffset = 0
@@ -182,7 +183,8 @@ func (q *qp) endReadResponse() *violation {
 func (q *qp) endSend() *violation {
 	rx := &q.rx
 	rx.sendOffset += rx.header.PayloadLen
-	if rx.inSend = !rx.header.Last; rx.inSend {
+	rx.inSend = !rx.header.Last
+	if rx.inSend {
 		return nil
 	}
 	length := rx.sendOffset

@@ -103,13 +103,15 @@ func (q *qp) read() (n, asked int, code syscall.Errno) {
 		payloadDue = rx.header.PayloadLen - rx.placed
 	}
 	if payloadDue >= directLimit {
-		if n, asked, code = q.readDirect(room[:lookahead]); asked > 0 {
+		n, asked, code = q.readDirect(room[:lookahead])
+		if asked > 0 {
 			return n, asked, code
 		}
 	} else if rx.expectLarge {
 		room = room[:min(payloadDue+lookahead, len(room))]
 	}
-	if n, code = q.socket.receive(room); code != 0 {
+	n, code = q.socket.receive(room)
+	if code != 0 {
 		return 0, len(room), code
 	}
 	rx.end += n
@@ -128,7 +130,8 @@ func (q *qp) readDirect(rest []byte) (n, asked int, code syscall.Errno) {
 	}
 	iovecs := [...]unix.Iovec{iovecOf(target), iovecOf(rest)}
 	asked = len(target) + len(rest)
-	if n, code = q.socket.scatter(iovecs[:]); code != 0 {
+	n, code = q.socket.scatter(iovecs[:])
+	if code != 0 {
 		return 0, asked, code
 	}
 	rx.placed += min(n, len(target))

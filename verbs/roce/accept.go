@@ -50,7 +50,8 @@ type request struct {
 // retire is called with the lock held.
 func (d *device) retire(r *request) {
 	r.ended, r.qp = true, nil
-	if d.past.Grow(pastRequests); d.past.Full() {
+	d.past.Grow(pastRequests)
+	if d.past.Full() {
 		oldest := *d.past.Pop()
 		if old := d.requests[oldest]; old != nil && old.ended {
 			delete(d.requests, oldest)
@@ -113,7 +114,8 @@ func (q *qp) sendReply(r *request, params verbs.ConnParams) {
 	withdrawn := r.withdrawn
 	r.qp = q
 	d.mu.Unlock()
-	if q.phase = replySent; withdrawn {
+	q.phase = replySent
+	if withdrawn {
 		q.finish(errWithdrawn)
 	} else {
 		q.insist(replySent, m, firstPause, answerLimit)

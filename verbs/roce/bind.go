@@ -27,7 +27,8 @@ func (s *socket) open(overlapped []*socket, mayShadow bool) (err error) {
 	if s.fd, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0); err != nil {
 		return err
 	}
-	if err = s.setOptions(); err == nil && s.addr.IsUnspecified() {
+	err = s.setOptions()
+	if err == nil && s.addr.IsUnspecified() {
 		err = s.bindWildcard(overlapped)
 	} else if err == nil {
 		err = s.bindAddress(mayShadow)

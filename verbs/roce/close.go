@@ -39,7 +39,8 @@ func (q *qp) Close() error {
 func (q *qp) unlockAndLetGo() {
 	held := q.holdsSocket
 	q.holdsSocket = false
-	if q.unlock(); held {
+	q.unlock()
+	if held {
 		q.socket.release()
 	}
 }
@@ -111,7 +112,8 @@ func (q *qp) stopLingering() {
 }
 
 func (q *qp) handleDisconnect(m *wire.Message) {
-	if q.send(confirmation(m)); q.phase == disconnectSent {
+	q.send(confirmation(m))
+	if q.phase == disconnectSent {
 		q.stopLingering()
 		return
 	}

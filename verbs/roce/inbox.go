@@ -65,7 +65,8 @@ func (in *inbox) read(fd, flags int) (int, syscall.Errno) {
 	} else {
 		n, _, code = unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), inboxSlots, uintptr(flags), 0, 0)
 	}
-	if in.filled, in.streak = int(n), min(in.streak+1, 2); code != 0 {
+	in.filled, in.streak = int(n), min(in.streak+1, 2)
+	if code != 0 {
 		in.filled, in.streak = 0, 0
 	}
 	return in.filled, code

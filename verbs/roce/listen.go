@@ -33,7 +33,8 @@ type listener struct {
 }
 
 func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	if local = soft.Unmapped(local); !local.IsValid() {
+	local = soft.Unmapped(local)
+	if !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")
 	}
 	l := &listener{device: d, addr: local, wake: make(chan struct{}, 1), closed: make(chan struct{})}
@@ -160,7 +161,8 @@ func (l *listener) take() *request {
 	defer d.mu.Unlock()
 	for len(l.queue) > 0 {
 		r := l.queue[0]
-		if l.queue[0], l.queue = nil, l.queue[1:]; r.withdrawn {
+		l.queue[0], l.queue = nil, l.queue[1:]
+		if r.withdrawn {
 			d.retire(r)
 			continue
 		}
@@ -177,7 +179,8 @@ func (l *listener) Close() error {
 	d := l.device
 	d.mu.Lock()
 	isOpen, waiting := d.listeners[l.addr] == l, l.queue
-	if l.queue = nil; isOpen {
+	l.queue = nil
+	if isOpen {
 		delete(d.listeners, l.addr)
 	}
 	for _, r := range waiting {

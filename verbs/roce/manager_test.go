@@ -107,7 +107,8 @@ func TestUnansweredRequestsHoldBoundedMemory(t *testing.T) {
 	for id := uint32(1); id <= flood; id++ {
 		s.tell(s.request(id))
 		s.tell(s.request(id))
-		if s.awaitMessage(wire.MRA); id%2 == 0 {
+		s.awaitMessage(wire.MRA)
+		if id%2 == 0 {
 			testenv.Must(t, s.next(l).Reject(nil))
 		}
 	}

@@ -54,7 +54,8 @@ func (out *outbox) describe(c *control, run wire.Run, namesSource bool) (at int)
 		*(*[16]byte)(data[:]) = p.local.As16()
 		at = addControl(c, at, unix.IPPROTO_IPV6, unix.IPV6_PKTINFO, data[:])
 	}
-	switch binary.NativeEndian.PutUint32(data[:], uint32(p.tos)); {
+	binary.NativeEndian.PutUint32(data[:], uint32(p.tos))
+	switch {
 	case p.tos != 0 && p.local.Is4():
 		at = addControl(c, at, unix.IPPROTO_IP, unix.IP_TOS, data[:4])
 	case p.tos != 0:
@@ -86,14 +87,16 @@ func (s *socket) send(out *outbox) (failure syscall.Errno) {
 		n, code := s.sendSome(out.headers[out.sent:len(runs)])
 		switch code {
 		case 0:
-			if out.sent, failed = out.sent+n, 0; out.sent < len(runs) {
+			out.sent, failed = out.sent+n, 0
+			if out.sent < len(runs) {
 				s.hasErrors.Store(true) // the call keeps quiet about why it stopped
 			}
 		case unix.EAGAIN:
 			return unix.EAGAIN
 		default:
 			s.hasErrors.Store(true)
-			if failed++; failed == tries || code == unix.EPERM || code == unix.ENOBUFS {
+			failed++
+			if failed == tries || code == unix.EPERM || code == unix.ENOBUFS {
 				out.sent, failed, failure = out.sent+1, 0, code
 			}
 		}

@@ -32,7 +32,8 @@ func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.Ad
 		return verbs.Route{}, err
 	}
 	if addr.IsUnspecified() { // which for a TCP client means this machine
-		if addr = netip.IPv6Loopback(); remote.Addr().Unmap().Is4() {
+		addr = netip.IPv6Loopback()
+		if remote.Addr().Unmap().Is4() {
 			addr = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 		}
 	}
@@ -41,7 +42,8 @@ func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.Ad
 	}
 	if !source.IsValid() && addr.Is4() && addr.IsLoopback() {
 		d.mu.Lock()
-		if source = addr; d.socketFor(addr) == nil {
+		source = addr
+		if d.socketFor(addr) == nil {
 			source = netip.AddrFrom4([4]byte{127, 64 + rand.N[byte](64), byte(rand.Uint32()), byte(rand.Uint32())})
 		}
 		d.mu.Unlock()

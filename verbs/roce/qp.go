@@ -69,7 +69,8 @@ func (d *device) lockQP(qpn uint32) *qp {
 // unlock also passes on any of the window that has come free.
 func (q *qp) unlock() {
 	w := q.window
-	if q.Mu.Unlock(); w != nil {
+	q.Mu.Unlock()
+	if w != nil {
 		w.serve()
 	}
 }
@@ -99,7 +100,8 @@ func (q *qp) leave() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	delete(d.qps, q.qpn)
-	if q.socket.leaveWindow(q.path.remote); q.request != nil {
+	q.socket.leaveWindow(q.path.remote)
+	if q.request != nil {
 		d.retire(q.request)
 	}
 }
@@ -123,7 +125,8 @@ func (q *qp) ring() {
 
 	q.Mu.Lock()
 	defer q.unlock()
-	switch q.timerDue = 0; q.phase {
+	q.timerDue = 0
+	switch q.phase {
 	case established:
 		q.conn.Expire(q.device.now())
 		q.transmit(false)

@@ -77,7 +77,8 @@ func (s *scene) await(op wire.Opcode) (h wire.Header, payload []byte) {
 		n, _, _, _, err := s.socket.ReadMsgUDP(packet, control)
 		testenv.Must(s, err)
 		payload, err = h.Parse(packet[:n])
-		if testenv.Must(s, err); h.Opcode == op {
+		testenv.Must(s, err)
+		if h.Opcode == op {
 			s.tos = control[unix.CmsgLen(0)]
 			return h, payload
 		}
@@ -89,7 +90,8 @@ func (s *scene) awaitMessage(attribute wire.Attribute) wire.Message {
 	for {
 		_, mad := s.await(wire.Datagram)
 		m, err := wire.ParseMessage(mad)
-		if testenv.Must(s, err); m.Attribute == attribute {
+		testenv.Must(s, err)
+		if m.Attribute == attribute {
 			return m
 		}
 	}

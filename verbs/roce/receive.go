@@ -37,7 +37,8 @@ func (s *socket) progress() (moved bool) {
 	if code != 0 && code != unix.EAGAIN || s.hasErrors.Load() {
 		s.readErrors()
 	}
-	if moved = s.backlog.any.Load(); moved {
+	moved = s.backlog.any.Load()
+	if moved {
 		s.resume()
 	}
 	return moved || n > 0
@@ -82,7 +83,8 @@ func (s *socket) route(packet []byte, a *arrival, now time.Duration) {
 		drops.icrcErrors.Add(1)
 	}
 	if h.Opcode == wire.Datagram {
-		if s.finish(); intact {
+		s.finish()
+		if intact {
 			s.manage(payload, path{local: a.to, remote: a.from.Addr()})
 		}
 		return

@@ -35,7 +35,8 @@ func (q *qp) transmit(hasTurn bool) {
 	}
 	more := true
 	for batches := 0; more && batches < batchesPerTurn; batches++ {
-		if more = q.unsent != nil || q.fill(hasTurn && batches == 0); more && !q.flush() {
+		more = q.unsent != nil || q.fill(hasTurn && batches == 0)
+		if more && !q.flush() {
 			break
 		}
 	}
@@ -45,7 +46,8 @@ func (q *qp) transmit(hasTurn bool) {
 	if q.phase != established {
 		return
 	}
-	if q.setTimer(q.conn.Deadline()); more && !q.inBacklog {
+	q.setTimer(q.conn.Deadline())
+	if more && !q.inBacklog {
 		q.inBacklog = true
 		q.socket.postpone(q)
 	}

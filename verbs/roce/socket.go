@@ -94,7 +94,8 @@ func (s *socket) release() {
 		for s.users == 1 && s.lingering > 0 {
 			s.quiet.Wait()
 		}
-		if done = s.users > 1; done {
+		done = s.users > 1
+		if done {
 			s.users--
 		}
 		d.mu.Unlock()

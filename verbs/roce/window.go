@@ -37,7 +37,8 @@ func (s *socket) joinWindow(p path) *window {
 
 func (s *socket) leaveWindow(peer netip.Addr) {
 	w := s.windows[peer]
-	if w.users--; w.users == 0 {
+	w.users--
+	if w.users == 0 {
 		delete(s.windows, peer)
 	}
 }
@@ -57,7 +58,8 @@ func (w *window) take(hasTurn bool) (allowance int) {
 func (w *window) settle(change int, waiter *qp) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.used += change; waiter != nil {
+	w.used += change
+	if waiter != nil {
 		w.waiting = append(w.waiting, waiter)
 		w.waiters.Add(1)
 	}

@@ -281,7 +281,8 @@ func growCQ(s *suite) {
 	write := verbs.SendRequest{Op: verbs.OpWrite, Remote: b.register(1, allAccess).Remote()}
 	a.do(write)
 	for write.ID = 0; write.ID < depth; write.ID++ {
-		if a.post(write); write.ID == 1 {
+		a.post(write)
+		if write.ID == 1 {
 			s.mustGrow(a.cq.Grow(depth))
 		}
 	}

@@ -66,7 +66,8 @@ func ParseFlags(flags []Flag, args []string) (rest []string, err error) {
 				return nil, fmt.Errorf("unknown option %.80s: %s", word, choices(flags))
 			}
 			flag, value := flags[i], ""
-			switch letters = letters[1:]; {
+			letters = letters[1:]
+			switch {
 			case flag.Value == "":
 			case letters != "":
 				value, letters = letters, ""

@@ -68,7 +68,8 @@ type device struct {
 
 func (d *device) takeMemory(size int) (giveBack func(), err error) {
 	memory := &d.guard.memory
-	if giveBack = memory.take(int64(max(size, 0))); giveBack == nil {
+	giveBack = memory.take(int64(max(size, 0)))
+	if giveBack == nil {
 		return nil, errno.Errorf(unix.EAGAIN, "%d bytes more would pass the daemon's limit of %d for buffers and queues, of which %d are in use (--max-memory sets this)",
 			size, memory.most, memory.used.Load())
 	}

@@ -89,7 +89,8 @@ func (e *Events) poll(ctx context.Context) (kdapl.Event, error) {
 		if !errors.Is(err, kdapl.ErrQueueEmpty) || ctx.Err() != nil {
 			return event, err
 		}
-		if e.EmptyPolls++; e.EmptyPolls%8 == 0 {
+		e.EmptyPolls++
+		if e.EmptyPolls%8 == 0 {
 			runtime.Gosched() // the other end may be a goroutine that needs this core
 		}
 	}

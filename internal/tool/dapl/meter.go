@@ -81,7 +81,8 @@ func (m *Meter) Progress() session.Progress {
 	}
 	p.SetRate(m.payload, elapsed)
 	p.Transport = m.Packets.Total()
-	if p.State = cmp.Or(p.State, session.Connecting); p.Clients != nil {
+	p.State = cmp.Or(p.State, session.Connecting)
+	if p.Clients != nil {
 		p.Clients = new(*p.Clients)
 	}
 	return p

@@ -119,7 +119,8 @@ func (r *Run) Verdict(ctx context.Context, err error) error {
 
 // Count adds to the figures.
 func (r *Run) Count(t Tally) {
-	if r.count(t); t.Took > 0 {
+	r.count(t)
+	if t.Took > 0 {
 		r.Session.Timed(t.Took)
 	}
 }

@@ -60,7 +60,8 @@ func (a *args) commonFlags() []cmdline.Flag {
 
 func (a *args) setQoS(word string) error {
 	qos, known := map[string]kdapl.QoS{"BE": 0, "HT": 1, "LL": 2, "EC": 4, "PM": 8}[word]
-	if a.qos = qos; !known {
+	a.qos = qos
+	if !known {
 		return errors.New("use BE, HT, LL, EC or PM")
 	}
 	return nil
@@ -93,7 +94,8 @@ func (a *args) performanceFlags() []cmdline.Flag {
 		a.hostFlag(), a.iterationsFlag(),
 		{Name: "-p", Value: "DEPTH", Help: "operations in flight (as many as the adapter takes)", Set: cmdline.Number(&a.depth, 1, math.MaxInt32)},
 		{Name: "-m", Value: "b|p", Help: "block or poll for completions (b)", Set: func(word string) error {
-			if a.poll = word == "p"; !a.poll && word != "b" {
+			a.poll = word == "p"
+			if !a.poll && word != "b" {
 				return errors.New("use b or p")
 			}
 			return nil
@@ -156,7 +158,8 @@ func (a *args) readOps(words []string) error {
 			return fmt.Errorf("OP %d: %w; %s", len(a.ops), err, opForm)
 		}
 		o.byServer = words[0] == "server"
-		if o.paired = len(rest) > 0 && rest[0] == "-f"; o.paired {
+		o.paired = len(rest) > 0 && rest[0] == "-f"
+		if o.paired {
 			rest = rest[1:]
 		}
 		a.ops, words = append(a.ops, o), rest

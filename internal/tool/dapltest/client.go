@@ -59,7 +59,8 @@ func (j *job) runClient(ctx context.Context) (err error) {
 }
 
 func (c *command) describe(p *session.Progress) {
-	if p.Test, p.Validate = c.kind.String(), c.validate; c.kind == performanceTest {
+	p.Test, p.Validate = c.kind.String(), c.validate
+	if c.kind == performanceTest {
 		p.Size = c.ops[0].length()
 	}
 }
@@ -114,7 +115,8 @@ func (j *job) ask(w dapl.Watch, c *control, server kdapl.ConnectParams) (peer, e
 	if err := checkVersion(&j.Run, "Client", info.Version, protocolVersion); err != nil {
 		return peer{}, err
 	}
-	if server.Qualifier = kdapl.Qualifier(info.FirstPort); info.FirstPort == 0 {
+	server.Qualifier = kdapl.Qualifier(info.FirstPort)
+	if info.FirstPort == 0 {
 		return peer{}, errno.New(unix.EPROTO, "the server named port 0 for the test")
 	}
 	return peer{littleEndian: info.LittleEndian, firstPort: server}, nil

@@ -19,7 +19,8 @@ type connection struct {
 
 func (e end) createConnection(pz *kdapl.PZ, attr *kdapl.EPAttr) (c *connection, err error) {
 	c = new(connection)
-	if c.Link, err = e.scope.CreateLink(e.ia, pz, attr, e.mode()); err != nil || !e.isServer {
+	c.Link, err = e.scope.CreateLink(e.ia, pz, attr, e.mode())
+	if err != nil || !e.isServer {
 		return c, err
 	}
 	if c.requests, err = e.scope.CreateEvents(e.ia, 8, kdapl.EVDCR, dapl.Block); err == nil {
@@ -42,7 +43,8 @@ func (e end) listenAll(connections []*connection, first int) (int, error) {
 }
 
 func (e end) listenFor(c *connection, port int) error {
-	if c.port = port; e.rsps {
+	c.port = port
+	if e.rsps {
 		rsp, err := e.ia.CreateRSP(kdapl.Qualifier(port), c.EP, c.requests.EVD)
 		if err == nil {
 			c.listening.Add(rsp.Free)

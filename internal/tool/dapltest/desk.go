@@ -89,7 +89,8 @@ func (d *desk) createEP(c *serverControl) error {
 
 // takeControl returns a control, which the caller frees even after an error.
 func (d *desk) takeControl() (c *serverControl, err error) {
-	if c, d.spare = d.spare, nil; c == nil {
+	c, d.spare = d.spare, nil
+	if c == nil {
 		c = new(serverControl)
 		if err = c.CreateDTOEvents(&c.events, d.ia, nil, dapl.Upcall); err == nil {
 			err = d.createEP(c)

@@ -28,7 +28,8 @@ type kit struct {
 func once[T any](k *kit, made **T, create func() (*T, error)) *T {
 	if *made == nil && k.err == nil {
 		object, err := create()
-		if *made = object; k.err == nil {
+		*made = object
+		if k.err == nil {
 			k.err = err
 		}
 	}

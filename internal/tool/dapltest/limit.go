@@ -78,7 +78,8 @@ func (a *args) limitFlags() []cmdline.Flag {
 func (a *args) readLimits(words []string) error {
 	var names []string
 	for _, l := range limits() {
-		if names = append(names, l.name); len(words) == 0 || slices.Contains(words, l.name) {
+		names = append(names, l.name)
+		if len(words) == 0 || slices.Contains(words, l.name) {
 			a.limits = append(a.limits, l)
 		}
 	}
@@ -125,7 +126,8 @@ func (r *limitRun) count(call string, most int, create func(*limitRun, *kit) err
 	for made := range most {
 		k := r.sets[made%len(r.sets)]
 		err := create(r, k)
-		switch err = cmp.Or(context.Cause(r.ctx), k.err, err); {
+		err = cmp.Or(context.Cause(r.ctx), k.err, err)
+		switch {
 		case err == nil:
 		case made == 0 || !errors.Is(err, kdapl.ErrInsufficientResources):
 			return made, err

@@ -53,7 +53,8 @@ func (q *quota) listen(t trial, ports int) (int, error) {
 		if err != nil {
 			step = taken - first + 1
 		}
-		if passed, q.nextPort = passed+min(step, dataPorts-q.nextPort), q.nextPort+step; q.nextPort >= dataPorts {
+		passed, q.nextPort = passed+min(step, dataPorts-q.nextPort), q.nextPort+step
+		if q.nextPort >= dataPorts {
 			q.nextPort = 0
 		}
 		if !errors.Is(err, kdapl.ErrConnQualInUse) {

@@ -102,7 +102,8 @@ func (s *server) openDesks() ([]*desk, error) {
 		if err := d.open(s, &s.desks, name); err != nil {
 			return nil, err
 		}
-		if desks = append(desks, d); !slices.Contains(devices, d.info.Device) {
+		desks = append(desks, d)
+		if !slices.Contains(devices, d.info.Device) {
 			devices = append(devices, d.info.Device)
 		}
 	}

@@ -216,7 +216,8 @@ func (t *thread) verify(iteration int) error {
 			if t.isSource(o) {
 				continue
 			}
-			if t.Arrived(iteration, data); bytes.Count(data, []byte{want}) == len(data) {
+			t.Arrived(iteration, data)
+			if bytes.Count(data, []byte{want}) == len(data) {
 				continue
 			}
 			at := slices.IndexFunc(data, func(b byte) bool { return b != want })

@@ -36,7 +36,8 @@ func (v *visit) admit() {
 		p.Role, p.Local, p.Peer = "server", request.Local, request.Remote
 		p.Adapter, p.Device = v.desk.info.Name, v.desk.info.Device
 	})
-	if v.refused = cmp.Or(err, v.accept()); v.refused != nil {
+	v.refused = cmp.Or(err, v.accept())
+	if v.refused != nil {
 		reason := make([]byte, 128) // every transport has room for that
 		_ = v.cr.Reject(reason[:encodeRefusal(reason, v.refused)])
 	}
@@ -50,7 +51,8 @@ func (v *visit) accept() (err error) {
 		return err
 	}
 	v.control, err = v.desk.takeControl()
-	if v.scope.Add(v.control.free); err != nil {
+	v.scope.Add(v.control.free)
+	if err != nil {
 		return err
 	}
 	if err := v.control.createBuffer(&v.control.events, v.desk.pz, clientInfoMessage, commandMessage); err != nil {
@@ -113,7 +115,8 @@ func (v *visit) serve(w dapl.Watch) error {
 		v.server.quit(errQuit)
 		<-v.server.closed // so that the client can start the next server at once
 	}
-	if err = cmp.Or(err, v.answer(w, length)); err != nil || t == nil {
+	err = cmp.Or(err, v.answer(w, length))
+	if err != nil || t == nil {
 		return err
 	}
 

@@ -131,7 +131,8 @@ func (c *command) encode(info, body []byte) {
 
 // decodeCommand returns what a server needs of a command, if that is sound and within the limits.
 func decodeCommand(kind testKind, body []byte) (c command, err error) {
-	switch c.kind = kind; kind {
+	c.kind = kind
+	switch kind {
 	case transactionTest:
 		m := decode[transactionMessage](body)
 		if m.OpCount > maxOps {

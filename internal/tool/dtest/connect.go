@@ -183,7 +183,8 @@ func (t *test) connect() error {
 	t.trace("Connecting to server")
 
 	params := kdapl.ConnectParams{Addr: server, Qualifier: qualifier, PrivateData: greeting(1)}
-	if t.peerIsKrpingd = t.side.fromKrpingd; t.peerIsKrpingd {
+	t.peerIsKrpingd = t.side.fromKrpingd
+	if t.peerIsKrpingd {
 		params.PrivateData = append(params.PrivateData, t.terms()...)
 	}
 	if t.Timeout > 0 {

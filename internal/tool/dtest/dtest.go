@@ -96,7 +96,8 @@ func (t *test) run(ctx context.Context) (err error) {
 	}
 	t.StartClock()
 	err = t.runPhases()
-	if t.StopClock(); err == nil {
+	t.StopClock()
+	if err == nil {
 		err = dapl.During("disconnecting", t.disconnect())
 	}
 	if err != nil && !t.peerIsKrpingd {

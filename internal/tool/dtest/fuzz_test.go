@@ -29,7 +29,8 @@ func FuzzArguments(f *testing.F) {
 			if !found || size < 1 || size > a.size || a.burst < 1 || a.signalEvery < 1 {
 				t.Fatalf("accepted %+v, with a size of %d", a, size)
 			}
-			if steps++; steps == 100 {
+			steps++
+			if steps == 100 {
 				break
 			}
 		}

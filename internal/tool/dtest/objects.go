@@ -44,7 +44,8 @@ func (t *test) createAll(adapter string) error {
 	if err == nil {
 		allocated = fmt.Sprintf("Allocated RDMA buffers (r:%s,s:%s) len %d", start(t.target), start(t.source), t.size)
 	}
-	if t.release(allocated); err != nil {
+	t.release(allocated)
+	if err != nil {
 		return err
 	}
 	if err := t.createEP(); err != nil {

@@ -47,7 +47,8 @@ func (o *output) row(format string, args ...any) {
 
 // release prints the held lines, after first if that is not empty.
 func (o *output) release(first string) {
-	if o.holding = false; first != "" {
+	o.holding = false
+	if first != "" {
 		o.trace("%s", first)
 	}
 	for _, line := range o.held {
@@ -141,7 +142,8 @@ func (t *test) reportCalls(total time.Duration) {
 	}
 	durations := []time.Duration{t.open, t.close, t.pzCreate, t.pzFree, t.lmrCreate, t.lmrFree, t.evdCreate, t.evdFree, t.epCreate, t.epFree}
 	for i, name := range strings.Split("open,close,PZ create,PZ free,LMR create,LMR free,EVD create,EVD free,EP create,EP free", ",") {
-		if t.row("%-11s %9.2f usec", name+":", us(durations[i])); i >= 4 {
+		t.row("%-11s %9.2f usec", name+":", us(durations[i]))
+		if i >= 4 {
 			total += durations[i]
 		}
 	}

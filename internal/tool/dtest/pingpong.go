@@ -65,7 +65,8 @@ func (t *test) serve(w *writer, size, n int) error {
 	if err := t.awaitRound(size, n); err != nil {
 		return err
 	}
-	if t.source.Bytes[size-1] = byte(n); t.checkData {
+	t.source.Bytes[size-1] = byte(n)
+	if t.checkData {
 		copy(t.source.Bytes, t.target.Bytes[:size])
 	}
 	t.forget(size, n)

@@ -125,7 +125,8 @@ func (a *announcer) start(announce func(reached netip.Addr) announcement) {
 				continue
 			}
 			_, _ = conn.Write(announce(localAddr(conn)).encode())
-			if a.callers = append(a.callers, conn); len(a.callers) > 16 {
+			a.callers = append(a.callers, conn)
+			if len(a.callers) > 16 {
 				_ = a.callers[0].Close()
 				a.callers = a.callers[1:]
 			}

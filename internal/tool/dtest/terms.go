@@ -54,7 +54,8 @@ func (a *args) describe(terms []byte) string {
 // checkTerms takes what follows the greeting in a request, and reports whether that is terms.
 func (a *args) checkTerms(rest []byte) (found bool, err error) {
 	own := a.terms()
-	if found = len(rest) >= len(own) && rest[0] == termsMark; found && !bytes.HasPrefix(rest, own) {
+	found = len(rest) >= len(own) && rest[0] == termsMark
+	if found && !bytes.HasPrefix(rest, own) {
 		err = errno.Errorf(unix.EPROTO, "the client has %s and the server has %s: give both ends the same flags", a.describe(rest), a.describe(own))
 	}
 	return found, err

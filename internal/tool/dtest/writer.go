@@ -23,7 +23,8 @@ func (t *test) endsWithImmediate() bool {
 
 func (t *test) awaitLastWrite() error {
 	event, err := t.watch.Next(t.link.Receives)
-	if err = cmp.Or(err, dapl.MessageError(event, t.size)); err == nil && (!event.HasImmediate || event.Immediate != lastWrite) {
+	err = cmp.Or(err, dapl.MessageError(event, t.size))
+	if err == nil && (!event.HasImmediate || event.Immediate != lastWrite) {
 		err = errno.Errorf(unix.EPROTO, "the peer's last Write lacks the immediate data % x", lastWrite)
 	}
 	t.received++ // it has used up a receive
@@ -52,7 +53,8 @@ func (w *writer) post() error {
 		w.Before(w.posted)
 	}
 	flags := kdapl.Suppress
-	if w.posted++; w.posted%w.signalEvery == 0 || w.posted == w.burst {
+	w.posted++
+	if w.posted%w.signalEvery == 0 || w.posted == w.burst {
 		flags, w.signaled = 0, w.posted
 	}
 	if w.posted == w.burst && w.endsWithImmediate() {

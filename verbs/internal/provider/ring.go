@@ -29,7 +29,8 @@ func (r *Ring[T]) Full() bool { return r.size == len(r.slots) }
 
 // At returns the entry that is i places behind the oldest.
 func (r *Ring[T]) At(i int) *T {
-	if i += r.head; i >= len(r.slots) {
+	i += r.head
+	if i >= len(r.slots) {
 		i -= len(r.slots)
 	}
 	return &r.slots[i]
@@ -44,7 +45,8 @@ func (r *Ring[T]) Push() *T {
 // Pop removes the oldest entry, which stays readable until the next Push.
 func (r *Ring[T]) Pop() *T {
 	oldest := r.At(0)
-	if r.head++; r.head == len(r.slots) {
+	r.head++
+	if r.head == len(r.slots) {
 		r.head = 0
 	}
 	r.size--

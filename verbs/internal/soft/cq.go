@@ -55,7 +55,8 @@ func (c *cq) detach(watch *Watch) { c.countWatch(watch, -1) }
 func (c *cq) countWatch(watch *Watch, change int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.watches[watch] += change; c.watches[watch] == 0 {
+	c.watches[watch] += change
+	if c.watches[watch] == 0 {
 		delete(c.watches, watch)
 	}
 	var driven []*Watch

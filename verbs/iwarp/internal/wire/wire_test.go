@@ -93,7 +93,8 @@ func TestHandshakeRoundTrip(t *testing.T) {
 			Revision:    rapid.Uint8Range(1, 2).Draw(t, "revision"),
 			PrivateData: rapid.SliceOfN(rapid.Byte(), 1, 508).Draw(t, "data"),
 		}
-		if h.Enhanced = h.Revision == 2 && rapid.Bool().Draw(t, "enhanced"); h.Enhanced {
+		h.Enhanced = h.Revision == 2 && rapid.Bool().Draw(t, "enhanced")
+		if h.Enhanced {
 			h.PeerToPeer, h.RTR = rapid.Bool().Draw(t, "p2p"), RTR(rapid.Uint8Max(7).Draw(t, "rtr"))
 			h.IRD, h.ORD = rapid.Uint16Max(Unnegotiated).Draw(t, "ird"), rapid.Uint16Max(Unnegotiated).Draw(t, "ord")
 		}

@@ -39,7 +39,8 @@ func (c *Conn) MustAnswerBefore(h *wire.Header) bool {
 }
 
 func (c *Conn) noteCongestion(now time.Duration) {
-	if c.counters.ECNMarks++; now >= c.nextCNP {
+	c.counters.ECNMarks++
+	if now >= c.nextCNP {
 		c.owesCNP, c.nextCNP = true, now+cnpEvery
 	}
 }
@@ -66,14 +67,16 @@ func (c *Conn) sendResponse(b *wire.Batch, r *response) (denial soft.Denial) {
 	c.qp.PD.Hold()
 	defer c.qp.PD.Release()
 	if offset := r.sent * c.MTU; r.length > 0 {
-		if memory, denial = c.qp.Remote(r.source.Add(offset), min(c.MTU, r.length-offset), verbs.RemoteRead); denial != soft.Allowed {
+		memory, denial = c.qp.Remote(r.source.Add(offset), min(c.MTU, r.length-offset), verbs.RemoteRead)
+		if denial != soft.Allowed {
 			return denial
 		}
 	}
 	series := wire.Series{First: wire.ReadResponseFirst, Middle: wire.ReadResponseMiddle, Last: wire.ReadResponseLast, Only: wire.ReadResponseOnly}
 	b.Add(&wire.Header{Opcode: series.At(r.sent, r.packets), QPN: c.PeerQPN, PSN: r.first.Add(r.sent), Syndrome: wire.ACK, MSN: r.msn}, memory)
 	r.sent++
-	if c.counters.Sent++; r.isRepeat {
+	c.counters.Sent++
+	if r.isRepeat {
 		c.counters.Retransmitted++
 	}
 	return soft.Allowed

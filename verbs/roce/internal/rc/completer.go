@@ -59,11 +59,13 @@ func (c *Conn) advance(packets int, now time.Duration) (finished bool) {
 	// After a rewind, answers to the first try may overtake next.
 	flying := min(packets, c.next.Sub(c.unacked))
 	c.inFlight -= costOf(flying, c.bytesIn(t, index, flying))
-	if c.unacked = c.unacked.Add(packets); flying < packets {
+	c.unacked = c.unacked.Add(packets)
+	if flying < packets {
 		c.next = c.unacked
 	}
 	c.noteProgress(packets, now)
-	if finished = index+packets == t.packets; finished {
+	finished = index+packets == t.packets
+	if finished {
 		c.transfers.Pop()
 		c.current = max(c.current-1, 0)
 	}

@@ -31,7 +31,8 @@ func (e *end) says() (text string) {
 		var h wire.Header
 		_, err := h.Parse(run.Bytes)
 		testenv.Must(e.t, err)
-		if text += fmt.Sprintf(" %02x@%d", uint8(h.Opcode), h.PSN); h.Opcode == wire.Acknowledge {
+		text += fmt.Sprintf(" %02x@%d", uint8(h.Opcode), h.PSN)
+		if h.Opcode == wire.Acknowledge {
 			text += fmt.Sprintf("=%02x", uint8(h.Syndrome))
 		}
 	}
@@ -149,7 +150,8 @@ func FuzzConn(f *testing.F) {
 		for ; len(script) >= 4 && e.Err() == nil; script = script[4:] {
 			lengths := [8]int{0, 1, mtu, mtu + 1, 2 * mtu, 3 * mtu, slot, 1 << 30}
 			h := e.aimed(wire.Opcode(script[0]), e.expected.Add(int(int8(script[1]))), uint32(lengths[script[3]>>3&7]))
-			if h.Addr, h.Syndrome = h.Addr+uint64(offsetOf(arrivals, 0)), wire.Syndrome(script[2]); !h.Opcode.IsRequest() {
+			h.Addr, h.Syndrome = h.Addr+uint64(offsetOf(arrivals, 0)), wire.Syndrome(script[2])
+			if !h.Opcode.IsRequest() {
 				h.PSN = e.unacked.Add(int(int8(script[1])))
 			}
 			if h.Opcode.Kind() != 0 && h.Opcode != wire.Datagram {

@@ -110,7 +110,8 @@ func (c *Conn) sendRequests(b *wire.Batch, allowance int, now time.Duration) {
 		if c.next == c.unacked {
 			c.deadline = now + c.timeout()
 		}
-		if c.counters.Sent++; c.next != c.frontier {
+		c.counters.Sent++
+		if c.next != c.frontier {
 			c.counters.Retransmitted++
 		}
 		c.next, c.inFlight = c.next.Add(packets), c.inFlight+cost

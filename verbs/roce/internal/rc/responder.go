@@ -60,17 +60,20 @@ func (c *Conn) handleRequest(h *wire.Header, payload []byte) {
 	switch ahead := h.PSN.Sub(c.expected); {
 	case c.refusal != nil:
 	case ahead > 0:
-		if c.counters.OutOfSequence++; !c.silent {
+		c.counters.OutOfSequence++
+		if !c.silent {
 			c.owed, c.silent = wire.NAKSequence, true
 		}
 	case ahead < 0:
-		if c.counters.Duplicates++; h.Opcode == wire.ReadRequest {
+		c.counters.Duplicates++
+		if h.Opcode == wire.ReadRequest {
 			c.repeatRead(h)
 		} else if c.owed == 0 {
 			c.owed = wire.ACK
 		}
 	default:
-		if c.silent = false; c.owed != 0 {
+		c.silent = false
+		if c.owed != 0 {
 			c.owed = wire.ACK // a NAK that has yet to go is out of date
 		}
 		c.apply(h, payload)
@@ -169,7 +172,8 @@ func (c *Conn) beginRead(h *wire.Header) {
 // repeatRead refuses nothing, since the network may have kept a request until its key had gone.
 func (c *Conn) repeatRead(h *wire.Header) {
 	r := c.responseTo(h)
-	if r.isRepeat = true; r.packets > c.expected.Sub(h.PSN) || c.IRD == 0 || c.mayRead(&r) != soft.Allowed {
+	r.isRepeat = true
+	if r.packets > c.expected.Sub(h.PSN) || c.IRD == 0 || c.mayRead(&r) != soft.Allowed {
 		return
 	}
 	// The peer has gone back, and will ask again for all that lies further on.

@@ -163,7 +163,8 @@ func newNetwork(t *testing.T, seed uint64, trouble float64, batch *wire.Batch) *
 func (n *network) transmit(e *end) {
 	for {
 		n.batch.Reset(netip.IPv6Loopback(), netip.IPv6Loopback(), false)
-		if e.Transmit(n.batch, e.window-e.InFlight(), n.now); len(n.batch.Runs()) == 0 {
+		e.Transmit(n.batch, e.window-e.InFlight(), n.now)
+		if len(n.batch.Runs()) == 0 {
 			return
 		}
 		for _, run := range n.batch.Runs() {

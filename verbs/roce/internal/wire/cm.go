@@ -142,7 +142,8 @@ func (b *Batch) AddMessage(m *Message) {
 		body[8], body[9] = byte(m.About)<<6, byte(m.Patience)<<3
 	case REJ:
 		body[8] = byte(m.About) << 6
-		if be.PutUint16(body[10:], uint16(m.Reason)); m.Reason == ReasonTimeout {
+		be.PutUint16(body[10:], uint16(m.Reason))
+		if m.Reason == ReasonTimeout {
 			body[9] = 8 << 1
 			be.PutUint64(body[12:], m.GUID)
 		}
@@ -173,7 +174,8 @@ const ipHeaderAt, ipHeaderLen = 140, 36
 
 // ipHeader is the start of a REQ's private data, which is the RDMA connection manager's own.
 func (p *Path) ipHeader() (header [ipHeaderLen]byte) {
-	if header[1] = 0x60; p.Dest.Addr().Is4() {
+	header[1] = 0x60
+	if p.Dest.Addr().Is4() {
 		header[1] = 0x40
 	}
 	be.PutUint16(header[2:], p.Source.Port())
@@ -201,7 +203,8 @@ func ParseMessage(mad []byte) (Message, error) {
 	case MRA:
 		m.About, m.Patience = Subject(body[8]>>6), TimeCode(body[9]>>3)
 	case REJ:
-		if m.About, m.Reason = Subject(body[8]>>6), Reason(be.Uint16(body[10:])); m.Reason == ReasonTimeout {
+		m.About, m.Reason = Subject(body[8]>>6), Reason(be.Uint16(body[10:]))
+		if m.Reason == ReasonTimeout {
 			m.GUID = be.Uint64(body[12:])
 		}
 	case DREQ:

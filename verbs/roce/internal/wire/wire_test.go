@@ -58,7 +58,8 @@ func TestCapturesComeBackByteForByte(t *testing.T) {
 		payload, err := h.Parse(c.packet)
 		testenv.Must(t, err)
 		testenv.Equal(t, "having a good ICRC", c.flow.Check(c.packet), true)
-		if opcodes[h.Opcode] = true; h.Opcode.Kind() == KindAtomic || h.Opcode == AtomicAcknowledge {
+		opcodes[h.Opcode] = true
+		if h.Opcode.Kind() == KindAtomic || h.Opcode == AtomicAcknowledge {
 			continue // which are only ever refused
 		}
 		again := make([]byte, h.packetLen(len(payload)))
