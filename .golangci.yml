@@ -4,6 +4,7 @@ linters:
   enable:
     - bidichk
     - copyloopvar
+    - depguard
     - durationcheck
     - errorlint
     - exhaustive
@@ -20,6 +21,93 @@ linters:
     - usestdlibvars
     - wastedassign
   settings:
+    depguard:
+      rules:
+        # The bottom layer, which public packages may import too.
+        base:
+          list-mode: lax
+          files: ["**/internal/base/**", "!$test"]
+          deny: &project [{pkg: github.com/krpingd/krpingd, desc: docs/architecture.md has the layers}]
+          allow:
+            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/verbs/fault$
+        # The RDMA interface knows no test. Its conformance suite is one.
+        verbs:
+          list-mode: lax
+          files: ["**/verbs/**", "!**/verbstest/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/verbs
+            - github.com/krpingd/krpingd/internal/base/errno
+            - github.com/krpingd/krpingd/internal/base/inet
+            - github.com/krpingd/krpingd/internal/base/timeout
+        # The FUSE tree knows no RDMA.
+        procfs:
+          list-mode: lax
+          files: ["**/procfs/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/internal/base/errno
+            - github.com/krpingd/krpingd/internal/base/osutil
+        # The other public packages know no daemon, and no provider.
+        libraries:
+          list-mode: lax
+          files: ["**/krping/*.go", "**/kdapl/*.go", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/verbs/fault$
+            - github.com/krpingd/krpingd/internal/base
+        # Sessions, devices and the log know no tool.
+        services:
+          list-mode: lax
+          files: ["**/internal/session/**", "**/internal/devices/**", "**/internal/kmsg/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/verbs/ibverbs$
+            - github.com/krpingd/krpingd/kdapl
+            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/kmsg
+        # A tool knows nothing of who runs it.
+        tools:
+          list-mode: lax
+          files: ["**/internal/tool/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/verbs/fault$
+            - github.com/krpingd/krpingd/kdapl
+            - github.com/krpingd/krpingd/krping$
+            - github.com/krpingd/krpingd/procfs
+            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/devices
+            - github.com/krpingd/krpingd/internal/session
+            - github.com/krpingd/krpingd/internal/tool
+        # The daemon and the commands reach the tools only through their table.
+        front-ends:
+          list-mode: lax
+          files: ["**/internal/daemon/**", "**/internal/cli/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/krping$
+            - github.com/krpingd/krpingd/procfs
+            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/daemon
+            - github.com/krpingd/krpingd/internal/devices
+            - github.com/krpingd/krpingd/internal/kmsg
+            - github.com/krpingd/krpingd/internal/session
+            - github.com/krpingd/krpingd/internal/tool$
+        # The sandbox reaches a daemon only through its files.
+        sandbox:
+          list-mode: lax
+          files: ["**/internal/sandbox/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/sandbox
     exhaustive:
       default-signifies-exhaustive: true
     nolintlint:
