@@ -92,9 +92,9 @@ func (e *endpoint) source(slot int) verbs.SGE {
 func (e *endpoint) benchmark() error {
 	c := &e.config
 	if c.kind() == FastRegLoop && c.role == Server {
-		return e.standBy()
+		return e.runPassive()
 	} else if c.kind() == FastRegLoop {
-		return e.timed(e.registerOverAndOver)
+		return e.timed(e.runFastReg)
 	}
 	if err := e.openBench(); err != nil {
 		return fmt.Errorf("cannot register memory: %w", err)
@@ -115,7 +115,7 @@ func (e *endpoint) benchmark() error {
 	case c.role == Client:
 		return e.timed(func() error { return e.iterate(e.readOnce) })
 	}
-	return e.standBy()
+	return e.runPassive()
 }
 
 func (e *endpoint) swapAdverts() error {
@@ -124,7 +124,7 @@ func (e *endpoint) swapAdverts() error {
 			return err
 		}
 	}
-	e.watchdog.Expect()
+	e.watchdog.Arm()
 	if err := e.awaitMessage(); err != nil {
 		return err
 	}
@@ -160,15 +160,15 @@ func (e *endpoint) timed(part func() error) error {
 	return err
 }
 
-// standBy is the passive end, to which nothing is owed. Only a goodbye tells it what was done.
-func (e *endpoint) standBy() error {
-	e.watchdog.Rest()
+// runPassive is the passive end, to which nothing is owed. Only a goodbye tells it what was done.
+func (e *endpoint) runPassive() error {
+	e.watchdog.Disarm()
 	e.startClock()
 	e.betweenPings = true
 	err := e.awaitMessage()
 	e.stopClock()
 	switch {
-	case e.parting:
+	case e.gotGoodbye:
 		e.update(func(s *Status) { s.Iterations, s.PayloadBytes = e.peerCount, e.peerCount*e.config.payload() })
 		return cmp.Or(e.awaitClose(), e.clientLeft(e.peerCount))
 	case err == nil:

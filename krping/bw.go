@@ -76,7 +76,7 @@ func (e *endpoint) stream() error {
 		case e.stop.Err() != nil:
 			s.goal, stopped = s.posted, context.Cause(e.stop)
 			continue
-		case s.posted > 0 && s.hasRunItsTime(now):
+		case s.posted > 0 && s.deadlineReached(now):
 			s.goal = s.posted
 			continue
 		}
@@ -85,30 +85,30 @@ func (e *endpoint) stream() error {
 		}
 	}
 	e.streamed = time.Since(s.start)
-	e.watchdog.Rest()
+	e.watchdog.Disarm()
 	if e.config.role == Server {
 		return cmp.Or(stopped, e.finishDuplex())
 	}
 	return e.sayGoodbye(stopped)
 }
 
-// hasRunItsTime ends a server's Writes at once if its client has ended short of its count.
-func (s *stream) hasRunItsTime(now time.Time) bool {
+// deadlineReached ends a server's Writes at once if its client has ended short of its count.
+func (s *stream) deadlineReached(now time.Time) bool {
 	if c := &s.config; c.role == Client {
 		return c.duration > 0 && now.Sub(s.start) >= c.duration
 	}
-	return s.parting && (s.peerCount < s.goal || now.Sub(s.partedAt) >= duplexGrace)
+	return s.gotGoodbye && (s.peerCount < s.goal || now.Sub(s.partedAt) >= duplexGrace)
 }
 
 func (s *stream) advance(now time.Time) error {
-	s.watchdog.Expect()
+	s.watchdog.Arm()
 	if err := s.postWrites(); err != nil {
 		return err
 	}
 	if s.probed == s.arrived && s.posted > s.probed && (s.posted == s.goal || s.config.validate || now.Sub(s.lastProbe) >= probeEvery) {
 		if sink := &s.probe[0].Local[0]; s.config.validate {
 			sink.Bytes = sink.Bytes[:int(s.posted-s.probed)*s.config.size]
-			spoil(sink.Bytes)
+			poison(sink.Bytes)
 		}
 		s.probed, s.lastProbe = s.posted, now
 		if _, err := s.qp.PostSend(s.probe[:]); err != nil {
@@ -153,7 +153,7 @@ func (s *stream) reap() error {
 		case c.Op == verbs.OpRead:
 			err = s.confirm()
 		default:
-			err = s.hear(c)
+			err = s.handleGoodbye(c)
 		}
 	}
 	count, size := s.completed-before, uint64(s.config.size)
@@ -168,9 +168,9 @@ func (s *stream) reap() error {
 	return err
 }
 
-// hear takes the peer's goodbye, which is the only message that may come.
-func (s *stream) hear(c *verbs.Completion) error {
-	if err := s.takeMessage(c); err != nil || s.parting {
+// handleGoodbye takes the peer's goodbye, which is the only message that may come.
+func (s *stream) handleGoodbye(c *verbs.Completion) error {
+	if err := s.takeMessage(c); err != nil || s.gotGoodbye {
 		s.partedAt = time.Now()
 		return err
 	}
@@ -193,7 +193,7 @@ func (s *stream) confirm() error {
 func (e *endpoint) finishDuplex() error {
 	e.betweenPings = true
 	switch err := e.awaitMessage(); {
-	case e.parting:
+	case e.gotGoodbye:
 	case err == nil:
 		return errOutOfTurn
 	case errors.Is(err, verbs.ErrPeerDisconnected) && !e.peerIsKrpingd:
@@ -208,11 +208,11 @@ func (e *endpoint) finishDuplex() error {
 
 // awaitDuplex is the client's side of that.
 func (e *endpoint) awaitDuplex() error {
-	e.watchdog.Expect()
+	e.watchdog.Arm()
 	if err := e.awaitMessage(); err != nil {
 		return fmt.Errorf("waiting for the server to finish its Writes: %w", err)
 	}
-	if !e.parting {
+	if !e.gotGoodbye {
 		return errOutOfTurn
 	}
 	e.addPeersWrites()

@@ -13,8 +13,8 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// visit is the whole life of a client.
-func (r *run) visit() (err error) {
+// runClient is the whole life of a client.
+func (r *run) runClient() (err error) {
 	e, route, err := r.resolve()
 	if err != nil {
 		return err
@@ -27,9 +27,9 @@ func (r *run) visit() (err error) {
 		return err
 	}
 	if e.config.kind() != Ping {
-		return e.converse(e.benchmark)
+		return e.runConnected(e.benchmark)
 	}
-	return e.converse(func() error { return e.iterate(e.sendPing) })
+	return e.runConnected(func() error { return e.iterate(e.sendPing) })
 }
 
 // iterate runs a test that does one thing at a time, for as long as the command says.
@@ -82,7 +82,7 @@ func (e *endpoint) sayGoodbye(result error) error {
 }
 
 func (e *endpoint) sendGoodbye() {
-	e.leaving, e.betweenPings = true, false
+	e.sentGoodbye, e.betweenPings = true, false
 	encodeGoodbye(e.outbox.Bytes, e.attempt().Iterations)
 	e.queue(verbs.SendRequest{Op: verbs.OpSend}, e.outbox)
 	if e.post() == nil {
@@ -102,7 +102,7 @@ func (e *endpoint) sendPing(n uint64) error {
 	source, sink := e.data[0], e.data[1]
 	fillPayload(source.local.Bytes, n)
 	if e.config.validate {
-		spoil(sink.local.Bytes)
+		poison(sink.local.Bytes)
 	}
 
 	start := time.Now()
@@ -117,7 +117,7 @@ func (e *endpoint) sendPing(n uint64) error {
 		return e.during(n, "waiting for the server to write", err)
 	}
 	took := time.Since(start)
-	e.watchdog.Rest()
+	e.watchdog.Disarm()
 
 	if e.config.validate {
 		if err := compare(sink.local.Bytes, source.local.Bytes, n); err != nil {

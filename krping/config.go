@@ -84,8 +84,8 @@ func defaults() config {
 	return config{size: 64, txDepth: 64, timeout: timeout.Default}
 }
 
-// settle checks the options against each other, and fills in what they imply.
-func (c *config) settle() error {
+// check checks the options against each other, and fills in what they imply.
+func (c *config) check() error {
 	switch {
 	case c.role == "":
 		return errors.New("must be either client or server")

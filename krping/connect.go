@@ -47,7 +47,7 @@ func (r *run) resolve() (*endpoint, verbs.Route, error) {
 	if errors.Is(err, unix.EADDRNOTAVAIL) && r.config.source.IsValid() {
 		return nil, route, fmt.Errorf("%w; src=%v is not an address of this machine", err, r.config.source)
 	} else if err != nil {
-		return nil, route, errno.NobodyThere(err)
+		return nil, route, errno.NormalizeUnreachable(err)
 	}
 	r.traceEvent(addrResolved, nil)
 	r.traceEvent(routeResolved, nil)
@@ -92,5 +92,5 @@ func (e *endpoint) connectOnce(route verbs.Route) error {
 	case errors.Is(err, unix.ETIMEDOUT):
 		e.traceEvent(unreachable, nil)
 	}
-	return errno.NobodyThere(err)
+	return errno.NormalizeUnreachable(err)
 }

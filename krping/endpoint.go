@@ -35,7 +35,7 @@ type endpoint struct {
 	// slot is the fast-registration region or the window, in the modes that have one.
 	slot keySlot
 
-	conversation
+	workState
 	bench
 }
 

@@ -11,9 +11,9 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// registerOverAndOver is fr: pairs of a registration, of a random length, and its invalidation. It
+// runFastReg is fr: pairs of a registration, of a random length, and its invalidation. It
 // sends nothing, so any server will do.
-func (e *endpoint) registerOverAndOver() error {
+func (e *endpoint) runFastReg() error {
 	c := &e.config
 	memory, err := e.alloc(c.size)
 	if err == nil {

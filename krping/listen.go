@@ -18,7 +18,7 @@ func (r *run) serve() error {
 		return r.verdict(err)
 	}
 	if r.config.persist {
-		return r.stand(listener)
+		return r.servePersistent(listener)
 	}
 	request, err := r.awaitClient(listener)
 	// From here on a second client is refused at once, and the next server can have the port.
@@ -98,9 +98,9 @@ func (r *run) serveClient(request verbs.Request) (err error) {
 	}
 	e.noteEstablished(conn)
 	if e.config.kind() != Ping {
-		return e.converse(e.benchmark)
+		return e.runConnected(e.benchmark)
 	}
-	return e.converse(e.answerPings)
+	return e.runConnected(e.answerPings)
 }
 
 // reject turns a client away, unless a failed Accept has done so, and returns why.

@@ -45,7 +45,7 @@ func parse(command string) (config, error) {
 	if len(complaints) > 0 {
 		return c, errno.New(unix.EINVAL, strings.Join(complaints, "; "))
 	}
-	if err := c.settle(); err != nil {
+	if err := c.check(); err != nil {
 		return c, errno.Wrap(unix.EINVAL, err)
 	}
 	return c, nil

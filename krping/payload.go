@@ -95,9 +95,9 @@ func compare(got, want []byte, n uint64) error {
 		n, at, len(want), want[at:end], got[at:end])
 }
 
-// spoil makes every byte differ from that of any payload, and from 0, so that data which never came
+// poison makes every byte differ from that of any payload, and from 0, so that data which never came
 // cannot pass for data that did. The last ping's would: that of ping 9 is almost that of ping 10.
-func spoil(sink []byte) {
+func poison(sink []byte) {
 	sink[0] = 0xff
 	for filled := 1; filled < len(sink); filled *= 2 {
 		copy(sink[filled:], sink[:filled])

@@ -17,8 +17,8 @@ type Clients struct {
 	Passed, Failed, Stopped int
 }
 
-// stand serves clients, each on a goroutine of its own, until it is stopped.
-func (r *run) stand(listener verbs.Listener) error {
+// servePersistent serves clients, each on a goroutine of its own, until it is stopped.
+func (r *run) servePersistent(listener verbs.Listener) error {
 	var clients sync.WaitGroup
 	var firstFailure error
 	var once sync.Once
@@ -32,7 +32,7 @@ func (r *run) stand(listener verbs.Listener) error {
 		client.config.persist, client.config.trace, client.request, client.serverFaults = false, nil, request, r.faults
 		client.status.Name, client.status.Standing, client.status.Background = "", false, false
 		clients.Go(func() {
-			if err := r.runClient(client); err != nil {
+			if err := r.serveChild(client); err != nil {
 				once.Do(func() { firstFailure = err })
 			}
 		})
@@ -49,8 +49,8 @@ func (r *run) stand(listener verbs.Listener) error {
 	return err
 }
 
-// runClient adds a client's figures to the server's, and returns its error if it failed.
-func (r *run) runClient(client *Test) (err error) {
+// serveChild adds a client's figures to the server's, and returns its error if it failed.
+func (r *run) serveChild(client *Test) (err error) {
 	if r.env.RunClient != nil {
 		err = r.env.RunClient(r.stop, client)
 	} else {

@@ -14,12 +14,12 @@ import (
 // The pause before a client connects again doubles while no attempt completes an iteration.
 const firstRetryPause, longestRetryPause = 100 * time.Millisecond, 5 * time.Second
 
-// visitAgainAndAgain is the life of a client with retry. The attempts share its count and its duration.
-func (r *run) visitAgainAndAgain() error {
+// runClientWithRetry is the life of a client with retry. The attempts share its count and its duration.
+func (r *run) runClientWithRetry() error {
 	asked, start, pause := r.config, time.Now(), firstRetryPause
 	var lastFailure error
 	for {
-		err := r.verdict(r.visit())
+		err := r.verdict(r.runClient())
 		switch {
 		case err != nil && r.stop.Err() == nil && !errors.Is(err, unix.EOPNOTSUPP):
 		case lastFailure == nil:

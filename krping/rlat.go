@@ -10,7 +10,7 @@ import (
 func (e *endpoint) readOnce(n uint64) error {
 	sink := e.own.local
 	if e.config.validate {
-		spoil(sink.Bytes)
+		poison(sink.Bytes)
 	}
 	e.faults.Before(n, sink.Bytes)
 	start := time.Now()
@@ -23,7 +23,7 @@ func (e *endpoint) readOnce(n uint64) error {
 		return e.during(n, "reading", err)
 	}
 	took := time.Since(start)
-	e.watchdog.Rest()
+	e.watchdog.Disarm()
 
 	switch {
 	case !e.config.validate:

@@ -13,13 +13,13 @@ import (
 )
 
 func (e *endpoint) answerPings() error {
-	e.watchdog.Expect() // a client that has connected owes its first ping
+	e.watchdog.Arm() // a client that has connected owes its first ping
 	for n := uint64(0); ; n++ {
 		// A client that is finished leaves here, and nowhere else.
 		e.betweenPings = true
 		source, err := e.awaitAdvert()
 		e.betweenPings = false
-		if e.parting {
+		if e.gotGoodbye {
 			e.stopClock()
 			return cmp.Or(e.awaitClose(), e.clientLeft(n))
 		}
@@ -41,7 +41,7 @@ func (e *endpoint) answerPings() error {
 // awaitClose follows a goodbye, and lets the client close first, as the module does.
 func (e *endpoint) awaitClose() error {
 	e.betweenPings = true
-	e.watchdog.Expect()
+	e.watchdog.Arm()
 	if err := e.awaitMessage(); errors.Is(err, unix.ETIMEDOUT) {
 		return fmt.Errorf("the client finished, but the disconnect event never came: %w", err)
 	}
@@ -55,7 +55,7 @@ func (e *endpoint) clientLeft(pings uint64) error {
 		return errno.Errorf(unix.ECONNRESET, "the client left after %d of %d %ss", pings, e.config.count, unit)
 	case pings == 0:
 		return errno.New(unix.ECONNRESET, "the client left before its first "+unit)
-	case e.peerIsKrpingd && !e.parting:
+	case e.peerIsKrpingd && !e.gotGoodbye:
 		return errno.Errorf(unix.ECONNRESET, "the client went away after %d %ss without finishing: see its log", pings, unit)
 	}
 	return nil
@@ -69,7 +69,7 @@ func (e *endpoint) answerPing(n uint64, source advert) error {
 	buffer := e.data[0]
 	buffer.local.Bytes = buffer.local.Bytes[:source.length]
 	if e.config.validate {
-		spoil(buffer.local.Bytes)
+		poison(buffer.local.Bytes)
 	}
 
 	e.faults.Before(n, buffer.local.Bytes)
@@ -96,7 +96,7 @@ func (e *endpoint) answerPing(n uint64, source advert) error {
 	if err := e.writeSink(buffer, sink); err != nil {
 		return e.during(n, "writing the sink", err)
 	}
-	e.watchdog.Rest()
+	e.watchdog.Disarm()
 	e.update(func(s *Status) { s.Iterations, s.PayloadBytes = n+1, s.PayloadBytes+2*uint64(source.length) })
 	return nil
 }
@@ -106,7 +106,7 @@ func (e *endpoint) awaitAdvert() (advert, error) {
 		return advert{}, err
 	}
 	a := decodeAdvert(e.message[:])
-	if e.tracing() && !e.parting {
+	if e.tracing() && !e.gotGoodbye {
 		e.trace(fmt.Sprintf("Received rkey %x addr %x len %d from peer", a.Key, a.Addr, a.length))
 		e.trace("server received sink adv") // the module says so of the source too
 	}

@@ -107,9 +107,9 @@ func (r *run) run() error {
 		return r.serve()
 	}
 	if t.config.retry {
-		return r.visitAgainAndAgain()
+		return r.runClientWithRetry()
 	}
-	return r.verdict(r.visit())
+	return r.verdict(r.runClient())
 }
 
 // A run is a Test under way.

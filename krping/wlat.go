@@ -62,7 +62,7 @@ func (e *endpoint) writeOnce(n uint64) error {
 		return e.during(n, "waiting for the server to write", err)
 	}
 	took := time.Since(start)
-	e.watchdog.Rest()
+	e.watchdog.Disarm()
 	if err := e.checkRound(n); err != nil {
 		return err
 	}
@@ -73,7 +73,7 @@ func (e *endpoint) writeOnce(n uint64) error {
 
 // echoWrites is the server's part. Only the first round is owed to it.
 func (e *endpoint) echoWrites() error {
-	e.watchdog.Expect()
+	e.watchdog.Arm()
 	for n := uint64(0); e.stop.Err() == nil; n++ {
 		e.prepareRound(n)
 		if err := e.awaitRound(e.idle, n); err != nil {
@@ -86,7 +86,7 @@ func (e *endpoint) echoWrites() error {
 			// The client may leave as soon as it has seen this Write, before its completion comes.
 			return e.endOfRounds(n+1, err)
 		}
-		e.watchdog.Rest()
+		e.watchdog.Disarm()
 		e.countRound(0)
 		e.after(n + 1)
 	}
@@ -96,20 +96,20 @@ func (e *endpoint) echoWrites() error {
 // endOfRounds looks for the goodbye, which a server that spins on memory has not seen come.
 func (e *endpoint) endOfRounds(rounds uint64, cause error) error {
 	e.stopClock()
-	if e.qp.Err() != nil && !e.parting {
+	if e.qp.Err() != nil && !e.gotGoodbye {
 		e.outstanding = 0
-		if err := e.awaitMessage(); err == nil && !e.parting {
+		if err := e.awaitMessage(); err == nil && !e.gotGoodbye {
 			return errOutOfTurn
 		}
 	}
-	if e.parting && e.peerCount != rounds {
+	if e.gotGoodbye && e.peerCount != rounds {
 		return errno.Errorf(unix.EPROTO, "the client counted %d rounds, and the server %d", e.peerCount, rounds)
 	}
-	if !e.parting && !errors.Is(cause, verbs.ErrPeerDisconnected) {
+	if !e.gotGoodbye && !errors.Is(cause, verbs.ErrPeerDisconnected) {
 		return e.during(rounds, "waiting for the client to write", cause)
 	}
 	e.update(func(s *Status) { s.Iterations, s.PayloadBytes = rounds, rounds*e.config.payload() })
-	if e.parting {
+	if e.gotGoodbye {
 		return cmp.Or(e.awaitClose(), e.clientLeft(rounds))
 	}
 	return e.clientLeft(rounds)

@@ -12,8 +12,8 @@ import (
 	"github.com/krpingd/krpingd/internal/tool"
 )
 
-// A standing is one line of the --start file.
-type standing struct {
+// A startCommand is one line of the --start file.
+type startCommand struct {
 	origin, command string
 	tool            tool.Tool
 	isServer        bool
@@ -37,7 +37,7 @@ func ReadStartFile(path string) ([]string, error) {
 }
 
 // checkStartLines checks every line, so that a mistake starts nothing.
-func checkStartLines(path string, lines []string, all map[string]tool.Tool) (commands []standing, err error) {
+func checkStartLines(path string, lines []string, all map[string]tool.Tool) (commands []startCommand, err error) {
 	var problems []string
 	for i, line := range lines {
 		line, _, _ = strings.Cut(strings.ReplaceAll(line, "\u00a0", " "), "#")
@@ -45,7 +45,7 @@ func checkStartLines(path string, lines []string, all map[string]tool.Tool) (com
 		if len(words) == 0 {
 			continue
 		}
-		c := standing{origin: fmt.Sprintf("%s:%d", path, i+1), command: strings.TrimSpace(line), tool: all[tool.KrpingName]}
+		c := startCommand{origin: fmt.Sprintf("%s:%d", path, i+1), command: strings.TrimSpace(line), tool: all[tool.KrpingName]}
 		if tool := all[words[0]]; tool != nil {
 			c.tool, c.command = tool, strings.TrimSpace(c.command[len(words[0]):])
 		}
@@ -61,10 +61,10 @@ func checkStartLines(path string, lines []string, all map[string]tool.Tool) (com
 }
 
 // startAll waits for each server to listen. It waits for no client, whose peer may be starting too.
-func startAll(ctx context.Context, commands []standing) error {
+func startAll(ctx context.Context, commands []startCommand) error {
 	for _, c := range commands {
 		if s, _ := c.tool.Start(c.command, session.Self()); c.isServer {
-			if err := s.Attend(ctx, true); err != nil {
+			if err := s.Wait(ctx, true); err != nil {
 				return fmt.Errorf("%s: %w", c.origin, err)
 			}
 		}

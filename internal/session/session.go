@@ -107,7 +107,7 @@ func (s *Session) CheckRoom() error {
 // RunChild makes a session of one client of a standing server, and attends it.
 func (s *Session) RunChild(ctx context.Context, job Job) (Result, error) {
 	child := s.table.Start(Spec{Tool: s.identity.Tool, Command: s.identity.Command, User: s.identity.User, Parent: s, Job: job})
-	err := child.Attend(ctx, false)
+	err := child.Wait(ctx, false)
 	return child.Result(), err
 }
 
@@ -142,9 +142,9 @@ func (s *Session) Done() <-chan struct{} { return s.done }
 // Err is what the session's command gives, once Done is closed.
 func (s *Session) Err() error { return s.err }
 
-// Attend stands in for the user who started the session: it waits for the end, and stops the
+// Wait stands in for the user who started the session: it waits for the end, and stops the
 // session if ctx ends. With background it lets go once the session is ready.
-func (s *Session) Attend(ctx context.Context, background bool) error {
+func (s *Session) Wait(ctx context.Context, background bool) error {
 	var ready <-chan struct{}
 	if background {
 		ready = s.ready

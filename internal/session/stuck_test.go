@@ -35,15 +35,15 @@ func TestStuckJobFailsAndKeepsItsPlace(t *testing.T) {
 
 		stopped := time.Now()
 		stuck.Stop(ErrStopRequested)
-		testenv.Fails(t, stuck.Attend(t.Context(), false), unix.ETIMEDOUT, "still stuck 1m0s after it was stopped")
+		testenv.Fails(t, stuck.Wait(t.Context(), false), unix.ETIMEDOUT, "still stuck 1m0s after it was stopped")
 		testenv.Equal(t, "the wait", time.Since(stopped), time.Minute)
 		quick := Spec{Job: doing{run: func(context.Context, *Session) {}}}
-		testenv.Fails(t, table.Start(quick).Attend(t.Context(), false), unix.EAGAIN)
+		testenv.Fails(t, table.Start(quick).Wait(t.Context(), false), unix.EAGAIN)
 
 		close(driver)
 		synctest.Wait()
 		testenv.Equal(t, "the state once the job is back", stuck.Result().State, Failed)
-		testenv.Must(t, table.Start(quick).Attend(t.Context(), false))
+		testenv.Must(t, table.Start(quick).Wait(t.Context(), false))
 	})
 }
 
@@ -67,7 +67,7 @@ func TestWatchedCallMayOverrunItsContextByThePatience(t *testing.T) {
 				time.Sleep(time.Hour + by)
 			}}})
 			time.Sleep(2 * time.Hour)
-			return s.Attend(t.Context(), false)
+			return s.Wait(t.Context(), false)
 		}
 		testenv.Must(t, overrun(19*time.Second))
 		testenv.Fails(t, overrun(21*time.Second), unix.ETIMEDOUT, "stuck for 20s in connecting")

@@ -19,13 +19,13 @@ import (
 type Limits struct {
 	// Live and History count sessions, and LogSize the bytes in the log of each.
 	Live, History, LogSize int
-	// Patience is how long a device may overrun a call.
-	Patience time.Duration
+	// StuckTimeout is how long a device may overrun a call.
+	StuckTimeout time.Duration
 }
 
 // DefaultLimits are well above real use. siw takes 10 seconds to give up a handshake.
 func DefaultLimits() Limits {
-	return Limits{Live: 10_000, History: 10_000, LogSize: 32 << 10, Patience: 20 * time.Second}
+	return Limits{Live: 10_000, History: 10_000, LogSize: 32 << 10, StuckTimeout: 20 * time.Second}
 }
 
 var errShutdown = errno.New(unix.ESHUTDOWN, "the daemon is ending")
@@ -93,7 +93,7 @@ func (t *Table) Start(spec Spec) *Session {
 func (t *Table) add(s *Session) Job {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if holder := t.byName[s.identity.Name]; holder != nil && !s.identity.User.Commands(holder) && slices.Contains(t.live, holder) {
+	if holder := t.byName[s.identity.Name]; holder != nil && !s.identity.User.MayControl(holder) && slices.Contains(t.live, holder) {
 		// Or one user could make another's script wait for the wrong session.
 		s.job = Refusal{errno.Errorf(unix.EACCES, "the name %s is that of another user's live session", s.identity.Name)}
 		s.identity.Name = ""
@@ -157,7 +157,7 @@ func (t *Table) Clear(user User) {
 	defer t.mu.Unlock()
 	var kept []*Session
 	for _, s := range t.history {
-		if user.Commands(s) {
+		if user.MayControl(s) {
 			t.forget(s)
 		} else {
 			kept = append(kept, s)

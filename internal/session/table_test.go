@@ -50,7 +50,7 @@ func TestShutdownIsNeitherAPassNorThePeersFault(t *testing.T) {
 	for s, want := range sessions {
 		testenv.Equal(t, "the state", s.Result().State, want)
 	}
-	testenv.Fails(t, table.Start(Spec{Job: waiting{}}).Attend(t.Context(), true), unix.ESHUTDOWN)
+	testenv.Fails(t, table.Start(Spec{Job: waiting{}}).Wait(t.Context(), true), unix.ESHUTDOWN)
 }
 
 type panicking struct{ Refusal }
@@ -61,7 +61,7 @@ func TestPanicFailsOneSession(t *testing.T) {
 	table := NewTable(kmsg.New(kmsg.DefaultSize, nil), DefaultLimits())
 	defer table.Close()
 	bystander := table.Start(Spec{Job: waiting{}})
-	testenv.Fails(t, table.Start(Spec{Job: panicking{}}).Attend(t.Context(), false), unix.EIO, "panic: oops, at table_test.go:")
+	testenv.Fails(t, table.Start(Spec{Job: panicking{}}).Wait(t.Context(), false), unix.EIO, "panic: oops, at table_test.go:")
 	bystander.Stop(ErrStopRequested)
-	testenv.Must(t, bystander.Attend(t.Context(), false))
+	testenv.Must(t, bystander.Wait(t.Context(), false))
 }

@@ -110,7 +110,7 @@ func (b *bench) runWithFault(p pairing, onServer bool, options []string) error {
 		p.client = with(p.client, options...)
 	}
 	server := b.start(p.server)
-	if err := server.Attend(b.ctx, true); err != nil {
+	if err := server.Wait(b.ctx, true); err != nil {
 		return err
 	}
 	clientErr := b.run(p.client)

@@ -103,11 +103,11 @@ func (b *bench) start(line string) *session.Session {
 func (b *bench) serve(line string) *session.Session {
 	b.Helper()
 	s := b.start(line)
-	testenv.Must(b, s.Attend(b.ctx, true))
+	testenv.Must(b, s.Wait(b.ctx, true))
 	return s
 }
 
-func (b *bench) wait(s *session.Session) error { return s.Attend(b.ctx, false) }
+func (b *bench) wait(s *session.Session) error { return s.Wait(b.ctx, false) }
 func (b *bench) run(line string) error         { return b.wait(b.start(line)) }
 
 func (b *bench) logged() string {

@@ -32,7 +32,7 @@ func newStuckBench(t *testing.T, in string, freed chan struct{}) (*bench, *atomi
 	testenv.Must(t, b.adapters.Remove("good"))
 	b.addGood()
 	limits := session.DefaultLimits()
-	limits.Patience = 2 * time.Second
+	limits.StuckTimeout = 2 * time.Second
 	b.sessions = session.NewTable(kmsg.New(kmsg.DefaultSize, nil), limits)
 	return b, d.armed
 }

@@ -48,7 +48,7 @@ func checkLength(command string) error {
 // Run is a write to the tool's file.
 func Run(ctx context.Context, tool Tool, command string) error {
 	s, background := tool.Start(command, session.User(procfs.Writer(ctx)))
-	return s.Attend(ctx, background)
+	return s.Wait(ctx, background)
 }
 
 // A Host is where sessions run.

@@ -49,8 +49,8 @@ func Name(err error) string {
 	return "EOPNOTSUPP" // Linux also calls it ENOTSUP, which is the name that package unix picks
 }
 
-// NobodyThere gives scripts one errno for every way of having no route to a peer.
-func NobodyThere(err error) error {
+// NormalizeUnreachable gives scripts one errno for every way of having no route to a peer.
+func NormalizeUnreachable(err error) error {
 	if errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EHOSTDOWN) || errors.Is(err, unix.ENETDOWN) {
 		return Wrap(unix.EHOSTUNREACH, err)
 	}

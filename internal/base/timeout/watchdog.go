@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// A Watchdog barks when the peer has owed an answer for too long. Its timer only looks in now and
+// A Watchdog expires when the peer has owed an answer for too long. Its timer only looks in now and
 // then, so a wait pays for one reading of the clock and no timer operation.
 type Watchdog struct {
 	limit time.Duration
@@ -14,14 +14,14 @@ type Watchdog struct {
 	// due is when the answer is late, counted from epoch, or 0 while none is owed.
 	due atomic.Int64
 
-	mu    sync.Mutex
-	timer *time.Timer
-	bark  func()
+	mu       sync.Mutex
+	timer    *time.Timer
+	onExpire func()
 }
 
-// NewWatchdog returns one that never barks if limit is 0.
-func NewWatchdog(limit time.Duration, bark func()) *Watchdog {
-	w := &Watchdog{limit: limit, epoch: time.Now(), bark: bark}
+// NewWatchdog returns one that never expires if limit is 0.
+func NewWatchdog(limit time.Duration, onExpire func()) *Watchdog {
+	w := &Watchdog{limit: limit, epoch: time.Now(), onExpire: onExpire}
 	if limit > 0 {
 		w.mu.Lock()
 		defer w.mu.Unlock()
@@ -30,11 +30,11 @@ func NewWatchdog(limit time.Duration, bark func()) *Watchdog {
 	return w
 }
 
-// Expect starts the time for an answer anew.
-func (w *Watchdog) Expect() { w.due.Store(int64(time.Since(w.epoch) + w.limit)) }
+// Arm starts the time for an answer anew.
+func (w *Watchdog) Arm() { w.due.Store(int64(time.Since(w.epoch) + w.limit)) }
 
-// Rest says that no answer is owed.
-func (w *Watchdog) Rest() { w.due.Store(0) }
+// Disarm says that no answer is owed.
+func (w *Watchdog) Disarm() { w.due.Store(0) }
 
 func (w *Watchdog) look() {
 	w.mu.Lock()
@@ -47,11 +47,11 @@ func (w *Watchdog) look() {
 	case now < due:
 		w.timer.Reset(due - now)
 	default:
-		w.bark()
+		w.onExpire()
 	}
 }
 
-// Stop ends the watch. No bark follows it.
+// Stop ends the watch. No call of onExpire follows it.
 func (w *Watchdog) Stop() {
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -66,7 +66,7 @@ func (t tree) sessionDir(s *session.Session) procfs.Dir {
 func (t tree) control(ctx context.Context, s *session.Session, word string) error {
 	switch word {
 	case "stop":
-		if user := session.User(procfs.Writer(ctx)); !user.Commands(s) {
+		if user := session.User(procfs.Writer(ctx)); !user.MayControl(s) {
 			return t.refuse(unix.EACCES, fmt.Sprintf("user %d may not stop session %d, which is another's", user, s.ID()))
 		}
 		s.Stop(session.ErrStopRequested)

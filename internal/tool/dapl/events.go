@@ -118,8 +118,8 @@ func (r *Run) Watch(ctx context.Context, scope *Scope) Watch {
 
 // Next returns an event that the peer owes.
 func (w Watch) Next(events *Events) (kdapl.Event, error) {
-	w.Expect()
-	defer w.Rest()
+	w.Arm()
+	defer w.Disarm()
 	return events.Next(w.Context)
 }
 

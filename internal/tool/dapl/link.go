@@ -84,7 +84,7 @@ func (r *Run) Connect(w Watch, l *Link, params kdapl.ConnectParams, posted func(
 		if event, err = l.Conn.Next(w.Context); err != nil {
 			return false, err
 		}
-		return event.Number == kdapl.ConnectionNonPeerRejected, errno.NobodyThere(connectionError(event))
+		return event.Number == kdapl.ConnectionNonPeerRejected, errno.NormalizeUnreachable(connectionError(event))
 	})
 	return event.PrivateData, err
 }
@@ -140,9 +140,9 @@ func (l *Link) PostProbe(sink Buffer, remote kdapl.RemoteSegment) error {
 	return l.EP.PostRead(local[:], remote, 0, 0)
 }
 
-// Parting is for the error of a last request. A peer that has all it needs may leave at once, and its
+// IgnorePeerClose is for the error of a last request. A peer that has all it needs may leave at once, and its
 // disconnect can overtake the completion. The request is then flushed or, on siw, fails.
-func (l *Link) Parting(err error) error {
+func (l *Link) IgnorePeerClose(err error) error {
 	if errors.Is(err, unix.ECONNRESET) || errors.Is(err, errLocalEP) {
 		l.parted = true
 		return nil
@@ -168,5 +168,5 @@ func (l *Link) Disconnected(w Watch) error {
 	case err != nil || event.Number == kdapl.ConnectionDisconnected || l.parted:
 		return err
 	}
-	return l.Parting(connectionError(event))
+	return l.IgnorePeerClose(connectionError(event))
 }

@@ -39,7 +39,7 @@ func (j *job) runClient(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	trial, err := e.prepare()
+	dataTest, err := e.prepare()
 	if err != nil {
 		return err
 	}
@@ -50,12 +50,12 @@ func (j *job) runClient(ctx context.Context) (err error) {
 	}
 	j.Session.Ready()
 	j.Printf("DT_cs_Client: Starting Test ... ")
-	if trial == nil {
+	if dataTest == nil {
 		j.Printf("Quit_Cmd.server_name: %s", j.host)
 		j.Printf("Quit_Cmd.device_name: %s", j.adapter)
 		return c.Disconnected(w)
 	}
-	return trial.run(w, peer)
+	return dataTest.run(w, peer)
 }
 
 func (c *command) describe(p *session.Progress) {
@@ -65,8 +65,8 @@ func (c *command) describe(p *session.Progress) {
 	}
 }
 
-func (j *job) openClient(scope *dapl.Scope, server netip.Addr) (e end, c *control, err error) {
-	e, c = end{Run: &j.Run, command: &j.command, scope: scope}, new(control)
+func (j *job) openClient(scope *dapl.Scope, server netip.Addr) (e testEnv, c *control, err error) {
+	e, c = testEnv{Run: &j.Run, command: &j.command, scope: scope}, new(control)
 	if e.ia, err = j.OpenFor(scope, j.adapter, server); err != nil {
 		return e, nil, err
 	}

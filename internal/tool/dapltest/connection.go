@@ -17,7 +17,7 @@ type connection struct {
 	port      int
 }
 
-func (e end) createConnection(pz *kdapl.PZ, attr *kdapl.EPAttr) (c *connection, err error) {
+func (e testEnv) createConnection(pz *kdapl.PZ, attr *kdapl.EPAttr) (c *connection, err error) {
 	c = new(connection)
 	c.Link, err = e.scope.CreateLink(e.ia, pz, attr, e.mode())
 	if err != nil || !e.isServer {
@@ -29,8 +29,8 @@ func (e end) createConnection(pz *kdapl.PZ, attr *kdapl.EPAttr) (c *connection, 
 	return c, err
 }
 
-// listenAll implements [trial].
-func (e end) listenAll(connections []*connection, first int) (int, error) {
+// listenAll implements [dataTest].
+func (e testEnv) listenAll(connections []*connection, first int) (int, error) {
 	for i, c := range connections {
 		if err := e.listenFor(c, first+i); err != nil {
 			for _, made := range connections[:i] {
@@ -42,7 +42,7 @@ func (e end) listenAll(connections []*connection, first int) (int, error) {
 	return 0, nil
 }
 
-func (e end) listenFor(c *connection, port int) error {
+func (e testEnv) listenFor(c *connection, port int) error {
 	c.port = port
 	if e.rsps {
 		rsp, err := e.ia.CreateRSP(kdapl.Qualifier(port), c.EP, c.requests.EVD)
@@ -59,7 +59,7 @@ func (e end) listenFor(c *connection, port int) error {
 }
 
 // establish makes the connection that has this index in the test.
-func (e end) establish(w dapl.Watch, c *connection, peer peer, index int, greeting string) error {
+func (e testEnv) establish(w dapl.Watch, c *connection, peer peer, index int, greeting string) error {
 	if e.isServer {
 		return e.accept(w, c, greeting)
 	}
@@ -70,7 +70,7 @@ func (e end) establish(w dapl.Watch, c *connection, peer peer, index int, greeti
 	return err
 }
 
-func (e end) accept(w dapl.Watch, c *connection, greeting string) error {
+func (e testEnv) accept(w dapl.Watch, c *connection, greeting string) error {
 	event, err := w.Next(c.requests)
 	if err != nil {
 		return err

@@ -54,8 +54,8 @@ func checkVersion(r *dapl.Run, who string, server, client uint32) error {
 	return errno.Errorf(unix.EPROTO, "the server speaks version %d of the protocol, and the client version %d", server, client)
 }
 
-// A trial is one end of the test that a command asks for, with its objects made.
-type trial interface {
+// A dataTest is one end of the test that a command asks for, with its objects made.
+type dataTest interface {
 	// listen makes a server's service points, from the port first on. If it fails, it leaves none,
 	// and returns the port that it could not have.
 	listen(first int) (int, error)
@@ -69,8 +69,8 @@ type peer struct {
 	firstPort kdapl.ConnectParams
 }
 
-// An end is what a trial works with.
-type end struct {
+// A testEnv is what a dataTest works with.
+type testEnv struct {
 	*dapl.Run
 	*command
 	scope    *dapl.Scope
@@ -80,7 +80,7 @@ type end struct {
 }
 
 // prepare returns nil for a quit.
-func (e end) prepare() (trial, error) {
+func (e testEnv) prepare() (dataTest, error) {
 	for _, o := range e.ops {
 		if err := e.checkAdapter(o); err != nil {
 			return nil, err
@@ -96,7 +96,7 @@ func (e end) prepare() (trial, error) {
 	}
 }
 
-func (e end) checkAdapter(o op) error {
+func (e testEnv) checkAdapter(o op) error {
 	starts, segments := o.byServer == e.isServer, e.info.MaxSegments
 	if o.transfer == rdmaRead {
 		segments = min(segments, e.info.MaxReadSegments)
@@ -112,7 +112,7 @@ func (e end) checkAdapter(o op) error {
 	return nil
 }
 
-func (e end) mode() dapl.Mode {
+func (e testEnv) mode() dapl.Mode {
 	if e.poll {
 		return dapl.Poll
 	}
@@ -120,7 +120,7 @@ func (e end) mode() dapl.Mode {
 }
 
 // privileges is the least that this end's buffer for an OP needs.
-func (e end) privileges(o op) kdapl.Privileges {
+func (e testEnv) privileges(o op) kdapl.Privileges {
 	if o.byServer != e.isServer {
 		return [...]kdapl.Privileges{rdmaRead: kdapl.RemoteRead, rdmaWrite: kdapl.RemoteWrite, sendRecv: kdapl.LocalWrite}[o.transfer]
 	}

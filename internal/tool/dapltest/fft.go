@@ -29,7 +29,7 @@ type fftCase struct {
 }
 
 type caseRun struct {
-	*kit
+	*fixture
 	ctx context.Context
 }
 
@@ -113,8 +113,8 @@ func (j *job) runCases(ctx context.Context) error {
 func (j *job) runCase(ctx context.Context, adapter string, c fftCase) (err error) {
 	var scope dapl.Scope
 	defer scope.Close(&err)
-	k := &kit{Run: &j.Run, adapter: adapter, scope: &scope}
-	err = c.run(caseRun{kit: k, ctx: ctx})
+	k := &fixture{Run: &j.Run, adapter: adapter, scope: &scope}
+	err = c.run(caseRun{fixture: k, ctx: ctx})
 	return cmp.Or(k.err, err)
 }
 

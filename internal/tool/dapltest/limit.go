@@ -31,13 +31,13 @@ type limit struct {
 type limitRun struct {
 	*job
 	ctx  context.Context
-	sets []*kit
+	sets []*fixture
 	// qualifiers counts those that have been tried.
 	qualifiers kdapl.Qualifier
 }
 
 func limits() []limit {
-	counted := func(name, call, result string, create func(*limitRun, *kit) error) limit {
+	counted := func(name, call, result string, create func(*limitRun, *fixture) error) limit {
 		return limit{name, "Count the " + strings.Fields(result)[0] + " that one program can have", func(r *limitRun) error {
 			count, err := r.count(call, r.most, create)
 			if err == nil {
@@ -47,20 +47,20 @@ func limits() []limit {
 		}}
 	}
 	return []limit{
-		counted("limit_ia", "dat_ia_open", "IAs opened", func(_ *limitRun, k *kit) error {
+		counted("limit_ia", "dat_ia_open", "IAs opened", func(_ *limitRun, k *fixture) error {
 			_, err := k.Open(k.scope, k.adapter)
 			return err
 		}),
-		counted("limit_pz", "dat_pz_create", "PZs created", func(_ *limitRun, k *kit) error { return k.keep(k.ia().CreatePZ()) }),
-		counted("limit_evd", "dat_evd_kcreate", "EVDs created", func(_ *limitRun, k *kit) error {
+		counted("limit_pz", "dat_pz_create", "PZs created", func(_ *limitRun, k *fixture) error { return k.keep(k.ia().CreatePZ()) }),
+		counted("limit_evd", "dat_evd_kcreate", "EVDs created", func(_ *limitRun, k *fixture) error {
 			return k.keep(k.ia().CreateEVD(kdapl.EVDConfig{QueueLen: 10, Flags: kdapl.EVDDTO | kdapl.EVDCR}))
 		}),
-		counted("limit_ep", "dat_ep_create", "EPs created", func(_ *limitRun, k *kit) error { return k.keep(k.ia().CreateEP(k.epConfig())) }),
+		counted("limit_ep", "dat_ep_create", "EPs created", func(_ *limitRun, k *fixture) error { return k.keep(k.ia().CreateEP(k.epConfig())) }),
 		counted("limit_rsp", "dat_rsp_create", "RSPs created", (*limitRun).createRSP),
-		counted("limit_psp", "dat_psp_create", "PSPs created", func(r *limitRun, k *kit) error {
+		counted("limit_psp", "dat_psp_create", "PSPs created", func(r *limitRun, k *fixture) error {
 			return r.atFreePort(func(q kdapl.Qualifier) error { return k.keep(k.ia().CreatePSP(q, k.requests(), kdapl.PSPConsumer)) })
 		}),
-		counted("limit_lmr", "dat_lmr_kcreate", "LMRs created", func(_ *limitRun, k *kit) error {
+		counted("limit_lmr", "dat_lmr_kcreate", "LMRs created", func(_ *limitRun, k *fixture) error {
 			return k.keep(k.pz().CreateLMR(4096, kdapl.LocalRead|kdapl.LocalWrite))
 		}),
 		{"limit_rpost", "Count the receives that an EP holds", (*limitRun).countReceives},
@@ -112,7 +112,7 @@ func (j *job) runLimit(ctx context.Context, adapter string, l limit) (err error)
 	defer scope.Close(&err)
 	r := &limitRun{job: j, ctx: ctx}
 	for range j.width {
-		r.sets = append(r.sets, &kit{Run: &j.Run, adapter: adapter, scope: &scope})
+		r.sets = append(r.sets, &fixture{Run: &j.Run, adapter: adapter, scope: &scope})
 	}
 	if err = l.run(r); err == nil {
 		j.Count(dapl.Tally{Iterations: 1})
@@ -122,7 +122,7 @@ func (j *job) runLimit(ctx context.Context, adapter string, l limit) (err error)
 
 // count goes round the sets. Running out is the result, unless not even one object could be made.
 // call is the one to name then, if any.
-func (r *limitRun) count(call string, most int, create func(*limitRun, *kit) error) (int, error) {
+func (r *limitRun) count(call string, most int, create func(*limitRun, *fixture) error) (int, error) {
 	for made := range most {
 		k := r.sets[made%len(r.sets)]
 		err := create(r, k)
@@ -154,7 +154,7 @@ func (r *limitRun) atFreePort(create func(kdapl.Qualifier) error) error {
 	return errno.Wrap(unix.EADDRINUSE, kdapl.ErrInsufficientResources)
 }
 
-func (r *limitRun) createRSP(k *kit) error {
+func (r *limitRun) createRSP(k *fixture) error {
 	ep, err := k.ia().CreateEP(k.epConfig())
 	if err := k.keep(ep, err); err != nil {
 		return err
@@ -163,7 +163,7 @@ func (r *limitRun) createRSP(k *kit) error {
 }
 
 func (r *limitRun) countReceives() error {
-	total, err := r.count("", r.most*len(r.sets), func(_ *limitRun, k *kit) error {
+	total, err := r.count("", r.most*len(r.sets), func(_ *limitRun, k *fixture) error {
 		local := k.buffer().All()
 		return k.link().EP.PostRecv(local, 0)
 	})
@@ -175,7 +175,7 @@ func (r *limitRun) countReceives() error {
 
 func (r *limitRun) findLargestLMR() error {
 	size := 0
-	_, err := r.count("dat_lmr_kcreate", bits.Len(largestLMR/4096), func(*limitRun, *kit) error {
+	_, err := r.count("dat_lmr_kcreate", bits.Len(largestLMR/4096), func(*limitRun, *fixture) error {
 		next := max(2*size, 4096)
 		lmr, err := r.sets[0].pz().CreateLMR(next, kdapl.LocalRead|kdapl.LocalWrite)
 		if err != nil {

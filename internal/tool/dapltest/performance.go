@@ -11,7 +11,7 @@ import (
 // A performance is one end of a performance test. The server sends the key of its buffer. The
 // client does its operations at full depth, then as many again one at a time, and says that it is done.
 type performance struct {
-	end
+	testEnv
 	*connection
 	op       op
 	pipeline int
@@ -23,8 +23,8 @@ type performance struct {
 	target kdapl.RemoteSegment
 }
 
-func newPerformance(e end) (_ trial, err error) {
-	p := &performance{end: e, op: e.ops[0]}
+func newPerformance(e testEnv) (_ dataTest, err error) {
+	p := &performance{testEnv: e, op: e.ops[0]}
 	attr, privileges := new(kdapl.EPAttr), kdapl.RemoteRead|kdapl.RemoteWrite
 	if !e.isServer {
 		p.pipeline = min(cmp.Or(e.depth, e.iterations), e.iterations, e.info.MaxDTOs-1, e.info.MaxQueueLen-1)
@@ -64,28 +64,28 @@ func (p *performance) run(w dapl.Watch, peer peer) error {
 	}
 	defer p.StopClock()
 	if p.isServer {
-		return p.lend(w, peer)
+		return p.serveBuffer(w, peer)
 	}
 	if err := w.Receive(p.Receives, keyLen); err != nil {
 		return dapl.During("waiting for the server's key", err)
 	}
 	p.target = decodeKey(p.inbox.Bytes, p.op.length())
-	var f figures
+	var f perfStats
 	if err := p.stream(w, &f); err != nil {
 		return dapl.During("measuring the throughput", err)
 	}
 	if err := p.oneByOne(w, &f); err != nil {
 		return dapl.During("measuring the latency", err)
 	}
-	if err := p.Parting(p.Send(w, p.outbox.All())); err != nil {
+	if err := p.IgnorePeerClose(p.Send(w, p.outbox.All())); err != nil {
 		return dapl.During("ending the test", err)
 	}
 	p.report(&f)
 	return p.Disconnect(w)
 }
 
-// lend is the server's part. It is owed nothing while the client measures.
-func (p *performance) lend(w dapl.Watch, client peer) error {
+// serveBuffer is the server's part. It is owed nothing while the client measures.
+func (p *performance) serveBuffer(w dapl.Watch, client peer) error {
 	encodeKey(p.outbox.Bytes, p.data.Remote, client.littleEndian)
 	if err := p.Send(w, p.outbox.All()); err != nil {
 		return dapl.During("sending the key", err)
@@ -98,7 +98,7 @@ func (p *performance) lend(w dapl.Watch, client peer) error {
 	return p.Disconnect(w)
 }
 
-func (p *performance) stream(w dapl.Watch, f *figures) error {
+func (p *performance) stream(w dapl.Watch, f *perfStats) error {
 	tally := dapl.Tally{Counters: p.counters(p.op), Iterations: 1}
 	flags := kdapl.More // since a probe ends the Writes
 	if p.op.transfer == rdmaRead {
@@ -132,7 +132,7 @@ func (p *performance) stream(w dapl.Watch, f *figures) error {
 	return nil
 }
 
-func (p *performance) oneByOne(w dapl.Watch, f *figures) error {
+func (p *performance) oneByOne(w dapl.Watch, f *perfStats) error {
 	// On iWARP a Write completes when TCP takes it, which is no latency of the link.
 	needsConfirming := p.op.transfer == rdmaWrite && p.info.Transport == "iWARP"
 	tally := dapl.Tally{Counters: p.counters(p.op)}

@@ -42,8 +42,8 @@ func (q *quota) take(clients int, memory int64) error {
 	return nil
 }
 
-// listen finds a run of free ports for a trial, and returns the first.
-func (q *quota) listen(t trial, ports int) (int, error) {
+// listen finds a run of free ports for a test, and returns the first.
+func (q *quota) listen(t dataTest, ports int) (int, error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for passed := 0; passed < dataPorts; {

@@ -30,10 +30,10 @@ type server struct {
 	// arrived ends the time that --wait limits.
 	arrived func() bool
 
-	// desks has what the clients share, and is freed by the last of its holders: the server and
-	// each visit. That is a visit only if it was abandoned, and has outlived the server.
-	desks   dapl.Scope
-	holders atomic.Int32
+	// listeners has what the clients share, and is freed by the last of its holders: the server and
+	// each client session. That is a client session only if it was abandoned, and has outlived the server.
+	listeners dapl.Scope
+	holders   atomic.Int32
 
 	clients      sync.WaitGroup
 	firstFailure error // guarded by the Meter
@@ -50,8 +50,8 @@ func (j *job) serve(ctx context.Context) (err error) {
 	defer quit(nil)
 	s := &server{job: j, quota: quota{controlPort: j.port}, stop: ctx, quit: quit, closed: make(chan struct{})}
 	s.holders.Add(1)
-	defer s.letGo(&err)
-	desks, err := s.openDesks()
+	defer s.release(&err)
+	listeners, err := s.openListeners()
 	if err != nil {
 		return err
 	}
@@ -62,7 +62,7 @@ func (j *job) serve(ctx context.Context) (err error) {
 	j.StartClock()
 	j.Session.Ready()
 	var serving sync.WaitGroup
-	for _, d := range desks {
+	for _, d := range listeners {
 		serving.Go(func() { quit(errno.Catch(func() error { return s.receive(open, d) })) })
 	}
 	serving.Wait()
@@ -73,9 +73,9 @@ func (j *job) serve(ctx context.Context) (err error) {
 	return s.verdict(context.Cause(open))
 }
 
-func (s *server) letGo(result *error) {
+func (s *server) release(result *error) {
 	if s.holders.Add(-1) == 0 {
-		s.desks.Close(result)
+		s.listeners.Close(result)
 	}
 }
 
@@ -89,37 +89,37 @@ func (s *server) verdict(ending error) error {
 	return ending
 }
 
-// openDesks listens on the adapter that -D names, or else on every default one.
-func (s *server) openDesks() ([]*desk, error) {
+// openListeners listens on the adapter that -D names, or else on every default one.
+func (s *server) openListeners() ([]*adapterListener, error) {
 	names, err := s.AdapterNames(s.adapter, netip.IPv4Unspecified())
 	if err != nil {
 		return nil, err
 	}
-	var desks []*desk
+	var listeners []*adapterListener
 	var devices []string
 	for _, name := range names {
-		d := new(desk)
-		if err := d.open(s, &s.desks, name); err != nil {
+		d := new(adapterListener)
+		if err := d.open(s, &s.listeners, name); err != nil {
 			return nil, err
 		}
-		desks = append(desks, d)
+		listeners = append(listeners, d)
 		if !slices.Contains(devices, d.info.Device) {
 			devices = append(devices, d.info.Device)
 		}
 	}
-	local := desks[0].info.Addrs[0]
-	if len(desks) > 1 {
+	local := listeners[0].info.Addrs[0]
+	if len(listeners) > 1 {
 		local = netip.IPv4Unspecified()
 	}
 	s.Update(func(p *session.Progress) {
 		p.State, p.Local = session.Listening, netip.AddrPortFrom(local, uint16(s.port))
 		p.Adapter, p.Device = strings.Join(names, "+"), strings.Join(devices, "+")
 	})
-	return desks, nil
+	return listeners, nil
 }
 
 // receive takes the clients of one adapter until the server closes, or the adapter fails.
-func (s *server) receive(open context.Context, d *desk) error {
+func (s *server) receive(open context.Context, d *adapterListener) error {
 	for {
 		s.Printf("Dapltest: Service Point Ready - %s", d.info.Name)
 		event, err := d.requests.Next(open)
@@ -127,16 +127,16 @@ func (s *server) receive(open context.Context, d *desk) error {
 			return cmp.Or(d.listening.Free(), err)
 		}
 		s.arrived()
-		v := &visit{Run: dapl.Run{Env: s.Env, Options: s.Options, Debug: s.Debug}, server: s, desk: d, cr: event.CR}
+		v := &clientSession{Run: dapl.Run{Env: s.Env, Options: s.Options, Debug: s.Debug}, server: s, adapterListener: d, cr: event.CR}
 		v.admit()
-		s.clients.Go(func() { s.attend(v) })
+		s.clients.Go(func() { s.runChild(v) })
 	}
 }
 
-// attend adds a client's figures and verdict to the server's.
-func (s *server) attend(v *visit) {
+// runChild adds a client's figures and verdict to the server's.
+func (s *server) runChild(v *clientSession) {
 	s.holders.Add(1)
-	result, err := s.Session.RunChild(s.stop, visitRunner{v})
+	result, err := s.Session.RunChild(s.stop, clientRunner{v})
 	if !v.begun.Swap(true) { // its session was refused
 		v.free(&err)
 	}

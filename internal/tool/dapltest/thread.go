@@ -108,7 +108,7 @@ func (t *thread) sync(beforeAnswer func() error) error {
 		return err
 	}
 	if beforeAnswer == nil {
-		return t.each(func(ep *endpoint) error { return ep.Parting(send(ep)) })
+		return t.each(func(ep *endpoint) error { return ep.IgnorePeerClose(send(ep)) })
 	}
 	if err := beforeAnswer(); err != nil {
 		return err

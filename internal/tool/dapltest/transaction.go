@@ -19,7 +19,7 @@ import (
 
 // A transaction is one end of a transaction test: threads that each run the OPs on their endpoints.
 type transaction struct {
-	end
+	testEnv
 	workers []*thread
 	// tally is one iteration of one thread.
 	tally dapl.Tally
@@ -55,8 +55,8 @@ const (
 	messagesLen = syncIn + syncLen
 )
 
-func newTransaction(e end) (trial, error) {
-	t := &transaction{end: e, allSynced: make(chan struct{})}
+func newTransaction(e testEnv) (dataTest, error) {
+	t := &transaction{testEnv: e, allSynced: make(chan struct{})}
 	t.unsynced.Store(int32(e.threads))
 	attr := &kdapl.EPAttr{RecvDTOs: 2 + len(e.ops), RequestDTOs: 4, Segments: 1}
 	for _, o := range e.ops {
@@ -83,7 +83,7 @@ func newTransaction(e end) (trial, error) {
 }
 
 // counters is the work that this end posts for an OP.
-func (e end) counters(o op) session.Counters {
+func (e testEnv) counters(o op) session.Counters {
 	length := uint64(o.length())
 	switch starts := o.byServer == e.isServer; {
 	case o.transfer == sendRecv && starts:

@@ -68,7 +68,7 @@ func (t *test) accept() error {
 	request, err := cr.Query()
 	t.Update(func(p *session.Progress) { p.State, p.Peer = session.Connecting, request.Remote })
 	if err = cmp.Or(err, checkGreeting(request.PrivateData, 1)); err == nil {
-		t.peerIsKrpingd, err = t.checkTerms(request.PrivateData[greetingLen:])
+		t.peerIsKrpingd, err = t.checkDigest(request.PrivateData[greetingLen:])
 	}
 	if err != nil {
 		return cmp.Or(err, cr.Reject(fmt.Appendf(nil, "%.128s", err)))
@@ -94,7 +94,7 @@ func (t *test) serverAdapter(waiting context.Context) (string, error) {
 	if err := t.openSideChannel(netip.Addr{}); err != nil {
 		return "", err
 	}
-	reached, err := t.announcer.awaitCaller(waiting)
+	reached, err := t.sideServer.awaitConn(waiting)
 	if err != nil {
 		return "", err
 	}
@@ -105,10 +105,10 @@ func (t *test) serverAdapter(waiting context.Context) (string, error) {
 }
 
 func (t *test) openSideChannel(addr netip.Addr) (err error) {
-	if t.announcer, err = listenForCallers(addr); err != nil {
+	if t.sideServer, err = listenSideChannel(addr); err != nil {
 		return err
 	}
-	t.scope.Add(t.announcer.close)
+	t.scope.Add(t.sideServer.close)
 	t.Update(func(p *session.Progress) {
 		p.State, p.Local = session.Listening, netip.AddrPortFrom(cmp.Or(addr, netip.IPv4Unspecified()), sidePort)
 	})
@@ -127,7 +127,7 @@ func (t *test) awaitRequest(waiting context.Context) (cr *kdapl.CR, err error) {
 	}
 	defer func() { err = cmp.Or(err, psp.Free()) }()
 	t.trace("dat_psp_created for server listen")
-	if t.announcer == nil {
+	if t.sideServer == nil {
 		// Clients may call any address, unless the adapter is out of their reach.
 		var only netip.Addr
 		if t.info.Addrs[0].IsLoopback() {
@@ -137,8 +137,8 @@ func (t *test) awaitRequest(waiting context.Context) (cr *kdapl.CR, err error) {
 			return nil, err
 		}
 	}
-	t.announcer.start(t.announce)
-	defer t.announcer.stop()
+	t.sideServer.start(t.announce)
+	defer t.sideServer.stop()
 	t.trace("Server waiting for connect request..")
 	t.say("Server waiting for connect request on port %x", qualifier)
 	event, err := t.requests.Next(waiting)
@@ -164,7 +164,7 @@ func (t *test) connect() error {
 		return err
 	}
 	t.Update(func(p *session.Progress) { p.Peer = netip.AddrPortFrom(host, sidePort) })
-	if t.side, err = t.callServer(host); err != nil {
+	if t.side, err = t.dialSideChannel(host); err != nil {
 		return err
 	}
 	server := cmp.Or(t.side.addr, host)
@@ -185,7 +185,7 @@ func (t *test) connect() error {
 	params := kdapl.ConnectParams{Addr: server, Qualifier: qualifier, PrivateData: greeting(1)}
 	t.peerIsKrpingd = t.side.fromKrpingd
 	if t.peerIsKrpingd {
-		params.PrivateData = append(params.PrivateData, t.terms()...)
+		params.PrivateData = append(params.PrivateData, t.flagDigest()...)
 	}
 	if t.Timeout > 0 {
 		params.Timeout = t.Timeout + time.Duration(t.acceptDelay)*time.Second

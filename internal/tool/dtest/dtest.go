@@ -27,8 +27,8 @@ type test struct {
 	scope dapl.Scope
 	watch dapl.Watch
 
-	announcer *announcer
-	side      *sideChannel
+	sideServer *sideServer
+	side       *sideChannel
 	// peerIsKrpingd says that the peer has the same flags, and data that is known throughout.
 	peerIsKrpingd bool
 	keys

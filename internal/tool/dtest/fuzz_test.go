@@ -22,7 +22,7 @@ func FuzzArguments(f *testing.F) {
 		if err != nil {
 			return
 		}
-		found, err := a.checkTerms(a.terms())
+		found, err := a.checkDigest(a.flagDigest())
 		testenv.Must(t, err)
 		steps := 0
 		for size := range a.sizes {
@@ -39,10 +39,10 @@ func FuzzArguments(f *testing.F) {
 
 func FuzzMessages(f *testing.F) {
 	f.Add(announcement{addr: netip.MustParseAddr("192.0.2.1"), provider: "own"}.encode())
-	f.Add((&args{burst: 7, pingPong: true, sizeStep: 2}).terms())
+	f.Add((&args{burst: 7, pingPong: true, sizeStep: 2}).flagDigest())
 	f.Add(greeting(1))
 	f.Fuzz(func(t *testing.T, message []byte) {
-		_, termsErr := (&args{burst: 1}).checkTerms(message)
+		_, termsErr := (&args{burst: 1}).checkDigest(message)
 		a, announcementErr := decodeAnnouncement(message)
 		for _, err := range []error{termsErr, announcementErr, checkGreeting(message, 1)} {
 			if err != nil {

@@ -117,7 +117,7 @@ func (t *test) writeAndClose(next dapl.Buffer) error {
 	t.say("Sending RDMA WRITE completion message")
 	switch err := t.sendKey(next); {
 	case t.isServer() && t.writeOnly:
-		return t.link.Parting(err)
+		return t.link.IgnorePeerClose(err)
 	case t.isServer() || err != nil:
 		return err
 	}
@@ -208,7 +208,7 @@ func (t *test) pingPhase() error {
 	}
 	t.StopClock()
 	if t.isServer() {
-		t.announcer.sayReady()
+		t.sideServer.sayReady()
 	} else if err := t.awaitReady(); err != nil {
 		return err
 	}
@@ -257,7 +257,7 @@ func (t *test) sendPing(first byte, n int) error {
 	t.trace("%s: SND buffer %s contains: %#x len=%d", t.label(), start(t.source), signed(first), t.size)
 	err := t.send(t.source.All())
 	if t.isServer() && n == pings-1 {
-		return t.link.Parting(err)
+		return t.link.IgnorePeerClose(err)
 	}
 	return err
 }

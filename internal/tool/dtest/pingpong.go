@@ -18,7 +18,7 @@ func (t *test) writePingPong() error {
 	for size := range t.sizes {
 		w, round, start := t.newWriter(size), t.serve, time.Now()
 		if !t.isServer() {
-			round = t.volley
+			round = t.clientRound
 		}
 		for n := 1; n <= t.burst; n++ {
 			t.Before(n - 1)
@@ -31,8 +31,8 @@ func (t *test) writePingPong() error {
 	return nil
 }
 
-// volley is a round of the client.
-func (t *test) volley(w *writer, size, n int) error {
+// clientRound is a round of the client.
+func (t *test) clientRound(w *writer, size, n int) error {
 	sent, echo := t.source.Bytes[:size], t.target.Bytes[:size]
 	if patterns := []byte{0x00, 0xff, 0x55, 0xaa}; t.checkData && (n-1)%5 < len(patterns) {
 		dapl.Fill(sent, patterns[(n-1)%5])
@@ -75,12 +75,12 @@ func (t *test) serve(w *writer, size, n int) error {
 	}
 	t.Count(dapl.Tally{Iterations: 1, Payload: 2 * uint64(size)})
 	// If the client has left too soon, the wait for the next round says so.
-	return t.link.Parting(w.drain())
+	return t.link.IgnorePeerClose(w.drain())
 }
 
 func (t *test) awaitRound(size, n int) error {
-	t.watch.Expect()
-	defer t.watch.Rest()
+	t.watch.Arm()
+	defer t.watch.Disarm()
 	err := t.link.EP.AwaitByte(t.watch.Context, t.target.LMR, size-1, byte(n))
 	if err == nil {
 		t.Arrived(n-1, t.target.Bytes[:size])

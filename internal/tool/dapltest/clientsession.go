@@ -13,28 +13,28 @@ import (
 	"github.com/krpingd/krpingd/verbs/fault"
 )
 
-// A visit is the server's session for one client.
-type visit struct {
+// A clientSession is the server's session for one client.
+type clientSession struct {
 	dapl.Run
-	server  *server
-	desk    *desk
-	cr      *kdapl.CR
-	control *serverControl
+	server          *server
+	adapterListener *adapterListener
+	cr              *kdapl.CR
+	control         *serverControl
 	// refused is why the client was not let in.
 	refused error
 	scope   dapl.Scope
-	// Whoever sets begun frees the visit.
+	// Whoever sets begun frees the session.
 	begun atomic.Bool
 	// testFaults become the Faults unless the client asks for Quit, which must always work.
 	testFaults *fault.Injector
 }
 
-// admit answers the request on the desk's own goroutine, so that a flood of them makes no backlog.
-func (v *visit) admit() {
+// admit answers the request on the listener's own goroutine, so that a flood of them makes no backlog.
+func (v *clientSession) admit() {
 	request, err := v.cr.Query()
 	v.Update(func(p *session.Progress) {
 		p.Role, p.Local, p.Peer = "server", request.Local, request.Remote
-		p.Adapter, p.Device = v.desk.info.Name, v.desk.info.Device
+		p.Adapter, p.Device = v.adapterListener.info.Name, v.adapterListener.info.Device
 	})
 	v.refused = cmp.Or(err, v.accept())
 	if v.refused != nil {
@@ -43,25 +43,25 @@ func (v *visit) admit() {
 	}
 }
 
-func (v *visit) accept() (err error) {
+func (v *clientSession) accept() (err error) {
 	if err := v.server.Session.CheckRoom(); err != nil {
 		return err
 	}
 	if err := v.reserve(1, 0); err != nil {
 		return err
 	}
-	v.control, err = v.desk.takeControl()
+	v.control, err = v.adapterListener.takeControl()
 	v.scope.Add(v.control.free)
 	if err != nil {
 		return err
 	}
-	if err := v.control.createBuffer(&v.control.events, v.desk.pz, clientInfoMessage, commandMessage); err != nil {
+	if err := v.control.createBuffer(&v.control.events, v.adapterListener.pz, clientInfoMessage, commandMessage); err != nil {
 		return err
 	}
 	return v.cr.Accept(v.control.EP, nil)
 }
 
-func (v *visit) reserve(clients int, memory int64) error {
+func (v *clientSession) reserve(clients int, memory int64) error {
 	quota := &v.server.quota
 	err := quota.take(clients, memory)
 	if err == nil {
@@ -70,15 +70,15 @@ func (v *visit) reserve(clients int, memory int64) error {
 	return err
 }
 
-func (v *visit) free(result *error) {
-	defer v.server.letGo(result)
+func (v *clientSession) free(result *error) {
+	defer v.server.release(result)
 	v.scope.Close(result)
 }
 
-// A visitRunner is a visit as a [session.Job].
-type visitRunner struct{ *visit }
+// A clientRunner is a clientSession as a [session.Job].
+type clientRunner struct{ *clientSession }
 
-func (v visitRunner) Run(ctx context.Context, s *session.Session) (err error) {
+func (v clientRunner) Run(ctx context.Context, s *session.Session) (err error) {
 	if v.begun.Swap(true) {
 		return context.Cause(ctx)
 	}
@@ -93,14 +93,14 @@ func (v visitRunner) Run(ctx context.Context, s *session.Session) (err error) {
 	return v.Verdict(ctx, v.serve(v.Watch(ctx, &v.scope)))
 }
 
-func (v *visit) serve(w dapl.Watch) error {
+func (v *clientSession) serve(w dapl.Watch) error {
 	c := v.control
 	if err := c.Established(w); err != nil {
 		return err
 	}
 	v.Update(func(p *session.Progress) { p.State = session.Running })
-	asked, client, err := v.hear(w)
-	var t trial
+	asked, client, err := v.readCommand(w)
+	var t dataTest
 	firstPort := v.server.port + 1
 	if err == nil && asked.kind != quitTest {
 		t, firstPort, err = v.prepare(&asked)
@@ -131,8 +131,8 @@ func (v *visit) serve(w dapl.Watch) error {
 	return nil
 }
 
-// hear returns a command that is sound, and within the limits.
-func (v *visit) hear(w dapl.Watch) (command, peer, error) {
+// readCommand returns a command that is sound, and within the limits.
+func (v *clientSession) readCommand(w dapl.Watch) (command, peer, error) {
 	c := v.control
 	if err := w.Receive(c.Receives, controlLen); err != nil {
 		return command{}, peer{}, dapl.During("waiting for the client's info", err)
@@ -154,12 +154,12 @@ func (v *visit) hear(w dapl.Watch) (command, peer, error) {
 }
 
 // prepare opens the adapter again, so that the test's objects and trace are its session's own.
-func (v *visit) prepare(asked *command) (t trial, firstPort int, err error) {
+func (v *clientSession) prepare(asked *command) (t dataTest, firstPort int, err error) {
 	if err := v.reserve(0, asked.memory()); err != nil {
 		return nil, 0, err
 	}
 	v.Faults = v.testFaults
-	e := end{Run: &v.Run, command: asked, scope: &v.scope, info: v.desk.info, isServer: true}
+	e := testEnv{Run: &v.Run, command: asked, scope: &v.scope, info: v.adapterListener.info, isServer: true}
 	if e.ia, err = v.Open(&v.scope, e.info.Name); err != nil {
 		return nil, 0, err
 	}
@@ -171,9 +171,9 @@ func (v *visit) prepare(asked *command) (t trial, firstPort int, err error) {
 }
 
 // answer sends the server's one message, and ends the control connection.
-func (v *visit) answer(w dapl.Watch, length int) error {
+func (v *clientSession) answer(w dapl.Watch, length int) error {
 	c := v.control
-	err := c.Parting(c.Send(w, c.segments(serverInfoMessage, length)))
+	err := c.IgnorePeerClose(c.Send(w, c.segments(serverInfoMessage, length)))
 	if err == nil {
 		err = c.Disconnect(w)
 	}

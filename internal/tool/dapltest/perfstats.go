@@ -8,24 +8,24 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// figures are what a performance client measures.
-type figures struct {
+// perfStats is what a performance client measures.
+type perfStats struct {
 	// took and cpu are those of the operations at full depth.
 	took, cpu time.Duration
 	// The rest are those of the single ones.
-	latency      spread
-	posts, reaps bySwitches
+	latency      minMaxMean
+	posts, reaps ctxSwitchStats
 }
 
-type spread struct {
+type minMaxMean struct {
 	count         int
 	sum, min, max time.Duration
 }
 
-// bySwitches tells the operations during which the thread kept its core from the others.
-type bySwitches struct{ without, with spread }
+// ctxSwitchStats tells the operations during which the thread kept its core from the others.
+type ctxSwitchStats struct{ without, with minMaxMean }
 
-func (f *figures) record(post, whole time.Duration, switched bool) {
+func (f *perfStats) record(post, whole time.Duration, switched bool) {
 	f.latency.add(whole)
 	if switched {
 		f.posts.with.add(post)
@@ -36,7 +36,7 @@ func (f *figures) record(post, whole time.Duration, switched bool) {
 	}
 }
 
-func (s *spread) add(d time.Duration) {
+func (s *minMaxMean) add(d time.Duration) {
 	if s.count == 0 {
 		s.min = d
 	}
@@ -45,9 +45,9 @@ func (s *spread) add(d time.Duration) {
 
 func microseconds(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
 
-func (s spread) mean() float64 { return microseconds(s.sum) / float64(s.count) }
+func (s minMaxMean) mean() float64 { return microseconds(s.sum) / float64(s.count) }
 
-func (s spread) String() string {
+func (s minMaxMean) String() string {
 	if s.count == 0 {
 		return ""
 	}
@@ -55,11 +55,11 @@ func (s spread) String() string {
 		s.mean(), microseconds(s.max), microseconds(s.min))
 }
 
-func (b bySwitches) mean() float64 {
-	return spread{count: b.without.count + b.with.count, sum: b.without.sum + b.with.sum}.mean()
+func (b ctxSwitchStats) mean() float64 {
+	return minMaxMean{count: b.without.count + b.with.count, sum: b.without.sum + b.with.sum}.mean()
 }
 
-func (b bySwitches) describe(what string) string {
+func (b ctxSwitchStats) describe(what string) string {
 	return fmt.Sprintf("    %d %s without context switches\n%v\n    %d %[2]s with context switches\n%[5]v", b.without.count, what, b.without, b.with.count, b.with)
 }
 
@@ -79,7 +79,7 @@ func contextSwitches() [2]int64 {
 	return [2]int64{int64(unix.Gettid()), int64(u.Nvcsw + u.Nivcsw)} //nolint:unconvert // they have 32 bits on some machines
 }
 
-func (p *performance) report(f *figures) {
+func (p *performance) report(f *perfStats) {
 	mode := "blocking"
 	if p.poll {
 		mode = "polling"

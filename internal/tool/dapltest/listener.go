@@ -7,8 +7,8 @@ import (
 	"github.com/krpingd/krpingd/kdapl"
 )
 
-// A desk is where the clients of one adapter come in.
-type desk struct {
+// An adapterListener is where the clients of one adapter come in.
+type adapterListener struct {
 	ia        *kdapl.IA
 	info      kdapl.IAInfo
 	pz        *kdapl.PZ
@@ -27,7 +27,7 @@ type serverControl struct {
 
 func (c *serverControl) free() error { return cmp.Or(c.endpoint.Free(), c.events.Free()) }
 
-func (d *desk) open(s *server, scope *dapl.Scope, name string) (err error) {
+func (d *adapterListener) open(s *server, scope *dapl.Scope, name string) (err error) {
 	if d.ia, err = s.Open(scope, name); err != nil {
 		return err
 	}
@@ -68,7 +68,7 @@ func (d *desk) open(s *server, scope *dapl.Scope, name string) (err error) {
 	})
 }
 
-func (d *desk) createEP(c *serverControl) error {
+func (d *adapterListener) createEP(c *serverControl) error {
 	if err := c.CreateConnEvents(&c.endpoint, d.ia, dapl.Upcall); err != nil {
 		return err
 	}
@@ -88,7 +88,7 @@ func (d *desk) createEP(c *serverControl) error {
 }
 
 // takeControl returns a control, which the caller frees even after an error.
-func (d *desk) takeControl() (c *serverControl, err error) {
+func (d *adapterListener) takeControl() (c *serverControl, err error) {
 	c, d.spare = d.spare, nil
 	if c == nil {
 		c = new(serverControl)

@@ -67,22 +67,22 @@ func decodeAnnouncement(message []byte) (a announcement, err error) {
 	return a, nil
 }
 
-// An announcer is the server's end. It answers until the RDMA connection comes, so that a port
+// A sideServer is the server's end. It answers until the RDMA connection comes, so that a port
 // scan does not use the server up.
-type announcer struct {
+type sideServer struct {
 	listener *net.TCPListener
 	running  sync.WaitGroup
-	// callers is the latest few. Only one goroutine has it at a time.
-	callers []*net.TCPConn
+	// conns is the latest few. Only one goroutine has it at a time.
+	conns []*net.TCPConn
 }
 
-func listenForCallers(addr netip.Addr) (*announcer, error) {
+func listenSideChannel(addr netip.Addr) (*sideServer, error) {
 	local := &net.TCPAddr{IP: addr.AsSlice(), Port: sidePort}
 	listener, err := net.ListenTCP("tcp", local)
 	if err != nil {
 		return nil, fmt.Errorf("cannot listen for the side channel on %v: %w", local, bare(err))
 	}
-	return &announcer{listener: listener}, nil
+	return &sideServer{listener: listener}, nil
 }
 
 // bare drops what package net adds to an errno.
@@ -98,21 +98,21 @@ func localAddr(conn *net.TCPConn) netip.Addr {
 	return local.AddrPort().Addr().Unmap()
 }
 
-// awaitCaller returns the address at which the first caller has reached this machine.
-func (a *announcer) awaitCaller(ctx context.Context) (netip.Addr, error) {
+// awaitConn returns the address at which the first caller has reached this machine.
+func (a *sideServer) awaitConn(ctx context.Context) (netip.Addr, error) {
 	defer context.AfterFunc(ctx, func() { _ = a.listener.Close() })()
 	conn, err := a.listener.AcceptTCP()
 	if err != nil {
 		return netip.Addr{}, cmp.Or(context.Cause(ctx), err)
 	}
-	a.callers = append(a.callers, conn)
+	a.conns = append(a.conns, conn)
 	return localAddr(conn), nil
 }
 
 // start answers each caller. So few bytes always fit in a new socket, and a caller that has left
 // needs none.
-func (a *announcer) start(announce func(reached netip.Addr) announcement) {
-	for _, conn := range a.callers {
+func (a *sideServer) start(announce func(reached netip.Addr) announcement) {
+	for _, conn := range a.conns {
 		_, _ = conn.Write(announce(localAddr(conn)).encode())
 	}
 	a.running.Go(func() {
@@ -125,31 +125,31 @@ func (a *announcer) start(announce func(reached netip.Addr) announcement) {
 				continue
 			}
 			_, _ = conn.Write(announce(localAddr(conn)).encode())
-			a.callers = append(a.callers, conn)
-			if len(a.callers) > 16 {
-				_ = a.callers[0].Close()
-				a.callers = a.callers[1:]
+			a.conns = append(a.conns, conn)
+			if len(a.conns) > 16 {
+				_ = a.conns[0].Close()
+				a.conns = a.conns[1:]
 			}
 		}
 	})
 }
 
 // stop frees the port.
-func (a *announcer) stop() {
+func (a *sideServer) stop() {
 	_ = a.listener.Close() // perhaps for the second time
 	a.running.Wait()
 }
 
 // sayReady is called after stop.
-func (a *announcer) sayReady() {
-	for _, conn := range a.callers {
+func (a *sideServer) sayReady() {
+	for _, conn := range a.conns {
 		_, _ = conn.Write([]byte{1})
 	}
 }
 
-func (a *announcer) close() error {
+func (a *sideServer) close() error {
 	a.stop()
-	for _, conn := range a.callers {
+	for _, conn := range a.conns {
 		_ = conn.Close()
 	}
 	return nil
@@ -161,17 +161,17 @@ type sideChannel struct {
 	announcement
 }
 
-func (t *test) callServer(host netip.Addr) (*sideChannel, error) {
+func (t *test) dialSideChannel(host netip.Addr) (*sideChannel, error) {
 	w, side, remote := t.watch, new(sideChannel), netip.AddrPortFrom(host, sidePort)
-	defer w.Rest()
+	defer w.Disarm()
 	if err := t.RetryRefused(w, func() (refused bool, err error) {
-		w.Expect()
+		w.Arm()
 		dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
 			inet.ShareSourcePort(raw)
 			return nil
 		}}
 		if side.conn, err = dialer.DialTCP(w, "tcp", netip.AddrPort{}, remote); err != nil {
-			err = fmt.Errorf("cannot connect to %v: %w", remote, cmp.Or(context.Cause(w), errno.NobodyThere(bare(err))))
+			err = fmt.Errorf("cannot connect to %v: %w", remote, cmp.Or(context.Cause(w), errno.NormalizeUnreachable(bare(err))))
 		}
 		return errors.Is(err, unix.ECONNREFUSED), err
 	}); err != nil {
@@ -179,7 +179,7 @@ func (t *test) callServer(host netip.Addr) (*sideChannel, error) {
 	}
 	t.scope.Add(side.conn.Close)
 	message := make([]byte, announcementLen)
-	w.Expect()
+	w.Arm()
 	err := side.read(w, message)
 	if err == nil {
 		side.announcement, err = decodeAnnouncement(message)
@@ -200,7 +200,7 @@ func (t *test) awaitReady() error {
 	if !t.side.fromKrpingd {
 		return timeout.Sleep(t.watch, realPause)
 	}
-	t.watch.Expect()
-	defer t.watch.Rest()
+	t.watch.Arm()
+	defer t.watch.Disarm()
 	return t.side.read(t.watch, make([]byte, 1))
 }

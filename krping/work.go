@@ -15,9 +15,9 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// A conversation is the work in flight on a connected endpoint. Its arrays are reused, so that a
+// A workState is the work in flight on a connected endpoint. Its arrays are reused, so that a
 // ping allocates nothing.
-type conversation struct {
+type workState struct {
 	// alive ends when waiting for the peer must: on a timeout, or after a stop.
 	alive context.Context
 	// idle also ends as soon as the test is stopped. It serves while betweenPings.
@@ -37,10 +37,10 @@ type conversation struct {
 	hasMessage  bool
 	message     [messageSize]byte
 	invalidated verbs.Key
-	// leaving says that this end's goodbye is being sent. parting says that the peer's has come, with
+	// sentGoodbye says that this end's goodbye is being sent. parting says that the peer's has come, with
 	// the number of its iterations.
-	leaving, parting bool
-	peerCount        uint64
+	sentGoodbye, gotGoodbye bool
+	peerCount               uint64
 
 	idleYields  int
 	completions [2 * pingDepth]verbs.Completion
@@ -56,9 +56,9 @@ const stopGrace = 900 * time.Millisecond
 // errUnanswered keeps a stopped test from passing, since its peer may have hung long before.
 var errUnanswered = errors.New("the peer did not finish the ping in hand")
 
-// converse runs talk on a connected endpoint, and then disconnects. After a stop, talk has
+// runConnected runs talk on a connected endpoint, and then disconnects. After a stop, talk has
 // stopGrace to finish the ping in hand.
-func (e *endpoint) converse(talk func() error) error {
+func (e *endpoint) runConnected(talk func() error) error {
 	alive, giveUp := context.WithCancelCause(context.WithoutCancel(e.stop))
 	defer giveUp(nil)
 	e.alive, e.watchdog = alive, timeout.NewWatchdog(e.config.timeout, func() { giveUp(e.errTimeout()) })
@@ -109,10 +109,10 @@ func (e *endpoint) queue(request verbs.SendRequest, local verbs.SGE) {
 }
 
 func (e *endpoint) post() error {
-	if e.hasMessage && !e.leaving {
+	if e.hasMessage && !e.sentGoodbye {
 		return errOutOfTurn
 	}
-	e.watchdog.Expect()
+	e.watchdog.Arm()
 	defer e.add(&e.posting, e.now())
 	_, err := e.qp.PostSend(e.requests[:e.queued])
 	e.queued = 0
@@ -176,7 +176,7 @@ func (e *endpoint) collect() error {
 
 func (e *endpoint) takeMessage(c *verbs.Completion) error {
 	if count, ok := decodeGoodbye(e.inbox.Bytes[:c.Length]); ok && e.peerIsKrpingd && (e.config.role == Server || e.config.duplex) {
-		e.parting, e.peerCount = true, count
+		e.gotGoodbye, e.peerCount = true, count
 	}
 	e.count(c, c.Length)
 	switch {
@@ -192,7 +192,7 @@ func (e *endpoint) takeMessage(c *verbs.Completion) error {
 
 // count leaves out the goodbye, so that the counters and the trace stay the module's.
 func (e *endpoint) count(c *verbs.Completion, length int) {
-	if isGoodbye := c.Op == verbs.OpRecv && e.parting || c.Op == verbs.OpSend && e.leaving; !isGoodbye {
+	if isGoodbye := c.Op == verbs.OpRecv && e.gotGoodbye || c.Op == verbs.OpSend && e.sentGoodbye; !isGoodbye {
 		e.traceCompletion(c)
 		e.update(func(s *Status) { s.Counters.add(c.Op, length) })
 	}

@@ -8,9 +8,9 @@ import (
 	"github.com/krpingd/krpingd/kdapl"
 )
 
-// A kit makes the objects that a limit test or an FFT case depends on, each when it is first needed.
+// A fixture makes the objects that a limit test or an FFT case depends on, each when it is first needed.
 // After a failure it hands out nil, which every call refuses, and err has the first cause.
-type kit struct {
+type fixture struct {
 	*dapl.Run
 	adapter string
 	scope   *dapl.Scope
@@ -25,7 +25,7 @@ type kit struct {
 	}
 }
 
-func once[T any](k *kit, made **T, create func() (*T, error)) *T {
+func once[T any](k *fixture, made **T, create func() (*T, error)) *T {
 	if *made == nil && k.err == nil {
 		object, err := create()
 		*made = object
@@ -36,15 +36,15 @@ func once[T any](k *kit, made **T, create func() (*T, error)) *T {
 	return *made
 }
 
-func (k *kit) ia() *kdapl.IA {
+func (k *fixture) ia() *kdapl.IA {
 	return once(k, &k.made.ia, func() (*kdapl.IA, error) { return k.Open(k.scope, k.adapter) })
 }
 
-func (k *kit) pz() *kdapl.PZ {
+func (k *fixture) pz() *kdapl.PZ {
 	return once(k, &k.made.pz, func() (*kdapl.PZ, error) { return k.scope.CreatePZ(k.ia()) })
 }
 
-func (k *kit) link() *dapl.Link {
+func (k *fixture) link() *dapl.Link {
 	link := once(k, &k.made.link, func() (*dapl.Link, error) { return k.scope.CreateLink(k.ia(), k.pz(), nil, dapl.Block) })
 	if k.err != nil {
 		return &dapl.Link{Receives: new(dapl.Events), Requests: new(dapl.Events), Conn: new(dapl.Events)}
@@ -53,13 +53,13 @@ func (k *kit) link() *dapl.Link {
 }
 
 // epConfig shares the EVDs of the link.
-func (k *kit) epConfig() kdapl.EPConfig {
+func (k *fixture) epConfig() kdapl.EPConfig {
 	link := k.link()
 	return kdapl.EPConfig{PZ: k.pz(), RecvEVD: link.Receives.EVD, RequestEVD: link.Requests.EVD, ConnectEVD: link.Conn.EVD}
 }
 
 // requests is an EVD for connection requests.
-func (k *kit) requests() *kdapl.EVD {
+func (k *fixture) requests() *kdapl.EVD {
 	events := once(k, &k.made.requests, func() (*dapl.Events, error) { return k.scope.CreateEvents(k.ia(), 8, kdapl.EVDCR, dapl.Block) })
 	if events == nil {
 		return nil
@@ -67,7 +67,7 @@ func (k *kit) requests() *kdapl.EVD {
 	return events.EVD
 }
 
-func (k *kit) buffer() dapl.Buffer {
+func (k *fixture) buffer() dapl.Buffer {
 	buffer := once(k, &k.made.buffer, func() (*dapl.Buffer, error) {
 		buffer, err := k.scope.CreateBuffer(k.pz(), 4096, kdapl.LocalRead|kdapl.LocalWrite)
 		return &buffer, err
@@ -79,7 +79,7 @@ func (k *kit) buffer() dapl.Buffer {
 }
 
 // keep has the scope free an object that was made.
-func (k *kit) keep(object interface{ Free() error }, err error) error {
+func (k *fixture) keep(object interface{ Free() error }, err error) error {
 	if err == nil {
 		k.scope.Add(object.Free)
 	}
