@@ -141,7 +141,7 @@ func TestDuplexServerOwesItsGoodbye(t *testing.T) {
 	hung := make(chan struct{})
 	defer close(hung)
 	server = startOn(t, &spy{meddle: func(request *verbs.SendRequest) {
-		if len(request.Local) > 0 && isGoodbye(request.Local[0].Bytes) {
+		if noticeIn(request) == goodbye {
 			<-hung
 		}
 	}}, "server,addr=127.0.0.1")

@@ -7,13 +7,13 @@ package krping
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"math"
 	"slices"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -26,55 +26,51 @@ const (
 	duplexGrace = 500 * time.Millisecond
 )
 
-// A stream is the Writes of one end.
+// A stream is an end of bw that writes.
 type stream struct {
-	*endpoint
+	*benchmark
 	writes      []verbs.SendRequest
 	probe       [1]verbs.SendRequest
 	completions []verbs.Completion
 
 	// Each counts Writes. probed is those ahead of the latest probe.
 	goal, posted, completed, probed, arrived uint64
-	start, lastProbe, partedAt               time.Time
+	start, lastProbe, goodbyeAt              time.Time
 }
 
-func (e *endpoint) newStream() *stream {
-	c := &e.config
-	window := min(c.txDepth, e.info.Limits.QueueDepth-1, max(maxInFlight/c.size, 2))
-	s := &stream{endpoint: e, goal: uint64(cmp.Or(c.clientCount, c.count, math.MaxInt)), completions: make([]verbs.Completion, window+2)}
-	if c.role == Server && e.peerIsKrpingd && c.clientCount == 0 {
+func newStream(b *benchmark) *stream {
+	c := b.config
+	const others = 2 // a probe and a stop request
+	window := min(c.txDepth, b.memory.info.Limits.QueueDepth-others, max(maxInFlight/c.size, 2))
+	s := &stream{benchmark: b, goal: uint64(cmp.Or(c.clientCount, c.count, math.MaxInt)), completions: make([]verbs.Completion, window+others)}
+	if c.role == Server && b.messages.peerIsKrpingd() && c.clientCount == 0 {
 		s.goal = math.MaxInt // it writes for as long as its client does
 	}
-	for slot := range window {
-		if slot == e.slots() {
-			break
-		}
+	for slot := range min(window, b.slots()) {
 		s.writes = append(s.writes, verbs.SendRequest{
-			ID: uint64(verbs.OpWrite), Op: verbs.OpWrite, Flags: verbs.More, // a probe ends them
-			Local: []verbs.SGE{e.source(slot)}, Remote: e.remote.Add(slot * c.size),
+			ID: workID(verbs.OpWrite, 0), Op: verbs.OpWrite, Flags: verbs.More, // a probe ends them
+			Local: []verbs.SGE{b.source(slot)}, Remote: b.remote.Add(slot * c.size),
 		})
 	}
 	if !c.validate {
 		s.writes = slices.Repeat(s.writes, window)
 	}
-	sink := e.own.local
-	sink.Bytes = sink.Bytes[e.slots()*c.size:]
-	s.probe[0] = verbs.SendRequest{ID: uint64(verbs.OpRead), Op: verbs.OpRead, Local: []verbs.SGE{sink}, Remote: e.remote}
-	s.start = time.Now()
-	s.lastProbe = s.start
+	sink := b.own.local
+	sink.Bytes = sink.Bytes[b.slots()*c.size:]
+	s.probe[0] = verbs.SendRequest{ID: workID(verbs.OpRead, 0), Op: verbs.OpRead, Local: []verbs.SGE{sink}, Remote: b.remote}
 	return s
 }
 
-// stream is the part of an end that writes.
-func (e *endpoint) stream() error {
-	s := e.newStream()
-	var stopped error
+func (s *stream) run() error {
+	s.start = time.Now()
+	s.lastProbe = s.start
+	stopped := false
 	for s.arrived < s.goal {
 		now := time.Now()
 		switch {
 		case s.posted == s.goal:
-		case e.stop.Err() != nil:
-			s.goal, stopped = s.posted, context.Cause(e.stop)
+		case s.ending.isDue():
+			s.goal, stopped = s.posted, true
 			continue
 		case s.posted > 0 && s.deadlineReached(now):
 			s.goal = s.posted
@@ -84,24 +80,29 @@ func (e *endpoint) stream() error {
 			return fmt.Errorf("after %d Writes: %w", s.completed, err)
 		}
 	}
-	e.streamed = time.Since(s.start)
-	e.watchdog.Disarm()
-	if e.config.role == Server {
-		return cmp.Or(stopped, e.finishDuplex())
+	s.streamed = time.Since(s.start)
+	s.work.watch.Disarm()
+	if s.config.role == Server {
+		return s.finishServer(stopped)
 	}
-	return e.sayGoodbye(stopped)
+	finish := s.ending.finish
+	if stopped {
+		finish = s.ending.finishEarly
+	}
+	defer s.countPeersWrites()
+	return finish(s.completed)
 }
 
 // deadlineReached ends a server's Writes at once if its client has ended short of its count.
 func (s *stream) deadlineReached(now time.Time) bool {
-	if c := &s.config; c.role == Client {
+	if c := s.config; c.role == Client {
 		return c.duration > 0 && now.Sub(s.start) >= c.duration
 	}
-	return s.gotGoodbye && (s.peerCount < s.goal || now.Sub(s.partedAt) >= duplexGrace)
+	return s.messages.gotGoodbye() && (s.messages.peerGoodbye.iterations < s.goal || now.Sub(s.goodbyeAt) >= duplexGrace)
 }
 
 func (s *stream) advance(now time.Time) error {
-	s.watchdog.Arm()
+	s.work.watch.Arm()
 	if err := s.postWrites(); err != nil {
 		return err
 	}
@@ -111,8 +112,8 @@ func (s *stream) advance(now time.Time) error {
 			poison(sink.Bytes)
 		}
 		s.probed, s.lastProbe = s.posted, now
-		if _, err := s.qp.PostSend(s.probe[:]); err != nil {
-			return s.postError(err)
+		if _, err := s.work.qp.PostSend(s.probe[:]); err != nil {
+			return s.work.postError(err)
 		}
 	}
 	return s.reap()
@@ -136,45 +137,47 @@ func (s *stream) postWrites() error {
 		s.faults.Before(n, back)
 	}
 	s.posted += count
-	defer s.add(&s.posting, s.now())
-	_, err := s.qp.PostSend(s.writes[:count])
-	return s.postError(err)
+	return s.work.postList(s.writes[:count])
 }
 
 func (s *stream) reap() error {
-	n, err := s.nextCompletions(s.completions)
-	before := s.completed
+	n, err := s.work.next(s.completions)
+	completed, arrived := s.completed, s.arrived
 	for i := 0; i < n && err == nil; i++ {
 		switch c := &s.completions[i]; {
 		case c.Status != verbs.Success:
-			err = s.completionError(c)
+			err = s.work.completionError(c)
 		case c.Op == verbs.OpWrite:
 			s.completed++
 		case c.Op == verbs.OpRead:
 			err = s.confirm()
 		default:
-			err = s.handleGoodbye(c)
+			err = s.handleNotice(c)
 		}
 	}
-	count, size := s.completed-before, uint64(s.config.size)
-	for i := uint64(0); i < count && s.tracing(); i++ {
-		s.trace("rdma write completion")
+	count, size := s.completed-completed, uint64(s.config.size)
+	for i := uint64(0); i < count && s.log.tracing(); i++ {
+		s.log.trace("rdma write completion")
 	}
-	s.update(func(status *Status) {
-		status.Iterations, status.PayloadBytes = s.completed, s.arrived*size
-		status.Counters.merge(Counters{WriteBytes: count * size, WriteMsgs: count})
+	s.meter.Add(stats.Work{
+		Counters: stats.Counters{WriteBytes: count * size, WriteMsgs: count}, Iterations: count, Payload: (s.arrived - arrived) * size,
 	})
-	s.after(s.completed)
+	s.work.sampler.after(s.completed)
 	return err
 }
 
-// handleGoodbye takes the peer's goodbye, which is the only message that may come.
-func (s *stream) handleGoodbye(c *verbs.Completion) error {
-	if err := s.takeMessage(c); err != nil || s.gotGoodbye {
-		s.partedAt = time.Now()
+// handleNotice takes a client's goodbye or a server's stop request, which are all that may come.
+func (s *stream) handleNotice(c *verbs.Completion) error {
+	m := s.messages
+	switch err := m.take(c); {
+	case err != nil:
 		return err
+	case m.gotGoodbye() && s.config.role == Server:
+		s.goodbyeAt = time.Now()
+	case m.hasMessage:
+		return errOutOfTurn
 	}
-	return errOutOfTurn
+	return nil
 }
 
 func (s *stream) confirm() error {
@@ -188,38 +191,19 @@ func (s *stream) confirm() error {
 	return nil
 }
 
-// finishDuplex is the end of a server that has written too. It answers its client's goodbye with its
-// own, so that neither leaves while the other still writes.
-func (e *endpoint) finishDuplex() error {
-	e.betweenPings = true
-	switch err := e.awaitMessage(); {
-	case e.gotGoodbye:
-	case err == nil:
-		return errOutOfTurn
-	case errors.Is(err, verbs.ErrPeerDisconnected) && !e.peerIsKrpingd:
-		return nil
-	default:
-		return fmt.Errorf("waiting for the client to finish: %w", err)
+// finishServer waits for the client, so that neither leaves while the other still writes.
+func (s *stream) finishServer(stopped bool) error {
+	if stopped {
+		return harness.ErrAnswered
 	}
-	e.addPeersWrites()
-	e.sendGoodbye()
-	return cmp.Or(e.awaitClose(), e.clientLeft(e.peerCount))
+	if err := s.messages.awaitGoodbye(); err != nil {
+		return s.ending.leftUnseen(err)
+	}
+	s.countPeersWrites()
+	return s.ending.afterGoodbye(s.messages.peerGoodbye.iterations, s.completed)
 }
 
-// awaitDuplex is the client's side of that.
-func (e *endpoint) awaitDuplex() error {
-	e.watchdog.Arm()
-	if err := e.awaitMessage(); err != nil {
-		return fmt.Errorf("waiting for the server to finish its Writes: %w", err)
-	}
-	if !e.gotGoodbye {
-		return errOutOfTurn
-	}
-	e.addPeersWrites()
-	return nil
-}
-
-func (e *endpoint) addPeersWrites() {
-	e.stopClock()
-	e.update(func(s *Status) { s.PayloadBytes += e.peerCount * uint64(e.config.size) })
+// countPeersWrites adds those that a goodbye has told of, in duplex.
+func (s *stream) countPeersWrites() {
+	s.meter.Add(stats.Work{Payload: s.messages.peerGoodbye.iterations * uint64(s.config.size)})
 }

@@ -1,149 +1,94 @@
 package krping
 
 import (
-	"cmp"
-	"context"
+	"errors"
 	"fmt"
-	"math"
-	"time"
+	"net/netip"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/pingstep"
+	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
 )
 
 // runClient is the whole life of a client.
 func (r *run) runClient() (err error) {
-	e, route, err := r.resolve()
+	server, device, err := r.locate()
 	if err != nil {
 		return err
 	}
-	defer func() { err = e.close(err) }()
+	route, err := r.resolve(device, server)
+	if err != nil {
+		return pingstep.Mark(pingstep.Resolve, err)
+	}
+	e, err := r.newEndpoint(device)
+	if err != nil {
+		return err
+	}
+	r.log.trace("rdma_resolve_addr - rdma_resolve_route successful")
+	defer e.close(&err)
 	if err := e.open(); err != nil {
 		return err
 	}
-	if err := e.connect(route); err != nil {
-		return err
+	conn, err := r.connect(e, route)
+	if err != nil {
+		return pingstep.Mark(pingstep.Connect, err)
 	}
-	if e.config.kind() != Ping {
-		return e.runConnected(e.benchmark)
+	peer := peerKindOf(conn.PrivateData, welcomeLen)
+	if peer != foreignPeer {
+		r.config.adoptWelcome(conn.PrivateData)
 	}
-	return e.runConnected(func() error { return e.iterate(e.sendPing) })
+	r.noteEstablished(conn, peer, nil)
+	r.log.trace("rdma_connect successful")
+	r.ready()
+	return e.run(r.stop, peer, nil)
 }
 
-// iterate runs a test that does one thing at a time, for as long as the command says.
-func (e *endpoint) iterate(once func(n uint64) error) error {
-	c, start := &e.config, time.Now()
-	pause := time.NewTimer(c.interval)
-	defer pause.Stop()
-	timeLeft := func() time.Duration {
-		if c.duration == 0 {
-			return math.MaxInt64
-		}
-		return c.duration - time.Since(start)
+func (r *run) resolve(device verbs.Device, server netip.AddrPort) (verbs.Route, error) {
+	r.progress.update(func(s *Status) { s.Peer = server })
+	ctx, cancel := r.config.UntilTimeout(r.stop)
+	defer cancel()
+	route, err := device.Resolve(ctx, r.config.source, server)
+	switch {
+	case errors.Is(err, unix.EADDRNOTAVAIL) && r.config.source.IsValid():
+		return route, fmt.Errorf("%w; src=%v is not an address of this machine", err, r.config.source)
+	case err != nil:
+		return route, errno.NormalizeUnreachable(err)
 	}
+	r.log.traceEvent(addrResolved, nil)
+	r.log.traceEvent(routeResolved, nil)
+	return route, nil
+}
 
-	for n := uint64(0); e.stop.Err() == nil; n++ {
-		if err := once(n); err != nil {
-			return err
-		}
-		if n+1 == uint64(c.count) {
-			return e.sayGoodbye(nil)
-		}
-		if c.interval > 0 {
-			pause.Reset(min(c.interval, timeLeft()))
-			select {
-			case <-pause.C:
-			case <-e.stop.Done():
-			case <-e.qp.Done():
-				return e.during(n+1, "before it began", e.qp.Err())
+// connect tries again while nobody listens. A rejection is final.
+func (r *run) connect(e *endpoint, route verbs.Route) (conn verbs.ConnInfo, err error) {
+	err = r.config.RetryRefused(r.stop, func() (refused bool, err error) {
+		if e.work.qp.Err() != nil {
+			if err := e.renewQueues(); err != nil {
+				return false, err
 			}
 		}
-		if timeLeft() <= 0 {
-			return e.sayGoodbye(nil)
+		conn, err = r.connectOnce(e, route)
+		rejection, isRejection := errors.AsType[*verbs.RejectError](err)
+		if isRejection && reasonIn(rejection.PrivateData) != "" {
+			return false, fmt.Errorf("%w: %s", err, reasonIn(rejection.PrivateData))
 		}
-	}
-	return e.sayGoodbye(context.Cause(e.stop))
+		return !isRejection && errors.Is(err, unix.ECONNREFUSED), err
+	})
+	return conn, err
 }
 
-// sayGoodbye ends a test between iterations. Unless the server has Writes of its own to finish, no
-// fate of the goodbye changes the result.
-func (e *endpoint) sayGoodbye(result error) error {
-	if e.config.duplex && e.config.kind() == Bandwidth && e.peerIsKrpingd {
-		e.sendGoodbye()
-		return cmp.Or(e.awaitDuplex(), result)
+func (r *run) connectOnce(e *endpoint, route verbs.Route) (verbs.ConnInfo, error) {
+	ctx, cancel := timeout.Limited(r.stop, r.config.Timeout, fmt.Errorf("cannot connect to %v: %w", route.Remote, r.config.ErrTimeout()))
+	defer cancel()
+	conn, err := e.work.qp.Connect(ctx, route, r.connParams(r.config.hello(e.memory.mode)))
+	switch {
+	case errors.Is(err, unix.ECONNREFUSED):
+		r.log.traceEvent(rejected, nil)
+	case errors.Is(err, unix.ETIMEDOUT):
+		r.log.traceEvent(unreachable, nil)
 	}
-	e.stopClock()
-	if e.peerIsKrpingd {
-		e.sendGoodbye()
-	}
-	return result
-}
-
-func (e *endpoint) sendGoodbye() {
-	e.sentGoodbye, e.betweenPings = true, false
-	encodeGoodbye(e.outbox.Bytes, e.attempt().Iterations)
-	e.queue(verbs.SendRequest{Op: verbs.OpSend}, e.outbox)
-	if e.post() == nil {
-		_ = e.awaitWork()
-	}
-}
-
-func (e *endpoint) queueAdvert(b dataBuffer) {
-	advert{Remote: b.remote, length: e.config.size}.encode(e.outbox.Bytes)
-	if e.tracing() {
-		e.trace(fmt.Sprintf("RDMA addr %x rkey %x len %d", b.remote.Addr, b.remote.Key, e.config.size))
-	}
-	e.queue(verbs.SendRequest{Op: verbs.OpSend}, e.outbox)
-}
-
-func (e *endpoint) sendPing(n uint64) error {
-	source, sink := e.data[0], e.data[1]
-	fillPayload(source.local.Bytes, n)
-	if e.config.validate {
-		poison(sink.local.Bytes)
-	}
-
-	start := time.Now()
-	if err := e.advertise(source); err != nil {
-		if n == 0 && peerEnded(err) && e.sawFlush && !e.peerIsKrpingd {
-			err = fmt.Errorf("%w; is the server's size less than %d?", err, e.config.size)
-		}
-		return e.during(n, "waiting for the server to read", err)
-	}
-	e.faults.Before(n, sink.local.Bytes)
-	if err := e.advertise(sink); err != nil {
-		return e.during(n, "waiting for the server to write", err)
-	}
-	took := time.Since(start)
-	e.watchdog.Disarm()
-
-	if e.config.validate {
-		if err := compare(sink.local.Bytes, source.local.Bytes, n); err != nil {
-			return err
-		}
-	}
-	e.logData("ping data: ", sink.local.Bytes)
-	e.countRound(took)
-	return nil
-}
-
-// advertise offers a buffer to the server, and waits for the go-ahead that says it is done with it.
-func (e *endpoint) advertise(b dataBuffer) error {
-	// The module invalidates even a key that is invalid, but not every device allows that of a window.
-	b = e.rekey(b, !e.config.serverInv && (e.mode == FastReg || e.slot.valid))
-	e.queueAdvert(b)
-	if err := e.post(); err != nil {
-		return err
-	}
-	if err := e.awaitMessage(); err != nil {
-		return err
-	}
-	if e.invalidated == b.remote.Key {
-		e.slot.valid = false
-	} else if e.config.serverInv {
-		return errno.Errorf(unix.EPROTO, "the server did not invalidate key %#x: give it server_inv too", b.remote.Key)
-	}
-	return nil
+	return conn, errno.NormalizeUnreachable(err)
 }

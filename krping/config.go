@@ -1,61 +1,25 @@
 package krping
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/base/timeout"
-	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/verbs/fault"
-)
-
-// Role is which end of a test this is.
-type Role string
-
-// The roles.
-const (
-	Client Role = "client"
-	Server Role = "server"
-)
-
-// MemMode is how a test registers its buffers.
-type MemMode string
-
-// The values of mem_mode.
-const (
-	FastReg MemMode = "fastreg" // a new key for each advert
-	MR      MemMode = "mr"      // each buffer registered once
-	Window  MemMode = "mw"      // a window bound for each advert
-	DMA     MemMode = "dma"     // one key over all of the test's buffers
-)
-
-// Kind is which test to run.
-type Kind string
-
-// The tests. Ping runs unless an option names another.
-const (
-	Ping         Kind = "ping"
-	ReadLatency  Kind = "rlat"
-	WriteLatency Kind = "wlat"
-	Bandwidth    Kind = "bw"
-	FastRegLoop  Kind = "fr"
 )
 
 const maxSize = 64 << 20
 
 type config struct {
+	harness.Options
 	role  Role
 	kinds []Kind // as named; the ping is not
 
-	name, device               string
-	background, persist, retry bool
+	device         string
+	persist, retry bool
 
 	// addr is invalid while host is a name that has not been looked up.
 	addr, source netip.Addr
@@ -63,16 +27,14 @@ type config struct {
 	ipv6Only     bool
 	port         int
 
-	count, size, txDepth, tos         int
-	memMode                           MemMode // empty for the device's default
-	wait, timeout, duration, interval time.Duration
-	sizeGiven, waitGiven              bool
+	count, size, txDepth, tos int
+	memMode                   MemMode // empty for the device's default
+	duration, interval        time.Duration
+	sizeGiven                 bool
 
 	validate, verbose, debug, poll, crc bool
 	serverInv, readInv, localDMAKey     bool
 	duplex                              bool
-
-	fault fault.Fault
 
 	// clientCount is the count in the hello that a server got.
 	clientCount int
@@ -81,10 +43,10 @@ type config struct {
 }
 
 func defaults() config {
-	return config{size: 64, txDepth: 64, timeout: timeout.Default}
+	return config{Options: harness.NewOptions(harness.Assignment), size: 64, txDepth: 64}
 }
 
-// check checks the options against each other, and fills in what they imply.
+// check compares the options with each other, and fills in what they imply.
 func (c *config) check() error {
 	switch {
 	case c.role == "":
@@ -101,23 +63,21 @@ func (c *config) check() error {
 		return errors.New("port= is missing or 0: give the server's port")
 	case c.role == Client && c.source.IsValid() && c.addr.IsValid() && c.source.Is4() != c.addr.Is4():
 		return fmt.Errorf("src=%v and addr=%v are not of one address family", c.source, c.addr)
-	case c.count > 0 && c.role == Client && c.fault.Iteration >= uint64(c.count):
-		return fmt.Errorf("fault=%v would come after the last of count=%d, since iterations count from 0", c.fault, c.count)
-	case c.role == Client && c.fault.Kind == fault.LoseDisconnect:
+	case c.count > 0 && c.role == Client && c.Fault.Iteration >= uint64(c.count):
+		return fmt.Errorf("fault=%v would come after the last of count=%d, since iterations count from 0", c.Fault, c.count)
+	case c.role == Client && c.Fault.Kind == fault.LoseDisconnect:
 		return errors.New("fault=lose_disconnect is for a server, since a client waits for none")
 	}
-	if c.role == Client && !c.waitGiven {
-		c.wait = timeout.DefaultClientWait
-	}
+	c.IsServer = c.role == Server
 	c.persist, c.retry = c.persist && c.role == Server, c.retry && c.role == Client
-	return cmp.Or(c.fitToKind(), c.checkKeys())
+	return c.fitToKind()
 }
 
-// fitToKind drops the options that concern another test, as the module does.
+// fitToKind checks the options of the test, and drops those that concern another, as the module does.
 func (c *config) fitToKind() error {
 	switch kind := c.kind(); {
 	case kind == Ping:
-		return nil
+		return c.checkKeys()
 	case c.role == Client && c.interval > 0 && (kind == Bandwidth || kind == FastRegLoop):
 		return fmt.Errorf("%s has no pauses, so it takes no interval=", kind)
 	case c.role == Client && kind == FastRegLoop && (c.memMode == MR || c.memMode == DMA):
@@ -164,52 +124,12 @@ func (c *config) satisfiedBy(pings uint64) bool {
 	return pings >= uint64(max(c.count, c.clientCount, 1)) && (c.role == Server || c.duration == 0)
 }
 
+// isEndless reports whether a client goes on until it is stopped.
+func (c *config) isEndless() bool { return c.count == 0 && c.duration == 0 }
+
 func (c *config) kind() Kind {
 	if len(c.kinds) == 0 {
 		return Ping
 	}
 	return c.kinds[0]
-}
-
-// modeOn returns the memory mode to use on a device, if the device can do all that c asks.
-func (c *config) modeOn(device verbs.DeviceInfo) (MemMode, error) {
-	const (
-		fast    = verbs.FastRegistration | verbs.Invalidation
-		windows = verbs.MemoryWindows | verbs.Invalidation
-	)
-	mode, registers := c.memMode, c.role == Client && c.kind() == FastRegLoop
-	switch {
-	case mode != "":
-	case device.Features.Has(fast):
-		mode = FastReg
-	case (c.serverInv || registers) && device.Features.Has(windows):
-		mode = Window
-	default:
-		mode = MR
-	}
-	for _, need := range []struct {
-		applies  bool
-		option   string
-		features verbs.Features
-	}{
-		{mode == FastReg, "mem_mode=fastreg", fast},
-		{mode == Window, "mem_mode=mw", windows},
-		{c.serverInv && mode == MR, "server_inv", windows},
-		{registers && mode == MR, "fr", fast},
-		{c.readInv, "read_inv", fast | verbs.ReadInvalidation},
-		{c.localDMAKey, "local_dma_lkey", verbs.LocalDMAKey},
-		{c.crc, "crc", verbs.MPACRC},
-	} {
-		if err := device.Require(need.features); need.applies && err != nil {
-			return "", fmt.Errorf("cannot do %s: %w", need.option, err)
-		}
-	}
-	if c.size > device.Limits.MessageSize {
-		return "", errno.Errorf(unix.EOPNOTSUPP, "cannot do size=%d: the limit of device %s is %d", c.size, device.Name, device.Limits.MessageSize)
-	}
-	if c.txDepth > device.Limits.QueueDepth {
-		return "", errno.Errorf(unix.EOPNOTSUPP, "cannot do txdepth=%d: the limit of device %s is %d",
-			c.txDepth, device.Name, device.Limits.QueueDepth)
-	}
-	return mode, nil
 }

@@ -1,151 +1,144 @@
 package krping
 
 import (
-	"cmp"
+	"context"
 	"fmt"
-	"io"
-	"slices"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
-// pingDepth is the most work that a ping posts at once.
-const pingDepth = 4
-
-// An endpoint is the verbs objects of one end.
+// An endpoint is what the protocol of any test works with, at one end of one connection. Each part
+// owns its state, and a test keeps its own in a type of its own.
 type endpoint struct {
-	*run
-	device verbs.Device
-	info   verbs.DeviceInfo
-	mode   MemMode
-	// request is the one that a server accepts.
-	request verbs.Request
-	// peerIsKrpingd says that the test ends with a goodbye.
-	peerIsKrpingd bool
+	config   *config
+	progress *progress
+	meter    *stats.Meter
+	log      *logger
+	faults   *fault.Injector
 
-	pd verbs.PD
-	cq verbs.CQ
-	qp verbs.QP
-	// owned is the rest, oldest first.
-	owned []io.Closer
+	memory   *memory
+	work     *workQueue
+	messages *mailbox
+	ending   *ending
 
-	inbox, outbox verbs.SGE
-	// data is a server's one buffer, or a client's source and sink.
-	data []dataBuffer
-	// slot is the fast-registration region or the window, in the modes that have one.
-	slot keySlot
-
-	workState
-	bench
+	// test is the protocol, from the connection on.
+	test func() error
 }
 
-// checkDevice is the step before a test takes any resources.
-func (r *run) checkDevice(device verbs.Device) (*endpoint, error) {
+// newEndpoint checks that the device can do the test, and takes no resources yet.
+func (r *run) newEndpoint(device verbs.Device) (*endpoint, error) {
 	info := device.Info()
 	mode, err := r.config.modeOn(info)
 	if err != nil {
 		return nil, err
 	}
-	r.update(func(s *Status) { s.Device, s.MemMode = info.Name, mode })
+	r.progress.update(func(s *Status) { s.Device, s.MemMode = info.Name, mode })
 	if mode == FastReg {
-		r.trace(fmt.Sprintf("Fastreg supported - device_cap_flags %#x", uint32(info.Features)))
+		r.log.trace(fmt.Sprintf("Fastreg supported - device_cap_flags %#x", uint32(info.Features)))
 	}
-	return &endpoint{run: r, device: device, info: info, mode: mode}, nil
+	e := &endpoint{config: r.config, progress: r.progress, meter: &r.progress.meter, log: r.log, faults: r.faults}
+	e.work = &workQueue{poll: r.config.poll, log: r.log}
+	e.memory = &memory{device: device, info: info, mode: mode, work: e.work, log: r.log}
+	e.messages = &mailbox{work: e.work, meter: e.meter, log: e.log}
+	e.ending = &ending{config: r.config, messages: e.messages, meter: e.meter}
+	return e, nil
 }
 
-// open makes all that the endpoint needs. The caller calls close, whatever this returns.
-func (e *endpoint) open() (err error) {
-	if e.pd, err = e.device.CreatePD(); err != nil {
-		return fmt.Errorf("cannot create a PD: %w", err)
+// open makes all that the endpoint needs to connect. The caller calls close, whatever this returns.
+func (e *endpoint) open() error {
+	if err := e.memory.open(); err != nil {
+		return err
 	}
-	e.owned = append(e.owned, e.pd)
-	e.trace("created pd " + pointer(e.pd))
 	if err := e.openQueues(); err != nil {
 		return err
 	}
-	e.trace("krping: krping_setup_buffers called on cb " + pointer(e))
-	if err := e.openMemory(); err != nil {
+	e.log.trace("krping: krping_setup_buffers called on cb " + pointer(e))
+	err := e.messages.open(e.memory)
+	if err == nil {
+		e.test, err = e.newTest()
+	}
+	if err != nil {
 		return fmt.Errorf("cannot register memory: %w", err)
 	}
-	e.trace("krping: allocated & registered buffers...")
-	return e.postReceive()
+	e.log.trace("krping: allocated & registered buffers...")
+	return e.messages.postFirstReceive()
+}
+
+func (e *endpoint) newTest() (func() error, error) {
+	switch kind, role := e.config.kind(), e.config.role; {
+	case kind == Ping && role == Client:
+		client, err := newPingClient(e)
+		return client.run, err
+	case kind == Ping:
+		server, err := newPingServer(e)
+		return server.run, err
+	}
+	return (&benchmark{endpoint: e}).run, nil
 }
 
 func (e *endpoint) openQueues() error {
 	sendDepth, signaled := max(e.config.txDepth, pingDepth), pingDepth
 	if kind := e.config.kind(); kind == Bandwidth || kind == FastRegLoop {
-		sendDepth = min(sendDepth+1, e.info.Limits.QueueDepth) // with a probe
+		sendDepth++ // for a probe
 		signaled = sendDepth
 	}
-	cq, err := e.device.CreateCQ(signaled + pingDepth)
-	if err != nil {
-		return fmt.Errorf("cannot create a CQ: %w", err)
+	sendDepth = min(sendDepth+1, e.memory.info.Limits.QueueDepth) // with a stop request
+	if err := e.work.open(e.memory.device, e.memory.pd, sendDepth, signaled+pingDepth); err != nil {
+		return err
 	}
-	e.cq = cq
-	e.trace("created cq " + pointer(cq))
-	qp, err := e.device.CreateQP(verbs.QPConfig{
-		PD: e.pd, SendCQ: cq, RecvCQ: cq, SendDepth: sendDepth, RecvDepth: 1,
-	})
-	if err != nil {
-		return fmt.Errorf("cannot create a QP: %w", err)
-	}
-	e.qp = qp
-	e.packets.Watch(qp)
-	e.trace("created qp " + pointer(qp))
+	e.meter.Packets.Watch(e.work.qp)
 	return nil
 }
 
 // renewQueues replaces a QP whose one attempt to connect has failed.
 func (e *endpoint) renewQueues() error {
-	if err := e.closeQueues(); err != nil {
+	if err := e.work.close(); err != nil {
 		return err
 	}
 	if err := e.openQueues(); err != nil {
 		return err
 	}
-	return e.postReceive()
+	return e.messages.postFirstReceive()
 }
 
-func (e *endpoint) closeQueues() (err error) {
-	if e.qp != nil {
-		err = e.qp.Close()
+// close frees everything. Its failure becomes the result of a test that had none.
+func (e *endpoint) close(result *error) {
+	e.log.trace("krping_free_buffers called on cb " + pointer(e))
+	e.memory.scope.Add(e.work.close) // so that no work uses the memory when it is freed
+	e.memory.scope.Close(result)
+}
+
+// run runs the test on a connected endpoint, disconnects, and returns the verdict. request is the
+// one that a server has accepted.
+func (e *endpoint) run(requested context.Context, peer peerKind, request verbs.Request) (err error) {
+	if err := e.messages.connected(peer, e.config.role); err != nil {
+		return err
 	}
-	if e.cq != nil {
-		err = cmp.Or(err, e.cq.Close())
-	}
-	e.qp, e.cq = nil, nil
+	var scope harness.Scope
+	defer scope.Close(&err)
+	stop := e.ending.watch(requested)
+	defer stop.Close()
+	e.work.watch = e.config.Watch(stop, &scope)
+
+	err = e.test()
+	e.meter.StopClock()
+	iterations, _ := e.progress.attempt()
+	err = e.ending.verdict(err, iterations)
+
+	e.work.qp.Disconnect()
+	e.log.traceEvent(disconnected, request)
+	e.log.trace("krping: DISCONNECT EVENT...")
+	e.work.traceRest()
 	return err
 }
 
-// close frees everything. It returns result, or its own failure if the test had none.
-func (e *endpoint) close(result error) error {
-	e.trace("krping_free_buffers called on cb " + pointer(e))
-	err := e.closeQueues()
-	for _, object := range slices.Backward(e.owned) {
-		err = cmp.Or(err, object.Close())
+// during says where in the protocol err happened.
+func (e *endpoint) during(n uint64, what string, err error) error {
+	if err == nil {
+		return nil
 	}
-	if result == nil && err != nil {
-		return fmt.Errorf("cannot free the test's resources: %w", err)
-	}
-	return result
-}
-
-func (e *endpoint) connParams(privateData []byte) verbs.ConnParams {
-	return verbs.ConnParams{PrivateData: privateData, IRD: 1, ORD: 1, TOS: uint8(e.config.tos), CRC: e.config.crc}
-}
-
-func (e *endpoint) noteEstablished(conn verbs.ConnInfo) {
-	e.peerIsKrpingd = fromKrpingd(conn.PrivateData)
-	if e.peerIsKrpingd && e.config.role == Client {
-		e.config.adoptWelcome(conn.PrivateData)
-	}
-	if c := &e.config; c.validate && !e.peerIsKrpingd && c.kind() == WriteLatency {
-		c.validate = false
-		e.log("validate is off: wlat can check only the data of a krpingd peer, since another's may still be arriving")
-	}
-	e.update(func(s *Status) {
-		s.Connected, s.Local, s.Peer, s.Validate = true, conn.Local, conn.Remote, e.config.validate
-	})
-	e.traceEvent(established, e.request)
-	e.trace("ESTABLISHED")
+	return fmt.Errorf("%s %d, %s: %w", e.config.unit(), n, what, err)
 }

@@ -202,8 +202,8 @@ func TestStopping(t *testing.T) {
 		<-stalled
 		client.cancel(errStop)
 		server.cancel(errStop)
-		testenv.Fails(t, client.wait(), errStop, "ping 2", "did not finish the ping in hand")
-		testenv.Fails(t, server.wait(), errStop, "ping 2", "did not finish the ping in hand")
+		testenv.Fails(t, client.wait(), errStop, "ping 2", "did not answer within a second")
+		testenv.Fails(t, server.wait(), errStop, "ping 2", "did not answer within a second")
 	})
 	t.Run("before any ping", func(t *testing.T) {
 		listening, connecting := start(t, "server,addr=127.0.0.1"), start(t, "client,wait=100,"+freePort(t))

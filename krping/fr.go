@@ -2,63 +2,67 @@ package krping
 
 import (
 	"cmp"
-	"context"
 	"fmt"
 	"math"
 	"math/rand/v2"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// runFastReg is fr: pairs of a registration, of a random length, and its invalidation. It
-// sends nothing, so any server will do.
-func (e *endpoint) runFastReg() error {
-	c := &e.config
-	memory, err := e.alloc(c.size)
-	if err == nil {
-		e.offered = dataBuffer{local: verbs.SGE{Bytes: memory}, remote: verbs.Remote{Addr: fastRegBase}, access: verbs.LocalWrite | verbs.RemoteWrite}
-		err = e.openOffered()
-	}
-	if err != nil {
+// runFastReg is fr: pairs of a registration, of a random length, and its invalidation. It sends
+// nothing meanwhile, so any server will do.
+func (b *benchmark) runFastReg() error {
+	c := b.config
+	b.offered.access = verbs.LocalWrite | verbs.RemoteWrite
+	if err := b.memory.openBuffers(c.size, b.memory.mode, &b.offered); err != nil {
 		return fmt.Errorf("cannot register memory: %w", err)
 	}
 	completions := make([]verbs.Completion, max(c.txDepth/2, 1))
-	goal := uint64(cmp.Or(c.count, math.MaxInt))
-	var stopped error
+	goal, finish := uint64(cmp.Or(c.count, math.MaxInt)), b.ending.finish
 	for posted, done, start := uint64(0), uint64(0), time.Now(); done < goal; {
 		for ; posted < goal && posted-done < uint64(len(completions)); posted++ {
-			e.faults.Before(posted, nil)
-			if err := e.postRegistration(); err != nil {
-				return e.during(posted, "registering", err)
+			b.faults.Before(posted, nil)
+			if err := b.postRegistration(); err != nil {
+				return b.during(posted, "registering", err)
 			}
 		}
-		n, err := e.nextCompletions(completions)
-		for i := 0; i < n && err == nil; i++ {
-			if completion := &completions[i]; completion.Status != verbs.Success {
-				err = e.completionError(completion)
-			} else if completion.Op == verbs.OpRecv {
-				err = errOutOfTurn
-			} else {
-				done++
-			}
-		}
-		e.update(func(s *Status) { s.Iterations = done })
-		if err != nil {
-			return e.during(done, "registering", err)
-		}
-		if posted < goal && (e.stop.Err() != nil || c.duration > 0 && time.Since(start) >= c.duration) {
-			goal, stopped = posted, context.Cause(e.stop)
+		n, err := b.reapRegistrations(completions)
+		done += n
+		b.meter.Add(stats.Work{Iterations: n})
+		switch {
+		case err != nil:
+			return b.during(done, "registering", err)
+		case posted == goal:
+		case c.duration > 0 && time.Since(start) >= c.duration:
+			goal = posted
+		case b.ending.isDue():
+			goal, finish = posted, b.ending.finishEarly
 		}
 	}
-	e.outstanding = 0
-	return e.sayGoodbye(stopped)
+	b.work.outstanding = 0
+	return finish(goal)
 }
 
-func (e *endpoint) postRegistration() error {
-	part := e.offered
-	part.local.Bytes = part.local.Bytes[:1+rand.IntN(e.config.size)]
-	e.rekey(part, false)
-	e.queue(verbs.SendRequest{Op: verbs.OpInvalidate, Remote: verbs.Remote{Key: e.slot.key}}, verbs.SGE{})
-	return e.post()
+func (b *benchmark) postRegistration() error {
+	part := b.offered
+	part.local.Bytes = part.local.Bytes[:1+rand.IntN(b.config.size)]
+	b.memory.rekey(part, false)
+	b.memory.invalidate(0)
+	return b.messages.post()
+}
+
+// reapRegistrations returns how many have completed, even with an error.
+func (b *benchmark) reapRegistrations(completions []verbs.Completion) (uint64, error) {
+	n, err := b.work.next(completions)
+	for i := range completions[:n] {
+		switch c := &completions[i]; {
+		case c.Status != verbs.Success:
+			return uint64(i), b.work.completionError(c)
+		case c.Op == verbs.OpRecv:
+			return uint64(i), errOutOfTurn
+		}
+	}
+	return uint64(n), err
 }

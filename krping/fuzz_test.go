@@ -20,7 +20,7 @@ func FuzzOptions(f *testing.F) {
 		c, err := parse(command)
 		if err != nil {
 			testenv.Fails(t, err, unix.EINVAL)
-		} else if c.role == "" || c.size < 1 || c.size > maxSize || c.count < 0 || c.txDepth < 1 || c.timeout < 0 || c.wait < 0 || c.port > 0xffff {
+		} else if c.role == "" || c.size < 1 || c.size > maxSize || c.count < 0 || c.txDepth < 1 || c.Timeout < 0 || c.Wait != nil && *c.Wait < 0 || c.port > 0xffff {
 			t.Fatalf("accepted %+v", c)
 		}
 	})
@@ -37,7 +37,8 @@ func FuzzHello(f *testing.F) {
 		if reason := reasonIn(data); strings.ContainsFunc(reason, func(r rune) bool { return r < ' ' || r > '~' }) || strings.Contains(reason, " failed") {
 			t.Fatalf("a peer's reason came through as %q", reason)
 		}
-		decodeGoodbye(data)
+		decodeNotice(data)
+		peerKindOf(data, helloLen)
 		c, err := parse("server,addr=192.0.2.1," + options)
 		if err != nil {
 			return

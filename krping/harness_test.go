@@ -183,7 +183,7 @@ func (q *spyQP) Connect(ctx context.Context, route verbs.Route, params verbs.Con
 func (q *spyQP) PostSend(requests []verbs.SendRequest) (int, error) {
 	for i := range requests {
 		request := &requests[i]
-		if q.spy.meddle != nil {
+		if q.spy.meddle != nil && noticeIn(request) != stopRequest { // which comes from another goroutine
 			q.spy.meddle(request)
 		}
 		q.spy.record(request)
@@ -191,16 +191,18 @@ func (q *spyQP) PostSend(requests []verbs.SendRequest) (int, error) {
 	return q.QP.PostSend(requests)
 }
 
-func isGoodbye(message []byte) bool {
-	_, ok := decodeGoodbye(message)
-	return ok
+func noticeIn(request *verbs.SendRequest) noticeKind {
+	if len(request.Local) == 0 {
+		return 0
+	}
+	return decodeNotice(request.Local[0].Bytes).kind
 }
 
 func (s *spy) record(request *verbs.SendRequest) {
 	const enough = 100
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(s.work) == enough || len(request.Local) > 0 && isGoodbye(request.Local[0].Bytes) {
+	if len(s.work) == enough || noticeIn(request) != 0 {
 		return
 	}
 	name := map[verbs.Opcode]string{

@@ -1,15 +1,15 @@
 package krping
 
-// Between two krpingd ends, three things are added to the module's protocol. The module and rping
+// Between two krpingd ends, four things are added to the module's protocol. The module and rping
 // ignore the first, and so never meet the others.
 //
 //  1. The client's private data is a hello, which says what test it wants.
 //  2. The server's private data is the magic, and then its flags or, in a rejection, the reason as text.
 //  3. A client that ends well sends a goodbye, so that its server can tell it from one that died.
+//  4. A server that is stopped asks its client to end, so that it learns whether the client was well.
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/binary"
 	"fmt"
 	"slices"
@@ -18,6 +18,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/base/pingstep"
 )
 
 // A hello is the magic, and then these, big-endian. Later releases may append fields that are safe
@@ -29,27 +30,40 @@ import (
 //	6       2      flags
 //	8       4      size
 //	12      4      count, or 0
+//	16      1      abilities; the first release has none
 const (
 	magic        = "KRPD"
 	helloVersion = 1
-	helloLen     = 16
+	// helloLen and welcomeLen leave out the abilities.
+	helloLen   = 16
+	welcomeLen = len(magic) + 2
 )
 
 // helloKinds has each test at its number.
 var helloKinds = []Kind{1: Ping, ReadLatency, WriteLatency, Bandwidth, FastRegLoop}
 
-// A goodbye is the magic, the number of iterations, and four zeros. So it cannot be an advert, which
-// ends in a length that is never 0.
-func encodeGoodbye(message []byte, iterations uint64) {
-	clear(message)
-	binary.BigEndian.PutUint64(message[copy(message, magic):], iterations)
-}
+// A peerKind is what the other end is known to do.
+type peerKind uint8
 
-func decodeGoodbye(message []byte) (iterations uint64, ok bool) {
-	if len(message) != messageSize || !fromKrpingd(message) || decodeAdvert(message).length != 0 {
-		return 0, false
+const (
+	foreignPeer      peerKind = iota // the module or rping
+	firstKrpingd                     // it says goodbye
+	stoppableKrpingd                 // it also knows the other notices
+)
+
+// knowsStop is the bit, in the byte of abilities, for an end that knows all notices. A welcome has it
+// only if the hello had.
+const knowsStop = 1
+
+// peerKindOf reads a hello or a welcome, which has its abilities at that offset if it has any.
+func peerKindOf(privateData []byte, abilities int) peerKind {
+	switch {
+	case !fromKrpingd(privateData):
+		return foreignPeer
+	case len(privateData) > abilities && privateData[abilities]&knowsStop != 0:
+		return stoppableKrpingd
 	}
-	return binary.BigEndian.Uint64(message[len(magic):]), true
+	return firstKrpingd
 }
 
 type helloFlags uint16
@@ -89,7 +103,7 @@ func (c *config) hello(mode MemMode) []byte {
 	b := append([]byte(magic), helloVersion, byte(slices.Index(helloKinds, c.kind())))
 	b = binary.BigEndian.AppendUint16(b, uint16(flags))
 	b = binary.BigEndian.AppendUint32(b, uint32(c.size))
-	return binary.BigEndian.AppendUint32(b, uint32(c.count))
+	return append(binary.BigEndian.AppendUint32(b, uint32(c.count)), knowsStop)
 }
 
 func fromKrpingd(privateData []byte) bool { return bytes.HasPrefix(privateData, []byte(magic)) }
@@ -115,7 +129,8 @@ func (c *config) adopt(hello []byte) error {
 	case size < 1 || size > maxSize:
 		conflict = fmt.Sprintf("the client's size of %d is out of range", size)
 	case c.sizeGiven && kind != FastRegLoop && (size > c.size || size < c.size && kind != Ping):
-		conflict = fmt.Sprintf("the client's size is %d and the server's is %d: leave size= off the server", size, c.size)
+		return pingstep.Mark(pingstep.CheckSize,
+			errno.Errorf(unix.EPROTO, "the client's size is %d and the server's is %d: leave size= off the server", size, c.size))
 	case count > 0 && count < c.count:
 		conflict = fmt.Sprintf("the client's count is %d and the server's is %d: leave count= off the server", count, c.count)
 	case c.serverInv && kind == Ping && flags&hasFixedKeys != 0:
@@ -135,20 +150,27 @@ func (c *config) adopt(hello []byte) error {
 	for flag, set := range c.sharedOptions() {
 		*set = *set || flags&flag != 0
 	}
-	if err := cmp.Or(c.fitToKind(), c.checkKeys()); err != nil {
+	if err := c.fitToKind(); err != nil {
 		return errno.Errorf(unix.EPROTO, "the client's options do not fit the server's: %w", err)
 	}
 	return nil
 }
 
 // welcome is a server's answer to a hello.
-func (c *config) welcome() []byte {
-	return binary.BigEndian.AppendUint16([]byte(magic), uint16(c.flags()))
+func (c *config) welcome(client peerKind) []byte {
+	if client == foreignPeer {
+		return nil
+	}
+	welcome := binary.BigEndian.AppendUint16([]byte(magic), uint16(c.flags()))
+	if client == stoppableKrpingd {
+		welcome = append(welcome, knowsStop)
+	}
+	return welcome
 }
 
 // adoptWelcome takes the options of a server that, in a benchmark, need the client's help.
 func (c *config) adoptWelcome(welcome []byte) {
-	if len(welcome) >= len(magic)+2 && c.kind() != Ping {
+	if len(welcome) >= welcomeLen && c.kind() != Ping {
 		flags := helloFlags(binary.BigEndian.Uint16(welcome[len(magic):]))
 		c.validate, c.duplex = c.validate || flags&wantsValidate != 0, c.duplex || flags&wantsDuplex != 0
 	}

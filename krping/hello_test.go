@@ -14,10 +14,14 @@ import (
 // Servers of every release read these bytes.
 func TestHelloOnTheWire(t *testing.T) {
 	c := mustParse(t, someClient+"size=4k,count=258,validate,local_dma_lkey")
-	testenv.Equal(t, "the hello", hex.EncodeToString(c.hello(MR)), "4b525044"+"01"+"01"+"0019"+"00001000"+"00000102")
-	goodbye := make([]byte, messageSize)
-	encodeGoodbye(goodbye, 0x0102)
-	testenv.Equal(t, "the goodbye", string(goodbye), "KRPD\x00\x00\x00\x00\x00\x00\x01\x02\x00\x00\x00\x00")
+	testenv.Equal(t, "the hello", hex.EncodeToString(c.hello(MR)), "4b525044"+"01"+"01"+"0019"+"00001000"+"00000102"+"01")
+	testenv.Equal(t, "the welcome to the first release", hex.EncodeToString(c.welcome(firstKrpingd)), "4b525044"+"0009")
+	testenv.Equal(t, "the welcome to a later one", hex.EncodeToString(c.welcome(stoppableKrpingd)), "4b525044"+"0009"+"01")
+	for kind, tag := range map[noticeKind]string{goodbye: "KRPD", stopRequest: "KRPS", stoppedEndless: "KRPE", stoppedEarly: "KRPC"} {
+		message := make([]byte, messageSize)
+		notice{kind, 0x0102}.encode(message)
+		testenv.Equal(t, "the notice", string(message), tag+"\x00\x00\x00\x00\x00\x00\x01\x02\x00\x00\x00\x00")
+	}
 }
 
 func TestServerNeedsOnlyAnAddress(t *testing.T) {

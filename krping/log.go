@@ -8,27 +8,41 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-func (r *run) log(line string) {
-	if r.env.Log != nil {
-		r.env.Log("krping: " + line)
+// A logger writes the lines of one test. Its address stands for the module's cm_id.
+type logger struct {
+	env            Env
+	verbose, debug bool
+}
+
+func newLogger(env Env, c *config) *logger {
+	return &logger{env: env, verbose: c.verbose, debug: c.debug}
+}
+
+func (l *logger) print(line string) {
+	if l.env.Log != nil {
+		l.env.Log("krping: " + line)
 	}
 }
 
-// logData is the line of the verbose option.
-func (r *run) logData(label string, data []byte) {
-	if r.config.verbose {
-		r.log(label + escape.PeerHead(data))
+// data is the line of the verbose option.
+func (l *logger) data(label string, data []byte) {
+	switch {
+	case !l.verbose:
+	case l.env.Data != nil:
+		l.env.Data(data)
+	default:
+		l.print(label + escape.PeerHead(data))
 	}
 }
 
 // tracing guards each trace line that takes work to format, so that a ping allocates nothing.
-func (r *run) tracing() bool {
-	return r.env.Trace != nil && (r.config.debug || r.env.Tracing != nil && r.env.Tracing())
+func (l *logger) tracing() bool {
+	return l.env.Trace != nil && (l.debug || l.env.Tracing != nil && l.env.Tracing())
 }
 
-func (r *run) trace(line string) {
-	if r.tracing() {
-		r.env.Trace(line)
+func (l *logger) trace(line string) {
+	if l.tracing() {
+		l.env.Trace(line)
 	}
 }
 
@@ -50,27 +64,27 @@ const (
 	disconnected   cmEvent = 10
 )
 
-// traceEvent names the connection by its request on a server, where the run stands for the listener.
-func (r *run) traceEvent(event cmEvent, child verbs.Request) {
-	id, relation := pointer(r), "parent"
+// traceEvent names the connection by its request on a server, where the logger stands for the listener.
+func (l *logger) traceEvent(event cmEvent, child verbs.Request) {
+	id, relation := pointer(l), "parent"
 	if child != nil {
 		id, relation = pointer(child), "child"
 	}
-	r.trace(fmt.Sprintf("cma_event type %d cma_id %s (%s)", event, id, relation))
+	l.trace(fmt.Sprintf("cma_event type %d cma_id %s (%s)", event, id, relation))
 }
 
-func (r *run) traceCompletion(c *verbs.Completion) {
+func (l *logger) traceCompletion(c *verbs.Completion) {
 	switch {
 	case c.Status == verbs.Flushed:
-		r.trace("cq flushed")
+		l.trace("cq flushed")
 	case c.Status != verbs.Success:
 	case c.Op == verbs.OpSend, c.Op == verbs.OpSendInvalidate:
-		r.trace("send completion")
+		l.trace("send completion")
 	case c.Op == verbs.OpRecv:
-		r.trace("recv completion")
+		l.trace("recv completion")
 	case c.Op == verbs.OpWrite:
-		r.trace("rdma write completion")
+		l.trace("rdma write completion")
 	case c.Op == verbs.OpRead, c.Op == verbs.OpReadInvalidate:
-		r.trace("rdma read completion")
+		l.trace("rdma read completion")
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -25,143 +26,156 @@ type keySlot struct {
 // this one tells nothing about the process.
 const fastRegBase = 0x10000000
 
-// openMemory allocates the buffers, and registers them as the memory mode says.
-func (e *endpoint) openMemory() error {
-	messages, err := e.alloc(2 * messageSize)
-	if err != nil {
-		return err
-	}
-	mr, err := e.register(messages, verbs.LocalWrite)
-	if err != nil {
-		return err
-	}
-	e.inbox = verbs.SGE{Bytes: messages[:messageSize], Key: mr.LocalKey()}
-	e.outbox = verbs.SGE{Bytes: messages[messageSize:], Key: mr.LocalKey()}
-	if e.config.kind() != Ping {
-		return nil
-	}
+// A memory is the PD of one end, with its buffers and their keys.
+type memory struct {
+	device verbs.Device
+	info   verbs.DeviceInfo
+	mode   MemMode
+	// work takes the requests that change keys.
+	work *workQueue
+	log  *logger
 
-	rights := []verbs.Access{e.info.ReadSinkAccess}
-	if e.config.role == Client {
-		rights = []verbs.Access{verbs.RemoteRead, verbs.LocalWrite | verbs.RemoteWrite}
-	}
-	size := e.config.size
-	all, err := e.alloc(len(rights) * size)
-	if err != nil {
-		return err
-	}
-	var allRights verbs.Access
-	var buffers []*dataBuffer
-	e.data = make([]dataBuffer, len(rights))
-	for i, access := range rights {
-		e.data[i] = dataBuffer{
-			local:  verbs.SGE{Bytes: all[i*size:][:size]},
-			remote: verbs.Remote{Addr: fastRegBase + uint64(i*size)}, access: access,
-		}
-		allRights, buffers = allRights|access, append(buffers, &e.data[i])
-	}
+	pd    verbs.PD
+	scope harness.Scope
+	// slot is the fast-registration region or the window, in the modes that have one.
+	slot keySlot
+}
 
-	switch {
-	case e.mode == FastReg:
-		return e.openFastMR(size)
-	case e.mode == DMA:
-		return e.registerTogether(all, allRights, buffers...)
-	case e.mode == Window && e.config.role == Client:
-		if err := e.registerTogether(all, verbs.LocalWrite|verbs.Bindable, buffers...); err != nil {
-			return err
-		}
-		return e.openSlot(e.pd.CreateWindow())
+func (m *memory) open() (err error) {
+	if m.pd, err = m.device.CreatePD(); err != nil {
+		return fmt.Errorf("cannot create a PD: %w", err)
 	}
-	// A server advertises nothing, so it has no use for a window.
-	for _, b := range buffers {
-		if err := e.registerTogether(b.local.Bytes, b.access, b); err != nil {
-			return err
-		}
-	}
+	m.scope.Add(m.pd.Close)
+	m.log.trace("created pd " + pointer(m.pd))
 	return nil
 }
 
-func (e *endpoint) alloc(size int) ([]byte, error) {
-	buffer, err := e.device.Alloc(size)
+func (m *memory) alloc(size int) ([]byte, error) {
+	buffer, err := m.device.Alloc(size)
 	if err != nil {
 		return nil, err
 	}
-	e.owned = append(e.owned, buffer)
+	m.scope.Add(buffer.Close)
 	return buffer.Bytes(), nil
 }
 
-func (e *endpoint) register(memory []byte, access verbs.Access) (verbs.MR, error) {
-	mr, err := e.pd.Register(memory, access)
-	if err == nil {
-		e.owned = append(e.owned, mr)
+func (m *memory) allocRegistered(size int, access verbs.Access) (_ verbs.SGE, err error) {
+	var b dataBuffer
+	if b.local.Bytes, err = m.alloc(size); err == nil {
+		err = m.registerTogether(b.local.Bytes, access, &b)
 	}
-	return mr, err
+	return b.local, err
 }
 
-// registerTogether makes one region of memory, which the buffers fill in order.
-func (e *endpoint) registerTogether(memory []byte, access verbs.Access, buffers ...*dataBuffer) error {
-	mr, err := e.register(memory, access)
+// openBuffers gives each buffer size bytes, and registers them as mode says. Their access must be set.
+func (m *memory) openBuffers(size int, mode MemMode, buffers ...*dataBuffer) error {
+	all, err := m.alloc(len(buffers) * size)
 	if err != nil {
 		return err
 	}
+	for i, b := range buffers {
+		b.local.Bytes = all[i*size:][:size]
+	}
+	return m.register(all, mode, buffers...)
+}
+
+// register registers buffers of one size, which fill all in order, as mode says.
+func (m *memory) register(all []byte, mode MemMode, buffers ...*dataBuffer) error {
+	size := len(all) / len(buffers)
+	switch mode {
+	case FastReg:
+		for i, b := range buffers {
+			b.remote.Addr = fastRegBase + uint64(i*size)
+		}
+		return m.openFastMR(size)
+	case Window:
+		if err := m.registerTogether(all, verbs.LocalWrite|verbs.Bindable, buffers...); err != nil {
+			return err
+		}
+		return m.openSlot(m.pd.CreateWindow())
+	case DMA:
+		var access verbs.Access
+		for _, b := range buffers {
+			access |= b.access
+		}
+		return m.registerTogether(all, access, buffers...)
+	case MR:
+		for _, b := range buffers {
+			if err := m.registerTogether(b.local.Bytes, b.access, b); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	return fmt.Errorf("there is no mem_mode %q", mode)
+}
+
+// registerTogether makes one region of all, which the buffers fill in order.
+func (m *memory) registerTogether(all []byte, access verbs.Access, buffers ...*dataBuffer) error {
+	mr, err := m.pd.Register(all, access)
+	if err != nil {
+		return err
+	}
+	m.scope.Add(mr.Close)
 	remote := mr.Remote()
 	for _, b := range buffers {
-		b.local.Key, b.remote, remote = mr.LocalKey(), remote, remote.Add(len(b.local.Bytes))
+		b.local.Key, b.remote = mr.LocalKey(), remote
+		remote = remote.Add(len(b.local.Bytes))
 	}
 	return nil
 }
 
-func (e *endpoint) openFastMR(size int) error {
-	if err := e.openSlot(e.pd.CreateFastMR(size)); err != nil {
+func (m *memory) openFastMR(size int) error {
+	if err := m.openSlot(m.pd.CreateFastMR(size)); err != nil {
 		return err
 	}
 	pages := (size + os.Getpagesize() - 1) / os.Getpagesize()
-	e.trace(fmt.Sprintf("krping: reg rkey %#x page_list_len %d", e.slot.key, pages))
+	m.log.trace(fmt.Sprintf("krping: reg rkey %#x page_list_len %d", m.slot.key, pages))
 	return nil
 }
 
-func (e *endpoint) openSlot(slot verbs.KeySlot, err error) error {
+func (m *memory) openSlot(slot verbs.KeySlot, err error) error {
 	if err == nil {
-		e.owned, e.slot.key = append(e.owned, slot), slot.Key()
+		m.scope.Add(slot.Close)
+		m.slot.key = slot.Key()
 	}
 	return err
 }
 
 // rekey queues the work that gives b a new key, in the modes that do so, and returns b with the
 // keys that it then has.
-func (e *endpoint) rekey(b dataBuffer, invalidateFirst bool) dataBuffer {
-	if e.slot.key == 0 {
+func (m *memory) rekey(b dataBuffer, invalidateFirst bool) dataBuffer {
+	if m.slot.key == 0 {
 		return b
 	}
 	if invalidateFirst {
-		e.invalidate(0)
+		m.invalidate(verbs.Unsignaled)
 	}
-	e.slot = keySlot{key: e.slot.key.Next(), valid: true}
-	b.remote.Key = e.slot.key
+	m.slot = keySlot{key: m.slot.key.Next(), valid: true}
+	b.remote.Key = m.slot.key
 	request := verbs.SendRequest{Op: verbs.OpBind, Flags: verbs.Unsignaled, Remote: b.remote, Access: b.access}
-	if e.mode == FastReg {
-		request.Op, b.local.Key = verbs.OpFastRegister, e.slot.key
-		e.traceRegistration(b, invalidateFirst)
+	if m.mode == FastReg {
+		request.Op, b.local.Key = verbs.OpFastRegister, m.slot.key
+		m.traceRegistration(b, invalidateFirst)
 	}
-	e.queue(request, b.local)
+	m.work.queue(request, b.local)
 	return b
 }
 
-func (e *endpoint) invalidate(flags verbs.SendFlags) {
-	e.queue(verbs.SendRequest{
-		Op: verbs.OpInvalidate, Flags: verbs.Unsignaled | flags, Remote: verbs.Remote{Key: e.slot.key},
-	}, verbs.SGE{})
-	e.slot.valid = false
+// invalidate queues the work that takes the slot's key away.
+func (m *memory) invalidate(flags verbs.SendFlags) {
+	m.work.queue(verbs.SendRequest{Op: verbs.OpInvalidate, Flags: flags, Remote: verbs.Remote{Key: m.slot.key}}, verbs.SGE{})
+	m.slot.valid = false
 }
 
-func (e *endpoint) traceRegistration(b dataBuffer, invalidated bool) {
-	if !e.tracing() {
+func (m *memory) traceRegistration(b dataBuffer, invalidated bool) {
+	if !m.log.tracing() {
 		return
 	}
 	postInv := 0
 	if invalidated {
 		postInv = 1
 	}
-	e.trace(fmt.Sprintf("krping: post_inv = %d, reg_mr new rkey %#x pgsz %d len %d iova_start %x",
+	m.log.trace(fmt.Sprintf("krping: post_inv = %d, reg_mr new rkey %#x pgsz %d len %d iova_start %x",
 		postInv, b.remote.Key, os.Getpagesize(), len(b.local.Bytes), b.remote.Addr))
 }

@@ -5,8 +5,6 @@ import (
 	"math"
 	"strings"
 	"time"
-
-	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 // An option is declared once, here. The parser, the help and the reference all read this table.
@@ -55,11 +53,11 @@ func options() []option {
 			help: "The device to test, as the devices file names it.",
 		},
 		{
-			names: []string{"name"}, value: "NAME", set: setName,
+			names: []string{"name"}, value: "NAME", set: (*config).SetName,
 			help: "Names the session: a letter, then letters, digits, dots, underscores and dashes.",
 		},
 		{
-			names: []string{"background"}, set: do(func(c *config) { c.background = true }),
+			names: []string{"background"}, set: do(func(c *config) { c.Background = true }),
 			help: "The write returns once a server listens, or a client has connected. The session's ctl file waits for the rest.",
 		},
 		{
@@ -103,8 +101,8 @@ func options() []option {
 		},
 		{
 			names: []string{"mem_mode"}, value: "MODE", set: setMemMode,
-			help: "fastreg (or reg): a new key for each advert, the default where the device can. mr: each buffer registered once, the default elsewhere. " +
-				"mw (or window): a window bound for each advert. dma: one key over the session's buffers.",
+			help: "How buffers are opened to the peer. fastreg (or reg): registered under a new key each time that one is offered; the default on a device that can do so. mr: each registered once; the default on other devices. " +
+				"mw (or window): a memory window is bound each time that one is offered. dma: one key covers all of the session's buffers.",
 		},
 		{
 			names: []string{"dmamr"}, set: do(func(c *config) { c.memMode = DMA }),
@@ -142,32 +140,29 @@ func options() []option {
 		},
 		{
 			names: []string{"wait"}, value: "SECONDS",
-			set:  seconds(func(c *config, d time.Duration) { c.wait, c.waitGiven = d, true }),
+			set:  seconds(func(c *config, d time.Duration) { c.Wait = &d }),
 			help: "How long a server waits for its first client (default, and 0: forever), or a client retries a refused connect (default 2; 0: one try).",
 		},
 		{
 			names: []string{"timeout"}, value: "SECONDS",
-			set:  seconds(func(c *config, d time.Duration) { c.timeout = d }),
-			help: "How long the peer may owe an answer (default 30; 0: forever). Nothing is owed between pings, or to the passive end of a benchmark.",
+			set:  seconds(func(c *config, d time.Duration) { c.Timeout = d }),
+			help: "How long to wait for an answer from the peer (default 30; 0: forever). It does not limit a server's wait for the next ping, or for the end of a benchmark in which it only lends its memory.",
 		},
 		{
 			names: []string{"fault"}, value: "KIND[@N]",
-			set: func(c *config, value string) (err error) {
-				c.fault, err = fault.Parse(value)
-				return err
-			},
+			set:  (*config).SetFault,
 			help: "Inject a fault at this end: corrupt, disconnect, stall or bad_rkey in iteration N (default 0), or reject, lose_disconnect, no_register or no_device.",
 		},
 		{
-			names: []string{"rlat"}, set: benchmark(ReadLatency),
+			names: []string{"rlat"}, set: selectKind(ReadLatency),
 			help: "Time RDMA Reads, one at a time.",
 		},
 		{
-			names: []string{"wlat"}, set: benchmark(WriteLatency),
+			names: []string{"wlat"}, set: selectKind(WriteLatency),
 			help: "Time RDMA Writes that the server answers with its own. Both ends spin on their memory.",
 		},
 		{
-			names: []string{"bw"}, set: benchmark(Bandwidth),
+			names: []string{"bw"}, set: selectKind(Bandwidth),
 			help: "Measure the bandwidth of RDMA Writes, with txdepth of them in flight.",
 		},
 		{

@@ -1,6 +1,7 @@
 package krping
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -25,10 +26,16 @@ func TestDurationEndsAndPasses(t *testing.T) {
 }
 
 func TestIntervalPausesAndOwesNothing(t *testing.T) {
-	server, client := startPair(t, "timeout=1", "count=2,interval=1.2,timeout=1")
-	bothPass(server, client)
-	latency, _ := client.Latency()
-	testenv.Equal(t, "having paused outside the pings", client.Status().Elapsed >= 1200*time.Millisecond+latency.Max, true)
+	testenv.WithGrowingLimit(t, 300*time.Millisecond, func(limit time.Duration) error {
+		timeout, pause := fmt.Sprint("timeout=", limit.Seconds()), limit*3/2
+		server, client := startPair(t, timeout, fmt.Sprint(timeout, ",count=2,interval=", pause.Seconds()))
+		if err := client.wait(); err != nil {
+			return err
+		}
+		latency, _ := client.Latency()
+		testenv.Equal(t, "having paused outside the pings", client.Status().Elapsed >= pause+latency.Max, true)
+		return server.wait()
+	})
 }
 
 func TestPauseEndsWithTheConnectionOrAStop(t *testing.T) {

@@ -25,10 +25,10 @@ func Parse(command string) (*Test, error) {
 // NameIn returns the value of a command's name option, even if the rest of the command is bad.
 func NameIn(command string) string {
 	c, _ := parse(command)
-	if c.name == "" { // perhaps it has blanks where the commas should be
+	if c.Name == "" { // perhaps it has blanks where the commas should be
 		c, _ = parse(strings.Join(strings.Fields(command), ","))
 	}
-	return c.name
+	return c.Name
 }
 
 // parse returns what it understood even of a bad command.

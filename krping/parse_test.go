@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
@@ -25,12 +26,12 @@ func TestDefaults(t *testing.T) {
 	got := mustParse(t, someClient)
 	want := config{
 		role: Client, addr: netip.MustParseAddr("192.0.2.1"), host: "192.0.2.1", port: 9999,
-		size: 64, txDepth: 64, wait: 2 * time.Second, timeout: 30 * time.Second,
+		size: 64, txDepth: 64, Options: harness.NewOptions(harness.Assignment),
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Fatalf("got %+v, want %+v", got, want)
 	}
-	testenv.Equal(t, "a server's wait", mustParse(t, "server,addr=::").wait, 0)
+	testenv.Equal(t, "the timeout", got.Timeout, 30*time.Second)
 }
 
 func TestSpellingsThatMeanTheSame(t *testing.T) {
@@ -54,7 +55,7 @@ func TestSpellingsThatMeanTheSame(t *testing.T) {
 			t.Errorf("%q gives %+v, and %q gives %+v", spelling, got, plain, want)
 		}
 	}
-	testenv.Equal(t, "a tiny timeout", mustParse(t, someClient+"timeout=0.0000000001").timeout, time.Nanosecond)
+	testenv.Equal(t, "a tiny timeout", mustParse(t, someClient+"timeout=0.0000000001").Timeout, time.Nanosecond)
 	testenv.Equal(t, "a zone", mustParse(t, someClient+"addr6=fe80::1%eth0").addr.Zone(), "eth0")
 }
 

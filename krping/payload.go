@@ -2,36 +2,11 @@ package krping
 
 import (
 	"bytes"
-	"encoding/binary"
+	"fmt"
 	"strconv"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/internal/base/harness"
 )
-
-// messageSize is the length of an advert and of a go-ahead, the only two messages.
-const messageSize = 16
-
-// An advert offers a buffer to the peer.
-type advert struct {
-	verbs.Remote
-	length int
-}
-
-func (a advert) encode(message []byte) {
-	binary.BigEndian.PutUint64(message, a.Addr)
-	binary.BigEndian.PutUint32(message[8:], uint32(a.Key))
-	binary.BigEndian.PutUint32(message[12:], uint32(a.length))
-}
-
-func decodeAdvert(message []byte) advert {
-	return advert{
-		Remote: verbs.Remote{Addr: binary.BigEndian.Uint64(message), Key: verbs.Key(binary.BigEndian.Uint32(message[8:]))},
-		length: int(binary.BigEndian.Uint32(message[12:])),
-	}
-}
 
 // The payload of ping n is "rdma-ping-n: " and then the letters from A to z over and over,
 // starting n letters in. It is cut to size, and its last byte is 0.
@@ -86,20 +61,9 @@ func compare(got, want []byte, n uint64) error {
 	if bytes.Equal(got, want) {
 		return nil
 	}
-	at := 0
-	for got[at] == want[at] {
-		at++
-	}
-	end := min(at+8, len(want))
-	return errno.Errorf(unix.EBADMSG, "data mismatch! ping %d, offset %d of %d: expected % x, got % x",
-		n, at, len(want), want[at:end], got[at:end])
+	return harness.Mismatch(fmt.Sprint("ping ", n), got, want)
 }
 
 // poison makes every byte differ from that of any payload, and from 0, so that data which never came
 // cannot pass for data that did. The last ping's would: that of ping 9 is almost that of ping 10.
-func poison(sink []byte) {
-	sink[0] = 0xff
-	for filled := 1; filled < len(sink); filled *= 2 {
-		copy(sink[filled:], sink[:filled])
-	}
-}
+func poison(sink []byte) { harness.Fill(sink, 0xff) }

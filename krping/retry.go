@@ -1,6 +1,7 @@
 package krping
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -16,33 +17,30 @@ const firstRetryPause, longestRetryPause = 100 * time.Millisecond, 5 * time.Seco
 
 // runClientWithRetry is the life of a client with retry. The attempts share its count and its duration.
 func (r *run) runClientWithRetry() error {
-	asked, start, pause := r.config, time.Now(), firstRetryPause
+	asked, start, pause := *r.config, time.Now(), firstRetryPause
+	var failures int
 	var lastFailure error
 	for {
-		err := r.verdict(r.runClient())
-		switch {
-		case err != nil && r.stop.Err() == nil && !errors.Is(err, unix.EOPNOTSUPP):
-		case lastFailure == nil:
-			return err
-		default:
-			return r.errAttempts(lastFailure, err)
+		err := r.runClient()
+		if err == nil || r.stop.Err() != nil || errors.Is(err, unix.EOPNOTSUPP) {
+			return r.lastAttemptEnded(err, failures, lastFailure)
 		}
-		if r.attempt().Iterations > 0 {
+		if iterations, _ := r.progress.attempt(); iterations > 0 {
 			pause = firstRetryPause
 		}
-		lastFailure, r.faults = err, nil // only the first attempt has the fault
-		r.endAttempt()
+		failures, lastFailure = r.progress.failAttempt(), err
+		r.faults = nil // only the first attempt has the fault
 		r.ready()
-		total, wait := r.Status(), max(pause, asked.interval)
-		r.log(fmt.Sprintf("attempt %d failed: %s: %v", total.Failures, errno.Name(err), err))
-		if asked.count > 0 && total.Iterations >= uint64(asked.count) || asked.duration > 0 && time.Since(start)+wait >= asked.duration ||
-			timeout.Sleep(r.stop, wait) != nil {
-			return r.errAttempts(lastFailure, nil)
-		}
+		r.log.print(fmt.Sprintf("attempt %d failed: %s: %v", failures, errno.Name(err), err))
 
-		r.config, pause = asked, min(2*pause, longestRetryPause)
+		done, wait := r.progress.meter.Figures().Iterations, max(pause, asked.interval)
+		isOver := asked.count > 0 && done >= uint64(asked.count) || asked.duration > 0 && time.Since(start)+wait >= asked.duration
+		if isOver || timeout.Sleep(r.stop, wait) != nil {
+			return errAttempts(failures, lastFailure)
+		}
+		*r.config, pause = asked, min(2*pause, longestRetryPause)
 		if asked.count > 0 {
-			r.config.count -= int(total.Iterations)
+			r.config.count -= int(done)
 		}
 		if asked.duration > 0 {
 			r.config.duration = max(asked.duration-time.Since(start), time.Nanosecond)
@@ -50,23 +48,20 @@ func (r *run) runClientWithRetry() error {
 	}
 }
 
-// errAttempts keeps a client that has recovered from passing. ending is how its last attempt ended.
-func (r *run) errAttempts(lastFailure, ending error) error {
-	if ending != nil && r.stop.Err() == nil {
-		lastFailure = ending
-		r.endAttempt()
+// lastAttemptEnded keeps a client that has recovered from passing.
+func (r *run) lastAttemptEnded(result error, failures int, lastFailure error) error {
+	switch stop := context.Cause(r.stop); {
+	case failures == 0:
+		return result
+	case result == nil, stop != nil && errors.Is(result, stop):
+		return errAttempts(failures, lastFailure)
 	}
-	if n := r.Status().Failures; n > 1 {
-		return fmt.Errorf("%d attempts failed, the last so: %w", n, lastFailure)
-	}
-	return fmt.Errorf("1 attempt failed: %w", lastFailure)
+	return errAttempts(r.progress.failAttempt(), result)
 }
 
-// endAttempt counts a failure, and lets the next attempt count from 0.
-func (t *Test) endAttempt() {
-	t.update(func(s *Status) {
-		t.earlier.addFigures(s)
-		s.Iterations, s.PayloadBytes, s.Elapsed, s.Connected = 0, 0, 0, false
-		s.Failures++
-	})
+func errAttempts(failures int, last error) error {
+	if failures > 1 {
+		return fmt.Errorf("%d attempts failed, the last so: %w", failures, last)
+	}
+	return fmt.Errorf("1 attempt failed: %w", last)
 }

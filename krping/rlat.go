@@ -7,33 +7,25 @@ import (
 )
 
 // readOnce is an iteration of rlat: one Read.
-func (e *endpoint) readOnce(n uint64) error {
-	sink := e.own.local
-	if e.config.validate {
+func (b *benchmark) readOnce(n uint64) (time.Duration, error) {
+	sink := b.own.local
+	if b.config.validate {
 		poison(sink.Bytes)
 	}
-	e.faults.Before(n, sink.Bytes)
+	b.faults.Before(n, sink.Bytes)
 	start := time.Now()
-	e.queue(verbs.SendRequest{Op: verbs.OpRead, Remote: e.remote}, sink)
-	err := e.post()
-	if err == nil {
-		err = e.awaitWork()
-	}
-	if err != nil {
-		return e.during(n, "reading", err)
+	b.work.queue(verbs.SendRequest{Op: verbs.OpRead, Remote: b.remote}, sink)
+	if err := b.messages.postAndAwaitWork(); err != nil {
+		return 0, b.during(n, "reading", err)
 	}
 	took := time.Since(start)
-	e.watchdog.Disarm()
+	b.work.watch.Disarm()
 
 	switch {
-	case !e.config.validate:
-	case e.peerIsKrpingd:
-		err = checkPayload(sink.Bytes, 0, n)
-	default:
-		err = compare(sink.Bytes, e.offered.local.Bytes, n) // the module's buffer is zeroed, as this one is
+	case !b.config.validate:
+		return took, nil
+	case b.messages.peerIsKrpingd():
+		return took, checkPayload(sink.Bytes, 0, n)
 	}
-	if err == nil {
-		e.countRound(took)
-	}
-	return err
+	return took, compare(sink.Bytes, b.offered.local.Bytes, n) // the module's buffer is zeroed, as this one is
 }

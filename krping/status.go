@@ -2,8 +2,11 @@ package krping
 
 import (
 	"net/netip"
+	"sync"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -53,74 +56,68 @@ type Counters struct {
 	ReadBytes, ReadMsgs   uint64
 }
 
+// Clients counts how the tests of a standing server's clients have ended.
+type Clients struct {
+	Passed, Failed, Stopped int
+}
+
+// Latency sums up the times of whole iterations, there and back. Min and Max are exact, and the
+// percentiles are within 1%.
+type Latency struct {
+	Min, P50, P99, P999, Max time.Duration
+}
+
 // Status may be called at any time, from any goroutine.
 func (t *Test) Status() Status {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	status := t.latest()
-	status.addFigures(&t.earlier)
-	status.Transport = t.packets.Total()
+	p := &t.progress
+	clients := p.clients.Clients() // first, so that the figures include all that it counts
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	status, figures := p.status, p.meter.Figures()
+	status.Connected = status.Connected && (status.Failures == 0 || figures.Iterations > p.earlier.Iterations)
+	status.Iterations, status.PayloadBytes, status.Elapsed = figures.Iterations, figures.Payload, figures.Elapsed
+	status.Counters, status.Transport, status.Clients = Counters(figures.Counters), figures.Transport, Clients(clients)
 	return status
 }
 
-func (s *Status) addFigures(more *Status) {
-	s.Iterations, s.PayloadBytes, s.Elapsed = s.Iterations+more.Iterations, s.PayloadBytes+more.PayloadBytes, s.Elapsed+more.Elapsed
+// Latency returns the figures so far, and false if nothing has been timed.
+func (t *Test) Latency() (Latency, bool) {
+	latency := t.progress.meter.Latency()
+	return Latency(latency), latency.Max > 0
 }
 
-// attempt is Status without the attempts that have failed.
-func (t *Test) attempt() Status {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.latest()
+// progress is the part of a test that other goroutines read.
+type progress struct {
+	meter   stats.Meter
+	clients harness.Standing
+
+	mu sync.Mutex
+	// status has no figures.
+	status Status
+	// earlier is the figures of the attempts that have failed.
+	earlier stats.Figures
 }
 
-func (t *Test) latest() Status {
-	status := t.status
-	status.Connected = status.Connected && (status.Failures == 0 || status.Iterations > 0)
-	if !t.runningSince.IsZero() {
-		status.Elapsed = time.Since(t.runningSince)
-	}
-	return status
+func (p *progress) update(change func(*Status)) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	change(&p.status)
 }
 
-func (t *Test) update(change func(*Status)) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	change(&t.status)
+// attempt returns the iterations and the time since the last failure.
+func (p *progress) attempt() (iterations uint64, elapsed time.Duration) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	figures := p.meter.Figures()
+	return figures.Iterations - p.earlier.Iterations, figures.Elapsed - p.earlier.Elapsed
 }
 
-// startClock begins the time that Elapsed counts.
-func (t *Test) startClock() { t.update(func(*Status) { t.runningSince = time.Now() }) }
-
-// stopClock may be called again, and then does nothing.
-func (t *Test) stopClock() {
-	t.update(func(s *Status) {
-		if !t.runningSince.IsZero() {
-			s.Elapsed, t.runningSince = time.Since(t.runningSince), time.Time{}
-		}
-	})
-}
-
-func (c *Counters) merge(more Counters) {
-	*c = Counters{
-		c.SendBytes + more.SendBytes, c.SendMsgs + more.SendMsgs, c.RecvBytes + more.RecvBytes, c.RecvMsgs + more.RecvMsgs,
-		c.WriteBytes + more.WriteBytes, c.WriteMsgs + more.WriteMsgs, c.ReadBytes + more.ReadBytes, c.ReadMsgs + more.ReadMsgs,
-	}
-}
-
-func (c *Counters) add(op verbs.Opcode, length int) {
-	bytes, messages := &c.SendBytes, &c.SendMsgs
-	switch op {
-	case verbs.OpSend, verbs.OpSendInvalidate:
-	case verbs.OpRecv:
-		bytes, messages = &c.RecvBytes, &c.RecvMsgs
-	case verbs.OpWrite:
-		bytes, messages = &c.WriteBytes, &c.WriteMsgs
-	case verbs.OpRead, verbs.OpReadInvalidate:
-		bytes, messages = &c.ReadBytes, &c.ReadMsgs
-	default:
-		return
-	}
-	*bytes += uint64(length)
-	*messages++
+// failAttempt lets the next attempt count from 0, and returns the number of failures so far.
+func (p *progress) failAttempt() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.earlier = p.meter.Figures()
+	p.status.Connected = false
+	p.status.Failures++
+	return p.status.Failures
 }

@@ -2,16 +2,13 @@ package krping
 
 import (
 	"context"
-	"errors"
 	"net/netip"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/fault"
 )
@@ -24,13 +21,7 @@ type Test struct {
 	serverFaults *fault.Injector
 	begun        atomic.Bool
 
-	mu     sync.Mutex
-	status Status
-	// earlier has the figures of the attempts that have failed.
-	earlier      Status
-	runningSince time.Time
-	latency      stats.Histogram
-	packets      stats.Packets
+	progress progress
 }
 
 // Env is what a test needs from the program that runs it. Only Device must be set.
@@ -40,6 +31,9 @@ type Env struct {
 	Device func(name string, addr netip.Addr) (verbs.Device, error)
 	// Log takes the lines that are always logged. The verdict is not among them.
 	Log func(line string)
+	// Data, if set, takes the whole data of each ping in the place of the verbose option's line. The
+	// bytes are the peer's, and are valid only during the call.
+	Data func(data []byte)
 	// Trace takes the module's debug lines, if the command has the debug option or while
 	// Tracing returns true.
 	Trace   func(line string)
@@ -57,17 +51,20 @@ type Env struct {
 }
 
 func newTest(c config) *Test {
-	return &Test{config: c, status: Status{
-		Name: c.name, Background: c.background, Standing: c.persist,
+	t := &Test{config: c}
+	t.progress.status = Status{
+		Name: c.Name, Background: c.Background, Standing: c.persist,
 		Role: c.role, Kind: c.kind(), Size: c.size, MemMode: c.memMode, Validate: c.validate,
-	}}
+	}
+	return t
 }
 
 // Run runs the test, and returns nil if it passed. When it returns, its port is free.
 //
-// Ending ctx stops the test. An endless test that has completed a ping then passes, as does a
-// standing server with no failed client. Any other returns the context's cause. It first
-// finishes the ping in hand, and does not pass if that takes a second.
+// Ending ctx stops the test. An endless test that has completed a ping then passes, if its peer answers
+// within a second. So does a standing server, if each of its clients has passed. If the peer has
+// already failed or left, the result is what it would have been with no stop. Any other result matches
+// the context's cause.
 //
 // A failure matches an errno: EBADMSG for wrong data, ECONNRESET if the peer left, ETIMEDOUT if
 // it fell silent, EPROTO if it broke the protocol, or that of the device.
@@ -78,47 +75,55 @@ func (t *Test) Run(ctx context.Context, env Env) error {
 	case t.begun.Swap(true):
 		return errno.New(unix.EINVAL, "the test has run already")
 	}
-	faults := fault.New(t.config.fault)
-	if t.config.persist {
-		faults = fault.NewStanding(t.config.fault)
-	} else if t.request != nil {
-		faults = t.serverFaults.ForClient()
-	}
-	ctx, cancel := faults.Watch(ctx, t.config.timeout)
+	faults := t.newFaults()
+	ctx, cancel := faults.Watch(ctx, t.config.Timeout)
 	defer cancel()
-	r := &run{Test: t, env: env, stop: ctx, faults: faults}
-	return faults.Verdict(r.run())
+	t.progress.meter.Timed = env.Timed
+	r := &run{config: &t.config, progress: &t.progress, env: env, stop: ctx, faults: faults, log: newLogger(env, &t.config)}
+	return faults.Verdict(r.run(t.request))
 }
 
-func (r *run) run() error {
-	t := r.Test
-	for _, line := range t.config.trace {
-		r.trace(line)
+func (t *Test) newFaults() *fault.Injector {
+	switch {
+	case t.config.persist:
+		return fault.NewStanding(t.config.Fault)
+	case t.request != nil:
+		return t.serverFaults.ForClient()
 	}
-	if request := t.request; request != nil {
+	return fault.New(t.config.Fault)
+}
+
+// A run is a Test under way, up to the point where it has a peer. An [endpoint] does the rest.
+type run struct {
+	config   *config
+	progress *progress
+	env      Env
+	log      *logger
+	faults   *fault.Injector
+	// stop ends when the user wants the test to.
+	stop context.Context
+}
+
+// run takes the request of a standing server's client, or nil.
+func (r *run) run(request verbs.Request) error {
+	for _, line := range r.config.trace {
+		r.log.trace(line)
+	}
+	if request != nil {
 		if r.env.Admit != nil {
 			request = r.env.Admit(request)
 		}
-		return r.verdict(r.serveClient(r.faults.Admit(request)))
+		return r.serveClient(r.faults.Admit(request))
 	}
-	r.trace("created cm_id " + pointer(r))
-	defer r.trace("destroy cm_id " + pointer(r))
-	if t.config.role == Server {
-		return r.serve()
-	}
-	if t.config.retry {
+	r.log.trace("created cm_id " + pointer(r.log))
+	defer r.log.trace("destroy cm_id " + pointer(r.log))
+	switch {
+	case r.config.role == Server:
+		return r.runServer()
+	case r.config.retry:
 		return r.runClientWithRetry()
 	}
-	return r.verdict(r.runClient())
-}
-
-// A run is a Test under way.
-type run struct {
-	*Test
-	env Env
-	// stop ends when the user wants the test to.
-	stop   context.Context
-	faults *fault.Injector
+	return r.runClient()
 }
 
 func (r *run) ready() {
@@ -126,18 +131,4 @@ func (r *run) ready() {
 		r.env.Ready = nil
 		ready()
 	}
-}
-
-// verdict decides what the end of a test means.
-func (r *run) verdict(err error) error {
-	stopped := context.Cause(r.stop)
-	// When both ends are stopped at once, either may see the other leave first.
-	if stopped == nil || err == nil || errors.Is(err, errUnanswered) ||
-		!errors.Is(err, stopped) && errno.Of(err) != unix.ECONNRESET {
-		return err
-	}
-	if r.config.satisfiedBy(r.attempt().Iterations) {
-		return nil
-	}
-	return stopped
 }

@@ -22,7 +22,7 @@ func do(change func(*config)) setter {
 	}
 }
 
-func benchmark(kind Kind) setter { return do(func(c *config) { c.kinds = append(c.kinds, kind) }) }
+func selectKind(kind Kind) setter { return do(func(c *config) { c.kinds = append(c.kinds, kind) }) }
 
 func setFR(c *config, value string) error {
 	if value != "" {
@@ -30,7 +30,7 @@ func setFR(c *config, value string) error {
 			return err
 		}
 	}
-	return benchmark(FastRegLoop)(c, "")
+	return selectKind(FastRegLoop)(c, "")
 }
 
 // errNotNumeric is reported together with the token, in the module's words.
@@ -134,12 +134,4 @@ func setDevice(c *config, value string) error {
 		return errors.New("dev= needs the name of a device")
 	}
 	return nil
-}
-
-func setName(c *config, value string) error {
-	err := cmdline.CheckName(value)
-	if err == nil {
-		c.name = value
-	}
-	return err
 }

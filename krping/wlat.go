@@ -5,112 +5,118 @@ package krping
 // one, so that a round covers the whole of both Writes.
 
 import (
-	"cmp"
-	"context"
 	"errors"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// prepareRound makes the source what both ends write in the round after n others.
-func (e *endpoint) prepareRound(n uint64) {
-	data := e.source(0).Bytes
-	if e.config.validate {
+// A writeLatency is one end of wlat.
+type writeLatency struct{ *benchmark }
+
+func (w writeLatency) runClient() error { return w.iterate(w.clientRound) }
+
+func (w writeLatency) clientRound(n uint64) (time.Duration, error) {
+	w.prepare(n)
+	start := time.Now()
+	err := w.write()
+	if err == nil {
+		err = w.await(n)
+	}
+	if err != nil {
+		return 0, w.during(n, "waiting for the server to write", err)
+	}
+	took := time.Since(start)
+	w.work.watch.Disarm()
+	w.work.sampler.after(n + 1)
+	return took, w.check(n)
+}
+
+// runServer has a timeout only for the first round, since the client may pause between the others.
+func (w writeLatency) runServer() error {
+	w.work.watch.Arm()
+	for n := uint64(0); ; n++ {
+		w.prepare(n)
+		if err := w.await(n); err != nil {
+			return w.endOfRounds(n, false, err)
+		}
+		if err := w.check(n); err != nil {
+			return err
+		}
+		if err := w.write(); err != nil {
+			// The client may leave as soon as it has seen this Write, before its completion comes.
+			return w.endOfRounds(n+1, true, err)
+		}
+		w.work.watch.Disarm()
+		w.countRound()
+		w.work.sampler.after(n + 1)
+		if w.ending.isDue() {
+			return harness.ErrAnswered
+		}
+	}
+}
+
+func (w writeLatency) countRound() {
+	w.meter.Add(stats.Work{Iterations: 1, Payload: w.config.payload()})
+}
+
+// prepare makes the source what both ends write in the round after n others.
+func (w writeLatency) prepare(n uint64) {
+	data := w.source(0).Bytes
+	if w.config.validate {
 		fillPayload(data, n)
 	}
 	data[0], data[len(data)-1] = byte(n+1), byte(n+1)
-	e.faults.Before(n, e.offered.local.Bytes)
+	w.faults.Before(n, w.offered.local.Bytes)
 }
 
-func (e *endpoint) writeRound() error {
-	e.queue(verbs.SendRequest{Op: verbs.OpWrite, Remote: e.remote}, e.source(0))
-	if err := e.post(); err != nil {
-		return err
-	}
-	return e.awaitWork()
+func (w writeLatency) write() error {
+	w.work.queue(verbs.SendRequest{Op: verbs.OpWrite, Remote: w.remote}, w.source(0))
+	return w.messages.postAndAwaitWork()
 }
 
-func (e *endpoint) awaitRound(ctx context.Context, n uint64) error {
-	target := e.offered.local.Bytes
+func (w writeLatency) await(n uint64) error {
+	target := w.offered.local.Bytes
 	watched := &target[0]
-	if e.peerIsKrpingd {
+	if w.messages.peerIsKrpingd() {
 		watched = &target[len(target)-1]
 	}
-	return e.qp.AwaitByte(ctx, verbs.ByteWait{At: watched, Want: byte(n + 1), NeverSleep: e.config.poll})
+	return w.work.qp.AwaitByte(w.work.watch.Context, verbs.ByteWait{At: watched, Want: byte(n + 1), NeverSleep: w.config.poll})
 }
 
-func (e *endpoint) checkRound(n uint64) error {
-	if !e.config.validate {
+func (w writeLatency) check(n uint64) error {
+	if !w.config.validate {
 		return nil
 	}
-	return compare(e.offered.local.Bytes, e.source(0).Bytes, n)
-}
-
-// writeOnce is a round of the client.
-func (e *endpoint) writeOnce(n uint64) error {
-	e.prepareRound(n)
-	start := time.Now()
-	err := e.writeRound()
-	if err == nil {
-		err = e.awaitRound(e.alive, n)
-	}
-	if err != nil {
-		return e.during(n, "waiting for the server to write", err)
-	}
-	took := time.Since(start)
-	e.watchdog.Disarm()
-	if err := e.checkRound(n); err != nil {
-		return err
-	}
-	e.countRound(took)
-	e.after(n + 1)
-	return nil
-}
-
-// echoWrites is the server's part. Only the first round is owed to it.
-func (e *endpoint) echoWrites() error {
-	e.watchdog.Arm()
-	for n := uint64(0); e.stop.Err() == nil; n++ {
-		e.prepareRound(n)
-		if err := e.awaitRound(e.idle, n); err != nil {
-			return e.endOfRounds(n, err)
-		}
-		if err := e.checkRound(n); err != nil {
-			return err
-		}
-		if err := e.writeRound(); err != nil {
-			// The client may leave as soon as it has seen this Write, before its completion comes.
-			return e.endOfRounds(n+1, err)
-		}
-		e.watchdog.Disarm()
-		e.countRound(0)
-		e.after(n + 1)
-	}
-	return context.Cause(e.stop)
+	return compare(w.offered.local.Bytes, w.source(0).Bytes, n)
 }
 
 // endOfRounds looks for the goodbye, which a server that spins on memory has not seen come.
-func (e *endpoint) endOfRounds(rounds uint64, cause error) error {
-	e.stopClock()
-	if e.qp.Err() != nil && !e.gotGoodbye {
-		e.outstanding = 0
-		if err := e.awaitMessage(); err == nil && !e.gotGoodbye {
-			return errOutOfTurn
+// lastIsUncounted says that cause ended the Write of the last round.
+func (w writeLatency) endOfRounds(rounds uint64, lastIsUncounted bool, cause error) error {
+	m := w.messages
+	w.meter.StopClock()
+	if w.work.qp.Err() != nil && !m.gotGoodbye() && !w.work.receivesEnded {
+		w.work.outstanding = 0
+		if err := m.awaitGoodbye(); errors.Is(err, errOutOfTurn) {
+			return err
 		}
 	}
-	if e.gotGoodbye && e.peerCount != rounds {
-		return errno.Errorf(unix.EPROTO, "the client counted %d rounds, and the server %d", e.peerCount, rounds)
+	switch {
+	case m.gotGoodbye() && m.peerGoodbye.iterations != rounds:
+		return errno.Errorf(unix.EPROTO, "the client counted %d rounds, and the server %d", m.peerGoodbye.iterations, rounds)
+	case !m.gotGoodbye() && !errors.Is(cause, verbs.ErrPeerDisconnected):
+		return w.during(rounds, "waiting for the client to write", cause)
+	case lastIsUncounted:
+		w.countRound()
 	}
-	if !e.gotGoodbye && !errors.Is(cause, verbs.ErrPeerDisconnected) {
-		return e.during(rounds, "waiting for the client to write", cause)
+	if m.gotGoodbye() {
+		return w.ending.afterGoodbye(rounds, 0)
 	}
-	e.update(func(s *Status) { s.Iterations, s.PayloadBytes = rounds, rounds*e.config.payload() })
-	if e.gotGoodbye {
-		return cmp.Or(e.awaitClose(), e.clientLeft(rounds))
-	}
-	return e.clientLeft(rounds)
+	return w.ending.clientLeft(rounds)
 }

@@ -14,6 +14,8 @@ import (
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
+func TestMain(m *testing.M) { testenv.Main(m) }
+
 // statusLacks is how a script says that the machine lacks what it has just printed.
 const statusLacks = 77
 

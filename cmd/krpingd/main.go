@@ -21,15 +21,16 @@ import (
 )
 
 const (
-	statusFailed  = 1
-	statusUsage   = 2
-	statusStopped = 130
+	statusFailed = 1
+	statusUsage  = 2
 )
 
 // An exitError ends the program with a status of its own. One with no cause prints nothing.
 type exitError struct {
 	status int
 	cause  error
+	// command is set if its command line was wrong.
+	command *cobra.Command
 }
 
 func (e exitError) Error() string { return fmt.Sprintf("exit status %d: %v", e.status, e.cause) }
@@ -39,8 +40,8 @@ func main() {
 		os.Exit(modtools.Run(name, os.Args[1:], sandbox.TreeInside, os.Stdout, os.Stderr))
 	}
 	root := newRoot()
-	if tool := toolNamed(filepath.Base(os.Args[0])); tool != "" {
-		root.SetArgs(append([]string{tool}, os.Args[1:]...))
+	if program, ok := tool.Linked(filepath.Base(os.Args[0])); ok {
+		root.SetArgs(append([]string{program.Command}, os.Args[1:]...))
 	}
 	os.Exit(execute(root))
 }
@@ -52,10 +53,11 @@ func execute(root *cobra.Command) int {
 	}
 	exit, ok := errors.AsType[exitError](err)
 	if !ok { // so cobra refused the command line
-		fmt.Fprintf(os.Stderr, "krpingd: %v\nTry '%s --help'.\n", err, command.CommandPath())
-		return statusUsage
+		exit = exitError{status: statusUsage, cause: err, command: command}
 	}
-	if exit.cause != nil {
+	if exit.command != nil {
+		fmt.Fprintf(os.Stderr, "krpingd: %v\nTry '%s --help'.\n", exit.cause, exit.command.CommandPath())
+	} else if exit.cause != nil {
 		fmt.Fprintln(os.Stderr, "krpingd:", escape.Line(exit.cause.Error()))
 	}
 	return exit.status
@@ -82,9 +84,9 @@ func newRoot() *cobra.Command {
 	root.Flags().Bool("version", false, "show the version, and the providers that are built in") // or cobra would add a -v
 	shared.declare(root.PersistentFlags())
 	_ = root.RegisterFlagCompletionFunc("device", shared.completeDevices) // the flag is there
-	root.AddCommand(newServe(&shared), newExec(&shared), newRun(&shared), newDevices(&shared))
+	root.AddCommand(newServe(&shared), newExec(&shared), newDevices(&shared))
 	for _, program := range tool.Programs() {
-		root.AddCommand(newDAPL(&shared, program))
+		root.AddCommand(newProgram(&shared, program))
 	}
 	root.InitDefaultCompletionCmd()
 	if completion, _, err := root.Find([]string{"completion"}); err == nil {

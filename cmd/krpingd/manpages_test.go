@@ -13,6 +13,8 @@ import (
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
+func TestMain(m *testing.M) { testenv.Main(m) }
+
 var manDir = flag.String("man", "", "keep the man pages in this folder")
 
 // The packages get their man pages from here, which keeps the generator out of the program.

@@ -1,8 +1,9 @@
-// Package cli shows one session to a person or a script, for the commands that need no mount.
+// Package cli runs the commands that need no mount, and shows their sessions to a person or a script.
 package cli
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -11,6 +12,7 @@ import (
 	"time"
 
 	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
 	"golang.org/x/term"
 
 	"github.com/krpingd/krpingd/internal/session"
@@ -25,10 +27,13 @@ const (
 // to standard error. With JSON, standard output has results and nothing else.
 type Console struct {
 	JSON bool
-	// NoSummary is for a tool that prints its own report.
-	NoSummary bool
 	// Sweep makes standard output a table, with a row for each session that passes.
 	Sweep bool
+
+	// noSummary is for a tool that prints its own report.
+	noSummary bool
+	// readerLeft, if set, is called when the output is a pipe that has been closed.
+	readerLeft func()
 
 	mu      sync.Mutex
 	drawn   bool
@@ -44,6 +49,9 @@ func (c *Console) print(to io.Writer, text string) error {
 		_, _ = os.Stderr.WriteString(eraseLine)
 	}
 	_, err := io.WriteString(to, text)
+	if errors.Is(err, unix.EPIPE) && c.readerLeft != nil {
+		c.readerLeft()
+	}
 	return err
 }
 
@@ -68,8 +76,8 @@ func (c *Console) Finished(s *session.Session) {
 	}
 }
 
-// Err is why a result could not be shown, if one could not.
-func (c *Console) Err() error { return *cmp.Or(c.lost.Load(), new(error)) }
+// lostResult is why a result could not be shown, if one could not.
+func (c *Console) lostResult() error { return *cmp.Or(c.lost.Load(), new(error)) }
 
 // show gives no summary to the clients of a standing server, which have their log lines.
 func (c *Console) show(result session.Result) error {
@@ -82,14 +90,14 @@ func (c *Console) show(result session.Result) error {
 		return c.print(os.Stdout, tableHead(result)+tableRow(result))
 	case c.Sweep:
 		return c.print(os.Stdout, tableRow(result))
-	case result.Parent == 0 && !c.NoSummary:
+	case result.Parent == 0 && !c.noSummary:
 		return c.print(os.Stdout, summary(result))
 	}
 	return nil
 }
 
-// ShowProgress keeps a line up to date on a terminal, and returns when the session has ended.
-func (c *Console) ShowProgress(s *session.Session) {
+// showProgress keeps a line up to date on a terminal, and returns when the session has ended.
+func (c *Console) showProgress(s *session.Session) {
 	var redraw <-chan time.Time
 	if term.IsTerminal(int(os.Stderr.Fd())) && os.Getenv("TERM") != "dumb" {
 		ticker := time.NewTicker(redrawEvery)

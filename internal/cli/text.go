@@ -78,7 +78,7 @@ func totals(r session.Result) string {
 }
 
 // clients says " failed" only if one did, since scripts grep for that.
-func clients(c *session.Clients) string {
+func clients(c *stats.Clients) string {
 	text := count(c.Passed, "client") + " passed"
 	if c.Failed > 0 {
 		text += fmt.Sprintf(", %d failed", c.Failed)

@@ -79,7 +79,7 @@ func HandOver(config tree.Config, options Options, conf *devices.Conf, log *os.F
 	if h.StartLines, err = ReadStartFile(options.Start); err != nil {
 		return err
 	}
-	if _, err := checkStartLines(options.Start, h.StartLines, config.Tools()); err != nil {
+	if _, err := checkStartLines(options.Start, h.StartLines, config.Host()); err != nil {
 		return err
 	}
 	if options.MetricsAddr != "" {

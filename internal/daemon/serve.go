@@ -47,7 +47,7 @@ func Start(ctx context.Context, config tree.Config, options Options) (*Daemon, e
 }
 
 func (d *Daemon) start(ctx context.Context) error {
-	commands, err := checkStartLines(d.options.Start, d.options.StartLines, d.config.Tools())
+	commands, err := checkStartLines(d.options.Start, d.options.StartLines, d.config.Host())
 	if err != nil {
 		return err
 	}

@@ -14,9 +14,8 @@ import (
 
 // A startCommand is one line of the --start file.
 type startCommand struct {
-	origin, command string
-	tool            tool.Tool
-	isServer        bool
+	tool.Command
+	origin string
 }
 
 // ReadStartFile returns no lines for no path.
@@ -37,7 +36,7 @@ func ReadStartFile(path string) ([]string, error) {
 }
 
 // checkStartLines checks every line, so that a mistake starts nothing.
-func checkStartLines(path string, lines []string, all map[string]tool.Tool) (commands []startCommand, err error) {
+func checkStartLines(path string, lines []string, host tool.Host) (commands []startCommand, err error) {
 	var problems []string
 	for i, line := range lines {
 		line, _, _ = strings.Cut(strings.ReplaceAll(line, "\u00a0", " "), "#")
@@ -45,12 +44,15 @@ func checkStartLines(path string, lines []string, all map[string]tool.Tool) (com
 		if len(words) == 0 {
 			continue
 		}
-		c := startCommand{origin: fmt.Sprintf("%s:%d", path, i+1), command: strings.TrimSpace(line), tool: all[tool.KrpingName]}
-		if tool := all[words[0]]; tool != nil {
-			c.tool, c.command = tool, strings.TrimSpace(c.command[len(words[0]):])
+		program, named := tool.Named(words[0])
+		if named {
+			line = strings.TrimSpace(line)[len(words[0]):]
+		} else {
+			program, _ = tool.Named(tool.KrpingName)
 		}
-		if c.isServer, err = c.tool.Check(c.command); err != nil {
-			problems = append(problems, fmt.Sprintf("%s: %v", c.origin, err))
+		c := startCommand{Command: host.Parse(program, strings.TrimSpace(line), session.Self()), origin: fmt.Sprintf("%s:%d", path, i+1)}
+		if c.Err != nil {
+			problems = append(problems, fmt.Sprintf("%s: %v", c.origin, c.Err))
 		}
 		commands = append(commands, c)
 	}
@@ -63,7 +65,7 @@ func checkStartLines(path string, lines []string, all map[string]tool.Tool) (com
 // startAll waits for each server to listen. It waits for no client, whose peer may be starting too.
 func startAll(ctx context.Context, commands []startCommand) error {
 	for _, c := range commands {
-		if s, _ := c.tool.Start(c.command, session.Self()); c.isServer {
+		if s := c.Start(); c.IsServer {
 			if err := s.Wait(ctx, true); err != nil {
 				return fmt.Errorf("%s: %w", c.origin, err)
 			}

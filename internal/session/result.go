@@ -2,7 +2,6 @@ package session
 
 import (
 	"encoding/json"
-	"fmt"
 	"math"
 	"net/netip"
 	"time"
@@ -55,58 +54,25 @@ type Progress struct {
 	MemMode  string         `json:"mem_mode,omitempty"`
 	Validate bool           `json:"validate"`
 
-	Seconds        float64  `json:"seconds"`
-	Iterations     uint64   `json:"iterations"`
-	BytesPerSecond uint64   `json:"bytes_per_second"`
-	Counters       Counters `json:"counters"`
+	Seconds        float64        `json:"seconds"`
+	Iterations     uint64         `json:"iterations"`
+	BytesPerSecond uint64         `json:"bytes_per_second"`
+	Counters       stats.Counters `json:"counters"`
 	// Failures counts the attempts that a client with retry has lost.
 	Failures int `json:"failures,omitempty"`
 	// Transport is set on a device that counts its packets.
 	Transport *verbs.PacketCounters `json:"transport,omitempty"`
 	// Clients is set for a standing server.
-	Clients *Clients `json:"clients,omitempty"`
+	Clients *stats.Clients `json:"clients,omitempty"`
 }
 
-// SetRate fills in the time and the rate.
-func (p *Progress) SetRate(payloadBytes uint64, elapsed time.Duration) {
-	if elapsed > 0 {
-		p.Seconds = float64(elapsed) / float64(time.Second)
-		p.BytesPerSecond = uint64(math.Round(float64(payloadBytes) / p.Seconds))
+// SetFigures fills in what a job's meter has counted.
+func (p *Progress) SetFigures(f stats.Figures) {
+	p.Iterations, p.Counters, p.Transport = f.Iterations, f.Counters, f.Transport
+	if f.Elapsed > 0 {
+		p.Seconds = float64(f.Elapsed) / float64(time.Second)
+		p.BytesPerSecond = uint64(math.Round(float64(f.Payload) / p.Seconds))
 	}
-}
-
-// Counters count the work that a session posted and that has completed.
-type Counters struct {
-	SendBytes  uint64 `json:"send_bytes"`
-	SendMsgs   uint64 `json:"send_msgs"`
-	RecvBytes  uint64 `json:"recv_bytes"`
-	RecvMsgs   uint64 `json:"recv_msgs"`
-	WriteBytes uint64 `json:"write_bytes"`
-	WriteMsgs  uint64 `json:"write_msgs"`
-	ReadBytes  uint64 `json:"read_bytes"`
-	ReadMsgs   uint64 `json:"read_msgs"`
-}
-
-// Add adds times as much as more.
-func (c *Counters) Add(more Counters, times uint64) {
-	*c = Counters{
-		c.SendBytes + times*more.SendBytes, c.SendMsgs + times*more.SendMsgs,
-		c.RecvBytes + times*more.RecvBytes, c.RecvMsgs + times*more.RecvMsgs,
-		c.WriteBytes + times*more.WriteBytes, c.WriteMsgs + times*more.WriteMsgs,
-		c.ReadBytes + times*more.ReadBytes, c.ReadMsgs + times*more.ReadMsgs,
-	}
-}
-
-// String gives the counters as the krping module prints them.
-func (c Counters) String() string {
-	return fmt.Sprint(c.SendBytes, c.SendMsgs, c.RecvBytes, c.RecvMsgs, c.WriteBytes, c.WriteMsgs, c.ReadBytes, c.ReadMsgs)
-}
-
-// Clients counts how the sessions of a standing server's clients have ended.
-type Clients struct {
-	Passed  int `json:"passed"`
-	Failed  int `json:"failed"`
-	Stopped int `json:"stopped"`
 }
 
 // Latency is in microseconds, for one whole iteration.
@@ -123,7 +89,7 @@ func NewLatency(s stats.Latency) *Latency {
 	if s.Max == 0 {
 		return nil
 	}
-	us := func(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
+	us := stats.Microseconds
 	return &Latency{Min: us(s.Min), P50: us(s.P50), P99: us(s.P99), P999: us(s.P999), Max: us(s.Max)}
 }
 

@@ -4,7 +4,6 @@ package session
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/kmsg"
 )
 
@@ -32,25 +32,31 @@ type Spec struct {
 	User                User
 	Parent              *Session
 	Job                 Job
+	// QuietPass leaves out the closing line of a pass, for a tool whose output must be another program's.
+	QuietPass bool
 }
 
-// ErrStopRequested is the cause with which a user stops a session other than by a signal.
-var ErrStopRequested = errno.New(unix.ECANCELED, "stopped through ctl")
+// The causes with which a user of the tree stops a session.
+var (
+	ErrStopRequested  = errno.New(unix.ECANCELED, "stopped through ctl")
+	ErrWriterSignaled = errno.New(unix.ECANCELED, "the writer got a signal")
+)
 
 // A Session is one command.
 type Session struct {
 	// Ring has this session's own log lines.
 	Ring *kmsg.Ring
 
-	table       *Table
-	identity    Result // with only the fields that never change
-	admitted    bool   // guarded by the table
-	life        context.Context
-	stop        context.CancelCauseFunc
-	ending      sync.Once
-	ready       chan struct{}
-	done        chan struct{}
-	onIteration func(time.Duration)
+	table            *Table
+	identity         Result // with only the fields that never change
+	quietPass        bool
+	admitted         bool // guarded by the table
+	life             context.Context
+	stop             context.CancelCauseFunc
+	readying, ending sync.Once
+	ready            chan struct{}
+	done             chan struct{}
+	onIteration      func(time.Duration)
 
 	mu sync.Mutex
 	// job is dropped at the end, with all that it holds, and final takes its place.
@@ -65,10 +71,10 @@ func (s *Session) ID() uint64 { return s.identity.ID }
 // Tool is the name of the session's file.
 func (s *Session) Tool() string { return s.identity.Tool }
 
-// Name may be empty.
+// Name is the one that the command gave the session, or empty.
 func (s *Session) Name() string { return s.identity.Name }
 
-// IsGuest reports whether the session's user is.
+// IsGuest reports whether the session's user has fewer rights than the daemon.
 func (s *Session) IsGuest() bool { return s.identity.User.IsGuest() }
 
 // OnIteration is for an [Observer]'s Started, to hear what Timed is told.
@@ -84,6 +90,9 @@ func (s *Session) Timed(took time.Duration) {
 // Log adds a line to the log.
 func (s *Session) Log(line string) { s.log(zerolog.InfoLevel, line) }
 
+// Warn adds a line that belongs on standard error.
+func (s *Session) Warn(line string) { s.log(zerolog.WarnLevel, line) }
+
 // Trace adds a debug line to the log.
 func (s *Session) Trace(line string) { s.log(zerolog.DebugLevel, line) }
 
@@ -94,8 +103,8 @@ func (s *Session) log(level zerolog.Level, line string) {
 // Tracing reports whether the daemon wants every session's debug lines.
 func (s *Session) Tracing() bool { return s.table.log.Debug.Load() }
 
-// Ready is how a job says, once, that it listens or has connected.
-func (s *Session) Ready() { close(s.ready) }
+// Ready is how a job says that it listens or has connected. Only the first call counts.
+func (s *Session) Ready() { s.readying.Do(func() { close(s.ready) }) }
 
 // CheckRoom returns the error with which RunChild would now refuse, if it would.
 func (s *Session) CheckRoom() error {
@@ -104,11 +113,10 @@ func (s *Session) CheckRoom() error {
 	return s.table.checkRoom()
 }
 
-// RunChild makes a session of one client of a standing server, and attends it.
-func (s *Session) RunChild(ctx context.Context, job Job) (Result, error) {
-	child := s.table.Start(Spec{Tool: s.identity.Tool, Command: s.identity.Command, User: s.identity.User, Parent: s, Job: job})
-	err := child.Wait(ctx, false)
-	return child.Result(), err
+// RunChild makes a session of one client of a standing server, and waits for its end.
+func (s *Session) RunChild(ctx context.Context, job Job) error {
+	child := s.table.Start(Spec{Tool: s.identity.Tool, Command: s.identity.Command, User: s.identity.User, Parent: s, Job: job, QuietPass: s.quietPass})
+	return child.Wait(ctx, false)
 }
 
 // Progress is the cheap part of Result.
@@ -180,25 +188,27 @@ func (s *Session) end(err error) {
 func (s *Session) conclude(err, stop error) {
 	result := s.Result()
 	failedBefore := result.Failures > 0 || result.Clients != nil && result.Clients.Failed > 0
-	if errors.Is(stop, unix.ESHUTDOWN) && (err == nil || errno.Of(err) == unix.ECONNRESET && !failedBefore) {
-		err = stop // nobody asked for this stop, so it is no pass, and a peer that it ended is no failure
-	}
-	level, why := zerolog.InfoLevel, ""
-	switch {
-	case err == nil:
+	verdict, err := harness.Judge(err, stop, failedBefore)
+	switch verdict {
+	case harness.Passed:
 		result.State = Passed
-	case stop != nil && errors.Is(err, stop):
-		result.State, level, why = Stopped, zerolog.WarnLevel, "; "+err.Error()
-	default:
+		if !s.quietPass {
+			s.logVerdict(zerolog.InfoLevel, closingLine(result))
+		}
+	case harness.Stopped:
+		result.State = Stopped
+		s.logVerdict(zerolog.WarnLevel, closingLine(result)+"; "+err.Error())
+	case harness.Failed:
 		result.State, result.Errno, result.Error = Failed, errno.Name(err), escape.Line(err.Error())
-		level, why = zerolog.ErrorLevel, fmt.Sprintf("; %s: %s", result.Errno, result.Error)
+		s.logVerdict(zerolog.ErrorLevel, fmt.Sprintf("%s; %s: %s", closingLine(result), result.Errno, result.Error))
 	}
-	s.log(level, closingLine(result)+why)
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.job, s.final, s.err = nil, result, err
 }
+
+func (s *Session) logVerdict(level zerolog.Level, line string) { s.log(level, line) }
 
 func closingLine(r Result) string {
 	who, peer := fmt.Sprint(r.ID), "-"

@@ -68,7 +68,7 @@ func NewTable(log *kmsg.Log, limits Limits) *Table {
 func (t *Table) Start(spec Spec) *Session {
 	ctx, stop := context.WithCancelCause(t.open)
 	s := &Session{
-		Ring: kmsg.NewRing(t.limits.LogSize), table: t, job: spec.Job, life: ctx, stop: stop,
+		Ring: kmsg.NewRing(t.limits.LogSize), table: t, job: spec.Job, quietPass: spec.QuietPass, life: ctx, stop: stop,
 		ready: make(chan struct{}), done: make(chan struct{}),
 		identity: Result{Name: spec.Name, Tool: spec.Tool, Command: escape.Line(spec.Command), Started: time.Now().UTC(), User: spec.User},
 	}

@@ -2,6 +2,7 @@
 package testenv
 
 import (
+	"cmp"
 	"context"
 	"flag"
 	"fmt"
@@ -114,6 +115,22 @@ func Eventually(t testing.TB, what string, reached func() bool) {
 	}
 }
 
+// WithGrowingLimit is for a test of a time limit that also bounds steps which should succeed. try gets
+// the limit, and returns an error if such a step ran into it. The limit then doubles, so a busy machine
+// makes the test slower and does not fail it.
+func WithGrowingLimit(t testing.TB, limit time.Duration, try func(limit time.Duration) (tooShort error)) {
+	t.Helper()
+	for ; ; limit *= 2 {
+		err := try(limit)
+		if err == nil {
+			return
+		}
+		if limit > Patience/8 {
+			t.Fatalf("even with a limit of %v: %v", limit, err)
+		}
+	}
+}
+
 // NeedExactAllocations is for tests that count allocations, which the race detector adds to.
 func NeedExactAllocations(t testing.TB) {
 	t.Helper()
@@ -123,10 +140,10 @@ func NeedExactAllocations(t testing.TB) {
 }
 
 // Main is a TestMain that fails if the tests leave a goroutine or a descriptor behind. It also
-// gives property tests a fixed seed, which -rapid.seed overrides.
+// gives property tests a fixed seed, which $TEST_SEED and then -rapid.seed override.
 func Main(m *testing.M) {
 	if seed := flag.Lookup("rapid.seed"); seed != nil {
-		_ = seed.Value.Set("1")
+		_ = seed.Value.Set(cmp.Or(os.Getenv("TEST_SEED"), "1"))
 	}
 	time.Sleep(time.Nanosecond) // the first timer opens the descriptors of Go's poller
 	before := osutil.OpenDescriptors()

@@ -23,9 +23,9 @@ func TestDtestFindsWrongData(t *testing.T) {
 		server, client unix.Errno
 		says           string
 	}{
-		{"-b 77 -B 3", 60, unix.EBADMSG, unix.ECONNRESET, "in the write phase: data mismatch! offset 60: want 0x62, got 0x22"},
+		{"-b 77 -B 3", 60, unix.EBADMSG, unix.ECONNRESET, "in the write phase: data mismatch! offset 60 of 77: expected 62 62 62 62 62 62 62 62, got 22"},
 		{"-b 77 -B 3 -u", 60, unix.EBADMSG, unix.ECONNRESET, "in the ping phase: ping 0: data mismatch! offset 60"},
-		{"-D -b 77", 60, unix.ECONNRESET, unix.EBADMSG, "in round 1 of size 77: data mismatch! offset 60: want 0x00, got 0x40"},
+		{"-D -b 77", 60, unix.ECONNRESET, unix.EBADMSG, "in round 1 of size 77: data mismatch! offset 60 of 77: expected 00 00 00 00 00 00 00 00, got 40"},
 	} {
 		t.Run(c.args, func(t *testing.T) {
 			b := newBench(t)

@@ -1,14 +1,18 @@
 package tool
 
 import (
+	"errors"
+	"fmt"
 	"regexp"
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
@@ -35,6 +39,7 @@ func pairings() map[string]pairing {
 	const passive = "corrupt disconnect stall bad_rkey"
 	return map[string]pairing{
 		"ping":        krping("", ""),
+		"rping":       {"rping -s -a HOST", "rping -c -a HOST -C 200 -V", "", "lose_disconnect"},
 		"rlat":        krping("rlat", passive),
 		"wlat":        krping("wlat", ""),
 		"bw":          krping("bw", passive),
@@ -78,10 +83,6 @@ func eachFaultInEachTool(t *testing.T, device string) {
 		{"no_device", unix.ENODEV, "cannot open device"},
 	} {
 		kind, _, _ := strings.Cut(f.fault, "@")
-		options := []string{"fault=" + f.fault}
-		if f.errno == unix.ETIMEDOUT {
-			options = append(options, "timeout=4")
-		}
 		for name, p := range pairings() {
 			for end, lacks := range map[string]string{"server": p.notOnServer, "client": p.notOnClient} {
 				if strings.Contains(" "+lacks+" ", " "+kind+" ") {
@@ -89,7 +90,7 @@ func eachFaultInEachTool(t *testing.T, device string) {
 				}
 				cases.Go(func() {
 					t.Run(kind+"/"+name+"/"+end, func(t *testing.T) {
-						err := newBenchOn(t, device).runWithFault(p, end == "server", options)
+						err := resultOfFault(t, device, p, end == "server", f.fault, f.errno == unix.ETIMEDOUT)
 						testenv.Fails(t, err, f.errno, "[after the injected fault "+f.fault+"]")
 						if !regexp.MustCompile("(?s)(" + f.says + `).*\[after the injected fault`).MatchString(err.Error()) {
 							t.Errorf("%q does not name the cause: want %s", err, f.says)
@@ -100,6 +101,21 @@ func eachFaultInEachTool(t *testing.T, device string) {
 			}
 		}
 	}
+}
+
+// resultOfFault gives a fault that only a timeout ends a short one, though not so short that it comes first.
+func resultOfFault(t *testing.T, device string, p pairing, onServer bool, fault string, timesOut bool) (result error) {
+	if !timesOut {
+		return newBenchOn(t, device).runWithFault(p, onServer, []string{"fault=" + fault})
+	}
+	testenv.WithGrowingLimit(t, 2*time.Second, func(limit time.Duration) error {
+		result = newBenchOn(t, device).runWithFault(p, onServer, []string{"fault=" + fault, fmt.Sprint("timeout=", limit.Seconds())})
+		if errors.Is(result, unix.ETIMEDOUT) && !strings.Contains(result.Error(), "injected fault") {
+			return result
+		}
+		return nil
+	})
+	return result
 }
 
 // runWithFault returns the result of the end that has the fault, once the other end has ended too.
@@ -151,7 +167,7 @@ func TestFaultTouchesOneSessionAlone(t *testing.T) {
 	testenv.Eventually(t, "another ping", func() bool { return bystander.Progress().Iterations > before })
 	bystander.Stop(session.ErrStopRequested)
 	testenv.Must(t, b.wait(bystander))
-	testenv.Eventually(t, "the server's count", func() bool { return *server.Progress().Clients == session.Clients{Passed: 1, Failed: 4} })
+	testenv.Eventually(t, "the server's count", func() bool { return *server.Progress().Clients == stats.Clients{Passed: 1, Failed: 4} })
 }
 
 func TestFaultThatCannotHappenIsNoPass(t *testing.T) {
@@ -196,9 +212,9 @@ func TestLostDisconnectEndsAServerThatIsOwedNothing(t *testing.T) {
 func TestArgumentCannotMakeALine(t *testing.T) {
 	b := newBench(t)
 	for _, program := range Programs() {
-		tool := DAPL{Host: Host{Sessions: b.sessions}, Program: program, Adapters: b.adapters}
-		s, _ := tool.StartWith([]string{"-D", "x\nPASSED"}, "", session.Self())
-		testenv.Fails(t, b.wait(s), unix.EINVAL, "line break")
+		if !program.TakesOptionString {
+			testenv.Fails(t, b.wait(b.host().ParseArgs(program, []string{"-D", "x\nPASSED"}).Start()), unix.EINVAL, "line break")
+		}
 	}
 	testenv.Equal(t, "a forged line", strings.Contains(b.logged(), "\nPASSED"), false)
 }

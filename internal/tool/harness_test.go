@@ -6,7 +6,6 @@ import (
 	"math"
 	"net/netip"
 	"os"
-	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -89,15 +88,12 @@ func (b *bench) addGood() {
 // start takes the tool's name as the first word, and puts the bench's address for HOST.
 func (b *bench) start(line string) *session.Session {
 	name, command, _ := strings.Cut(strings.ReplaceAll(line, "HOST", b.addr.String()), " ")
-	host := Host{Sessions: b.sessions, Guard: guard.New(math.MaxInt64, math.MaxInt64)}
-	if name == KrpingName {
-		s, _ := Krping{Host: host, Devices: b.adapters.Set}.Start(command, session.Self())
-		return s
-	}
-	programs := Programs()
-	program := programs[slices.IndexFunc(programs, func(p Program) bool { return p.Name == name })]
-	s, _ := DAPL{Host: host, Program: program, Adapters: b.adapters}.Start(command, session.Self())
-	return s
+	program, _ := Named(name)
+	return b.host().Parse(program, command, session.Self()).Start()
+}
+
+func (b *bench) host() Host {
+	return Host{Sessions: b.sessions, Guard: guard.New(math.MaxInt64, math.MaxInt64), Devices: b.adapters.Set, Adapters: b.adapters}
 }
 
 func (b *bench) serve(line string) *session.Session {

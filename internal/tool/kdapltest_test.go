@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
@@ -30,7 +30,7 @@ func TestManyValidatedConnections(t *testing.T) {
 	client := b.start("kdapltest -T T -s HOST -V -t 16 -w 8 -i 10 client RW 100 3 server RW 2000 server RR 1000 2 client RR 7 client SR 1000 3 -f server SR 0 -f")
 	testenv.Must(t, b.wait(client))
 	const rounds = 16 * 8 * 10
-	testenv.Equal(t, "the counters", client.Result().Counters, session.Counters{
+	testenv.Equal(t, "the counters", client.Result().Counters, stats.Counters{
 		SendBytes: rounds * (3000 + 4096), SendMsgs: rounds * 2, RecvBytes: rounds * 2 * 4096, RecvMsgs: rounds * 3,
 		WriteBytes: rounds * 300, WriteMsgs: rounds, ReadBytes: rounds * 7, ReadMsgs: rounds,
 	})
@@ -56,15 +56,15 @@ func TestMemoryStaysFlat(t *testing.T) {
 	client := b.start("kdapltest -T T -s HOST -i 100000 client SR 256 server SR 256")
 	allocated := func(iterations uint64) uint64 {
 		testenv.Eventually(t, "the iterations", func() bool { return client.Progress().Iterations >= iterations })
-		var stats runtime.MemStats
-		runtime.ReadMemStats(&stats)
-		return stats.TotalAlloc
+		var memory runtime.MemStats
+		runtime.ReadMemStats(&memory)
+		return memory.Mallocs
 	}
 	early := allocated(1000)
 	testenv.Must(t, b.wait(client))
-	// One allocation in an iteration would be 1.6 MB, and a pooled buffer that is made again is 0.25.
-	if grown := allocated(100_000) - early; grown > 1500_000 {
-		t.Errorf("99,000 iterations allocated %d bytes", grown)
+	// Timers, parked waits and the report make some, but far from one in each iteration.
+	if made := allocated(100_000) - early; made > 50_000 {
+		t.Errorf("99,000 iterations made %d allocations", made)
 	}
 }
 
@@ -76,7 +76,7 @@ func TestValidationFailsBothEnds(t *testing.T) {
 			s := b.serve(server)
 			testenv.Fails(t, b.run("kdapltest -T T -D bad0a -s HOST -V "+ops+" server SR"), unix.ECONNRESET)
 			testenv.Must(t, b.run(quit))
-			testenv.Fails(t, b.wait(s), unix.EBADMSG, "1 of 2 clients failed", "data mismatch! iteration 0, OP 0", "offset 50: want 0x01, got 0x41")
+			testenv.Fails(t, b.wait(s), unix.EBADMSG, "1 of 2 clients failed", "data mismatch! iteration 0, OP 0", "offset 50 of 77: expected 01 01", "got 41 01")
 			testenv.Contains(t, b.logged(), "Test[f231]: Validation Error :: 0\nTest[f231]: Expected 1 Got 41\n")
 		})
 	}
@@ -119,6 +119,10 @@ func TestServerOutlivesBadClients(t *testing.T) {
 	s := b.serve(server)
 	var silent dapl.Scope
 	b.say(&silent)
+	var first dapl.Scope // whose errno the server's verdict is to have
+	b.say(&first, []byte("first"))
+	testenv.Must(t, first.Free())
+	testenv.Eventually(t, "the first failure", func() bool { return s.Progress().Clients.Failed == 1 })
 
 	info := func(kind uint32) []byte { return message(map[int]uint32{0: 6, 4: 1, 8: kind}) }
 	transaction := func(changes map[int]uint32) [][]byte {
@@ -149,7 +153,7 @@ func TestServerOutlivesBadClients(t *testing.T) {
 	testenv.Must(t, b.run(shortClient))
 	testenv.Must(t, silent.Free())
 	testenv.Must(t, b.run(quit))
-	testenv.Fails(t, b.wait(s), errno.Of(s.Err()), "13 of 15 clients failed")
+	testenv.Fails(t, b.wait(s), unix.EPROTO, "14 of 16 clients failed", "sent 5 bytes")
 }
 
 func TestClientThatNeverComesLeavesNoListener(t *testing.T) {

@@ -2,6 +2,8 @@ package tool
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"net/netip"
 	"strings"
 	"sync/atomic"
@@ -26,13 +28,13 @@ type stuckDevice struct {
 }
 
 // newStuckBench has "good", and krping's tests, on a device that is yet to be armed.
-func newStuckBench(t *testing.T, in string, freed chan struct{}) (*bench, *atomic.Bool) {
+func newStuckBench(t *testing.T, limit time.Duration, in string, freed chan struct{}) (*bench, *atomic.Bool) {
 	b, d := newBench(t), stuckDevice{iwarp.New(iwarp.Config{Name: "stuck0"}), in, new(atomic.Bool), freed}
 	b.adapters.Set.Software, b.adapters.Set.Default = append(b.adapters.Set.Software, d), "stuck0"
 	testenv.Must(t, b.adapters.Remove("good"))
 	b.addGood()
 	limits := session.DefaultLimits()
-	limits.StuckTimeout = 2 * time.Second
+	limits.StuckTimeout = limit
 	b.sessions = session.NewTable(kmsg.New(kmsg.DefaultSize, nil), limits)
 	return b, d.armed
 }
@@ -96,7 +98,21 @@ func (q stuckQP) Close() error {
 	return q.QP.Close()
 }
 
+// abandoned returns the first result of a session that was taken to be stuck.
+func abandoned(results ...error) error {
+	for _, err := range results {
+		if err != nil && strings.Contains(err.Error(), "abandoned") {
+			return err
+		}
+	}
+	return nil
+}
+
 func TestAStuckDriverFailsItsSessionAndNoOther(t *testing.T) {
+	testenv.WithGrowingLimit(t, time.Second, func(limit time.Duration) error { return stuckDriverAndBystanders(t, limit) })
+}
+
+func stuckDriverAndBystanders(t *testing.T, limit time.Duration) error {
 	const (
 		server = "krping server,addr=HOST,port=9999,wait=0.01"
 		client = "krping client,addr=HOST,port=9999,wait=0,timeout=0.01"
@@ -117,21 +133,27 @@ func TestAStuckDriverFailsItsSessionAndNoOther(t *testing.T) {
 		{"closing a QP", "kdapltest -T Q -s HOST -D good --wait 0"},
 		{"closing a listener", "dtest -P good --wait 0.01"},
 	} {
-		b, armed := newStuckBench(t, c[0], freed)
+		b, armed := newStuckBench(t, limit, c[0], freed)
 		armed.Store(true)
 		cases = append(cases, stuckCase{b, c[0], b.start(c[1])})
 	}
+	defer func() {
+		close(freed)
+		for _, c := range cases {
+			testenv.Eventually(t, "the adapter's closing", func() bool { return len(c.adapters.Objects()) == 0 })
+		}
+	}()
 	for _, c := range cases {
-		testenv.Fails(t, c.wait(c.stuck), unix.ETIMEDOUT, "driver has been stuck for 2s in "+c.call)
+		testenv.Fails(t, c.wait(c.stuck), unix.ETIMEDOUT, fmt.Sprintf("driver has been stuck for %v in %s", limit, c.call))
 		testenv.Equal(t, "whether it holds an adapter", strings.Contains(string(c.adapters.Objects()), "stuck0"), c.stuck.Tool() != KrpingName)
 		bystander := c.serve("krping server,addr=HOST,port=9998,dev=iwarp0")
-		testenv.Must(t, c.run("krping client,addr=HOST,port=9998,dev=iwarp0,count=1"))
-		testenv.Must(t, c.wait(bystander))
+		results := []error{c.run("krping client,addr=HOST,port=9998,dev=iwarp0,count=1"), c.wait(bystander)}
+		if err := abandoned(results...); err != nil {
+			return err
+		}
+		testenv.Must(t, errors.Join(results...))
 	}
-	close(freed)
-	for _, c := range cases {
-		testenv.Eventually(t, "the adapter's closing", func() bool { return len(c.adapters.Objects()) == 0 })
-	}
+	return nil
 }
 
 func TestAStandingServerOutlivesAStuckClient(t *testing.T) {
@@ -139,24 +161,36 @@ func TestAStandingServerOutlivesAStuckClient(t *testing.T) {
 		{"krping server,addr=HOST,port=9999,persist", "krping client,addr=HOST,port=9999,dev=iwarp0,count=COUNT"},
 		{"kdapltest -T S -D good", "kdapltest -T T -s HOST -D iwarp0a -i COUNT client SR server SR"},
 	} {
-		freed := make(chan struct{})
-		b, armed := newStuckBench(t, "closing a QP", freed)
-		server := b.serve(c.server)
-		client := b.start(strings.Replace(c.client, "COUNT", "2000000000", 1))
-		testenv.Eventually(t, "an iteration", func() bool { return client.Progress().Iterations > 0 })
-		child := b.sessions.ByID(client.ID() + 1)
-		armed.Store(true)
-		client.Stop(session.ErrStopRequested)
-		testenv.Fails(t, b.wait(child), unix.ETIMEDOUT, "stuck for 2s in closing a QP")
+		testenv.WithGrowingLimit(t, time.Second, func(limit time.Duration) error { return stuckClientAndAnother(t, limit, c.server, c.client) })
+	}
+}
 
-		testenv.Must(t, b.run(strings.Replace(c.client, "COUNT", "1", 1)))
-		testenv.Eventually(t, "the second verdict", func() bool { return server.Progress().Clients.Passed == 1 })
-		server.Stop(session.ErrStopRequested)
-		testenv.Fails(t, b.wait(server), unix.ETIMEDOUT, "1 of 2 clients failed")
-		if server.Tool() != KrpingName {
-			testenv.Equal(t, "the adapters that the stuck job may yet use", strings.Count(string(b.adapters.Objects()), "stuck0"), 2)
-		}
+func stuckClientAndAnother(t *testing.T, limit time.Duration, serverLine, clientLine string) error {
+	freed := make(chan struct{})
+	b, armed := newStuckBench(t, limit, "closing a QP", freed)
+	server := b.serve(serverLine)
+	defer func() {
+		b.stop(server)
 		close(freed)
 		testenv.Eventually(t, "the adapters' closing", func() bool { return len(b.adapters.Objects()) == 0 })
+	}()
+	client := b.start(strings.Replace(clientLine, "COUNT", "2000000000", 1))
+	testenv.Eventually(t, "an iteration", func() bool { return client.Progress().Iterations > 0 })
+	child := b.sessions.ByID(client.ID() + 1)
+	armed.Store(true)
+	client.Stop(session.ErrStopRequested)
+	testenv.Fails(t, b.wait(child), unix.ETIMEDOUT, fmt.Sprintf("stuck for %v in closing a QP", limit))
+
+	second := b.start(strings.Replace(clientLine, "COUNT", "1", 1))
+	results := []error{b.wait(second), b.wait(b.sessions.ByID(second.ID() + 1))}
+	if err := abandoned(results...); err != nil {
+		return err
 	}
+	testenv.Must(t, errors.Join(results...))
+	b.stop(server)
+	testenv.Fails(t, server.Err(), unix.ETIMEDOUT, "1 of 2 clients failed")
+	if server.Tool() != KrpingName {
+		testenv.Equal(t, "the adapters that the stuck job may yet use", strings.Count(string(b.adapters.Objects()), "stuck0"), 2)
+	}
+	return nil
 }

@@ -22,11 +22,12 @@ for ending in "130 INT" "143 TERM" "137 KILL" "137 CHLD WINCH KILL"; do
 done
 same "$(grep -c ' stopped: ' "$mnt/kmsg")" 4
 
-# A writer that outlives the signal is told that its write went through, and does not repeat it.
-$TEST_SH -c "trap : TERM; echo server,$at >$mnt/krping" &
+# A writer that outlives the signal is told that its test did not pass, and does not repeat it.
+$TEST_SH -c "trap : TERM; echo server,$at,name=outlived >$mnt/krping" 2>/dev/null &
 await stats_are "1 listen"
 kill $!
-wait $!
+exits 1 wait $!
+gives "Operation canceled" "$mnt/sessions/outlived/ctl" wait
 same "$(grep -c ' stopped: ' "$mnt/kmsg")" 5
 
 if timeout 1 sh -c "echo server,$at >$mnt/krping"; then fail "timeout did not fire"; fi

@@ -23,9 +23,9 @@ func Peer(data []byte) string {
 	return text.String()
 }
 
-// PeerHead is Peer for the string that starts a buffer: up to its NUL, and at most 64 bytes.
-func PeerHead(data []byte) string {
-	text, _, _ := bytes.Cut(data[:min(len(data), 64)], []byte{0})
+// PeerString is Peer for the string that starts a buffer, up to its NUL.
+func PeerString(data []byte) string {
+	text, _, _ := bytes.Cut(data, []byte{0})
 	return Peer(text)
 }
 
@@ -50,3 +50,6 @@ func Line(text string) string {
 	}
 	return escaped.String()
 }
+
+// PeerHead is PeerString for at most 64 bytes.
+func PeerHead(data []byte) string { return PeerString(data[:min(len(data), 64)]) }

@@ -11,36 +11,50 @@ type Latency struct {
 	Min, P50, P99, P999, Max time.Duration
 }
 
-// A Histogram makes its histogram on first use. Its owner guards it.
-type Histogram struct {
-	summary   Latency
-	histogram *hdrhistogram.Histogram
-}
+// Microseconds is the unit in which every tool shows a latency.
+func Microseconds(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
 
-// With these the histogram takes 32 KiB, so a thousand clients can each have one.
+// With these a histogram takes 32 KiB, so a thousand clients can each have one.
 const (
 	resolution        = 8 * time.Nanosecond
 	longestTime       = time.Hour
 	significantDigits = 2
 )
 
-// Record adds one time.
-func (l *Histogram) Record(d time.Duration) {
-	if l.histogram == nil {
-		l.histogram = hdrhistogram.New(int64(resolution), int64(longestTime), significantDigits)
-		l.summary.Min = d
-	}
-	l.summary.Min, l.summary.Max = min(l.summary.Min, d), max(l.summary.Max, d)
-	_ = l.histogram.RecordValue(int64(min(d, longestTime))) // which is in range
+// A histogram makes its buckets on first use.
+type histogram struct {
+	min, max time.Duration
+	buckets  *hdrhistogram.Histogram
 }
 
-// Summary returns the figures so far, which are zero if nothing has been timed.
-func (l *Histogram) Summary() Latency {
-	if l.histogram != nil {
-		at := func(percent float64) time.Duration {
-			return min(max(time.Duration(l.histogram.ValueAtPercentile(percent)), l.summary.Min), l.summary.Max)
-		}
-		l.summary.P50, l.summary.P99, l.summary.P999 = at(50), at(99), at(99.9)
+func (h *histogram) record(d time.Duration) {
+	if h.buckets == nil {
+		h.buckets = hdrhistogram.New(int64(resolution), int64(longestTime), significantDigits)
+		h.min = d
 	}
-	return l.summary
+	h.min, h.max = min(h.min, d), max(h.max, d)
+	_ = h.buckets.RecordValue(int64(min(d, longestTime))) // which is in range
+}
+
+type histogramCopy struct {
+	min, max time.Duration
+	buckets  *hdrhistogram.Snapshot
+}
+
+func (h *histogram) copy() histogramCopy {
+	if h.buckets == nil {
+		return histogramCopy{}
+	}
+	return histogramCopy{min: h.min, max: h.max, buckets: h.buckets.Export()}
+}
+
+func (c histogramCopy) summarize() Latency {
+	if c.buckets == nil {
+		return Latency{}
+	}
+	buckets := hdrhistogram.Import(c.buckets)
+	at := func(percent float64) time.Duration {
+		return min(max(time.Duration(buckets.ValueAtPercentile(percent)), c.min), c.max)
+	}
+	return Latency{Min: c.min, P50: at(50), P99: at(99), P999: at(99.9), Max: c.max}
 }

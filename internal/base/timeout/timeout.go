@@ -1,17 +1,9 @@
-// Package timeout bounds the waits of a test in the same way for every tool.
+// Package timeout has waits that are bounded, and that can be cancelled.
 package timeout
 
 import (
 	"context"
 	"time"
-)
-
-// What a test allows unless its command says otherwise.
-const (
-	// Default is how long a peer may owe an answer.
-	Default = 30 * time.Second
-	// DefaultClientWait is how long a client tries again while nobody listens.
-	DefaultClientWait = 2 * time.Second
 )
 
 // Limited returns ctx, made to end with cause after limit unless that is 0.

@@ -28,9 +28,9 @@ type Config struct {
 	Metrics  *metrics.Metrics
 }
 
-// Tools returns the tools by the names of their files.
-func (c Config) Tools() map[string]tool.Tool {
-	return tool.All(tool.Host{Sessions: c.Sessions, Guard: c.Guard}, c.Adapters)
+// Host returns where the tree's sessions run.
+func (c Config) Host() tool.Host {
+	return tool.Host{Sessions: c.Sessions, Guard: c.Guard, Devices: c.Adapters.Set, Adapters: c.Adapters}
 }
 
 type tree struct{ Config }
@@ -49,17 +49,17 @@ func New(config Config) procfs.Dir {
 		".usage":   procfs.File{Snapshot: usage},
 		".exec":    t.execDir(),
 	}
-	for name, runner := range t.Tools() {
-		files[name] = toolFile(runner)
+	for _, program := range tool.Programs() {
+		files[program.Name] = programFile(t.Host(), program)
 	}
 	t.Log.Trace("Kdapltest Module Loaded - major 0") // its file is a plain one, and no device
 	return procfs.FixedDir(files)
 }
 
-func toolFile(runner tool.Tool) procfs.File {
-	run := func(ctx context.Context, command string) error { return tool.Run(ctx, runner, command) }
+func programFile(host tool.Host, program tool.Program) procfs.File {
+	run := func(ctx context.Context, command string) error { return host.Write(ctx, program, command) }
 	return procfs.File{
-		Snapshot: runner.Stats, Write: run, Shared: true,
+		Snapshot: func() []byte { return host.Stats(program) }, Write: run, Shared: true,
 		TooLong: func(ctx context.Context, start string) { _ = run(ctx, start) }, // which refuses it
 	}
 }

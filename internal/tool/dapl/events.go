@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/base/timeout"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/kdapl"
 )
 
@@ -96,24 +96,12 @@ func (e *Events) poll(ctx context.Context) (kdapl.Event, error) {
 	}
 }
 
-// A Watch is the waits of one goroutine on a peer. It ends when one takes longer than --timeout.
-type Watch struct {
-	context.Context
-	*timeout.Watchdog
-}
+// A Watch is a [harness.Watch] that can wait for events.
+type Watch struct{ harness.Watch }
 
-// Watch returns a watch that lasts as long as the scope.
+// Watch returns a watch that lasts as long as ctx and the scope.
 func (r *Run) Watch(ctx context.Context, scope *Scope) Watch {
-	ctx, giveUp := context.WithCancelCause(ctx)
-	w := Watch{Context: ctx, Watchdog: timeout.NewWatchdog(r.Timeout, func() {
-		giveUp(errno.Errorf(unix.ETIMEDOUT, "no answer from the peer in %v (--timeout sets this)", r.Timeout))
-	})}
-	scope.Add(func() error {
-		w.Stop()
-		giveUp(nil)
-		return nil
-	})
-	return w
+	return Watch{r.Options.Watch(ctx, &scope.Scope)}
 }
 
 // Next returns an event that the peer owes.

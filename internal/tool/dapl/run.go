@@ -1,4 +1,4 @@
-// Package dapl is what kdapltest and dtest share: their options, figures, waits and connections.
+// Package dapl is what kdapltest and dtest share: adapters, events and connections, on top of package harness.
 package dapl
 
 import (
@@ -7,13 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
+	"sync"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/base/timeout"
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/session/guard"
 	"github.com/krpingd/krpingd/kdapl"
@@ -50,14 +48,18 @@ func (e Env) AdapterNames(name string, addr netip.Addr) (names []string, err err
 
 // A Run is one session of a tool.
 type Run struct {
-	Meter
 	Env
-	Options
+	harness.Options
+	Meter stats.Meter
 	// Debug turns the call trace on for this session alone.
 	Debug   bool
 	Session *session.Session
 	// Faults is set by a session that is to have the fault of its Options.
 	Faults *fault.Injector
+
+	connections harness.Connections
+	mu          sync.Mutex
+	progress    session.Progress
 }
 
 // Printf adds each line of the text to the tool's output.
@@ -71,7 +73,7 @@ func (r *Run) Printf(format string, args ...any) {
 func (r *Run) Open(scope *Scope, name string) (*kdapl.IA, error) {
 	ia, err := r.Registry.Open(name, kdapl.IAConfig{
 		Open: func(device verbs.Device) (verbs.Device, error) {
-			return r.Faults.Open(r.Packets.On(r.Guard.Wrap(device, r.Session)))
+			return r.Faults.Open(harness.OnNewQP(r.Guard.Wrap(device, r.Session), r.Meter.Packets.Watch, r.connections.Add))
 		},
 		Trace: func(line string) {
 			if r.Debug || r.Session.Tracing() {
@@ -108,21 +110,16 @@ func (r *Run) Describe(ia *kdapl.IA) (kdapl.IAInfo, error) {
 	return info, err
 }
 
-// Verdict makes a test that was stopped say so, whatever it saw last: when both ends are stopped at
-// once, either may see the other leave first.
-func (r *Run) Verdict(ctx context.Context, err error) error {
-	if stopped := context.Cause(ctx); stopped != nil && (errors.Is(err, stopped) || errors.Is(err, unix.ECONNRESET)) {
-		err = stopped
-	}
+// Do runs a test in session s, with its faults, and returns its result. No DAPL test is endless, so a
+// stop soon ends the test's context, unless the peer has gone already and the test can tell how.
+func (r *Run) Do(ctx context.Context, s *session.Session, faults *fault.Injector, test func(context.Context) error) error {
+	r.Session, r.Meter.Timed = s, s.Timed
+	ctx, cancel := faults.Watch(ctx, r.Timeout)
+	defer cancel()
+	stop := harness.NewStop(ctx, harness.Peer{Gone: r.connections.Gone})
+	defer stop.Close()
+	err := stop.Verdict(test(stop), false)
 	return r.Faults.Verdict(err)
-}
-
-// Count adds to the figures.
-func (r *Run) Count(t Tally) {
-	r.count(t)
-	if t.Took > 0 {
-		r.Session.Timed(t.Took)
-	}
 }
 
 // Before precedes the work of iteration n.
@@ -131,97 +128,22 @@ func (r *Run) Before(n int) { r.Faults.Before(uint64(n), nil) }
 // Arrived precedes the check of what iteration n brought.
 func (r *Run) Arrived(n int, payload []byte) { r.Faults.Arrived(uint64(n), payload) }
 
-// UntilFirstClient returns ctx, limited by --wait.
-func (r *Run) UntilFirstClient(ctx context.Context) (context.Context, context.CancelFunc) {
-	return timeout.Limited(ctx, r.serverWait(), errno.Errorf(unix.ETIMEDOUT, "no client came in %v (--wait sets this)", r.serverWait()))
+// Update changes what the session's result says, apart from its figures.
+func (r *Run) Update(change func(*session.Progress)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	change(&r.progress)
 }
 
-// RetryRefused calls try again while nobody listens, for as long as --wait allows.
-func (r *Run) RetryRefused(ctx context.Context, try func() (refused bool, err error)) error {
-	return timeout.Retry(ctx, r.clientWait(), func() (bool, error) {
-		refused, err := try()
-		if refused {
-			err = fmt.Errorf("%w; is a server listening there? (tried for %v; --wait sets this)", err, r.clientWait())
-		}
-		return refused, err
-	})
+// Progress implements [session.Job].
+func (r *Run) Progress() session.Progress {
+	r.mu.Lock()
+	p := r.progress
+	r.mu.Unlock()
+	p.State = cmp.Or(p.State, session.Connecting)
+	p.SetFigures(r.Meter.Figures())
+	return p
 }
 
-// During says where in the protocol err happened.
-func During(step string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return fmt.Errorf("%s: %w", step, err)
-}
-
-// A Scope frees objects in the reverse order of their making.
-type Scope struct {
-	frees []func() error
-}
-
-// Add has the scope call free.
-func (s *Scope) Add(free func() error) { s.frees = append(s.frees, free) }
-
-// Empty reports whether the scope has nothing to free.
-func (s *Scope) Empty() bool { return len(s.frees) == 0 }
-
-// Free frees all that the scope has so far.
-func (s *Scope) Free() (err error) {
-	for _, free := range slices.Backward(s.frees) {
-		err = cmp.Or(err, free())
-	}
-	s.frees = nil
-	return err
-}
-
-// Close is Free to defer. Its failure becomes the result of a test that had none.
-func (s *Scope) Close(result *error) {
-	*result = cmp.Or(*result, During("cannot free the test's resources", s.Free()))
-}
-
-// CreatePZ makes a PZ that lasts as long as the scope.
-func (s *Scope) CreatePZ(ia *kdapl.IA) (*kdapl.PZ, error) {
-	pz, err := ia.CreatePZ()
-	if err == nil {
-		s.Add(pz.Free)
-	}
-	return pz, err
-}
-
-// A Buffer is a whole LMR.
-type Buffer struct {
-	LMR    *kdapl.LMR
-	Bytes  []byte
-	Remote kdapl.RemoteSegment
-}
-
-// CreateBuffer makes an LMR that lasts as long as the scope. size may be 0.
-func (s *Scope) CreateBuffer(pz *kdapl.PZ, size int, privileges kdapl.Privileges) (Buffer, error) {
-	lmr, err := pz.CreateLMR(max(size, 1), privileges)
-	if err != nil {
-		return Buffer{}, err
-	}
-	s.Add(lmr.Free)
-	info, err := lmr.Query()
-	return Buffer{LMR: lmr, Bytes: lmr.Bytes()[:size], Remote: info.Remote}, err
-}
-
-// Segments returns count segments of size bytes that follow each other from offset.
-func (b Buffer) Segments(offset, size, count int) []kdapl.Segment {
-	segments := make([]kdapl.Segment, count)
-	for i := range segments {
-		segments[i] = kdapl.Segment{LMR: b.LMR, Offset: offset + i*size, Length: size}
-	}
-	return segments
-}
-
-// All returns the buffer as one segment.
-func (b Buffer) All() []kdapl.Segment { return b.Segments(0, len(b.Bytes), 1) }
-
-// Fill sets every byte.
-func Fill(data []byte, value byte) {
-	for filled := copy(data, []byte{value}); filled < len(data); {
-		filled += copy(data[filled:], data[:filled])
-	}
-}
+// Latency implements [session.Job].
+func (r *Run) Latency() *session.Latency { return session.NewLatency(r.Meter.Latency()) }

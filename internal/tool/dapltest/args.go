@@ -9,8 +9,8 @@ import (
 	"strings"
 
 	"github.com/krpingd/krpingd/internal/base/cmdline"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/inet"
-	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
 )
 
@@ -115,7 +115,7 @@ func parse(words []string) (*args, error) {
 		return nil, fmt.Errorf("-T %.80s: use S, T, P, Q, L or F", letter)
 	}
 	a.test, a.kind = &types[i], types[i].kind
-	if words, err = cmdline.ParseFlags(slices.Concat(a.test.flags(a), a.commonFlags(), new(dapl.Options).Flags()), words); err != nil {
+	if words, err = cmdline.ParseFlags(slices.Concat(a.test.flags(a), a.commonFlags(), new(harness.Options).Flags()), words); err != nil {
 		return nil, err
 	}
 	if err := a.test.operands(a, words); err != nil || a.kind == 0 {

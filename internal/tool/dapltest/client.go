@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
@@ -109,7 +110,7 @@ func (j *job) ask(w dapl.Watch, c *control, server kdapl.ConnectParams) (peer, e
 		err = dapl.MessageError(event, controlLen)
 	}
 	if err != nil {
-		return peer{}, dapl.During("asking for the test", err)
+		return peer{}, harness.During("asking for the test", err)
 	}
 	info := decode[serverInfo](answer)
 	if err := checkVersion(&j.Run, "Client", info.Version, protocolVersion); err != nil {

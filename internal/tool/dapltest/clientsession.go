@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
@@ -30,93 +31,88 @@ type clientSession struct {
 }
 
 // admit answers the request on the listener's own goroutine, so that a flood of them makes no backlog.
-func (v *clientSession) admit() {
-	request, err := v.cr.Query()
-	v.Update(func(p *session.Progress) {
+func (c *clientSession) admit() {
+	request, err := c.cr.Query()
+	c.Update(func(p *session.Progress) {
 		p.Role, p.Local, p.Peer = "server", request.Local, request.Remote
-		p.Adapter, p.Device = v.adapterListener.info.Name, v.adapterListener.info.Device
+		p.Adapter, p.Device = c.adapterListener.info.Name, c.adapterListener.info.Device
 	})
-	v.refused = cmp.Or(err, v.accept())
-	if v.refused != nil {
+	c.refused = cmp.Or(err, c.accept())
+	if c.refused != nil {
 		reason := make([]byte, 128) // every transport has room for that
-		_ = v.cr.Reject(reason[:encodeRefusal(reason, v.refused)])
+		_ = c.cr.Reject(reason[:encodeRefusal(reason, c.refused)])
 	}
 }
 
-func (v *clientSession) accept() (err error) {
-	if err := v.server.Session.CheckRoom(); err != nil {
+func (c *clientSession) accept() (err error) {
+	if err := c.server.Session.CheckRoom(); err != nil {
 		return err
 	}
-	if err := v.reserve(1, 0); err != nil {
+	if err := c.reserve(1, 0); err != nil {
 		return err
 	}
-	v.control, err = v.adapterListener.takeControl()
-	v.scope.Add(v.control.free)
+	c.control, err = c.adapterListener.takeControl()
+	c.scope.Add(c.control.free)
 	if err != nil {
 		return err
 	}
-	if err := v.control.createBuffer(&v.control.events, v.adapterListener.pz, clientInfoMessage, commandMessage); err != nil {
+	if err := c.control.createBuffer(&c.control.events, c.adapterListener.pz, clientInfoMessage, commandMessage); err != nil {
 		return err
 	}
-	return v.cr.Accept(v.control.EP, nil)
+	return c.cr.Accept(c.control.EP, nil)
 }
 
-func (v *clientSession) reserve(clients int, memory int64) error {
-	quota := &v.server.quota
+func (c *clientSession) reserve(clients int, memory int64) error {
+	quota := &c.server.quota
 	err := quota.take(clients, memory)
 	if err == nil {
-		v.scope.Add(func() error { return quota.take(-clients, -memory) })
+		c.scope.Add(func() error { return quota.take(-clients, -memory) })
 	}
 	return err
 }
 
-func (v *clientSession) free(result *error) {
-	defer v.server.release(result)
-	v.scope.Close(result)
+func (c *clientSession) free(result *error) {
+	defer c.server.release(result)
+	c.scope.Close(result)
 }
 
 // A clientRunner is a clientSession as a [session.Job].
 type clientRunner struct{ *clientSession }
 
-func (v clientRunner) Run(ctx context.Context, s *session.Session) (err error) {
-	if v.begun.Swap(true) {
+func (c clientRunner) Run(ctx context.Context, s *session.Session) (err error) {
+	if c.begun.Swap(true) {
 		return context.Cause(ctx)
 	}
-	v.Session = s
-	defer v.free(&err)
-	if v.refused != nil {
-		return v.refused
+	defer c.free(&err)
+	if c.refused != nil {
+		return c.refused
 	}
-	v.testFaults = v.server.Faults.ForClient()
-	ctx, cancel := v.testFaults.Watch(ctx, v.Timeout)
-	defer cancel()
-	return v.Verdict(ctx, v.serve(v.Watch(ctx, &v.scope)))
+	c.testFaults = c.server.Faults.ForClient()
+	return c.Do(ctx, s, c.testFaults, func(stop context.Context) error { return c.serve(ctx, c.Watch(stop, &c.scope)) })
 }
 
-func (v *clientSession) serve(w dapl.Watch) error {
-	c := v.control
-	if err := c.Established(w); err != nil {
+func (c *clientSession) serve(requested context.Context, w dapl.Watch) error {
+	link := c.control
+	if err := link.Established(w); err != nil {
 		return err
 	}
-	v.Update(func(p *session.Progress) { p.State = session.Running })
-	asked, client, err := v.readCommand(w)
+	c.Update(func(p *session.Progress) { p.State = session.Running })
+	asked, client, err := c.readCommand(w)
 	var t dataTest
-	firstPort := v.server.port + 1
+	firstPort := c.server.port + 1
 	if err == nil && asked.kind != quitTest {
-		t, firstPort, err = v.prepare(&asked)
+		t, firstPort, err = c.prepare(&asked)
 	}
-	answer, length := c.bytes(serverInfoMessage), controlLen
+	answer, length := link.bytes(serverInfoMessage), controlLen
 	if err != nil {
 		length = encodeRefusal(answer, err)
 	} else {
 		encode(answer, serverInfo{Version: protocolVersion, LittleEndian: 1, FirstPort: uint32(firstPort)})
 	}
 	if err == nil && t == nil {
-		v.server.quit(errQuit)
-		<-v.server.closed // so that the client can start the next server at once
+		return c.quit(requested)
 	}
-	err = cmp.Or(err, v.answer(w, length))
-	if err != nil || t == nil {
+	if err := cmp.Or(err, c.answer(w, length)); err != nil {
 		return err
 	}
 
@@ -124,58 +120,68 @@ func (v *clientSession) serve(w dapl.Watch) error {
 		return err
 	}
 	if asked.kind == transactionTest {
-		v.Printf("Server: Transaction Test Finished for this client")
+		c.Printf("Server: Transaction Test Finished for this client")
 	} else {
-		v.Printf("Server: Finished performance test.  Detaching.\nServer: Finished performance test.  Exiting.")
+		c.Printf("Server: Finished performance test.  Detaching.\nServer: Finished performance test.  Exiting.")
 	}
 	return nil
 }
 
+// quit closes the server before it answers, so that the client can start the next one at once.
+func (c *clientSession) quit(requested context.Context) error {
+	c.server.quit(errQuit)
+	<-c.server.closed
+	// A script may stop the server as soon as its client has the answer, and that cuts nothing short.
+	stop := harness.NewStop(requested, harness.Peer{Gone: func() bool { return true }})
+	defer stop.Close()
+	return c.answer(c.Watch(stop, &c.scope), controlLen)
+}
+
 // readCommand returns a command that is sound, and within the limits.
-func (v *clientSession) readCommand(w dapl.Watch) (command, peer, error) {
-	c := v.control
-	if err := w.Receive(c.Receives, controlLen); err != nil {
-		return command{}, peer{}, dapl.During("waiting for the client's info", err)
+func (c *clientSession) readCommand(w dapl.Watch) (command, peer, error) {
+	link := c.control
+	if err := w.Receive(link.Receives, controlLen); err != nil {
+		return command{}, peer{}, harness.During("waiting for the client's info", err)
 	}
-	info := decode[clientInfo](c.bytes(clientInfoMessage))
-	if err := checkVersion(&v.Run, "Server", protocolVersion, info.Version); err != nil {
+	info := decode[clientInfo](link.bytes(clientInfoMessage))
+	if err := checkVersion(&c.Run, "Server", protocolVersion, info.Version); err != nil {
 		return command{}, peer{}, err
 	}
-	if err := w.Receive(c.Receives, controlLen); err != nil {
-		return command{}, peer{}, dapl.During("waiting for the client's command", err)
+	if err := w.Receive(link.Receives, controlLen); err != nil {
+		return command{}, peer{}, harness.During("waiting for the client's command", err)
 	}
-	asked, err := decodeCommand(info.Kind, c.bytes(commandMessage))
+	asked, err := decodeCommand(info.Kind, link.bytes(commandMessage))
 	if err != nil {
 		return command{}, peer{}, refusal(unix.EPROTO, err)
 	}
-	v.Update(asked.describe)
-	v.Debug = v.Debug || asked.debug
+	c.Update(asked.describe)
+	c.Debug = c.Debug || asked.debug
 	return asked, peer{littleEndian: info.LittleEndian}, nil
 }
 
 // prepare opens the adapter again, so that the test's objects and trace are its session's own.
-func (v *clientSession) prepare(asked *command) (t dataTest, firstPort int, err error) {
-	if err := v.reserve(0, asked.memory()); err != nil {
+func (c *clientSession) prepare(asked *command) (t dataTest, firstPort int, err error) {
+	if err := c.reserve(0, asked.memory()); err != nil {
 		return nil, 0, err
 	}
-	v.Faults = v.testFaults
-	e := testEnv{Run: &v.Run, command: asked, scope: &v.scope, info: v.adapterListener.info, isServer: true}
-	if e.ia, err = v.Open(&v.scope, e.info.Name); err != nil {
+	c.Faults = c.testFaults
+	e := testEnv{Run: &c.Run, command: asked, scope: &c.scope, info: c.adapterListener.info, isServer: true}
+	if e.ia, err = c.Open(&c.scope, e.info.Name); err != nil {
 		return nil, 0, err
 	}
 	if t, err = e.prepare(); err != nil {
 		return nil, 0, err
 	}
-	firstPort, err = v.server.quota.listen(t, asked.connections())
+	firstPort, err = c.server.quota.listen(t, asked.connections())
 	return t, firstPort, err
 }
 
 // answer sends the server's one message, and ends the control connection.
-func (v *clientSession) answer(w dapl.Watch, length int) error {
-	c := v.control
-	err := c.IgnorePeerClose(c.Send(w, c.segments(serverInfoMessage, length)))
+func (c *clientSession) answer(w dapl.Watch, length int) error {
+	link := c.control
+	err := link.IgnorePeerClose(link.Send(w, link.segments(serverInfoMessage, length)))
 	if err == nil {
-		err = c.Disconnect(w)
+		err = link.Disconnect(w)
 	}
-	return dapl.During("answering the client", cmp.Or(err, c.free()))
+	return harness.During("answering the client", cmp.Or(err, link.free()))
 }

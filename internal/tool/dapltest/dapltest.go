@@ -12,6 +12,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/verbs/fault"
@@ -21,11 +22,13 @@ import (
 type job struct {
 	dapl.Run
 	*args
+	// clients are those of a server.
+	clients harness.Standing
 }
 
 // Parse makes a job of a command line. It returns the options that it understood even of a bad one.
-func Parse(env dapl.Env, words []string) (session.Job, dapl.Options, error) {
-	options, own, err := dapl.TakeOptions(words)
+func Parse(env dapl.Env, words []string) (session.Job, harness.Options, error) {
+	options, own, err := harness.TakeOptions(words)
 	if len(own) == 2 && own[0] == "-f" && err == nil {
 		var inFile []string
 		if inFile, err = readArguments(own[1], env.ReadFile); err == nil {
@@ -56,20 +59,26 @@ func refusal(code syscall.Errno, why error) error {
 type runner struct{ *job }
 
 func (r runner) Run(ctx context.Context, s *session.Session) error {
-	r.Session = s
 	if r.IsServer {
-		r.Faults = fault.NewStanding(r.Fault)
+		r.Session, r.Faults = s, fault.NewStanding(r.Fault)
 		return r.Faults.Verdict(r.serve(ctx))
 	}
-	r.Faults = fault.New(r.Fault)
-	ctx, cancel := r.Faults.Watch(ctx, r.Timeout)
-	defer cancel()
+	test := r.runClient
 	switch r.test.letter {
 	case "L":
-		return r.Verdict(ctx, r.runLimits(ctx))
+		test = r.runLimits
 	case "F":
-		return r.Verdict(ctx, r.runCases(ctx))
-	default:
-		return r.Verdict(ctx, r.runClient(ctx))
+		test = r.runCases
 	}
+	r.Faults = fault.New(r.Fault)
+	return r.Do(ctx, s, r.Faults, test)
+}
+
+func (r runner) Progress() session.Progress {
+	clients := r.clients.Clients() // first, so that the figures include all that it counts
+	p := r.job.Progress()
+	if r.IsServer {
+		p.Clients = &clients
+	}
+	return p
 }

@@ -13,6 +13,8 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
 )
@@ -78,7 +80,7 @@ func (a *args) readCases(words []string) error {
 // runCases runs them all, even after a failure. It passes if some did, and none failed.
 func (j *job) runCases(ctx context.Context) error {
 	adapter, err := j.startLocal()
-	defer j.StopClock()
+	defer j.Meter.StopClock()
 	if err != nil {
 		return err
 	}
@@ -88,12 +90,12 @@ func (j *job) runCases(ctx context.Context) error {
 		c := j.feature.cases[n]
 		j.Printf("%s\nFunction feature: %-42s case: %d\nDescription: %s", stars, j.feature.title, n, c.description)
 		err := j.runCase(ctx, adapter, c)
-		named := dapl.During(fmt.Sprintf("%s case %d", j.feature.name, n), err)
+		named := harness.During(fmt.Sprintf("%s case %d", j.feature.name, n), err)
 		switch {
 		case ctx.Err() != nil:
 			return cmp.Or(failure, context.Cause(ctx))
 		case err == nil:
-			j.Count(dapl.Tally{Iterations: 1})
+			j.Meter.Add(stats.Work{Iterations: 1})
 			j.Printf("Result: PASS")
 		case errors.Is(err, errUnsupported):
 			unsupported = cmp.Or(unsupported, named)
@@ -104,7 +106,7 @@ func (j *job) runCases(ctx context.Context) error {
 		}
 		j.Printf("%s", stars)
 	}
-	if j.Total().Iterations == 0 {
+	if j.Meter.Figures().Iterations == 0 {
 		return cmp.Or(failure, unsupported)
 	}
 	return failure

@@ -97,6 +97,6 @@ func (j *job) startLocal() (name string, err error) {
 	info, err := j.Describe(ia)
 	j.Update(func(p *session.Progress) { p.State = session.Running })
 	j.Session.Ready()
-	j.StartClock()
+	j.Meter.StartClock()
 	return info.Name, err
 }

@@ -5,8 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/testenv"
-	"github.com/krpingd/krpingd/internal/tool/dapl"
 )
 
 var someArguments = []string{
@@ -28,7 +28,7 @@ func FuzzArguments(f *testing.F) {
 		f.Add(line)
 	}
 	f.Fuzz(func(t *testing.T, line string) {
-		_, own, _ := dapl.TakeOptions(strings.Fields(line))
+		_, own, _ := harness.TakeOptions(strings.Fields(line))
 		a, err := parse(own)
 		if err != nil || a.kind == 0 {
 			return

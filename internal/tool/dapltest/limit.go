@@ -13,6 +13,8 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
 )
@@ -95,10 +97,10 @@ func (a *args) readLimits(words []string) error {
 
 func (j *job) runLimits(ctx context.Context) error {
 	adapter, err := j.startLocal()
-	defer j.StopClock()
+	defer j.Meter.StopClock()
 	for _, l := range j.limits {
 		if err == nil {
-			err = dapl.During(l.name, j.runLimit(ctx, adapter, l))
+			err = harness.During(l.name, j.runLimit(ctx, adapter, l))
 		}
 	}
 	return err
@@ -115,7 +117,7 @@ func (j *job) runLimit(ctx context.Context, adapter string, l limit) (err error)
 		r.sets = append(r.sets, &fixture{Run: &j.Run, adapter: adapter, scope: &scope})
 	}
 	if err = l.run(r); err == nil {
-		j.Count(dapl.Tally{Iterations: 1})
+		j.Meter.Add(stats.Work{Iterations: 1})
 	}
 	return err
 }

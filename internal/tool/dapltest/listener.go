@@ -27,58 +27,58 @@ type serverControl struct {
 
 func (c *serverControl) free() error { return cmp.Or(c.endpoint.Free(), c.events.Free()) }
 
-func (d *adapterListener) open(s *server, scope *dapl.Scope, name string) (err error) {
-	if d.ia, err = s.Open(scope, name); err != nil {
+func (l *adapterListener) open(s *server, scope *dapl.Scope, name string) (err error) {
+	if l.ia, err = s.Open(scope, name); err != nil {
 		return err
 	}
-	if d.pz, err = scope.CreatePZ(d.ia); err != nil {
+	if l.pz, err = scope.CreatePZ(l.ia); err != nil {
 		return err
 	}
 	c := new(serverControl)
-	d.spare = c
+	l.spare = c
 	scope.Add(c.events.Free)
-	if err := c.CreateDTOEvents(&c.events, d.ia, nil, dapl.Upcall); err != nil {
+	if err := c.CreateDTOEvents(&c.events, l.ia, nil, dapl.Upcall); err != nil {
 		return err
 	}
-	if d.requests, err = scope.CreateEvents(d.ia, 8, kdapl.EVDCR, dapl.Upcall); err != nil {
+	if l.requests, err = scope.CreateEvents(l.ia, 8, kdapl.EVDCR, dapl.Upcall); err != nil {
 		return err
 	}
 	scope.Add(c.endpoint.Free)
-	if err := d.createEP(c); err != nil {
+	if err := l.createEP(c); err != nil {
 		return err
 	}
-	if err := d.requests.EVD.Resize(maxClients); err != nil {
+	if err := l.requests.EVD.Resize(maxClients); err != nil {
 		return err
 	}
-	psp, err := d.ia.CreatePSP(kdapl.Qualifier(s.port), d.requests.EVD, kdapl.PSPConsumer)
+	psp, err := l.ia.CreatePSP(kdapl.Qualifier(s.port), l.requests.EVD, kdapl.PSPConsumer)
 	if err != nil {
-		major, _ := d.ia.Strerror(err)
+		major, _ := l.ia.Strerror(err)
 		s.Printf("DT_cs_Server: dat_psp_create error: %s", major)
 		return err
 	}
-	d.listening.Add(psp.Free)
-	scope.Add(d.listening.Free)
-	if d.info, err = d.ia.Query(); err != nil {
+	l.listening.Add(psp.Free)
+	scope.Add(l.listening.Free)
+	if l.info, err = l.ia.Query(); err != nil {
 		return err
 	}
-	return d.info.AsyncEVD.ModifyUpcall(kdapl.UpcallSingleInstance, func(event kdapl.Event, _ bool) {
+	return l.info.AsyncEVD.ModifyUpcall(kdapl.UpcallSingleInstance, func(event kdapl.Event, _ bool) {
 		if event.Number == kdapl.IACatastrophic {
 			s.quit(event.Err)
 		}
 	})
 }
 
-func (d *adapterListener) createEP(c *serverControl) error {
-	if err := c.CreateConnEvents(&c.endpoint, d.ia, dapl.Upcall); err != nil {
+func (l *adapterListener) createEP(c *serverControl) error {
+	if err := c.CreateConnEvents(&c.endpoint, l.ia, dapl.Upcall); err != nil {
 		return err
 	}
-	if err := c.CreateEP(&c.endpoint, d.ia, d.pz, nil); err != nil {
+	if err := c.CreateEP(&c.endpoint, l.ia, l.pz, nil); err != nil {
 		return err
 	}
 	c.endpoint.Add(func() error {
 		err := c.EP.Disconnect(kdapl.Abrupt)
 		if err != nil {
-			if _, minor := d.ia.Strerror(err); minor == "DAT_INVALID_STATE_EP_UNCONNECTED" {
+			if _, minor := l.ia.Strerror(err); minor == "DAT_INVALID_STATE_EP_UNCONNECTED" {
 				return nil // it had no client
 			}
 		}
@@ -88,12 +88,12 @@ func (d *adapterListener) createEP(c *serverControl) error {
 }
 
 // takeControl returns a control, which the caller frees even after an error.
-func (d *adapterListener) takeControl() (c *serverControl, err error) {
-	c, d.spare = d.spare, nil
+func (l *adapterListener) takeControl() (c *serverControl, err error) {
+	c, l.spare = l.spare, nil
 	if c == nil {
 		c = new(serverControl)
-		if err = c.CreateDTOEvents(&c.events, d.ia, nil, dapl.Upcall); err == nil {
-			err = d.createEP(c)
+		if err = c.CreateDTOEvents(&c.events, l.ia, nil, dapl.Upcall); err == nil {
+			err = l.createEP(c)
 		}
 	}
 	return c, err

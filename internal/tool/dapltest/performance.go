@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
 )
@@ -60,25 +62,25 @@ func (p *performance) listen(first int) (int, error) {
 
 func (p *performance) run(w dapl.Watch, peer peer) error {
 	if err := p.establish(w, p.connection, peer, 0, ""); err != nil {
-		return dapl.During("making the data connection", err)
+		return harness.During("making the data connection", err)
 	}
-	defer p.StopClock()
+	defer p.Meter.StopClock()
 	if p.isServer {
 		return p.serveBuffer(w, peer)
 	}
 	if err := w.Receive(p.Receives, keyLen); err != nil {
-		return dapl.During("waiting for the server's key", err)
+		return harness.During("waiting for the server's key", err)
 	}
 	p.target = decodeKey(p.inbox.Bytes, p.op.length())
 	var f perfStats
 	if err := p.stream(w, &f); err != nil {
-		return dapl.During("measuring the throughput", err)
+		return harness.During("measuring the throughput", err)
 	}
 	if err := p.oneByOne(w, &f); err != nil {
-		return dapl.During("measuring the latency", err)
+		return harness.During("measuring the latency", err)
 	}
 	if err := p.IgnorePeerClose(p.Send(w, p.outbox.All())); err != nil {
-		return dapl.During("ending the test", err)
+		return harness.During("ending the test", err)
 	}
 	p.report(&f)
 	return p.Disconnect(w)
@@ -88,24 +90,24 @@ func (p *performance) run(w dapl.Watch, peer peer) error {
 func (p *performance) serveBuffer(w dapl.Watch, client peer) error {
 	encodeKey(p.outbox.Bytes, p.data.Remote, client.littleEndian)
 	if err := p.Send(w, p.outbox.All()); err != nil {
-		return dapl.During("sending the key", err)
+		return harness.During("sending the key", err)
 	}
-	p.StartClock()
+	p.Meter.StartClock()
 	event, err := p.Receives.Next(w.Context)
 	if err = cmp.Or(err, dapl.MessageError(event, keyLen)); err != nil {
-		return dapl.During("waiting for the client to finish", err)
+		return harness.During("waiting for the client to finish", err)
 	}
 	return p.Disconnect(w)
 }
 
 func (p *performance) stream(w dapl.Watch, f *perfStats) error {
-	tally := dapl.Tally{Counters: p.counters(p.op), Iterations: 1}
+	tally := stats.Work{Counters: p.counters(p.op), Iterations: 1}
 	flags := kdapl.More // since a probe ends the Writes
 	if p.op.transfer == rdmaRead {
 		tally.Payload, flags = uint64(p.op.length()), 0
 	}
 	cpu, start := processCPU(), time.Now()
-	p.StartClock()
+	p.Meter.StartClock()
 	for posted, done := 0, 0; done < p.iterations; done++ {
 		for ; posted < p.iterations && posted-done < p.pipeline && w.Err() == nil; posted++ {
 			p.Before(posted)
@@ -116,7 +118,7 @@ func (p *performance) stream(w dapl.Watch, f *perfStats) error {
 		if err := w.Complete(p.Requests); err != nil {
 			return err
 		}
-		p.Count(tally)
+		p.Meter.Add(tally)
 	}
 	if p.op.transfer == rdmaWrite {
 		if err := p.PostProbe(p.inbox, p.target); err != nil {
@@ -125,9 +127,9 @@ func (p *performance) stream(w dapl.Watch, f *perfStats) error {
 		if err := w.Complete(p.Requests); err != nil {
 			return err
 		}
-		p.Count(dapl.Tally{Payload: uint64(p.iterations) * uint64(p.op.length())})
+		p.Meter.Add(stats.Work{Payload: uint64(p.iterations) * uint64(p.op.length())})
 	}
-	p.StopClock()
+	p.Meter.StopClock()
 	f.took, f.cpu = time.Since(start), processCPU()-cpu
 	return nil
 }
@@ -135,7 +137,7 @@ func (p *performance) stream(w dapl.Watch, f *perfStats) error {
 func (p *performance) oneByOne(w dapl.Watch, f *perfStats) error {
 	// On iWARP a Write completes when TCP takes it, which is no latency of the link.
 	needsConfirming := p.op.transfer == rdmaWrite && p.info.Transport == "iWARP"
-	tally := dapl.Tally{Counters: p.counters(p.op)}
+	tally := stats.Work{Counters: p.counters(p.op)}
 	for range p.iterations {
 		switches, start := contextSwitches(), time.Now()
 		err := post(p.EP, p.op.transfer, p.local, p.target, 0)
@@ -154,7 +156,7 @@ func (p *performance) oneByOne(w dapl.Watch, f *perfStats) error {
 		}
 		tally.Took = time.Since(start)
 		f.record(posted.Sub(start), tally.Took, contextSwitches() != switches)
-		p.Count(tally)
+		p.Meter.Add(tally)
 	}
 	return nil
 }

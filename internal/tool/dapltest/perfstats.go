@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/stats"
 )
 
 // perfStats is what a performance client measures.
@@ -43,16 +45,14 @@ func (s *minMaxMean) add(d time.Duration) {
 	s.count, s.sum, s.min, s.max = s.count+1, s.sum+d, min(s.min, d), max(s.max, d)
 }
 
-func microseconds(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
-
-func (s minMaxMean) mean() float64 { return microseconds(s.sum) / float64(s.count) }
+func (s minMaxMean) mean() float64 { return stats.Microseconds(s.sum) / float64(s.count) }
 
 func (s minMaxMean) String() string {
 	if s.count == 0 {
 		return ""
 	}
 	return fmt.Sprintf("    Arithmetic mean      : %.2f us\n    maximum              : %.2f us\n    minimum              : %.2f us\n",
-		s.mean(), microseconds(s.max), microseconds(s.min))
+		s.mean(), stats.Microseconds(s.max), stats.Microseconds(s.min))
 }
 
 func (b ctxSwitchStats) mean() float64 {

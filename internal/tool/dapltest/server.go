@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -34,15 +33,12 @@ type server struct {
 	// each client session. That is a client session only if it was abandoned, and has outlived the server.
 	listeners dapl.Scope
 	holders   atomic.Int32
-
-	clients      sync.WaitGroup
-	firstFailure error // guarded by the Meter
 }
 
 var errQuit = errors.New("a client said quit")
 
 func (j *job) serve(ctx context.Context) (err error) {
-	j.Update(func(p *session.Progress) { p.Role, p.Clients = "server", new(session.Clients) })
+	j.Update(func(p *session.Progress) { p.Role = "server" })
 	if j.qos != 0 {
 		return errno.New(unix.EOPNOTSUPP, "no adapter has a quality of service but BE")
 	}
@@ -55,38 +51,32 @@ func (j *job) serve(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	waiting, cancel := j.UntilFirstClient(ctx)
+	waiting, cancel := j.UntilFirstClient(ctx, netip.AddrPort{})
 	defer cancel()
 	s.arrived = context.AfterFunc(waiting, func() { quit(context.Cause(waiting)) })
 
-	j.StartClock()
+	j.Meter.StartClock()
 	j.Session.Ready()
 	var serving sync.WaitGroup
-	for _, d := range listeners {
-		serving.Go(func() { quit(errno.Catch(func() error { return s.receive(open, d) })) })
+	for _, l := range listeners {
+		serving.Go(func() { quit(errno.Catch(func() error { return s.receive(open, l) })) })
 	}
 	serving.Wait()
 	close(s.closed)
-	s.clients.Wait()
-	j.StopClock()
+	ending := context.Cause(open)
+	if errors.Is(ending, errQuit) {
+		ending = nil
+	}
+	err = j.clients.Wait(ctx, ending)
+	j.Meter.StopClock()
 	j.Printf("DT_cs_Server (%s):  Exiting.", j.Progress().Adapter)
-	return s.verdict(context.Cause(open))
+	return err
 }
 
 func (s *server) release(result *error) {
 	if s.holders.Add(-1) == 0 {
 		s.listeners.Close(result)
 	}
-}
-
-func (s *server) verdict(ending error) error {
-	if c := s.Progress().Clients; c.Failed > 0 {
-		return fmt.Errorf("%d of %d clients failed, the first so: %w", c.Failed, c.Passed+c.Failed+c.Stopped, s.firstFailure)
-	}
-	if errors.Is(ending, errQuit) || errors.Is(ending, context.Cause(s.stop)) {
-		return nil
-	}
-	return ending
 }
 
 // openListeners listens on the adapter that -D names, or else on every default one.
@@ -98,13 +88,13 @@ func (s *server) openListeners() ([]*adapterListener, error) {
 	var listeners []*adapterListener
 	var devices []string
 	for _, name := range names {
-		d := new(adapterListener)
-		if err := d.open(s, &s.listeners, name); err != nil {
+		l := new(adapterListener)
+		if err := l.open(s, &s.listeners, name); err != nil {
 			return nil, err
 		}
-		listeners = append(listeners, d)
-		if !slices.Contains(devices, d.info.Device) {
-			devices = append(devices, d.info.Device)
+		listeners = append(listeners, l)
+		if !slices.Contains(devices, l.info.Device) {
+			devices = append(devices, l.info.Device)
 		}
 	}
 	local := listeners[0].info.Addrs[0]
@@ -119,38 +109,27 @@ func (s *server) openListeners() ([]*adapterListener, error) {
 }
 
 // receive takes the clients of one adapter until the server closes, or the adapter fails.
-func (s *server) receive(open context.Context, d *adapterListener) error {
+func (s *server) receive(open context.Context, l *adapterListener) error {
 	for {
-		s.Printf("Dapltest: Service Point Ready - %s", d.info.Name)
-		event, err := d.requests.Next(open)
+		s.Printf("Dapltest: Service Point Ready - %s", l.info.Name)
+		event, err := l.requests.Next(open)
 		if err != nil {
-			return cmp.Or(d.listening.Free(), err)
+			return cmp.Or(l.listening.Free(), err)
 		}
 		s.arrived()
-		v := &clientSession{Run: dapl.Run{Env: s.Env, Options: s.Options, Debug: s.Debug}, server: s, adapterListener: d, cr: event.CR}
-		v.admit()
-		s.clients.Go(func() { s.runChild(v) })
+		c := &clientSession{Run: dapl.Run{Env: s.Env, Options: s.Options, Debug: s.Debug}, server: s, adapterListener: l, cr: event.CR}
+		c.admit()
+		s.clients.Go(s.stop, func() error { return s.runChild(c) })
 	}
 }
 
-// runChild adds a client's figures and verdict to the server's.
-func (s *server) runChild(v *clientSession) {
+// runChild runs the session of one client, and adds its figures to the server's.
+func (s *server) runChild(c *clientSession) error {
 	s.holders.Add(1)
-	result, err := s.Session.RunChild(s.stop, clientRunner{v})
-	if !v.begun.Swap(true) { // its session was refused
-		v.free(&err)
+	err := s.Session.RunChild(s.stop, clientRunner{c})
+	if !c.begun.Swap(true) { // its session was refused
+		c.free(&err)
 	}
-	s.Count(v.Total())
-	s.Packets.Add(result.Transport)
-	s.Update(func(p *session.Progress) {
-		switch result.State {
-		case session.Passed:
-			p.Clients.Passed++
-		case session.Stopped:
-			p.Clients.Stopped++
-		default:
-			p.Clients.Failed++
-			s.firstFailure = cmp.Or(s.firstFailure, err)
-		}
-	})
+	s.Meter.AddTest(c.Meter.Figures())
+	return err
 }

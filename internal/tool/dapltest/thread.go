@@ -7,9 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 )
 
@@ -26,10 +24,10 @@ type thread struct {
 func (t *thread) run(peer peer) error {
 	for i, ep := range t.eps {
 		if err := t.establish(t.Watch, ep.connection, peer, t.firstIndex+i, transactionGreeting); err != nil {
-			return dapl.During(fmt.Sprintf("making the data connection at port %d", ep.port), err)
+			return harness.During(fmt.Sprintf("making the data connection at port %d", ep.port), err)
 		}
 		if err := t.exchangeKeys(ep, peer); err != nil {
-			return dapl.During("exchanging keys", err)
+			return harness.During("exchanging keys", err)
 		}
 	}
 	for k, o := range t.ops {
@@ -41,10 +39,10 @@ func (t *thread) run(peer peer) error {
 	}
 	t.fill(0)
 	if err := t.sync(t.awaitOtherThreads); err != nil {
-		return dapl.During("in the start sync", err)
+		return harness.During("in the start sync", err)
 	}
 
-	t.StartClock()
+	t.Meter.StartClock()
 	start := time.Now()
 	for i := range t.iterations {
 		if err := t.iterate(i); err != nil {
@@ -52,7 +50,7 @@ func (t *thread) run(peer peer) error {
 		}
 	}
 	if err := t.sync(nil); err != nil {
-		return dapl.During("in the end sync", err)
+		return harness.During("in the end sync", err)
 	}
 	t.took = time.Since(start)
 	return t.each(func(ep *endpoint) error { return ep.Disconnect(t.Watch) })
@@ -202,7 +200,7 @@ func (t *thread) fill(iteration int) {
 	for k, o := range t.validatedOps() {
 		for _, ep := range t.eps {
 			if t.isSource(o) {
-				dapl.Fill(ep.steps[k].Bytes, pattern(iteration))
+				harness.Fill(ep.steps[k].Bytes, pattern(iteration))
 			}
 		}
 	}
@@ -222,8 +220,8 @@ func (t *thread) verify(iteration int) error {
 			}
 			at := slices.IndexFunc(data, func(b byte) bool { return b != want })
 			t.Printf("Test[%x]: Validation Error :: %d\nTest[%[1]x]: Expected %[3]x Got %x", ep.port, k, want, data[at])
-			return errno.Errorf(unix.EBADMSG, "data mismatch! iteration %d, OP %d (%v), port %d, offset %d: want %#02x, got %#02x%s",
-				iteration, k, o, ep.port, at, want, data[at], knownFault(o))
+			where := fmt.Sprintf("iteration %d, OP %d (%v), port %d", iteration, k, o, ep.port)
+			return fmt.Errorf("%w%s", harness.Mismatch(where, data, bytes.Repeat([]byte{want}, len(data))), knownFault(o))
 		}
 	}
 	return nil

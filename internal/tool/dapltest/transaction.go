@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
 )
@@ -22,7 +22,7 @@ type transaction struct {
 	testEnv
 	workers []*thread
 	// tally is one iteration of one thread.
-	tally dapl.Tally
+	tally stats.Work
 	// finished counts the iterations of all threads.
 	finished atomic.Uint64
 
@@ -83,19 +83,19 @@ func newTransaction(e testEnv) (dataTest, error) {
 }
 
 // counters is the work that this end posts for an OP.
-func (e testEnv) counters(o op) session.Counters {
+func (e testEnv) counters(o op) stats.Counters {
 	length := uint64(o.length())
 	switch starts := o.byServer == e.isServer; {
 	case o.transfer == sendRecv && starts:
-		return session.Counters{SendBytes: length, SendMsgs: 1}
+		return stats.Counters{SendBytes: length, SendMsgs: 1}
 	case o.transfer == sendRecv:
-		return session.Counters{RecvBytes: length, RecvMsgs: 1}
+		return stats.Counters{RecvBytes: length, RecvMsgs: 1}
 	case o.transfer == rdmaWrite && starts:
-		return session.Counters{WriteBytes: length, WriteMsgs: 1}
+		return stats.Counters{WriteBytes: length, WriteMsgs: 1}
 	case starts:
-		return session.Counters{ReadBytes: length, ReadMsgs: 1}
+		return stats.Counters{ReadBytes: length, ReadMsgs: 1}
 	}
-	return session.Counters{}
+	return stats.Counters{}
 }
 
 // createEndpoint makes the memory first, so that it is freed after the EP that may be using it.
@@ -149,7 +149,7 @@ func (t *transaction) run(w dapl.Watch, peer peer) error {
 		})
 	}
 	running.Wait()
-	t.StopClock()
+	t.Meter.StopClock()
 	if err := context.Cause(ctx); err != nil {
 		defer t.abort()
 		return t.explain(w, err)
@@ -190,7 +190,7 @@ func (t *transaction) countIteration(took time.Duration) {
 	if !t.isServer {
 		tally.Took = took
 	}
-	t.Count(tally)
+	t.Meter.Add(tally)
 }
 
 // report gives the client's Sends and receives, and the RDMA operations of both ends.

@@ -10,6 +10,8 @@ import (
 	"github.com/krpingd/krpingd/kdapl"
 )
 
+func TestMain(m *testing.M) { testenv.Main(m) }
+
 // fields returns the words of a message that are not zero, by offset.
 func fields(message []byte) map[int]uint32 {
 	found := make(map[int]uint32)

@@ -7,6 +7,7 @@ import (
 	"math"
 
 	"github.com/krpingd/krpingd/internal/base/cmdline"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 )
@@ -72,7 +73,7 @@ func (a *args) flags() []cmdline.Flag {
 
 func parse(words []string) (*args, error) {
 	a := &args{burst: defaultBurst, signalEvery: 10}
-	rest, err := cmdline.ParseFlags(append(a.flags(), new(dapl.Options).Flags()...), words)
+	rest, err := cmdline.ParseFlags(append(a.flags(), new(harness.Options).Flags()...), words)
 	switch {
 	case err != nil:
 		return nil, err

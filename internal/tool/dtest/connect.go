@@ -49,7 +49,7 @@ func (t *test) sayLocalAddress() {
 
 // accept is the server's way to a connection.
 func (t *test) accept() error {
-	waiting, cancel := t.UntilFirstClient(t.watch)
+	waiting, cancel := t.UntilFirstClient(t.watch, netip.AddrPort{})
 	defer cancel()
 	adapter, err := t.serverAdapter(waiting)
 	if err != nil {

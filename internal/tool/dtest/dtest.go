@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/verbs/fault"
@@ -35,8 +36,8 @@ type test struct {
 }
 
 // Parse makes a job of a command line. It returns the options that it understood even of a bad one.
-func Parse(env dapl.Env, words []string) (session.Job, dapl.Options, error) {
-	options, own, err := dapl.TakeOptions(words)
+func Parse(env dapl.Env, words []string) (session.Job, harness.Options, error) {
+	options, own, err := harness.TakeOptions(words)
 	a, parseErr := parse(own)
 	if err = cmp.Or(err, parseErr); err != nil {
 		return nil, options, errno.Wrap(unix.EINVAL, err)
@@ -59,10 +60,8 @@ func Parse(env dapl.Env, words []string) (session.Job, dapl.Options, error) {
 type runner struct{ *test }
 
 func (r runner) Run(ctx context.Context, s *session.Session) error {
-	r.Session, r.Faults = s, fault.New(r.Fault)
-	watched, cancel := r.Faults.Watch(ctx, r.Timeout)
-	defer cancel()
-	err := r.Verdict(watched, r.run(watched))
+	r.Faults = fault.New(r.Fault)
+	err := r.Do(ctx, s, r.Faults, r.run)
 	switch {
 	case err == nil:
 		r.report()
@@ -74,7 +73,7 @@ func (r runner) Run(ctx context.Context, s *session.Session) error {
 }
 
 func (t *test) run(ctx context.Context) (err error) {
-	defer func() { err = cmp.Or(err, dapl.During("cannot free the test's resources", t.freeAll())) }()
+	defer func() { err = cmp.Or(err, harness.During("cannot free the test's resources", t.freeAll())) }()
 	defer t.scope.Close(&err)
 	t.watch = t.Watch(ctx, &t.scope)
 	if t.namedByL {
@@ -92,13 +91,13 @@ func (t *test) run(ctx context.Context) (err error) {
 		return err
 	}
 	if err := t.greet(); err != nil {
-		return dapl.During("exchanging keys", err)
+		return harness.During("exchanging keys", err)
 	}
-	t.StartClock()
+	t.Meter.StartClock()
 	err = t.runPhases()
-	t.StopClock()
+	t.Meter.StopClock()
 	if err == nil {
-		err = dapl.During("disconnecting", t.disconnect())
+		err = harness.During("disconnecting", t.disconnect())
 	}
 	if err != nil && !t.peerIsKrpingd {
 		return fmt.Errorf("%w; check that both ends have the same flags", err)
@@ -111,10 +110,10 @@ func (t *test) runPhases() error {
 		return t.writePingPong()
 	}
 	if err := t.writePhase(); err != nil || t.writeOnly {
-		return dapl.During("in the write phase", err)
+		return harness.During("in the write phase", err)
 	}
 	if err := t.readPhase(); err != nil {
-		return dapl.During("in the read phase", err)
+		return harness.During("in the read phase", err)
 	}
-	return dapl.During("in the ping phase", t.pingPhase())
+	return harness.During("in the ping phase", t.pingPhase())
 }

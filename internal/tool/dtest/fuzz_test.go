@@ -7,9 +7,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/testenv"
-	"github.com/krpingd/krpingd/internal/tool/dapl"
 )
+
+func TestMain(m *testing.M) { testenv.Main(m) }
 
 // Two ends with the same arguments agree, on sizes that fit their buffers.
 func FuzzArguments(f *testing.F) {
@@ -17,7 +19,7 @@ func FuzzArguments(f *testing.F) {
 	f.Add("-W -D -i 7 -b 100 --wait=1 --fault corrupt")
 	f.Add("-Da -b4096")
 	f.Fuzz(func(t *testing.T, line string) {
-		_, own, _ := dapl.TakeOptions(strings.Fields(line))
+		_, own, _ := harness.TakeOptions(strings.Fields(line))
 		a, err := parse(own)
 		if err != nil {
 			return

@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
 )
@@ -30,7 +30,7 @@ func (t *test) send(local []kdapl.Segment) error {
 		return err
 	}
 	t.trace("send_msg completed")
-	t.Count(dapl.Tally{Counters: session.Counters{SendBytes: uint64(local[0].Length), SendMsgs: 1}})
+	t.Meter.Add(stats.Work{Counters: stats.Counters{SendBytes: uint64(local[0].Length), SendMsgs: 1}})
 	return nil
 }
 
@@ -38,7 +38,7 @@ func (t *test) receive(length int) error {
 	if err := t.watch.Receive(t.link.Receives, length); err != nil {
 		return err
 	}
-	t.Count(dapl.Tally{Counters: session.Counters{RecvBytes: uint64(length), RecvMsgs: 1}})
+	t.Meter.Add(stats.Work{Counters: stats.Counters{RecvBytes: uint64(length), RecvMsgs: 1}})
 	return nil
 }
 

@@ -6,6 +6,8 @@ import (
 	"strings"
 	"time"
 	"unsafe"
+
+	"github.com/krpingd/krpingd/internal/base/stats"
 )
 
 // output prints either Debian's lines or, under -v, those of 2006. Each starts with the process ID.
@@ -87,12 +89,10 @@ func (t *test) measure(m *measure, call func() error) error {
 	return timed(&m.took, call)
 }
 
-func us(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
-
 // reportRounds gives half of a round as the latency, as Debian's does.
 func (t *test) reportRounds(what string, rounds, size int, took time.Duration) {
-	latency := us(took) / float64(2*rounds)
-	t.row("%s PingPong: (%d x %d) Total %6.2f us: latency %3.2f us, BW %4.2f MB/s", what, rounds, size, us(took), latency, float64(size)/latency)
+	latency := stats.Microseconds(took) / float64(2*rounds)
+	t.row("%s PingPong: (%d x %d) Total %6.2f us: latency %3.2f us, BW %4.2f MB/s", what, rounds, size, stats.Microseconds(took), latency, float64(size)/latency)
 }
 
 func (t *test) report() {
@@ -107,9 +107,9 @@ func (t *test) report() {
 		if t.oneWay {
 			direction, writes = "uni", int64(t.burst)
 		}
-		each := us(t.writing.took) / float64(writes)
+		each := stats.Microseconds(t.writing.took) / float64(writes)
 		t.row("RDMA write (%s-direction): Total=%6.2f usec, itime=%6.2f us, poll=%d, %d x %d, %4.2f MB/sec",
-			direction, us(t.writing.took), each, t.writing.polls, writes, t.size, float64(t.size)/each)
+			direction, stats.Microseconds(t.writing.took), each, t.writing.polls, writes, t.size, float64(t.size)/each)
 	}
 	if t.timing {
 		t.reportCalls(t.open + t.close + t.pzCreate + t.pzFree)
@@ -128,7 +128,7 @@ func (t *test) report2006() {
 }
 
 func (t *test) reportBursts(what string, total time.Duration, count int, each measure) {
-	t.row("%-12s Total= %9.2f usec, %3d bursts, itime= %9.2f usec, pc=%d", what+":", us(total), count, us(each.took), each.polls)
+	t.row("%-12s Total= %9.2f usec, %3d bursts, itime= %9.2f usec, pc=%d", what+":", stats.Microseconds(total), count, stats.Microseconds(each.took), each.polls)
 }
 
 // reportCalls adds the rows of the LMRs, the EVDs and the EP to total.
@@ -142,13 +142,13 @@ func (t *test) reportCalls(total time.Duration) {
 	}
 	durations := []time.Duration{t.open, t.close, t.pzCreate, t.pzFree, t.lmrCreate, t.lmrFree, t.evdCreate, t.evdFree, t.epCreate, t.epFree}
 	for i, name := range strings.Split("open,close,PZ create,PZ free,LMR create,LMR free,EVD create,EVD free,EP create,EP free", ",") {
-		t.row("%-11s %9.2f usec", name+":", us(durations[i]))
+		t.row("%-11s %9.2f usec", name+":", stats.Microseconds(durations[i]))
 		if i >= 4 {
 			total += durations[i]
 		}
 	}
 	if t.timing && !t.isServer() {
-		t.row("%-11s %9.2f usec, poll_cnt=%d", "connect:", us(t.connecting.took), t.connecting.polls)
+		t.row("%-11s %9.2f usec, poll_cnt=%d", "connect:", stats.Microseconds(t.connecting.took), t.connecting.polls)
 	}
-	t.row("%-11s %9.2f usec", "TOTAL:", us(total))
+	t.row("%-11s %9.2f usec", "TOTAL:", stats.Microseconds(total))
 }

@@ -6,11 +6,9 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/escape"
-	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
 	"github.com/krpingd/krpingd/verbs/fault"
@@ -36,25 +34,25 @@ func (c content) at(offset int) byte {
 }
 
 func (c content) put(buffer []byte) {
-	dapl.Fill(buffer, 'b')
+	harness.Fill(buffer, 'b')
 	copy(buffer, c)
 }
 
 // check lets each byte be that of either content.
 func (c content) check(buffer []byte, or content) error {
+	suspect := buffer
 	if text := min(max(len(c), len(or)), len(buffer)); bytes.Count(buffer[text:], []byte{'b'}) == len(buffer)-text {
-		buffer = buffer[:text]
+		suspect = buffer[:text]
 	}
-	for i, got := range buffer {
+	for i, got := range suspect {
 		if got != c.at(i) && got != or.at(i) {
-			return mismatch(i, c.at(i), got)
+			want := make([]byte, len(buffer))
+			c.put(want)
+			copy(want, buffer[:i])
+			return harness.Mismatch("", buffer, want)
 		}
 	}
 	return nil
-}
-
-func mismatch(offset int, want, got byte) error {
-	return errno.Errorf(unix.EBADMSG, "data mismatch! offset %d: want %#02x, got %#02x", offset, want, got)
 }
 
 func (t *test) writes() bool     { return !t.oneWay || !t.isServer() }
@@ -77,11 +75,11 @@ func (t *test) writePhase() error {
 	// Nothing tells how often a real peer wrote.
 	for _, known := range []bool{t.writes(), t.peerWrites() && t.peerIsKrpingd} {
 		if known {
-			t.Count(dapl.Tally{Payload: uint64(t.burst) * uint64(t.size)})
+			t.Meter.Add(stats.Work{Payload: uint64(t.burst) * uint64(t.size)})
 		}
 	}
 	if t.writeOnly && (t.writes() || t.peerIsKrpingd) {
-		t.Count(dapl.Tally{Iterations: uint64(t.burst)})
+		t.Meter.Add(stats.Work{Iterations: uint64(t.burst)})
 	}
 	t.always("%s: RDMA write buffer contains: %s", t.label(), escape.PeerHead(t.target.Bytes))
 	if want := contentOf(!t.isServer(), "write"); t.peerWrites() && !t.endsWithImmediate() {
@@ -172,7 +170,7 @@ func (t *test) readPhase() error {
 func (t *test) read(n int) error {
 	_, local := t.slot(0)
 	sink := t.inbox.Bytes[:t.size]
-	dapl.Fill(sink, 0xff)
+	harness.Fill(sink, 0xff)
 	if err := t.measure(&t.reads[n], func() error {
 		if err := t.link.EP.PostRead(local, t.remote, 0, 0); err != nil {
 			return err
@@ -183,7 +181,7 @@ func (t *test) read(n int) error {
 		return err
 	}
 	t.trace("rdma_read # %d completed", n+1)
-	t.Count(dapl.Tally{Counters: session.Counters{ReadBytes: uint64(t.size), ReadMsgs: 1}, Payload: uint64(t.size)})
+	t.Meter.Add(stats.Work{Counters: stats.Counters{ReadBytes: uint64(t.size), ReadMsgs: 1}, Payload: uint64(t.size)})
 	want := contentOf(!t.isServer(), "read")
 	if t.peerIsKrpingd {
 		return want.check(sink, want)
@@ -206,7 +204,7 @@ func (t *test) pingPhase() error {
 		}
 		t.trace("Posted Receive Message Buffer %s", address(&t.inbox.Bytes[offset]))
 	}
-	t.StopClock()
+	t.Meter.StopClock()
 	if t.isServer() {
 		t.sideServer.sayReady()
 	} else if err := t.awaitReady(); err != nil {
@@ -224,7 +222,7 @@ func (t *test) pingPhase() error {
 // ping starts the server's clock at the first message, before which a real client sleeps.
 func (t *test) ping(n int) error {
 	const request, answer = 0x55, 0xaa
-	tally := dapl.Tally{Iterations: 1, Payload: 2 * uint64(t.size)}
+	tally := stats.Work{Iterations: 1, Payload: 2 * uint64(t.size)}
 	steps := []func() error{func() error { return t.sendPing(request, n) }, func() error { return t.receivePing(answer, n) }}
 	if t.isServer() {
 		steps = []func() error{func() error { return t.receivePing(request, n) }, func() error { return t.sendPing(answer, n) }}
@@ -235,7 +233,7 @@ func (t *test) ping(n int) error {
 			steps = steps[1:]
 		}
 	}
-	t.StartClock()
+	t.Meter.StartClock()
 	start := time.Now()
 	for _, step := range steps {
 		if err := t.measure(&t.pinging, step); err != nil {
@@ -245,7 +243,7 @@ func (t *test) ping(n int) error {
 	if !t.isServer() {
 		tally.Took = time.Since(start)
 	}
-	t.Count(tally)
+	t.Meter.Add(tally)
 	return nil
 }
 

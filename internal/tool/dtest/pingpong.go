@@ -8,7 +8,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/krpingd/krpingd/internal/tool/dapl"
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stats"
 )
 
 // writePingPong has the ends take turns to write, each spinning on the last byte of its buffer for
@@ -35,7 +36,7 @@ func (t *test) writePingPong() error {
 func (t *test) clientRound(w *writer, size, n int) error {
 	sent, echo := t.source.Bytes[:size], t.target.Bytes[:size]
 	if patterns := []byte{0x00, 0xff, 0x55, 0xaa}; t.checkData && (n-1)%5 < len(patterns) {
-		dapl.Fill(sent, patterns[(n-1)%5])
+		harness.Fill(sent, patterns[(n-1)%5])
 	} else if t.checkData {
 		rand.Read(sent)
 	}
@@ -49,14 +50,10 @@ func (t *test) clientRound(w *writer, size, n int) error {
 	}
 	took := time.Since(start)
 	if t.checkData && !bytes.Equal(echo, sent) {
-		at := 0
-		for echo[at] == sent[at] {
-			at++
-		}
-		return mismatch(at, sent[at], echo[at])
+		return harness.Mismatch("", echo, sent)
 	}
 	t.forget(size, n)
-	t.Count(dapl.Tally{Iterations: 1, Payload: 2 * uint64(size), Took: took})
+	t.Meter.Add(stats.Work{Iterations: 1, Payload: 2 * uint64(size), Took: took})
 	return w.drain()
 }
 
@@ -73,7 +70,7 @@ func (t *test) serve(w *writer, size, n int) error {
 	if err := w.post(); err != nil {
 		return err
 	}
-	t.Count(dapl.Tally{Iterations: 1, Payload: 2 * uint64(size)})
+	t.Meter.Add(stats.Work{Iterations: 1, Payload: 2 * uint64(size)})
 	// If the client has left too soon, the wait for the next round says so.
 	return t.link.IgnorePeerClose(w.drain())
 }

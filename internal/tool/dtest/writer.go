@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
 	"github.com/krpingd/krpingd/verbs/fault"
@@ -70,7 +70,7 @@ func (w *writer) reap() error {
 		return err
 	}
 	count := event.Cookie - uint64(w.completed)
-	w.Count(dapl.Tally{Counters: session.Counters{WriteBytes: count * uint64(w.local[0].Length), WriteMsgs: count}})
+	w.Meter.Add(stats.Work{Counters: stats.Counters{WriteBytes: count * uint64(w.local[0].Length), WriteMsgs: count}})
 	for n := w.completed + 1; w.verbose && n <= int(event.Cookie); n++ {
 		w.trace("rdma_write # %d completed", n)
 	}

@@ -1,0 +1,66 @@
+package harness
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/timeout"
+)
+
+// ErrTimeout is the error for a peer that has owed an answer for too long.
+func (o *Options) ErrTimeout() error {
+	return errno.Errorf(unix.ETIMEDOUT, "no answer from the peer in %v (%s sets this)", o.Timeout, o.spell("timeout"))
+}
+
+// UntilTimeout returns ctx, limited for one call in which the peer owes an answer.
+func (o *Options) UntilTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
+	return timeout.Limited(ctx, o.Timeout, o.ErrTimeout())
+}
+
+// UntilFirstClient returns ctx, limited by a server's wait. local is where it listens, if that is one place.
+func (o *Options) UntilFirstClient(ctx context.Context, local netip.AddrPort) (context.Context, context.CancelFunc) {
+	wait, where := *cmp.Or(o.Wait, new(time.Duration)), ""
+	if local.IsValid() {
+		where = " to " + local.String()
+	}
+	return timeout.Limited(ctx, wait, errno.Errorf(unix.ETIMEDOUT, "no client came%s in %v (%s sets this)", where, wait, o.spell("wait")))
+}
+
+// RetryRefused calls try again while nobody listens, for as long as a client's wait allows. So a
+// script needs no sleep after starting a server.
+func (o *Options) RetryRefused(ctx context.Context, try func() (refused bool, err error)) error {
+	wait := *cmp.Or(o.Wait, new(defaultClientWait))
+	return timeout.Retry(ctx, wait, func() (bool, error) {
+		refused, err := try()
+		if refused {
+			err = fmt.Errorf("%w; is a server listening there? (tried for %v; %s sets this)", err, wait, o.spell("wait"))
+		}
+		return refused, err
+	})
+}
+
+// A Watch is the context for one goroutine's waits on a peer. It ends once its watchdog has been
+// armed for longer than the timeout.
+type Watch struct {
+	context.Context
+	*timeout.Watchdog
+}
+
+// Watch returns a watch that lasts as long as ctx and the scope.
+func (o *Options) Watch(ctx context.Context, scope *Scope) Watch {
+	ctx, cancel := context.WithCancelCause(ctx)
+	late := o.ErrTimeout()
+	w := Watch{Context: ctx, Watchdog: timeout.NewWatchdog(o.Timeout, func() { cancel(late) })}
+	scope.Add(func() error {
+		w.Stop()
+		cancel(nil)
+		return nil
+	})
+	return w
+}

@@ -1,0 +1,113 @@
+package stats
+
+import (
+	"sync"
+	"time"
+
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// Work is some work that has completed.
+type Work struct {
+	Counters   Counters
+	Iterations uint64
+	// Payload is the bytes that are now known to have arrived, both ways.
+	Payload uint64
+	// Took, unless 0, is the time of one whole iteration.
+	Took time.Duration
+}
+
+// Figures is all that a test has done so far, apart from its latencies, which cost more to sum up.
+type Figures struct {
+	Counters            Counters
+	Iterations, Payload uint64
+	// Elapsed is how long the clock has run.
+	Elapsed time.Duration
+	// Transport is nil unless the device counts its packets.
+	Transport *verbs.PacketCounters
+}
+
+// A Meter keeps the figures of one end of a test. Any goroutine may add to it or read it. Its zero
+// value is ready for use.
+type Meter struct {
+	Packets Packets
+	// Timed, if set before the test starts, is told the time of each iteration. It must be quick.
+	Timed func(took time.Duration)
+
+	mu           sync.Mutex
+	figures      Figures
+	runningSince time.Time
+	latencies    histogram
+}
+
+// Add counts work.
+func (m *Meter) Add(w Work) {
+	m.mu.Lock()
+	m.figures.Counters.Add(w.Counters, 1)
+	m.figures.Iterations += w.Iterations
+	m.figures.Payload += w.Payload
+	if w.Took > 0 {
+		m.latencies.record(w.Took)
+	}
+	m.mu.Unlock()
+	if w.Took > 0 && m.Timed != nil {
+		m.Timed(w.Took)
+	}
+}
+
+// AddCompletion counts one work request of so many bytes.
+func (m *Meter) AddCompletion(op verbs.Opcode, length int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.figures.Counters.count(op, uint64(length))
+}
+
+// AddTest counts all that another test has done, apart from its time.
+func (m *Meter) AddTest(other Figures) {
+	m.Packets.Add(other.Transport)
+	m.Add(Work{Counters: other.Counters, Iterations: other.Iterations, Payload: other.Payload})
+}
+
+// StartClock starts the clock, from where it was stopped. It does nothing to one that runs.
+func (m *Meter) StartClock() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.runningSince.IsZero() {
+		m.runningSince = time.Now()
+	}
+}
+
+// StopClock stops the clock, if it runs.
+func (m *Meter) StopClock() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.figures.Elapsed = m.elapsed()
+	m.runningSince = time.Time{}
+}
+
+func (m *Meter) elapsed() time.Duration {
+	if m.runningSince.IsZero() {
+		return m.figures.Elapsed
+	}
+	return m.figures.Elapsed + time.Since(m.runningSince)
+}
+
+// Figures returns the figures so far.
+func (m *Meter) Figures() Figures {
+	transport := m.Packets.Total()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	figures := m.figures
+	figures.Elapsed, figures.Transport = m.elapsed(), transport
+	return figures
+}
+
+// Latency sums up the times so far, and is zero if there are none. It works on a copy, since the test
+// needs the lock for each completion, and a wait for it would show as the slowest iteration.
+func (m *Meter) Latency() Latency { return m.copyLatencies().summarize() }
+
+func (m *Meter) copyLatencies() histogramCopy {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.latencies.copy()
+}

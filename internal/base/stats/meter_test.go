@@ -1,0 +1,49 @@
+package stats
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/krpingd/krpingd/internal/testenv"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+func TestPercentiles(t *testing.T) {
+	var meter Meter
+	for i := 10_000; i > 0; i-- {
+		meter.Add(Work{Took: time.Duration(i) * time.Microsecond})
+	}
+	got := meter.Latency()
+	testenv.Equal(t, "the extremes", [2]time.Duration{got.Min, got.Max}, [2]time.Duration{time.Microsecond, 10 * time.Millisecond})
+	for want, got := range map[time.Duration]time.Duration{5000_000: got.P50, 9900_000: got.P99, 9990_000: got.P999} {
+		if (got - want).Abs() > want/100 {
+			t.Errorf("got %v, want %v", got, want)
+		}
+	}
+}
+
+func TestPercentilesAreFoundWithoutTheLock(t *testing.T) {
+	var meter Meter
+	meter.Add(Work{Took: time.Millisecond})
+	copied := meter.copyLatencies()
+	for range 100 {
+		meter.Add(Work{Took: time.Second})
+	}
+	meter.mu.Lock()
+	defer meter.mu.Unlock()
+	const ms = time.Millisecond
+	testenv.Equal(t, "the earlier figures", copied.summarize(), Latency{ms, ms, ms, ms, ms})
+}
+
+func TestTheClockCountsOnlyWhileItRuns(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var meter Meter
+		for _, step := range []func(){meter.StopClock, meter.StartClock, meter.StartClock, meter.StopClock, meter.StopClock, meter.StartClock} {
+			step()
+			time.Sleep(time.Second)
+		}
+		testenv.Equal(t, "the time", meter.Figures().Elapsed, 3*time.Second)
+	})
+}

@@ -1,0 +1,123 @@
+// Package rping has the arguments, the output and the exit statuses of rdma-core's rping. The test is
+// package krping's ping, which has the same protocol.
+package rping
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+	"strings"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/inet"
+	"github.com/krpingd/krpingd/internal/base/pingstep"
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/tool/ping"
+	"github.com/krpingd/krpingd/krping"
+)
+
+// Parse makes a job of a command line. It returns the options that it understood even of a bad one.
+func Parse(env ping.Env, words []string) (session.Job, harness.Options, error) {
+	options, own, err := harness.TakeOptions(words)
+	a, parseErr := parse(own)
+	if err = cmp.Or(err, parseErr); err != nil {
+		return nil, options, errno.Wrap(unix.EINVAL, err)
+	}
+	options.IsServer = a.role == krping.Server
+	j := &job{env: env, args: a, options: options}
+	_, notAddr := netip.ParseAddr(a.source)
+	j.sourceIsName = a.source != "" && notAddr != nil
+	if j.sourceIsName {
+		return j, options, j.prepare("")
+	}
+	return j, options, j.prepare(a.source)
+}
+
+// A job is one command line.
+type job struct {
+	env     ping.Env
+	args    *args
+	options harness.Options
+	// A name for -I is looked up when the job runs, and its test is then made again.
+	sourceIsName bool
+	test         atomic.Pointer[ping.Job]
+}
+
+func (j *job) prepare(source string) error {
+	test, err := krping.Parse(j.args.optionString(&j.options, source))
+	if err != nil {
+		return inFlags(err)
+	}
+	j.test.Store(&ping.Job{Env: j.env, Test: test, Present: run})
+	return nil
+}
+
+func (j *job) Progress() session.Progress { return j.test.Load().Progress() }
+func (j *job) Latency() *session.Latency  { return j.test.Load().Latency() }
+
+func (j *job) Run(ctx context.Context, s *session.Session) error {
+	for _, line := range j.args.trace {
+		s.Trace(line)
+	}
+	if j.sourceIsName && j.args.role == krping.Client {
+		source, err := inet.LookUp(ctx, "ip", j.args.source, j.options.Timeout)
+		if err == nil {
+			err = j.prepare(source.String())
+		} else if errno.Of(err) == unix.EINVAL {
+			s.Log(noSuchHost)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return j.test.Load().Run(ctx, s)
+}
+
+// run runs a test with rping's output.
+func run(ctx context.Context, s *session.Session, test *krping.Test, env krping.Env) error {
+	label := "ping data: "
+	if test.Status().Role == krping.Server {
+		label = "server ping data: "
+	}
+	env.Data = func(data []byte) { s.Log(label + escape.PeerString(data)) }
+	env.Log = func(line string) { s.Warn("rping: " + strings.TrimPrefix(line, "krping: ")) }
+	env.Trace = func(line string) {
+		if line = debugLine(line); line != "" {
+			s.Trace(line)
+		}
+	}
+	err := test.Run(ctx, env)
+	if pingstep.Of(err) == pingstep.LookUp && errno.Of(err) == unix.EINVAL {
+		s.Log(noSuchHost)
+	}
+	verdict, _ := harness.Judge(err, context.Cause(ctx), false)
+	for _, line := range closingLines(test.Status(), verdict, err) {
+		s.Warn(line)
+	}
+	return inFlags(err)
+}
+
+// inFlags makes an error name rping's flags, and not krping's options.
+func inFlags(err error) error {
+	if err == nil {
+		return nil
+	}
+	return flagsError{err}
+}
+
+type flagsError struct{ error }
+
+func (e flagsError) Unwrap() error { return e.error }
+
+func (e flagsError) Error() string {
+	return strings.NewReplacer(
+		"leave size= off the server", "give both the same -S",
+		"timeout= ", "--timeout ", "wait= ", "--wait ", "addr= ", "-a ", "port= ", "-p ", "src= ", "-I ", "same size=", "same -S",
+		"addr=", "-a ", "src=", "-I ", "dev=", "--device ", "fault=", "--fault ", "count=", "-C ",
+	).Replace(e.error.Error())
+}

@@ -1,0 +1,159 @@
+package krping
+
+// How a test ends:
+//
+//  1. The client finishes an iteration, and finds that it has done enough, that it is stopped, or
+//     that its server has asked it to stop.
+//  2. To a krpingd server it says goodbye.
+//  3. A server that has worked on its own (duplex), or has not yet been heard (fr), answers with its own.
+//  4. The client disconnects.
+//
+// A stopped server goes on until then. Only if its client cannot be asked does it leave first, once
+// that client has finished an iteration.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stats"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// An ending decides when a test ends before its count, and what its end means.
+type ending struct {
+	config   *config
+	messages *mailbox
+	meter    *stats.Meter
+	// requested ends when the user wants the test to.
+	requested context.Context
+	stop      *harness.Stop
+}
+
+// watch is called once the test has a peer. The caller must close the result.
+func (e *ending) watch(requested context.Context) *harness.Stop {
+	qp := e.messages.work.qp
+	e.requested = requested
+	e.stop = harness.NewStop(requested, harness.Peer{
+		Gone:        func() bool { return qp.Err() != nil },
+		Ask:         e.messages.askToStop,
+		SaysGoodbye: e.config.role == Server && e.messages.peerIsKrpingd(),
+	})
+	return e.stop
+}
+
+func (e *ending) verdict(result error, iterations uint64) error {
+	return e.stop.Verdict(result, e.config.satisfiedBy(iterations) && e.messages.peerGoodbye.kind != stoppedEarly)
+}
+
+// isDue reports whether this end should start no more iterations, because of a stop at either end.
+func (e *ending) isDue() bool {
+	return e.messages.askedToStop || e.stop.Requested() && !e.messages.canAskToStop()
+}
+
+// answersGoodbye reports whether the test has step 3.
+func (e *ending) answersGoodbye() bool {
+	kind, m := e.config.kind(), e.messages
+	return kind == Bandwidth && e.config.duplex && m.peerIsKrpingd() || kind == FastRegLoop && m.peer == stoppableKrpingd
+}
+
+// finish ends a client that has done all that it was to do.
+func (e *ending) finish(iterations uint64) error {
+	return e.sayGoodbye(notice{kind: goodbye, iterations: iterations})
+}
+
+// finishEarly ends a client for which isDue is true.
+func (e *ending) finishEarly(iterations uint64) error {
+	n := notice{kind: goodbye, iterations: iterations}
+	if e.messages.askedToStop && e.config.isEndless() {
+		n.kind = stoppedEndless
+	} else if e.messages.askedToStop {
+		n.kind = stoppedEarly
+	}
+	switch err := e.sayGoodbye(n); {
+	case err != nil:
+		return err
+	case e.requested.Err() == nil:
+		return errno.Errorf(unix.ECONNRESET, "before %s %d: the server was stopped", e.config.unit(), iterations)
+	}
+	return harness.ErrAnswered
+}
+
+// sayGoodbye can fail only if the server is to answer it.
+func (e *ending) sayGoodbye(n notice) error {
+	m := e.messages
+	if !e.config.duplex || !e.answersGoodbye() { // or else the server's Writes are part of the time
+		e.meter.StopClock()
+	}
+	if m.peerIsKrpingd() {
+		m.sendGoodbye(n)
+	}
+	if !e.answersGoodbye() {
+		return nil
+	}
+	m.work.watch.Arm()
+	if m.work.receivesEnded && !m.gotGoodbye() {
+		return harness.During("waiting for the server to finish", m.work.qp.Err())
+	}
+	return harness.During("waiting for the server to finish", m.awaitGoodbye())
+}
+
+// afterGoodbye ends a server that has had its client's goodbye. iterations is the client's, and own
+// those that the server has started by itself.
+func (e *ending) afterGoodbye(iterations, own uint64) error {
+	m := e.messages
+	e.meter.StopClock()
+	if e.answersGoodbye() {
+		m.sendGoodbye(notice{kind: goodbye, iterations: own})
+	}
+	if err := e.awaitClose(); err != nil {
+		return err
+	}
+	if m.peerGoodbye.kind != goodbye {
+		return harness.ErrAnswered
+	}
+	return e.clientLeft(iterations)
+}
+
+// awaitClose lets the client close first, as the module does.
+func (e *ending) awaitClose() error {
+	m := e.messages
+	if m.work.receivesEnded {
+		return nil
+	}
+	m.work.watch.Arm()
+	if err := m.awaitMessage(); errors.Is(err, unix.ETIMEDOUT) {
+		return fmt.Errorf("the client finished, but the disconnect event never came: %w", err)
+	}
+	return nil
+}
+
+// clientLeft judges a client that has ended between iterations.
+func (e *ending) clientLeft(iterations uint64) error {
+	unit := e.config.unit()
+	switch {
+	case iterations < uint64(e.config.count):
+		return errno.Errorf(unix.ECONNRESET, "the client left after %d of %d %ss", iterations, e.config.count, unit)
+	case iterations == 0:
+		return errno.New(unix.ECONNRESET, "the client left before its first "+unit)
+	case e.messages.peerIsKrpingd() && !e.messages.gotGoodbye():
+		return errno.Errorf(unix.ECONNRESET, "the client went away after %d %ss without finishing: see its log", iterations, unit)
+	}
+	return nil
+}
+
+// leftUnseen judges the error that has ended a server's wait for the goodbye of a client whose
+// iterations it cannot see.
+func (e *ending) leftUnseen(err error) error {
+	switch {
+	case !errors.Is(err, verbs.ErrPeerDisconnected):
+		return harness.During("waiting for the client to finish", err)
+	case e.messages.peerIsKrpingd():
+		return errno.New(unix.ECONNRESET, "the client went away without finishing: see its log")
+	}
+	return nil
+}
