@@ -58,6 +58,7 @@ func (f *sharedFlags) privateTree(dir string) (string, io.Closer, error) {
 		}
 		return err
 	})
+	log.UseQueue(stderr)
 	var d *daemon.Daemon
 	config, err := f.treeConfig(log)
 	if err == nil {

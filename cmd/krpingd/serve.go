@@ -124,12 +124,9 @@ func (f *serveFlags) logTo(file *os.File) (log *kmsg.Log, closeLog func()) {
 	if file == nil && f.detach {
 		return f.newLog(nil), func() {}
 	}
-	file = cmp.Or(file, os.Stderr)
-	if info, err := file.Stat(); err == nil && info.Mode().IsRegular() {
-		return f.newLog(kmsg.Stream(file, kmsg.Format(f.logFormat))), func() {}
-	}
-	queue := kmsg.NewQueue(file)
+	queue := kmsg.NewQueue(cmp.Or(file, os.Stderr))
 	log = f.newLog(kmsg.Stream(queue, kmsg.Format(f.logFormat)))
+	log.UseQueue(queue)
 	return log, func() { _ = log.Close(queue) }
 }
 

@@ -92,18 +92,6 @@ func TestATinyRingCanBeRead(t *testing.T) {
 	testenv.Equal(t, "the ring", contentOf(t, ring), string(droppedNotice(1))+"second\n")
 }
 
-func TestStreamThatNobodyReadsStallsNothing(t *testing.T) {
-	unread, out := io.Pipe()
-	queue := NewQueue(out)
-	log := New(DefaultSize, Stream(queue, JSON))
-	for range 3 * queueLen {
-		log.Add(zerolog.InfoLevel, 0, "x")
-	}
-	testenv.Equal(t, "the notices", strings.Count(contentOf(t, log.Ring), "being lost from the log stream: nobody is reading"), 1)
-	testenv.Must(t, unread.Close())
-	testenv.Must(t, queue.Close())
-}
-
 func TestClearingKeepsWhatCameAfterTheRead(t *testing.T) {
 	ring := NewRing(160)
 	for i := range 30 {

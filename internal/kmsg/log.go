@@ -1,5 +1,8 @@
-// Package kmsg is the daemon's log: a ring that stands in for the kernel's, and a sink that drops
-// nothing.
+// Package kmsg is the daemon's log: a ring of the newest lines, like the kernel's, and a sink that
+// gets every line in the same order.
+//
+// A command's sink writes straight to the terminal, and each caller waits for it. A daemon's sink
+// only formats the line into a [Queue], so that no session waits for I/O on behalf of another.
 package kmsg
 
 import (
@@ -9,6 +12,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/escape"
 )
 
@@ -24,16 +28,55 @@ type Log struct {
 	Debug atomic.Bool
 	Ring  *Ring
 
-	mu          sync.Mutex // keeps the ring and the sink in the same order
-	sink        Sink
-	sinkFailing bool
+	queue  *Queue
+	losing atomic.Bool
+
+	mu   sync.Mutex // keeps the ring and the sink in the same order
+	sink Sink
 }
 
-// New returns a log whose ring has size bytes. sink may be nil.
+// New returns a log whose ring has size bytes. sink may be nil. Unless the log is given a queue,
+// each line has been through the sink when the call that adds it returns, however long that takes.
 func New(size int, sink Sink) *Log { return &Log{Ring: NewRing(size), sink: sink} }
 
-// Add logs a line, and returns it as it was logged.
+// UseQueue tells the log, before its first line, that its sink writes to queue and nowhere else.
+func (l *Log) UseQueue(queue *Queue) {
+	l.queue = queue
+	queue.report = l.reportLoss
+}
+
+// Add logs a line, and returns it as it was logged. With a queue it does not wait for the line to be
+// written, but it waits for room if the session has many lines there already. The daemon's own
+// lines, apart from its trace, are added as by [Log.AddPromptly].
 func (l *Log) Add(level zerolog.Level, session uint64, line string) string {
+	if session == 0 && level > zerolog.DebugLevel {
+		return l.AddPromptly(level, session, line)
+	}
+	var noRoom error
+	if l.queue != nil {
+		noRoom = l.queue.awaitRoom(session)
+	}
+	return l.add(level, session, line, noRoom)
+}
+
+// AddPromptly is Add for a line that a script may look for as soon as the caller has finished, and
+// whose caller must not be held up. It never waits for room in the queue, and then does a [Log.Flush].
+func (l *Log) AddPromptly(level zerolog.Level, session uint64, line string) string {
+	line = l.add(level, session, line, nil)
+	l.Flush()
+	return line
+}
+
+// Flush returns once the lines so far have been written. If the output is slow or stuck it returns
+// within half a second, and they stay in the queue.
+func (l *Log) Flush() {
+	if l.queue != nil {
+		l.queue.flush()
+	}
+}
+
+// add keeps a line from the sink if there was no room for it.
+func (l *Log) add(level zerolog.Level, session uint64, line string, noRoom error) string {
 	line = escape.Line(line)
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -41,12 +84,24 @@ func (l *Log) Add(level zerolog.Level, session uint64, line string) string {
 	if l.sink == nil {
 		return line
 	}
-	err := l.sink(level, session, line)
-	if err != nil && !l.sinkFailing {
+	err := noRoom
+	if err == nil {
+		err = errno.Catch(func() error { return l.sink(level, session, line) })
+	}
+	if err == nil && l.queue != nil {
+		l.queue.charge(session) // whose writer reports how the line fared
+	} else {
+		l.reportLoss(err)
+	}
+	return line
+}
+
+// reportLoss notes in the ring the first of each run of errors. nil ends a run.
+func (l *Log) reportLoss(err error) {
+	wasLosing := l.losing.Swap(err != nil)
+	if err != nil && !wasLosing {
 		l.Ring.Add(zerolog.WarnLevel, "krpingd: lines are being lost from the log stream: "+escape.Line(err.Error()))
 	}
-	l.sinkFailing = err != nil
-	return line
 }
 
 // Trace adds a debug line of the daemon's own, if debug is on.
@@ -59,7 +114,7 @@ func (l *Log) Trace(line string) {
 // Close drops the sink, so that no late line reaches it, and closes what it wrote to.
 func (l *Log) Close(out io.Closer) error {
 	l.mu.Lock()
-	defer l.mu.Unlock()
 	l.sink = nil
+	l.mu.Unlock()
 	return out.Close()
 }
