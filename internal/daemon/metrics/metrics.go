@@ -25,42 +25,37 @@ type Config struct {
 }
 
 // Metrics is a [session.Observer]. Sessions keep their own figures, which a scrape adds to the
-// series as far as they have grown, so that a test pays for nothing but its histogram.
+// totals as far as they have grown, so that a test pays for nothing but its histogram.
 type Metrics struct {
 	config   Config
+	families families
 	registry *prometheus.Registry
 
-	mu sync.Mutex
-	// counted has the figures that each live session has added so far.
-	counted map[*session.Session]*session.Progress
-	names   names
+	// visiting makes scrapes read the sessions in turn, or one could count older figures after newer.
+	visiting sync.Mutex
 
-	ended, bytes, transport *prometheus.CounterVec
-	live                    *prometheus.GaugeVec
-	drops                   *prometheus.Desc
+	// Every start and verdict needs mu, so it is never held over a call to a session or a device, or a send.
+	mu     sync.Mutex
+	live   map[*session.Session]tracked
+	totals map[series]uint64
+	names  names
 }
 
-func counter(name, help string, labels ...string) *prometheus.CounterVec {
-	return prometheus.NewCounterVec(prometheus.CounterOpts{Namespace: "krpingd", Name: name, Help: help}, labels)
-}
-
-func gauge(name, help string, labels ...string) *prometheus.GaugeVec {
-	return prometheus.NewGaugeVec(prometheus.GaugeOpts{Namespace: "krpingd", Name: name, Help: help}, labels)
+// tracked is what is kept of a live session.
+type tracked struct {
+	// counted is what the totals have of it. It is replaced, and never changed.
+	counted *session.Progress
+	// name is nil if the session has no series of its own.
+	name *name
 }
 
 // New returns metrics with no sessions.
 func New(config Config) *Metrics {
 	m := &Metrics{
-		config: config, registry: prometheus.NewRegistry(), counted: make(map[*session.Session]*session.Progress), names: newNames(config.MaxNames),
-		ended:     counter("sessions_total", "Sessions that have ended.", "tool", "device", "outcome"),
-		live:      gauge("sessions_live", "Sessions that have not ended.", "tool", "device", "state"),
-		bytes:     counter("bytes_total", "Bytes of completed work, on the end that posted it.", "tool", "device", "op"),
-		transport: counter("transport_total", "The counters of the RoCE transport, as in a result.", "device", "counter"),
-		drops:     prometheus.NewDesc("krpingd_port_drops_total", "Packets that no connection took.", []string{"device", "reason"}, nil),
+		config: config, families: newFamilies(), registry: prometheus.NewRegistry(),
+		live: make(map[*session.Session]tracked), totals: make(map[series]uint64), names: newNames(config.MaxNames),
 	}
-	build := gauge("build_info", "Always 1.", "version")
-	build.WithLabelValues(config.Version).Set(1)
-	m.registry.MustRegister(build, collector{m})
+	m.registry.MustRegister(collector{m})
 	return m
 }
 
@@ -68,86 +63,61 @@ func New(config Config) *Metrics {
 func (m *Metrics) Started(s *session.Session) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.counted[s] = new(session.Progress)
-	m.names.join(s)
+	m.live[s] = tracked{counted: new(session.Progress), name: m.names.join(s)}
 }
 
 // Finished implements [session.Observer].
 func (m *Metrics) Finished(s *session.Session) {
+	final := new(s.Progress())
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	p := m.count(s)
+	m.count(s, final)
 	// An alert on the growth of a series misses the event that makes it.
 	for _, outcome := range []session.State{session.Passed, session.Stopped, session.Failed} {
-		if ended := m.ended.WithLabelValues(s.Tool(), deviceOf(p), string(outcome)); outcome == p.State {
-			ended.Inc()
-		}
+		m.totals[m.families.ended.with(s.Tool(), deviceOf(final), string(outcome))] += 0
 	}
-	m.names.leave(s)
-	delete(m.counted, s)
+	m.totals[m.families.ended.with(s.Tool(), deviceOf(final), string(final.State))]++
+	if name := m.live[s].name; name != nil {
+		name.live--
+	}
+	delete(m.live, s)
 }
 
 func deviceOf(p *session.Progress) string { return cmp.Or(p.Device, "none") }
 
-func grow(c prometheus.Counter, from, to uint64) { c.Add(float64(to - min(from, to))) }
+func growth(from, to uint64) uint64 { return to - min(from, to) }
 
-// count adds what a session has done since the last call, and returns its figures.
-func (m *Metrics) count(s *session.Session) *session.Progress {
-	before, now := m.counted[s], new(s.Progress())
-	m.counted[s] = now
-	m.names.count(s, before, now)
+// count adds what a session has done since the last call. The caller holds mu.
+func (m *Metrics) count(s *session.Session, now *session.Progress) {
+	t, isLive := m.live[s]
+	if !isLive { // it finished while a scrape was reading it, and its final figures are in
+		return
+	}
+	before := t.counted
+	m.live[s] = tracked{counted: now, name: t.name}
+	if t.name != nil {
+		t.name.count(before, now)
+	}
 	if now.Clients != nil || now.Device == "" { // a standing server's figures are those of its clients' sessions
-		return now
+		return
 	}
 	was, is := &before.Counters, &now.Counters
-	for op, bytes := range map[string][2]uint64{
-		"send": {was.SendBytes, is.SendBytes}, "recv": {was.RecvBytes, is.RecvBytes},
-		"write": {was.WriteBytes, is.WriteBytes}, "read": {was.ReadBytes, is.ReadBytes},
+	for op, grown := range map[string]uint64{
+		"send": growth(was.SendBytes, is.SendBytes), "recv": growth(was.RecvBytes, is.RecvBytes),
+		"write": growth(was.WriteBytes, is.WriteBytes), "read": growth(was.ReadBytes, is.ReadBytes),
 	} {
-		grow(m.bytes.WithLabelValues(s.Tool(), now.Device, op), bytes[0], bytes[1])
+		m.totals[m.families.bytes.with(s.Tool(), now.Device, op)] += grown
 	}
 	if now.Transport != nil {
 		earlier := stats.EachPacketCounter(transportOf(before))
 		for i, c := range stats.EachPacketCounter(now.Transport) {
-			grow(m.transport.WithLabelValues(now.Device, c.Name), *earlier[i].Value, *c.Value)
+			m.totals[m.families.transport.with(now.Device, c.Name)] += growth(*earlier[i].Value, *c.Value)
 		}
 	}
-	return now
 }
 
 func transportOf(p *session.Progress) *verbs.PacketCounters {
 	return cmp.Or(p.Transport, new(verbs.PacketCounters))
-}
-
-type collector struct{ *Metrics }
-
-// Describe leaves the collector unchecked, which promtool makes up for in the tests.
-func (collector) Describe(chan<- *prometheus.Desc) {}
-
-func (m collector) Collect(out chan<- prometheus.Metric) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.live.Reset()
-	for s := range m.counted {
-		if p := m.count(s); !p.State.IsFinal() {
-			m.live.WithLabelValues(s.Tool(), deviceOf(p), string(p.State)).Inc()
-		}
-	}
-	m.names.setUp(m.counted)
-	for _, c := range append(m.names.collectors(), m.ended, m.live, m.bytes, m.transport) {
-		c.Collect(out)
-	}
-	for _, device := range m.config.Devices {
-		ports, _ := device.Ports() // a software device has no way to fail
-		for _, port := range ports {
-			if port.Drops == nil {
-				continue
-			}
-			for _, c := range stats.EachDrop(port.Drops) {
-				out <- prometheus.MustNewConstMetric(m.drops, prometheus.CounterValue, float64(*c.Value), device.Info().Name, c.Name)
-			}
-		}
-	}
 }
 
 // Text is the content of the metrics file. It has none of the process's own series, which would
