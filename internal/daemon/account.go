@@ -74,7 +74,14 @@ func (a *account) tryToRun(program string) error {
 
 // become takes every capability from every thread, for good.
 func (a *account) become() error {
-	if err := cmp.Or(syscall.Setgroups(a.groups), syscall.Setgid(a.gid), syscall.Setuid(a.uid)); err != nil {
+	err := syscall.Setgroups(a.groups)
+	if err == nil {
+		err = syscall.Setgid(a.gid)
+	}
+	if err == nil { // or the process would be the user with root's groups, and unable to clean up
+		err = syscall.Setuid(a.uid)
+	}
+	if err != nil {
 		return fmt.Errorf("cannot become user %d: %w", a.uid, err)
 	}
 	return nil
