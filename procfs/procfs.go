@@ -9,6 +9,9 @@
 // leaves it running. To tell them apart the server reads the writer's /proc/PID/status, so for a
 // writer outside the server's PID namespace every signal cancels.
 //
+// A panic in one of the tree's functions gives EIO to the system call that it served, and the
+// server goes on.
+//
 // Each open of a file gets a kernel inode of its own, because a truncating open would otherwise
 // wait for every blocked write. So flock on a file excludes nobody, and writers that share one
 // descriptor opened for appending, or a bind mount of the file itself, take turns.
@@ -63,7 +66,8 @@ type File struct {
 	// order, up to the first error, whose [syscall.Errno] the writer gets (EIO if it has none).
 	//
 	// ctx ends with the cause [ErrSignaled], ECANCELED if the writer cannot be examined, or
-	// ESHUTDOWN. If Write returns ErrSignaled the write succeeds, since shells repeat one that gives EINTR.
+	// ESHUTDOWN. If Write returns ErrSignaled for the last line the write succeeds, since shells repeat
+	// one that gives EINTR. If a signal keeps any line from running, the write gives ECANCELED.
 	Write func(ctx context.Context, line string) error
 	// Shared lets the members of [Options.Group] write too. [Writer] tells who did.
 	Shared bool

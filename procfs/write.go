@@ -80,21 +80,27 @@ func (h *handle) screen(text string) syscall.Errno {
 	return 0
 }
 
+// runLines succeeds only if every line ran.
 func (h *handle) runLines(ctx context.Context, text string) syscall.Errno {
 	ctx = context.WithValue(ctx, writerKey{}, h.opener)
 	// A write of nothing but white space is one empty command, which the file may want to refuse.
-	for i, line := range strings.Split(strings.TrimSpace(text), "\n") {
+	lines := strings.Split(strings.TrimSpace(text), "\n")
+	for i, line := range lines {
 		line = strings.TrimSpace(line)
 		if line == "" && i > 0 {
 			continue
 		}
-		err := context.Cause(ctx)
+		err, ranAll := context.Cause(ctx), false
 		if err == nil {
 			err = errno.Catch(func() error { return h.file.Write(ctx, line) })
+			ranAll = i == len(lines)-1
 		}
-		if errors.Is(err, ErrSignaled) {
+		switch {
+		case errors.Is(err, ErrSignaled) && ranAll:
 			return 0
-		} else if err != nil {
+		case errors.Is(err, ErrSignaled):
+			return syscall.ECANCELED
+		case err != nil:
 			return errno.Of(err)
 		}
 	}
