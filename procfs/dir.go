@@ -57,7 +57,7 @@ func (d *dirNode) Lookup(ctx context.Context, name string, out *fuse.EntryOut) (
 	}
 	// A new generation makes a new kernel inode, with a lock of its own.
 	id := fs.StableAttr{Mode: entry.fileType(), Ino: d.inodeNumber(name), Gen: d.server.generation.Add(1)}
-	path, generation := d.path+"/"+name, d.remember(name, entry)
+	path, generation := d.path+"/"+name, d.recordLookup(name, entry)
 	var child interface {
 		fs.InodeEmbedder
 		fs.NodeGetattrer

@@ -14,7 +14,7 @@ import (
 
 // cannotMount gives up the mount point.
 func (p *mountPoint) cannotMount(err error, options Options) error {
-	return errors.Join(fmt.Errorf("%w %s: %w", ErrCannotMount, p.path, explainMountFailure(err, options.Group != nil)), p.tidy())
+	return errors.Join(fmt.Errorf("%w %s: %w", ErrCannotMount, p.path, explainMountFailure(err, options.Group != nil)), p.removeMadeDirs())
 }
 
 // explainMountFailure finds the cause, which go-fuse loses when it falls back to fusermount.

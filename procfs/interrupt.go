@@ -29,8 +29,8 @@ const (
 var errUnknownSignal = errno.New(unix.ECANCELED,
 	"the writer was interrupted, and its signals cannot be read from the daemon's PID namespace")
 
-// attend runs the commands of one write, with a context that ends when they should.
-func (s *Server) attend(request context.Context, run func(context.Context) syscall.Errno) syscall.Errno {
+// runInterruptible runs the commands of one write, with a context that ends when they should.
+func (s *Server) runInterruptible(request context.Context, run func(context.Context) syscall.Errno) syscall.Errno {
 	if !s.beginWrite() {
 		return syscall.ESHUTDOWN
 	}

@@ -32,15 +32,15 @@ type mountPoint struct {
 
 // claimMountPoint makes dir ready to mount on, and keeps other servers from it until unlock.
 func claimMountPoint(dir, name string) (p *mountPoint, unlock func(), err error) {
-	if !answers(dir) {
+	if !isResponsive(dir) {
 		return nil, nil, fmt.Errorf("what is mounted at %s does not answer: is its daemon suspended?", dir)
 	}
 	p = &mountPoint{fsType: "fuse." + name, source: name + ":" + rand.Text()[:8]}
 	if p.path, err = realPath(dir); err != nil {
 		return nil, nil, fmt.Errorf("cannot use %q as a mount point: %w", dir, err)
 	}
-	if err := errors.Join(p.removeStaleMount(), p.make()); err != nil {
-		return nil, nil, errors.Join(err, p.tidy())
+	if err := errors.Join(p.removeStaleMount(), p.makeDirs()); err != nil {
+		return nil, nil, errors.Join(err, p.removeMadeDirs())
 	}
 	under, err := os.OpenFile(p.path, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	if err != nil {
@@ -60,8 +60,9 @@ func claimMountPoint(dir, name string) (p *mountPoint, unlock func(), err error)
 	return nil, nil, err
 }
 
-// answers leaves a goroutine in the kernel if dir does not, since nothing can call it back.
-func answers(dir string) bool {
+// isResponsive reports whether the file system at dir answers. If not, it leaves a goroutine in the
+// kernel, since nothing can cancel the call.
+func isResponsive(dir string) bool {
 	answered := make(chan struct{})
 	go func() {
 		defer close(answered)
@@ -85,7 +86,7 @@ func realPath(dir string) (string, error) {
 		return "", err
 	}
 	resolved, err := filepath.EvalSymlinks(dir)
-	if failed, ok := errors.AsType[*fs.PathError](err); ok && isCutOff(failed) && filepath.Base(failed.Path) != filepath.Base(dir) {
+	if failed, ok := errors.AsType[*fs.PathError](err); ok && isDisconnected(failed) && filepath.Base(failed.Path) != filepath.Base(dir) {
 		return failed.Path, nil // dir is a link to a stale mount
 	}
 	if err == nil || dir == filepath.Dir(dir) {
@@ -95,7 +96,7 @@ func realPath(dir string) (string, error) {
 	return filepath.Join(parent, filepath.Base(dir)), err
 }
 
-func isCutOff(err error) bool {
+func isDisconnected(err error) bool {
 	return errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.ECONNABORTED)
 }
 
@@ -126,11 +127,11 @@ func (p *mountPoint) isTaken() bool {
 }
 
 func (p *mountPoint) removeStaleMount() error {
-	if !isCutOff(unix.Statfs(p.path, new(unix.Statfs_t))) || !p.isTaken() {
+	if !isDisconnected(unix.Statfs(p.path, new(unix.Statfs_t))) || !p.isTaken() {
 		return nil
 	}
 	// A server that is starting beside this one may have been quicker.
-	if err := detach(p.path); err != nil && isCutOff(unix.Statfs(p.path, new(unix.Statfs_t))) {
+	if err := detach(p.path); err != nil && isDisconnected(unix.Statfs(p.path, new(unix.Statfs_t))) {
 		return err
 	}
 	if info, err := os.Stat(p.path); err == nil && info.Mode() == fs.ModeDir|madeMode {
@@ -139,7 +140,7 @@ func (p *mountPoint) removeStaleMount() error {
 	return nil
 }
 
-func (p *mountPoint) make() error {
+func (p *mountPoint) makeDirs() error {
 	var absent []string
 	for dir := p.path; errors.Is(unix.Access(dir, unix.F_OK), unix.ENOENT); dir = filepath.Dir(dir) {
 		absent = append(absent, dir)
@@ -159,8 +160,8 @@ func (p *mountPoint) make() error {
 	return nil
 }
 
-// tidy leaves a directory that someone else has put to use in the meantime.
-func (p *mountPoint) tidy() error {
+// removeMadeDirs leaves a directory that someone else has put to use in the meantime.
+func (p *mountPoint) removeMadeDirs() error {
 	for _, dir := range p.made {
 		err := unix.Rmdir(dir)
 		if err != nil && !errors.Is(err, unix.ENOTEMPTY) && !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.ENOENT) {

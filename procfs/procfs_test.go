@@ -160,10 +160,10 @@ func TestLongLineRunsNoPartOfItself(t *testing.T) {
 func TestRepeatOfAFailedWriteRunsNothing(t *testing.T) {
 	h := &handle{}
 	h.failed, h.failedWith, h.failedAt = "fail\n", unix.EBADMSG, time.Now().Add(time.Hour)
-	testenv.Equal(t, "a prompt repeat", h.screen("fail\n"), unix.EBADMSG)
-	testenv.Equal(t, "another command", h.screen("other\n"), 0)
+	testenv.Equal(t, "a prompt repeat", h.rejectRepeat("fail\n"), unix.EBADMSG)
+	testenv.Equal(t, "another command", h.rejectRepeat("other\n"), 0)
 	h.failedAt = time.Now().Add(-repeatWindow)
-	testenv.Equal(t, "a later repeat", h.screen("fail\n"), 0)
+	testenv.Equal(t, "a later repeat", h.rejectRepeat("fail\n"), 0)
 }
 
 func TestSnapshotHoldsUntilTheStartIsReadAgain(t *testing.T) {

@@ -20,8 +20,8 @@ import (
 	"github.com/krpingd/krpingd/internal/base/osutil"
 )
 
-// lastReplies is how long Close waits for files that are still open after the unmount.
-const lastReplies = 500 * time.Millisecond
+// closeTimeout is how long Close waits for files that are still open after the unmount.
+const closeTimeout = 500 * time.Millisecond
 
 // maxTransfer bounds one read or write. With 4096, a short write that crosses a page boundary
 // arrives as two. With much more, each blocked write holds a buffer of that size.
@@ -113,7 +113,7 @@ func serve(point *mountPoint, target string, root Dir, options Options) (*Server
 }
 
 func mount(dir string, root fs.InodeEmbedder, options *fs.Options) (*fuse.Server, error) {
-	return fuse.NewServer(finalWrites{fs.NewNodeFS(root, options)}, dir, &options.MountOptions)
+	return fuse.NewServer(noRetryFS{fs.NewNodeFS(root, options)}, dir, &options.MountOptions)
 }
 
 // Dir is the absolute path of the mount.
@@ -143,9 +143,9 @@ func (s *Server) unmount() error {
 	}
 	select {
 	case <-s.ended:
-	case <-time.After(lastReplies):
+	case <-time.After(closeTimeout):
 	}
-	return cmp.Or(err, s.point.tidy())
+	return cmp.Or(err, s.point.removeMadeDirs())
 }
 
 func (s *Server) beginWrite() bool {
@@ -165,7 +165,7 @@ func (s *Server) checkConnection() {
 	if last != 0 && now-last < int64(pollEvery) || !s.lastCheck.CompareAndSwap(last, now) {
 		return
 	}
-	if path, found := s.point.find(); found && isCutOff(unix.Statfs(path, new(unix.Statfs_t))) {
+	if path, found := s.point.find(); found && isDisconnected(unix.Statfs(path, new(unix.Statfs_t))) {
 		s.shutDown(errShutdown)
 	}
 }

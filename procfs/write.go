@@ -16,11 +16,11 @@ import (
 // closes the file, which would run the command twice.
 const repeatWindow = time.Second
 
-// finalWrites gives EBUSY for EAGAIN to a non-blocking writer, such as any Go program, which would
+// noRetryFS gives EBUSY for EAGAIN to a non-blocking writer, such as any Go program, which would
 // otherwise wait for ever to try again.
-type finalWrites struct{ fuse.RawFileSystem }
+type noRetryFS struct{ fuse.RawFileSystem }
 
-func (f finalWrites) Writev(cancel <-chan struct{}, in *fuse.WriteIn, data [][]byte) (uint32, fuse.Status) {
+func (f noRetryFS) Writev(cancel <-chan struct{}, in *fuse.WriteIn, data [][]byte) (uint32, fuse.Status) {
 	n, status := f.RawFileSystem.Writev(cancel, in, data)
 	if status == fuse.EAGAIN && in.Flags&syscall.O_NONBLOCK != 0 {
 		status = fuse.EBUSY
@@ -40,7 +40,7 @@ type commands struct {
 
 func (h *handle) Write(request context.Context, data []byte, _ int64) (uint32, syscall.Errno) {
 	text := string(data)
-	code := h.screen(text)
+	code := h.rejectRepeat(text)
 	if code != 0 {
 		return 0, code
 	}
@@ -50,7 +50,7 @@ func (h *handle) Write(request context.Context, data []byte, _ int64) (uint32, s
 			h.file.TooLong(context.WithValue(h.server.serving, writerKey{}, h.opener), text[:MaxCommand])
 		}
 	} else {
-		code = h.server.attend(request, func(ctx context.Context) syscall.Errno { return h.runLines(ctx, text) })
+		code = h.server.runInterruptible(request, func(ctx context.Context) syscall.Errno { return h.runLines(ctx, text) })
 	}
 	switch code {
 	case 0:
@@ -65,8 +65,8 @@ func (h *handle) Write(request context.Context, data []byte, _ int64) (uint32, s
 	return 0, code
 }
 
-// screen refuses a write that is only the echo, or the rest, of one that failed.
-func (h *handle) screen(text string) syscall.Errno {
+// rejectRepeat refuses a write that only repeats, or continues, one that failed.
+func (h *handle) rejectRepeat(text string) syscall.Errno {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	continues := h.inLongLine

@@ -27,9 +27,9 @@ type generation struct {
 	nextSweep time.Time
 }
 
-// remember notes a lookup. For a directory it returns the inode, which stays the same for as long as
+// recordLookup notes that the kernel has a name. For a directory it returns the inode, which stays the same for as long as
 // it can, since getcwd fails in an old one.
-func (d *dirNode) remember(name string, entry Node) *generation {
+func (d *dirNode) recordLookup(name string, entry Node) *generation {
 	// go-fuse's own table never shrinks, and the kernel keeps an old inode in which a file was open.
 	for child := range d.Children() {
 		d.RmChild(child)
