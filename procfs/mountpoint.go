@@ -1,24 +1,17 @@
 package procfs
 
 import (
-	"bytes"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
-	"os/exec"
 	"path/filepath"
-	"slices"
 	"time"
 
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
-
-// madeMode marks a mount point that a server made, so that the next can remove it if this one is killed.
-const madeMode = fs.ModeSticky | 0o700
 
 // A mountPoint is the directory under a mount.
 type mountPoint struct {
@@ -100,32 +93,6 @@ func isDisconnected(err error) bool {
 	return errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.ECONNABORTED)
 }
 
-// find returns where this server's mount is now.
-func (p *mountPoint) find() (path string, found bool) {
-	mounts, _ := p.ownMounts()
-	if len(mounts) == 0 {
-		return "", false
-	}
-	// The others are bind mounts that someone else made.
-	i := slices.IndexFunc(mounts, func(m *mountinfo.Info) bool { return m.Mountpoint == p.path })
-	return mounts[max(i, 0)].Mountpoint, true
-}
-
-func (p *mountPoint) isGone() bool {
-	mounts, err := p.ownMounts()
-	return err == nil && len(mounts) == 0
-}
-
-func (p *mountPoint) ownMounts() ([]*mountinfo.Info, error) {
-	return mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Source != p.source, false })
-}
-
-// isTaken reports whether any server of this kind, dead or alive, has a mount at the path.
-func (p *mountPoint) isTaken() bool {
-	mounts, _ := mountinfo.GetMounts(mountinfo.FSTypeFilter(p.fsType))
-	return slices.ContainsFunc(mounts, func(m *mountinfo.Info) bool { return m.Mountpoint == p.path })
-}
-
 func (p *mountPoint) removeStaleMount() error {
 	if !isDisconnected(unix.Statfs(p.path, new(unix.Statfs_t))) || !p.isTaken() {
 		return nil
@@ -138,59 +105,4 @@ func (p *mountPoint) removeStaleMount() error {
 		p.made = []string{p.path}
 	}
 	return nil
-}
-
-func (p *mountPoint) makeDirs() error {
-	var absent []string
-	for dir := p.path; errors.Is(unix.Access(dir, unix.F_OK), unix.ENOENT); dir = filepath.Dir(dir) {
-		absent = append(absent, dir)
-	}
-	for i, dir := range slices.Backward(absent) {
-		mode := fs.FileMode(0o755)
-		if i == 0 {
-			mode = madeMode
-		}
-		if err := os.Mkdir(dir, mode); err == nil {
-			p.made = slices.Insert(p.made, 0, dir)
-			_ = os.Chmod(dir, mode) // whatever the umask, which would otherwise keep a group out
-		} else if !errors.Is(err, fs.ErrExist) {
-			return fmt.Errorf("cannot make the mount point: %w", err)
-		}
-	}
-	return nil
-}
-
-// removeMadeDirs leaves a directory that someone else has put to use in the meantime.
-func (p *mountPoint) removeMadeDirs() error {
-	for _, dir := range p.made {
-		err := unix.Rmdir(dir)
-		if err != nil && !errors.Is(err, unix.ENOTEMPTY) && !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.ENOENT) {
-			return fmt.Errorf("cannot remove %s: %w", dir, err)
-		}
-	}
-	return nil
-}
-
-func detach(path string) error {
-	err := unix.Unmount(path, unix.MNT_DETACH)
-	if errors.Is(err, unix.EPERM) {
-		var said []byte
-		if said, err = exec.Command(fusermount(), "-u", "-z", path).CombinedOutput(); err != nil {
-			err = fmt.Errorf("%w: %s", err, bytes.TrimSpace(said))
-		}
-	}
-	if err != nil {
-		return fmt.Errorf("cannot unmount %s: %w", path, err)
-	}
-	return nil
-}
-
-// fusermount returns the helper through which an ordinary user mounts, or "" if there is none.
-func fusermount() string {
-	for _, name := range []string{"fusermount3", "/bin/fusermount3", "fusermount", "/bin/fusermount"} {
-		if path, err := exec.LookPath(name); err == nil {
-			return path
-		}
-	}
-	return ""
 }
