@@ -4,10 +4,10 @@
 // A Go program cannot enter a user namespace, so it takes three processes, each this program:
 //
 //  1. [Run] is the one that the user started. It passes signals down and the exit status up.
-//  2. The keeper has a mount namespace of its own. It serves the tree and a stand-in for /proc,
+//  2. The supervisor has a mount namespace of its own. It serves the tree and a shim for /proc,
 //     and stays until the last process that the command started has ended.
-//  3. The entrant has another, nested. It lays the stand-ins over the real things, and becomes
-//     the command.
+//  3. The child has another, nested. It mounts the shim over /proc and this program over
+//     modprobe and the like, and executes the command.
 package sandbox
 
 import (
@@ -31,14 +31,14 @@ const TreeInside = "/proc/krpingd"
 // statusSetupFailed is the exit status when the command never ran, as in env and timeout.
 const statusSetupFailed = 125
 
-// stageVariable tells this program which process it is: "keeper:FD" or "entrant:FOLDER".
+// stageVariable tells this program which process it is: "supervisor:FD" or "child:FOLDER".
 const stageVariable = "KRPINGD_SANDBOX"
 
 // Config says what to run, and with which tree.
 type Config struct {
 	Command []string
-	// Tree provides the tree, in the keeper. It may mount one at spare, which does not exist yet.
-	// The keeper closes the result when the command ends.
+	// Tree provides the tree, in the supervisor. It may mount one at spare, which does not exist yet.
+	// The supervisor closes the result when the command ends.
 	Tree func(spare string) (dir string, mounted io.Closer, err error)
 }
 
@@ -48,18 +48,18 @@ func Run(config Config) (int, error) {
 	stage, argument, _ := strings.Cut(os.Getenv(stageVariable), ":")
 	_ = os.Unsetenv(stageVariable)
 	switch stage {
-	case "keeper":
+	case "supervisor":
 		fd, _ := strconv.Atoi(argument)
 		unix.CloseOnExec(fd)
-		return keep(config, os.NewFile(uintptr(fd), "link"))
-	case "entrant":
-		return enter(workDir(argument), config.Command)
+		return runSupervisor(config, os.NewFile(uintptr(fd), "link"))
+	case "child":
+		return runChild(workDir(argument), config.Command)
 	}
 	return launch()
 }
 
-// again returns a command that runs this program as a later stage, in a new mount namespace.
-func again(stage string) *exec.Cmd {
+// reexec returns a command that runs this program as a later stage, in a new mount namespace.
+func reexec(stage string) *exec.Cmd {
 	// By its name, because /proc/self/exe belongs to the old namespace, and in a chroot the next
 	// stage could then not find itself.
 	self, err := os.Executable()
@@ -81,24 +81,24 @@ func catchSignals() <-chan os.Signal {
 	return caught
 }
 
-// launch starts the keeper. On the link between them, a byte going down is a signal for the
-// command, and the one coming up is its status. If the link breaks, the keeper kills the command.
+// launch starts the supervisor. On the link between them, a byte going down is a signal for the
+// command, and the one coming up is its status. If the link breaks, the supervisor kills the command.
 func launch() (int, error) {
 	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
 	if err != nil {
 		return statusSetupFailed, err
 	}
-	// The keeper inherits its end where it is, which leaves the user's descriptor 3 alone.
+	// The supervisor inherits its end where it is, which leaves the user's descriptor 3 alone.
 	unix.CloseOnExec(ends[0])
 	link, signals := os.NewFile(uintptr(ends[0]), "link"), catchSignals()
 
-	keeper := again("keeper:" + strconv.Itoa(ends[1]))
+	supervisor := reexec("supervisor:" + strconv.Itoa(ends[1]))
 	if os.Geteuid() != 0 {
-		keeper.SysProcAttr.Cloneflags |= unix.CLONE_NEWUSER
-		keeper.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
-		keeper.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
+		supervisor.SysProcAttr.Cloneflags |= unix.CLONE_NEWUSER
+		supervisor.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
+		supervisor.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
 	}
-	if err := keeper.Start(); err != nil {
+	if err := supervisor.Start(); err != nil {
 		return statusSetupFailed, explainNamespaceFailure(err)
 	}
 	_ = unix.Close(ends[1])
@@ -111,7 +111,7 @@ func launch() (int, error) {
 			_, _ = link.Write([]byte{byte(number)})
 		}
 	}()
-	status := awaitStatus(link, keeper)
+	status := awaitStatus(link, supervisor)
 	if status == 128+int(unix.SIGINT) && interrupted.Load() {
 		// A shell leaves its loop on Ctrl-C only if the command died of it.
 		signal.Reset(unix.SIGINT)
@@ -121,13 +121,13 @@ func launch() (int, error) {
 	return status, nil
 }
 
-func awaitStatus(link *os.File, keeper *exec.Cmd) int {
+func awaitStatus(link *os.File, supervisor *exec.Cmd) int {
 	var status [1]byte
 	if n, _ := link.Read(status[:]); n == 1 {
 		return int(status[0])
 	}
-	_ = keeper.Wait() // the status says it all
-	waited, _ := keeper.ProcessState.Sys().(syscall.WaitStatus)
+	_ = supervisor.Wait() // the status says it all
+	waited, _ := supervisor.ProcessState.Sys().(syscall.WaitStatus)
 	return exitStatus(waited)
 }
 

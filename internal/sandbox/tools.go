@@ -13,7 +13,7 @@ import (
 // StandIns are the programs that this one acts as inside the sandbox.
 func StandIns() []string { return []string{"modprobe", "insmod", "rmmod", "lsmod", "dmesg"} }
 
-func link(dir, program string, names []string) error {
+func symlinkAll(dir, program string, names []string) error {
 	for _, name := range names {
 		if err := os.Symlink(program, filepath.Join(dir, name)); err != nil {
 			return err
@@ -22,8 +22,8 @@ func link(dir, program string, names []string) error {
 	return nil
 }
 
-// coverTools hides the machine's own tools wherever a script might name them.
-func coverTools(program string) error {
+// hideHostTools hides the machine's own tools wherever a script might name them.
+func hideHostTools(program string) error {
 	dirs := append(filepath.SplitList(os.Getenv("PATH")), "/sbin", "/usr/sbin", "/usr/local/sbin", "/bin", "/usr/bin", "/usr/local/bin")
 	var seen []string
 	for _, dir := range dirs {
@@ -37,7 +37,7 @@ func coverTools(program string) error {
 			if info, err := os.Lstat(path); err != nil || info.IsDir() {
 				continue
 			}
-			if err := cover(path, program); err != nil {
+			if err := bindOver(path, program); err != nil {
 				return err
 			}
 		}
@@ -45,9 +45,9 @@ func coverTools(program string) error {
 	return nil
 }
 
-// cover mounts a file on path itself, even if that is a link: modprobe is one to kmod or BusyBox,
+// bindOver mounts a file on path itself, even if that is a link: modprobe is one to kmod or BusyBox,
 // whose other uses must go on working.
-func cover(path, with string) error {
+func bindOver(path, with string) error {
 	target, err := unix.Open(path, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err == nil {
 		err = unix.Mount(with, fmt.Sprintf("/proc/self/fd/%d", target), "", unix.MS_BIND, "")
@@ -76,7 +76,7 @@ func addMissingTools(work workDir, program string) {
 	}
 	for dir, names := range missing {
 		layer, err := os.MkdirTemp(string(work), "layer")
-		if err == nil && os.Chmod(layer, 0o755) == nil && link(layer, program, names) == nil {
+		if err == nil && os.Chmod(layer, 0o755) == nil && symlinkAll(layer, program, names) == nil {
 			overlay(layer, dir)
 		}
 	}

@@ -35,7 +35,7 @@ func Run(name string, args []string, tree string, stdout, stderr io.Writer) int 
 	if err == nil || errors.Is(err, pflag.ErrHelp) {
 		return 0
 	}
-	t.say(err.Error())
+	t.printError(err.Error())
 	return 1
 }
 
@@ -48,7 +48,7 @@ func CheckTree(dir string) error {
 	return err
 }
 
-func (t *tool) say(text string) { _, _ = fmt.Fprintf(t.log, "%s: %s\n", t.name, text) }
+func (t *tool) printError(text string) { _, _ = fmt.Fprintf(t.log, "%s: %s\n", t.name, text) }
 
 // ignore accepts flags that make no difference here. Each is a long name and its letter.
 func (t *tool) ignore(flags map[string]string) {

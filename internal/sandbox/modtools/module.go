@@ -79,7 +79,7 @@ func (t *tool) each(modules []string, quiet bool, act func() error) error {
 	for _, module := range modules {
 		if !isKrping(module) {
 			if !quiet {
-				t.say(module + " is left as it is: krpingd exec does not touch the kernel")
+				t.printError(module + " is left as it is: krpingd exec does not touch the kernel")
 			}
 		} else if err := act(); errors.Is(err, unix.EBUSY) {
 			return fmt.Errorf("ERROR: Module %s is in use", moduleName)
@@ -94,7 +94,7 @@ func (t *tool) load(parameters []string) error {
 	for parameter := range strings.FieldsSeq(strings.Join(parameters, " ")) {
 		name, value, _ := strings.Cut(parameter, "=")
 		if name != "debug" {
-			t.say(fmt.Sprintf("unknown parameter '%s' ignored", name))
+			t.printError(fmt.Sprintf("unknown parameter '%s' ignored", name))
 			continue
 		}
 		level, err := strconv.ParseInt(value, 0, 32)

@@ -59,8 +59,8 @@ func (w workDir) remove() {
 	_ = os.Remove(string(w))
 }
 
-// keep is the keeper's whole life.
-func keep(config Config, link *os.File) (int, error) {
+// runSupervisor runs the command, and returns its status once all that it started has ended.
+func runSupervisor(config Config, link *os.File) (int, error) {
 	catchSignals() // and drop them: they are the command's, which gets its own
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
 	runtime.LockOSThread() // the command's death signal hangs on the thread that starts it
@@ -73,7 +73,7 @@ func keep(config Config, link *os.File) (int, error) {
 	}
 	defer work.remove()
 
-	status, err := supervise(config, work, link)
+	status, err := runCommand(config, work, link)
 	if err != nil {
 		return statusSetupFailed, err
 	}
@@ -81,14 +81,14 @@ func keep(config Config, link *os.File) (int, error) {
 		// Background jobs still need their /proc. The user need not wait for them, and neither
 		// must a reader of the output, such as ssh.
 		_, _ = link.Write([]byte{byte(status)})
-		letGoOfDescriptors()
+		redirectInherited()
 		reapChildren(0)
 	}
 	return status, nil
 }
 
-// supervise runs the command between the making of its tree and the end of it.
-func supervise(config Config, work workDir, link *os.File) (int, error) {
+// runCommand runs the command between the making of its tree and the end of it.
+func runCommand(config Config, work workDir, link *os.File) (int, error) {
 	tree, mounted, err := config.Tree(filepath.Join(string(work), "tree"))
 	if err != nil {
 		return 0, err
@@ -98,7 +98,7 @@ func supervise(config Config, work workDir, link *os.File) (int, error) {
 		return 0, err
 	}
 
-	command := again("entrant:" + string(work))
+	command := reexec("child:" + string(work))
 	command.SysProcAttr.Pdeathsig = unix.SIGKILL
 	if err := command.Start(); err != nil {
 		return 0, explainNamespaceFailure(err)
@@ -118,7 +118,7 @@ func supervise(config Config, work workDir, link *os.File) (int, error) {
 }
 
 // relaySignals passes on what the first process got, unless that was a key such as Ctrl-C. A key
-// signals the whole process group, and so the command and the keeper too.
+// signals the whole process group, and so the command and the supervisor too.
 func relaySignals(link *os.File, command *os.Process) {
 	const together = 100 * time.Millisecond
 	keys := map[syscall.Signal]chan os.Signal{unix.SIGINT: make(chan os.Signal, 1), unix.SIGQUIT: make(chan os.Signal, 1)}
@@ -155,9 +155,9 @@ func reapChildren(options int) bool {
 	}
 }
 
-// letGoOfDescriptors points at /dev/null those that came from the user, which are the ones that
-// an exec would keep.
-func letGoOfDescriptors() {
+// redirectInherited points at /dev/null the descriptors that came from the user, which are the
+// ones that an exec would keep.
+func redirectInherited() {
 	null, err := unix.Open(os.DevNull, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return

@@ -19,10 +19,10 @@ const (
 	statusNotFound  = 127
 )
 
-// enter is the entrant's whole life. It returns only if it could not become the command.
-func enter(work workDir, command []string) (int, error) {
+// runChild sets up the child's namespace and executes the command. It returns only if it could not.
+func runChild(work workDir, command []string) (int, error) {
 	runtime.LockOSThread() // the filter is the thread's, and must be the one that execs
-	if err := furnish(work); err != nil {
+	if err := setupMounts(work); err != nil {
 		return statusSetupFailed, fmt.Errorf("cannot set up the command's namespace: %w", err)
 	}
 	path, err := exec.LookPath(command[0])
@@ -42,25 +42,25 @@ func enter(work workDir, command []string) (int, error) {
 	return status, fmt.Errorf("cannot run %s: %w", command[0], err)
 }
 
-func furnish(work workDir) error {
+func setupMounts(work workDir) error {
 	self, err := os.Executable()
 	if err != nil {
 		return err
 	}
 	// A copy by bind mount can be run by any user, wherever the program itself lies.
 	program := filepath.Join(string(work), "krpingd")
-	if err := errors.Join(os.WriteFile(program, nil, 0o600), cover(program, self)); err != nil {
+	if err := errors.Join(os.WriteFile(program, nil, 0o600), bindOver(program, self)); err != nil {
 		return err
 	}
 	addMissingTools(work, program)
-	if err := errors.Join(coverTools(program), link(work.bin(), program, StandIns())); err != nil {
+	if err := errors.Join(hideHostTools(program), symlinkAll(work.bin(), program, StandIns())); err != nil {
 		return err
 	}
 	if info, err := os.Lstat("/dev/kmsg"); err == nil {
-		if info.Mode().IsRegular() { // an outer sandbox's cover, on which nothing can be mounted
+		if info.Mode().IsRegular() { // an outer sandbox's bind mount, on which nothing can be mounted
 			_ = unix.Unmount("/dev/kmsg", unix.MNT_DETACH)
 		}
-		if err := cover("/dev/kmsg", filepath.Join(work.shimProc(), filepath.Base(TreeInside), ".exec", "kmsg")); err != nil {
+		if err := bindOver("/dev/kmsg", filepath.Join(work.shimProc(), filepath.Base(TreeInside), ".exec", "kmsg")); err != nil {
 			return err
 		}
 	}
