@@ -8,10 +8,12 @@ import (
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/sandbox/modtools"
 )
 
 // StandIns are the programs that this one acts as inside the sandbox.
-func StandIns() []string { return []string{"modprobe", "insmod", "rmmod", "lsmod", "dmesg"} }
+func StandIns() []string { return modtools.Names() }
 
 func symlinkAll(dir, program string, names []string) error {
 	for _, name := range names {
@@ -63,12 +65,9 @@ func bindOver(path, with string) error {
 // read-only overlay. Where that cannot be done they stay absent, which harms nothing.
 func addMissingTools(work workDir, program string) {
 	missing := make(map[string][]string)
-	for dir, names := range map[string][]string{
-		"/sbin": {"modprobe", "insmod", "rmmod", "lsmod"}, "/usr/sbin": {"modprobe", "insmod", "rmmod", "lsmod"},
-		"/bin": {"dmesg"}, "/usr/bin": {"dmesg"},
-	} {
-		dir, err := filepath.EvalSymlinks(dir)
-		for _, name := range names {
+	for _, name := range StandIns() {
+		for _, dir := range modtools.Dirs(name) {
+			dir, err := filepath.EvalSymlinks(dir)
 			if _, absent := os.Lstat(filepath.Join(dir, name)); err == nil && absent != nil && !slices.Contains(missing[dir], name) {
 				missing[dir] = append(missing[dir], name)
 			}

@@ -7,13 +7,40 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/spf13/pflag"
 )
 
-// A tool is one run of a stand-in.
+type program struct {
+	run func(*tool) error
+	// dir is where scripts expect it, both under / and under /usr.
+	dir string
+}
+
+func programs() map[string]program {
+	return map[string]program{
+		"modprobe": {(*tool).modprobe, "/sbin"},
+		"insmod":   {(*tool).insmod, "/sbin"},
+		"rmmod":    {(*tool).rmmod, "/sbin"},
+		"lsmod":    {(*tool).lsmod, "/sbin"},
+		"dmesg":    {(*tool).dmesg, "/bin"},
+	}
+}
+
+// Names returns the programs that [Run] can act as.
+func Names() []string { return slices.Sorted(maps.Keys(programs())) }
+
+// Dirs returns the directories in which scripts expect the named program.
+func Dirs(name string) []string {
+	dir := programs()[name].dir
+	return []string{dir, "/usr" + dir}
+}
+
+// A tool is one run of a program.
 type tool struct {
 	name     string
 	tree     string
@@ -28,9 +55,7 @@ func Run(name string, args []string, tree string, stdout, stderr io.Writer) int 
 	t.flags.SetOutput(stderr)
 	err := CheckTree(tree)
 	if err == nil {
-		err = map[string]func() error{
-			"modprobe": t.modprobe, "insmod": t.insmod, "rmmod": t.rmmod, "lsmod": t.lsmod, "dmesg": t.dmesg,
-		}[name]()
+		err = programs()[name].run(t)
 	}
 	if err == nil || errors.Is(err, pflag.ErrHelp) {
 		return 0
