@@ -128,7 +128,7 @@ func options() []option {
 		{
 			names: []string{"tos"}, value: "N",
 			set:  integer("tos", 0, math.MaxUint8, func(c *config) *int { return &c.tos }),
-			help: "The IP type of service of this end's packets.",
+			help: "The IP type of service of this end's packets. On a kernel device a server's has no effect.",
 		},
 		{
 			names: []string{"poll"}, set: do(func(c *config) { c.poll = true }),

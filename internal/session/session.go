@@ -159,6 +159,7 @@ func (s *Session) Wait(ctx context.Context, background bool) error {
 	}
 	select {
 	case <-ready:
+		s.table.log.Flush() // a script may look there for the port
 		return nil
 	case <-s.done:
 	case <-ctx.Done():
@@ -208,7 +209,10 @@ func (s *Session) conclude(err, stop error) {
 	s.job, s.final, s.err = nil, result, err
 }
 
-func (s *Session) logVerdict(level zerolog.Level, line string) { s.log(level, line) }
+// logVerdict does not let a stuck log file keep the verdict back.
+func (s *Session) logVerdict(level zerolog.Level, line string) {
+	s.Ring.Add(level, s.table.log.AddPromptly(level, s.ID(), line))
+}
 
 func closingLine(r Result) string {
 	who, peer := fmt.Sprint(r.ID), "-"
