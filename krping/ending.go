@@ -78,7 +78,7 @@ func (e *ending) finishEarly(iterations uint64) error {
 	case err != nil:
 		return err
 	case e.requested.Err() == nil:
-		return errno.Errorf(unix.ECONNRESET, "before %s %d: the server was stopped", e.config.unit(), iterations)
+		return errno.Errorf(unix.ECONNRESET, "%s %d, before it began: the server was stopped", e.config.unit(), iterations)
 	}
 	return harness.ErrAnswered
 }

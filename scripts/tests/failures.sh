@@ -23,7 +23,7 @@ client=$!
 await pinging
 kill "$server"
 exits 1 wait "$client"
-await logged "failed: role=client .*ECONNRESET: ping [0-9]*, waiting for"
+await logged "failed: role=client .*ECONNRESET: ping [0-9]*, before it began: the server was stopped"
 
 krping "server,$at,background"
 gives "Bad message" "$mnt/krping" "client,$at,validate,fault=corrupt@7,name=client"
