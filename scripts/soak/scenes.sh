@@ -2,7 +2,19 @@
 # The scenes of the soak. Each runs whole tests at the worker's address, and checks both verdicts.
 # shellcheck disable=SC2034,SC2154
 common_scenes=(ping ping ping benchmark faulty_ping bad_command transaction)
-rare_scenes=(standing_server killed_writer "killed_${DEVICE:-iwarp0}_peer" "${DEVICE:-iwarp0}_garbage" faulty_dapl phases stalled)
+rare_scenes=(standing_server killed_writer "killed_${DEVICE:-iwarp0}_peer" "${DEVICE:-iwarp0}_garbage" faulty_dapl phases stalled
+	rping_pair stop_after_silence stop_after_failure stop_after_pass stop_in_a_pause signalled_writer)
+
+# become N: each worker has an address, an adapter and session names of its own.
+become() {
+	me=w$1 ip=127.$(($$ % 100 + 20)).$(($$ / 100 % 256)).$(($1 + 1))
+	at=addr=$ip,port=9999 RANDOM=$((SEED * 1000 + $1))
+}
+
+write_dat_conf() {
+	local n
+	for ((n = 0; n < WORKERS; n++)); do become "$n" && own_adapter | sed "s/^own/$me/"; done >"$tmp/dat.conf"
+}
 
 one_of() { choice=${*:RANDOM % $# + 1:1}; }
 
@@ -12,7 +24,7 @@ ends() {
 	ctl "$me$1" wait 2>/dev/null || status=$?
 	read -r result <"$mnt/sessions/$me$1/result"
 	[[ $result =~ \"(state|errno)\":\"($2)\" ]] || fail "want $2 in scene ${FUNCNAME[1]}, got $result"
-	[[ $2 == stopped || $2 == passed && $status == 0 || $2 != passed && $status != 0 ]] || fail "status $status for $result"
+	[[ $2 == passed && $status == 0 || $2 != passed && $status != 0 ]] || fail "status $status for $result"
 }
 
 server() { krping "server,$at,background,name=${me}s,${1:-}"; }
@@ -101,7 +113,6 @@ standing_server() {
 		clients+=($!)
 	done
 	for pid in "${clients[@]}"; do passes wait "$pid"; done
-	await result_shows "${me}s" '"passed":4'
 	ctl "${me}s" stop
 	ends s passed
 }
@@ -161,4 +172,93 @@ iwarp0_garbage() {
 	head -c $((RANDOM + 1)) /dev/urandom 2>/dev/null 1>&"$peer" || true
 	exec {peer}>&-
 	ends s failed
+}
+
+rping_pair() {
+	echo "-s -a $ip -S 9000 --background --name ${me}s" >"$mnt/rping"
+	passes eval 'echo "-c -a $ip -V -C 9 -S $((RANDOM % 8000 + 23)) --name ${me}c" >"$mnt/rping"'
+	ends s passed
+}
+
+# endless_pair starts a server, and a client process that goes on for ever. $peer is its ID.
+endless_pair() {
+	local said=$tmp/$me.said
+	: >"$said"
+	one_of persist: persist:wlat persist:rlat persist:bw persist:bw,duplex persist:interval=1000 : :wlat dapl:T dapl:P
+	if [[ $choice == dapl:* ]]; then
+		local ops=(client SR server SR)
+		[[ $choice == dapl:T ]] || ops=(RR)
+		dapl_server
+		krpingd kdapltest -T "${choice#*:}" -s "$ip" -i 2000000000 "${ops[@]}" >"$said" 2>&1 &
+	else
+		server "${choice%:*}"
+		krpingd run "client,$at,debug,${choice#*:}" >"$said" 2>&1 &
+	fi
+	peer=$!
+	await grep -q -e 'recv completion' -e 'Starting Test' "$said"
+}
+
+is_suspended() { ! grep -qs '^State:.[RSD]' "/proc/$peer/task/"*/status; }
+
+# A client is suspended or killed or, where the caller has made a set for that in nftables, cut off.
+stop_after_silence() {
+	local peer how ways=(STOP KILL ${dead_links:+link})
+	endless_pair
+	how=${ways[RANDOM % ${#ways[@]}]}
+	case $how in
+	STOP) kill -STOP "$peer" && await is_suspended ;;
+	KILL) kill -9 "$peer" && { wait "$peer" 2>/dev/null || true; } ;;
+	link) nft add element "$dead_links" "{ $ip }" ;;
+	esac
+	ctl "${me}s" stop
+	if [[ $how == KILL ]]; then # only TCP is sure to tell of it
+		ends s "stopped|failed"
+	else
+		ends s stopped
+		kill -9 "$peer" 2>/dev/null || true
+		wait "$peer" 2>/dev/null || true
+	fi
+	[[ $how != link ]] || nft delete element "$dead_links" "{ $ip }"
+}
+
+stop_after_failure() {
+	server persist
+	fails client validate,fault=corrupt@5
+	ctl "${me}s" stop
+	ends c EBADMSG
+	ends s failed
+}
+
+stop_after_pass() {
+	if ((RANDOM % 2)); then
+		server persist
+		passes client validate,count=5
+	else
+		dapl_server
+		passes dapl_client T -i 5 client SR server SR
+	fi
+	ctl "${me}s" stop
+	ends s passed
+}
+
+stop_in_a_pause() {
+	server persist
+	one_of "" rlat wlat
+	client "$choice,interval=1000,background"
+	await result_shows "${me}c" '"iterations":1,'
+	ctl "${me}s" stop
+	ends s passed
+	ends c ECONNRESET
+}
+
+# The writer outlives its signal, and must not hear of a pass.
+signalled_writer() {
+	(
+		trap : USR1
+		writer=$BASHPID
+		(await result_shows "${me}c" 'port=1,wait=1000".*"connecting"' && kill -USR1 "$writer") &
+		fails client port=1,wait=1000
+		wait
+	)
+	ends c stopped
 }
