@@ -8,14 +8,12 @@ maintainer: The krpingd authors
 description: |-
   Test RDMA links through the krping file, with no kernel module
   krpingd mounts the control file of the krping module from user space, and
-  has kdapltest and dtest too. It drives real NICs through rdma-core, and
-  speaks iWARP and RoCEv2 itself where there is none.
+  has rping, kdapltest and dtest too. It drives real NICs through rdma-core,
+  and speaks iWARP and RoCEv2 itself where there is none.
 contents:
-  - {src: root/bin/krpingd, dst: /usr/bin/krpingd}
-  - {src: krpingd, dst: /usr/bin/kdapltest, type: symlink}
-  # dapl2-utils has these two names in /usr/bin.
-  - {src: ../../../bin/krpingd, dst: /usr/lib/krpingd/bin/dapltest, type: symlink}
-  - {src: ../../../bin/krpingd, dst: /usr/lib/krpingd/bin/dtest, type: symlink}
+  - {src: root/bin/*, dst: /usr/bin/}
+  # Other packages have these names in /usr/bin.
+  - {src: root/lib/krpingd, dst: /usr/lib/krpingd, type: tree}
   - {src: root/share/doc/krpingd, dst: /usr/share/doc/krpingd, type: tree}
   - {src: root/share/man/man1/*, dst: /usr/share/man/man1/}
   - {src: root/share/bash-completion/completions/krpingd, dst: /usr/share/bash-completion/completions/krpingd}
