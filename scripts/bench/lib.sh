@@ -24,7 +24,9 @@ krping() {
 
 median() { sort -g | awk '{ v[NR] = $1 } END { print (v[int((NR + 1) / 2)] + v[int(NR / 2) + 1]) / 2 }'; }
 
-# compare NAME OURS THEIRS [GOAL]: a row with the medians of interleaved pairs, and of their ratios.
+range() { sort -g | awk 'NR == 1 { least = $1 } END { printf "%.2f to %.2f", least, $1 }'; }
+
+# compare NAME OURS THEIRS: a row with the medians of interleaved pairs, and the median and range of their ratios.
 compare() {
 	[[ $1 =~ ${ONLY:-.} ]] || return 0
 	local figures='' ours theirs
@@ -36,7 +38,8 @@ compare() {
 		figures+="$ours $theirs $(awk "BEGIN { print $ours / $theirs }")"$'\n'
 	done
 	column() { printf %s "$figures" | cut -d ' ' -f "$1" | median; }
-	printf '| %s | %.4g | %.4g | %.2f | %s |\n' "$1" "$(column 1)" "$(column 2)" "$(column 3)" "${4:-}"
+	printf '| %s | %.4g | %.4g | %.2f | %.2f (%s) |\n' "$1" "$(column 1)" "$(column 2)" "$(awk "BEGIN { print $(column 1) / $(column 2) }")" \
+		"$(column 3)" "$(printf %s "$figures" | cut -d ' ' -f 3 | range)"
 }
 
-heading() { printf '| Measure | krpingd | The other | Ratio | Goal |\n| --- | --- | --- | --- | --- |\n'; }
+heading() { printf '| Measure | krpingd | The other | Quotient | Paired |\n| --- | --- | --- | --- | --- |\n'; }
