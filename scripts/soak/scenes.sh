@@ -31,6 +31,7 @@ server() { krping "server,$at,background,name=${me}s,${1:-}"; }
 passes() { "$@" || fail "$* failed in scene ${FUNCNAME[1]}: $(cat "$mnt/sessions/${me}c/result")"; }
 fails() { if "$@" 2>/dev/null; then fail "$* passed"; fi; }
 client() { krping "client,$at,name=${me}c,$1"; }
+rping_file() { echo "-a $ip $*" >"$mnt/rping"; }
 dapl_server() { kdapltest -T S -D "$me" --background --name "${me}s"; }
 dapl_client() { kdapltest -T "$1" -D "$me" -s "$ip" --name "${me}c" "${@:2}"; }
 
@@ -175,8 +176,8 @@ iwarp0_garbage() {
 }
 
 rping_pair() {
-	echo "-s -a $ip -S 9000 --background --name ${me}s" >"$mnt/rping"
-	passes eval 'echo "-c -a $ip -V -C 9 -S $((RANDOM % 8000 + 23)) --name ${me}c" >"$mnt/rping"'
+	rping_file -s -S 9000 --background --name "${me}s"
+	passes rping_file -c -V -C 9 -S $((RANDOM % 8000 + 23)) --name "${me}c"
 	ends s passed
 }
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/testenv"
@@ -40,7 +41,7 @@ func (j *job) Progress() session.Progress {
 		(*hook)()
 	}
 	n := j.iterations.Load()
-	return session.Progress{State: session.Running, Device: "d0", Iterations: n, Counters: session.Counters{SendBytes: n}}
+	return session.Progress{State: session.Running, Device: "d0", Iterations: n, Counters: stats.Counters{SendBytes: n}}
 }
 
 func (*job) Latency() *session.Latency { return nil }
