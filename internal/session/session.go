@@ -187,7 +187,14 @@ func (s *Session) end(err error) {
 
 // conclude makes the result final, and logs the line that every session ends with.
 func (s *Session) conclude(err, stop error) {
-	result := s.Result()
+	result := s.identity
+	bug := errno.Catch(func() error {
+		result = s.Result()
+		return nil
+	})
+	if bug != nil {
+		err = bug
+	}
 	failedBefore := result.Failures > 0 || result.Clients != nil && result.Clients.Failed > 0
 	verdict, err := harness.Judge(err, stop, failedBefore)
 	switch verdict {

@@ -10,6 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/rs/zerolog"
+
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/kmsg"
@@ -76,9 +78,7 @@ func (t *Table) Start(spec Spec) *Session {
 		s.identity.Parent = spec.Parent.ID()
 	}
 	job := t.add(s)
-	if t.Observer != nil {
-		t.Observer.Started(s)
-	}
+	t.tell(Observer.Started, s)
 	go func() {
 		returned := s.watchStop(ctx)
 		err := errno.Catch(func() error { return job.Run(ctx, s) })
@@ -87,6 +87,18 @@ func (t *Table) Start(spec Spec) *Session {
 		s.end(err)
 	}()
 	return s
+}
+
+// tell keeps an observer's bug from costing a session its verdict, or the daemon its life.
+func (t *Table) tell(event func(Observer, *Session), s *Session) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			s.log(zerolog.WarnLevel, "krpingd: "+errno.Panicked(cause).Error())
+		}
+	}()
+	if t.Observer != nil {
+		event(t.Observer, s)
+	}
 }
 
 // add returns the session's job, which is a refusal if the table cannot have the one that it came with.
@@ -129,9 +141,7 @@ func (t *Table) makeRoom(s *Session) {
 }
 
 func (t *Table) retire(s *Session) {
-	if t.Observer != nil {
-		t.Observer.Finished(s)
-	}
+	t.tell(Observer.Finished, s)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	i := slices.Index(t.live, s)

@@ -65,3 +65,44 @@ func TestPanicFailsOneSession(t *testing.T) {
 	bystander.Stop(ErrStopRequested)
 	testenv.Must(t, bystander.Wait(t.Context(), false))
 }
+
+type panickingFigures struct{ Refusal }
+
+func (panickingFigures) Progress() Progress { panic("oops") }
+
+type panickingObserver struct{}
+
+func (panickingObserver) Started(*Session)  { panic("early") }
+func (panickingObserver) Finished(*Session) { panic("late") }
+
+func TestPanicAroundAJobLeavesAVerdict(t *testing.T) {
+	table := NewTable(kmsg.New(kmsg.DefaultSize, nil), DefaultLimits())
+	defer table.Close()
+	testenv.Fails(t, table.Start(Spec{Job: panickingFigures{}}).Wait(t.Context(), false), unix.EIO, "panic: oops")
+
+	table.Observer = panickingObserver{}
+	s := table.Start(Spec{Job: Refusal{}})
+	testenv.Must(t, s.Wait(t.Context(), false))
+	testenv.Contains(t, string(s.Ring.Records()), "panic: early", " passed: ", "panic: late")
+}
+
+// stuckFile takes no bytes until it is closed.
+type stuckFile chan struct{}
+
+func (f stuckFile) Write(line []byte) (int, error) {
+	<-f
+	return len(line), nil
+}
+
+func TestAStuckLogFileKeepsNoVerdictBack(t *testing.T) {
+	file := make(stuckFile)
+	queue := kmsg.NewQueue(file)
+	log := kmsg.New(kmsg.DefaultSize, kmsg.Stream(queue, kmsg.Text))
+	log.UseQueue(queue)
+	table := NewTable(log, DefaultLimits())
+	for range 3 {
+		testenv.Must(t, table.Start(Spec{Job: Refusal{}}).Wait(testenv.Context(t), false))
+	}
+	close(file)
+	testenv.Must(t, log.Close(queue))
+}

@@ -74,6 +74,8 @@ type sideServer struct {
 	running  sync.WaitGroup
 	// conns is the latest few. Only one goroutine has it at a time.
 	conns []*net.TCPConn
+	// failure is set if the answering has ended in a panic.
+	failure error
 }
 
 func listenSideChannel(addr netip.Addr) (*sideServer, error) {
@@ -99,60 +101,62 @@ func localAddr(conn *net.TCPConn) netip.Addr {
 }
 
 // awaitConn returns the address at which the first caller has reached this machine.
-func (a *sideServer) awaitConn(ctx context.Context) (netip.Addr, error) {
-	defer context.AfterFunc(ctx, func() { _ = a.listener.Close() })()
-	conn, err := a.listener.AcceptTCP()
+func (s *sideServer) awaitConn(ctx context.Context) (netip.Addr, error) {
+	defer context.AfterFunc(ctx, func() { _ = s.listener.Close() })()
+	conn, err := s.listener.AcceptTCP()
 	if err != nil {
 		return netip.Addr{}, cmp.Or(context.Cause(ctx), err)
 	}
-	a.conns = append(a.conns, conn)
+	s.conns = append(s.conns, conn)
 	return localAddr(conn), nil
 }
 
 // start answers each caller. So few bytes always fit in a new socket, and a caller that has left
 // needs none.
-func (a *sideServer) start(announce func(reached netip.Addr) announcement) {
-	for _, conn := range a.conns {
+func (s *sideServer) start(announce func(reached netip.Addr) announcement) {
+	for _, conn := range s.conns {
 		_, _ = conn.Write(announce(localAddr(conn)).encode())
 	}
-	a.running.Go(func() {
-		for {
-			conn, err := a.listener.AcceptTCP()
-			if errors.Is(err, net.ErrClosed) {
-				return
-			} else if err != nil {
-				time.Sleep(50 * time.Millisecond) // the process is out of descriptors
-				continue
-			}
-			_, _ = conn.Write(announce(localAddr(conn)).encode())
-			a.conns = append(a.conns, conn)
-			if len(a.conns) > 16 {
-				_ = a.conns[0].Close()
-				a.conns = a.conns[1:]
-			}
+	s.running.Go(func() { s.failure = errno.Catch(func() error { return s.answerAll(announce) }) })
+}
+
+func (s *sideServer) answerAll(announce func(reached netip.Addr) announcement) error {
+	for {
+		conn, err := s.listener.AcceptTCP()
+		if errors.Is(err, net.ErrClosed) {
+			return nil
+		} else if err != nil {
+			time.Sleep(50 * time.Millisecond) // the process is out of descriptors
+			continue
 		}
-	})
+		_, _ = conn.Write(announce(localAddr(conn)).encode())
+		s.conns = append(s.conns, conn)
+		if len(s.conns) > 16 {
+			_ = s.conns[0].Close()
+			s.conns = s.conns[1:]
+		}
+	}
 }
 
 // stop frees the port.
-func (a *sideServer) stop() {
-	_ = a.listener.Close() // perhaps for the second time
-	a.running.Wait()
+func (s *sideServer) stop() {
+	_ = s.listener.Close() // perhaps for the second time
+	s.running.Wait()
 }
 
 // sayReady is called after stop.
-func (a *sideServer) sayReady() {
-	for _, conn := range a.conns {
+func (s *sideServer) sayReady() {
+	for _, conn := range s.conns {
 		_, _ = conn.Write([]byte{1})
 	}
 }
 
-func (a *sideServer) close() error {
-	a.stop()
-	for _, conn := range a.conns {
+func (s *sideServer) close() error {
+	s.stop()
+	for _, conn := range s.conns {
 		_ = conn.Close()
 	}
-	return nil
+	return s.failure
 }
 
 // A sideChannel is the client's end.
