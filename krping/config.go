@@ -94,11 +94,11 @@ func (c *config) payload() uint64 {
 	switch c.kind() {
 	case Ping, WriteLatency:
 		return 2 * uint64(c.size)
-	case FastRegLoop:
-		return 0
-	default:
+	case ReadLatency, Bandwidth:
 		return uint64(c.size)
+	case FastRegLoop:
 	}
+	return 0
 }
 
 // unit is what the messages call an iteration.

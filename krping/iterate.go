@@ -56,8 +56,8 @@ func (e *endpoint) pause(length time.Duration) error {
 	const short = 250 * time.Millisecond
 	ctx, cancel := context.WithTimeout(e.ending.requested, length)
 	defer cancel()
-	if timeout.Sleep(ctx, short) != nil {
-		return nil //nolint:nilerr // the pause is over
+	if timeout.Sleep(ctx, short) == nil {
+		return e.messages.idle(ctx)
 	}
-	return e.messages.idle(ctx)
+	return nil
 }

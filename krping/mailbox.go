@@ -2,6 +2,7 @@ package krping
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync/atomic"
 
@@ -175,9 +176,10 @@ func (m *mailbox) awaitGoodbye() error {
 
 // idle is for an end with no work in flight. It returns nil when ctx ends or a stop request comes.
 func (m *mailbox) idle(ctx context.Context) error {
-	if n, err := m.work.cq.Wait(ctx, m.completions[:]); n == 0 && ctx.Err() != nil {
-		return nil
-	} else if err != nil {
+	if _, err := m.work.cq.Wait(ctx, m.completions[:]); err != nil {
+		if errors.Is(err, context.Cause(ctx)) {
+			return nil
+		}
 		return err
 	}
 	if err := m.handle(&m.completions[0]); err != nil {

@@ -74,7 +74,7 @@ func (e *Events) Next(ctx context.Context) (event kdapl.Event, err error) {
 		}
 	case Poll:
 		event, err = e.poll(ctx)
-	default:
+	case Block:
 		event, err = e.EVD.Wait(ctx)
 	}
 	if err != nil {

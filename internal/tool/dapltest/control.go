@@ -91,9 +91,10 @@ func (e testEnv) prepare() (dataTest, error) {
 		return newTransaction(e)
 	case performanceTest:
 		return newPerformance(e)
-	default:
+	case quitTest:
 		return nil, nil
 	}
+	return nil, errno.Errorf(unix.EINVAL, "there is no test number %d", e.kind)
 }
 
 func (e testEnv) checkAdapter(o op) error {
@@ -137,7 +138,8 @@ func post(ep *kdapl.EP, t transfer, local []kdapl.Segment, remote kdapl.RemoteSe
 		return ep.PostRead(local, remote, 0, flags)
 	case rdmaWrite:
 		return ep.PostWrite(local, remote, 0, flags)
-	default:
+	case sendRecv:
 		return ep.PostSend(local, 0, flags)
 	}
+	return errno.Errorf(unix.EINVAL, "there is no transfer number %d", t)
 }
