@@ -109,7 +109,7 @@ linters:
             - github.com/krpingd/krpingd/internal/base
             - github.com/krpingd/krpingd/internal/sandbox
     exhaustive:
-      default-signifies-exhaustive: true
+      ignore-enum-types: ^syscall\.(Errno|Signal)$
     nolintlint:
       require-explanation: true
       require-specific: true
