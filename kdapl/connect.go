@@ -126,6 +126,7 @@ func (ia *IA) resolve(ctx context.Context, remote netip.AddrPort) (verbs.Route, 
 
 func connectFailure(err error) Event {
 	event := Event{Number: ConnectionUnreachable, Err: err}
+	//exhaustive:ignore // the default is for every other errno
 	switch errno.Of(err) {
 	case unix.ECONNREFUSED:
 		event.Number = ConnectionNonPeerRejected

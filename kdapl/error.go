@@ -25,6 +25,7 @@ func (c Code) because(format string, args ...any) error {
 }
 
 func (c Code) errno() syscall.Errno {
+	//exhaustive:ignore // every other code is for a bad argument or state
 	switch c &^ subtypeMask {
 	case ErrProviderNotFound:
 		return unix.ENODEV
@@ -65,6 +66,7 @@ func codeOf(err error) Code {
 // deviceError explains why the device could not do what. shortage is the code for running out.
 func (ia *IA) deviceError(what string, shortage Code, cause error) error {
 	code := ErrInternal
+	//exhaustive:ignore // the default is for every other errno
 	switch number, _ := errors.AsType[syscall.Errno](cause); number {
 	case unix.EOPNOTSUPP:
 		code = ErrNotImplemented

@@ -64,7 +64,7 @@ const (
 
 // String returns the name of the constant in C.
 func (n EventNumber) String() string {
-	switch n >> 12 {
+	switch uint32(n) >> 12 {
 	case 0:
 		return n.nameIn("DTO_COMPLETION_EVENT")
 	case 1:
@@ -149,7 +149,9 @@ func statusOf(status verbs.Status) Status {
 		return DTOReceiverNotReady
 	case verbs.BindError:
 		return RMROperationFailed
-	default:
+	case verbs.LocalOperationError:
+		fallthrough
+	default: // a NIC has more statuses than verbs names
 		return DTOLocalEP
 	}
 }

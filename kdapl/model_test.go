@@ -188,7 +188,7 @@ func (m *model) breakOff(ep *modelEP) {
 		m.ends(peer, ConnectionPeerRejected)
 	case Connected, DisconnectPending:
 		m.ends(peer, ConnectionDisconnected, ConnectionBroken)
-	default:
+	case Unconnected, Reserved, PassiveConnectionPending, TentativeConnectionPending, Disconnected:
 		return
 	}
 	m.ends(ep, ConnectionDisconnected)

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 type cq struct {
@@ -47,7 +48,7 @@ func (c *cq) sift(completions []verbs.Completion) (kept int) {
 		if c.in.stalled() || done.Status == verbs.Flushed && c.in.hidesEndOf(done.QP) {
 			continue
 		}
-		if done.Status == verbs.Success && (done.Op == verbs.OpRecv || done.Op == verbs.OpRead || done.Op == verbs.OpReadInvalidate) {
+		if done.Status == verbs.Success && provider.Op(done.Op).FillsLocal() {
 			c.in.delivered()
 		}
 		completions[kept] = done

@@ -13,6 +13,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 var errCut = errno.New(unix.ECONNRESET, "the connection was cut")
@@ -116,20 +117,21 @@ func (in *Injector) spoilKey(requests []verbs.SendRequest) []verbs.SendRequest {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	for i, r := range requests {
-		switch r.Op {
-		case verbs.OpFastRegister, verbs.OpBind:
+		switch op := provider.Op(r.Op); {
+		case !op.IsPostable():
+			return requests // the device refuses it, and takes nothing after it
+		case op.GrantsKey:
 			in.keys[r.Remote.Key] = struct{}{}
-		case verbs.OpSend, verbs.OpSendInvalidate:
-			if len(r.Local) == 1 && in.spoilAdvert(r.Local[0].Bytes) {
-				return requests
-			}
-		case verbs.OpWrite, verbs.OpWriteImmediate, verbs.OpRead, verbs.OpReadInvalidate:
+		case op.RemoteAccess != 0:
 			if !in.happened.Swap(true) {
 				requests = slices.Clone(requests)
 				requests[i].Remote.Key = wrong(r.Remote.Key)
 			}
 			return requests
-		default:
+		case op.UsesReceive:
+			if len(r.Local) == 1 && in.spoilAdvert(r.Local[0].Bytes) {
+				return requests
+			}
 		}
 	}
 	return requests

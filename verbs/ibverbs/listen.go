@@ -198,6 +198,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 		_, err = id.await(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
 	}
 	if err != nil && ctx.Err() == nil {
+		//exhaustive:ignore // the default is for every other errno
 		switch errno.Of(err) {
 		case unix.ECONNREFUSED, unix.ECONNRESET, unix.ECONNABORTED, unix.ENOTCONN, unix.EPIPE:
 			err = errno.Errorf(unix.ECONNRESET, "the peer left before it was accepted: %v", err)

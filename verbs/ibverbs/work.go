@@ -158,41 +158,34 @@ func (q *qp) prepareSend(request *verbs.SendRequest) error {
 	if err := provider.CheckShape(request); err != nil {
 		return err
 	}
-	work := C.struct_krp_work{id: w.nextID(idSend), remote_addr: C.uint64_t(request.Remote.Addr), key: C.uint32_t(request.Remote.Key)}
-	var needs verbs.Features
+	op := provider.Op(request.Op)
+	if err := info.Require(op.Needs); err != nil {
+		return err
+	}
+	opcode, found := deviceOpcode(request.Op)
+	if !found {
+		return provider.ErrUnimplemented(request.Op)
+	}
+	work := C.struct_krp_work{
+		id: w.nextID(idSend), opcode: opcode, remote_addr: C.uint64_t(request.Remote.Addr), key: C.uint32_t(request.Remote.Key),
+	}
 	maxSGEs := w.maxSGEs
-	switch request.Op {
-	case verbs.OpSend:
-		work.opcode = C.IBV_WR_SEND
-	case verbs.OpSendInvalidate:
-		work.opcode, needs = C.IBV_WR_SEND_WITH_INV, verbs.Invalidation
-	case verbs.OpWrite:
-		work.opcode = C.IBV_WR_RDMA_WRITE
-	case verbs.OpWriteImmediate:
-		work.opcode, needs = C.IBV_WR_RDMA_WRITE_WITH_IMM, verbs.ImmediateData
+	if op.HasResponse {
+		maxSGEs = min(maxSGEs, info.Limits.ReadSGEs)
+	}
+	if op.HasImmediate {
 		work.immediate = C.uint32_t(binary.NativeEndian.Uint32(request.Immediate[:]))
-	case verbs.OpRead:
-		work.opcode, maxSGEs = C.IBV_WR_RDMA_READ, min(maxSGEs, info.Limits.ReadSGEs)
-	case verbs.OpInvalidate:
-		work.opcode, needs = C.IBV_WR_LOCAL_INV, verbs.Invalidation
-	case verbs.OpBind:
-		work.opcode = C.IBV_WR_BIND_MW
+	}
+	if request.Op == verbs.OpBind {
 		if err := q.pd.prepareBind(q, request, &work); err != nil {
 			return err
 		}
-	case verbs.OpReadInvalidate:
-		needs = verbs.ReadInvalidation
-	default:
-		needs = verbs.FastRegistration
 	}
-	if request.Flags&verbs.Unsignaled == 0 || request.Op == verbs.OpRead && q.device.vendor == vendorSiw {
+	if request.Flags&verbs.Unsignaled == 0 || op.HasResponse && q.device.vendor == vendorSiw {
 		work.flags |= C.IBV_SEND_SIGNALED
 	}
 	if request.Flags&verbs.Fence != 0 {
 		work.flags |= C.IBV_SEND_FENCE
-	}
-	if err := info.Require(needs); err != nil {
-		return err
 	}
 	if _, err := provider.Measure(request.Local, maxSGEs, info.Limits.MessageSize); err != nil {
 		return err
@@ -202,6 +195,28 @@ func (q *qp) prepareSend(request *verbs.SendRequest) error {
 	}
 	w.add(work, request.Local)
 	return nil
+}
+
+// deviceOpcode returns rdma-core's number for op.
+func deviceOpcode(op verbs.Opcode) (opcode C.uint32_t, found bool) {
+	switch op {
+	case verbs.OpSend:
+		return C.IBV_WR_SEND, true
+	case verbs.OpSendInvalidate:
+		return C.IBV_WR_SEND_WITH_INV, true
+	case verbs.OpWrite:
+		return C.IBV_WR_RDMA_WRITE, true
+	case verbs.OpWriteImmediate:
+		return C.IBV_WR_RDMA_WRITE_WITH_IMM, true
+	case verbs.OpRead:
+		return C.IBV_WR_RDMA_READ, true
+	case verbs.OpBind:
+		return C.IBV_WR_BIND_MW, true
+	case verbs.OpInvalidate:
+		return C.IBV_WR_LOCAL_INV, true
+	case verbs.OpReadInvalidate, verbs.OpFastRegister, verbs.OpRecv: // user space cannot post these
+	}
+	return 0, false
 }
 
 // settlePost returns how many of the prepared requests count as posted, and why no more.

@@ -40,16 +40,30 @@ func (q *qp) violate(cause wire.Cause, text string) *violation {
 	}
 }
 
+// A sink is where the payload of an FPDU goes.
+type sink uint8
+
+const (
+	toRegion  sink = iota // of a Write
+	toRead                // of a Read Response
+	toReceive             // of a Send
+)
+
 // beginSegment checks the header of a Write, a Read Response or a Send.
 func (q *qp) beginSegment() *violation {
 	switch q.rx.header.Opcode {
 	case wire.OpWrite:
+		q.rx.sink = toRegion
 		return nil // target checks it, unless it is empty
 	case wire.OpReadResponse:
+		q.rx.sink = toRead
 		return q.beginReadResponse()
-	default:
+	case wire.OpSend, wire.OpSendInvalidate, wire.OpSendSolicited, wire.OpSendSolicitedInvalidate:
+		q.rx.sink = toReceive
 		return q.beginSend()
+	case wire.OpReadRequest, wire.OpTerminate:
 	}
+	return q.violate(wire.CauseUnexpectedOpcode, fmt.Sprintf("the peer sent opcode %d, which has no data to place", q.rx.header.Opcode))
 }
 
 func (q *qp) beginReadResponse() *violation {
@@ -115,13 +129,13 @@ func (q *qp) target() ([]byte, soft.Denial) {
 	rx := &q.rx
 	left := rx.header.PayloadLen - rx.placed
 	var piece verbs.SGE
-	switch rx.header.Opcode {
-	case wire.OpWrite:
+	switch rx.sink {
+	case toRegion:
 		at := verbs.Remote{Addr: rx.header.Offset, Key: verbs.Key(rx.header.STag)}
 		return q.Remote(at.Add(rx.placed), left, verbs.RemoteWrite)
-	case wire.OpReadResponse:
+	case toRead:
 		piece = soft.Piece(q.OldestRead().Local, rx.readOffset+rx.placed, left)
-	default:
+	case toReceive:
 		piece = soft.Piece(q.CurrentReceive().Local, rx.sendOffset+rx.placed, left)
 	}
 	if _, denial := q.PD.CheckLocal(piece, verbs.LocalWrite); denial != soft.Allowed {
@@ -130,32 +144,33 @@ func (q *qp) target() ([]byte, soft.Denial) {
 	return piece.Bytes, soft.Allowed
 }
 
-func (q *qp) denyTarget(denial soft.Denial) *violation {
-	switch h := &q.rx.header; h.Opcode {
-	case wire.OpWrite:
+func (q *qp) denyTarget(denial soft.Denial) (bad *violation) {
+	switch h := &q.rx.header; q.rx.sink {
+	case toRegion:
 		cause := map[soft.Denial]wire.Cause{
 			soft.ForeignKey: wire.CauseTargetStream, soft.NoRight: wire.CauseAccessRights,
 			soft.AddressWraps: wire.CauseTargetWraps, soft.OutOfBounds: wire.CauseTargetBounds,
 		}[denial]
-		return q.violate(cmp.Or(cause, wire.CauseTargetSTag),
+		bad = q.violate(cmp.Or(cause, wire.CauseTargetSTag),
 			fmt.Sprintf("refused the peer's Write of %d bytes at %#x: key %#x %v", h.PayloadLen, h.Offset, h.STag, denial))
-	case wire.OpReadResponse:
+	case toRead:
 		q.OldestRead().Status = verbs.LocalProtectionError
-		return q.violate(wire.CauseTargetSTag, "the local key of a Read "+denial.String())
-	default:
+		bad = q.violate(wire.CauseTargetSTag, "the local key of a Read "+denial.String())
+	case toReceive:
 		q.CurrentReceive().Status = verbs.LocalProtectionError
-		return q.violate(wire.CauseLocalFailure, "the local key of a receive "+denial.String())
+		bad = q.violate(wire.CauseLocalFailure, "the local key of a receive "+denial.String())
 	}
+	return bad
 }
 
 // endSegment follows a payload that is all in place.
 func (q *qp) endSegment() (bad *violation) {
-	switch h := &q.rx.header; h.Opcode {
-	case wire.OpWrite:
-		q.rx.inWrite = !h.Last
-	case wire.OpReadResponse:
+	switch q.rx.sink {
+	case toRegion:
+		q.rx.inWrite = !q.rx.header.Last
+	case toRead:
 		bad = q.endReadResponse()
-	default:
+	case toReceive:
 		bad = q.endSend()
 	}
 	q.opening.noteHeard()

@@ -41,6 +41,7 @@ type receiver struct {
 	// The FPDU in hand.
 	inFrame bool
 	header  wire.Header
+	sink    sink
 	placed  int
 
 	// The messages in hand, which may interleave.

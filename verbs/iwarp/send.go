@@ -120,20 +120,25 @@ func (q *qp) beginWork() bool {
 		return false
 	}
 	q.tx.responseWasLast = false
-	if work.IsRead() {
+	switch work.Op {
+	case verbs.OpRead, verbs.OpReadInvalidate:
 		q.beginRead(wire.ReadRequest{
 			SinkSTag: sinkSTag(work), SinkOffset: work.Sink.Addr, Length: uint32(work.Length),
 			SourceSTag: uint32(work.Remote.Key), SourceOffset: work.Remote.Addr,
 		})
-		return true
-	}
-	switch work.Op {
+		return true // its response finishes it
 	case verbs.OpWrite:
 		q.begin(wire.OpWrite, work.Remote, work.Length)
+	case verbs.OpSend:
+		q.begin(wire.OpSend, verbs.Remote{}, work.Length)
 	case verbs.OpSendInvalidate:
 		q.begin(wire.OpSendInvalidate, verbs.Remote{Key: work.Remote.Key}, work.Length)
+	case verbs.OpWriteImmediate, verbs.OpFastRegister, verbs.OpBind, verbs.OpInvalidate, verbs.OpRecv:
+		fallthrough
 	default:
-		q.begin(wire.OpSend, verbs.Remote{}, work.Length)
+		work.Status = verbs.LocalOperationError
+		q.terminate(provider.ErrUnimplemented(work.Op), wire.Terminate{Cause: wire.CauseLocalFailure})
+		return false
 	}
 	q.tx.message.work = work
 	return true

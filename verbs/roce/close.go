@@ -61,7 +61,7 @@ func (q *qp) end(cause error) {
 		return
 	case disconnectSent:
 		return
-	default:
+	case idle, closed:
 	}
 	q.finish(cause)
 }

@@ -85,6 +85,7 @@ func (s *socket) send(out *outbox) (failure syscall.Errno) {
 	const tries = 4
 	for failed := 0; out.sent < len(runs); {
 		n, code := s.sendSome(out.headers[out.sent:len(runs)])
+		//exhaustive:ignore // the default is for every other errno
 		switch code {
 		case 0:
 			out.sent, failed = out.sent+n, 0

@@ -132,7 +132,7 @@ func (q *qp) ring() {
 		q.transmit(false)
 	case requestSent, replySent, disconnectSent:
 		q.repeatIfDue()
-	default:
+	case idle, closed:
 	}
 }
 

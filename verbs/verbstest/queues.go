@@ -21,6 +21,7 @@ func queueCases() []testCase {
 		{name: "ManyWaiters", run: manyWaiters},
 		{name: "FullQueues", run: fullQueues},
 		{name: "BadRequests", run: badRequests},
+		{name: "EveryOpcode", run: everyOpcode},
 		{name: "BadObjects", run: badObjects},
 		{name: "ObjectsInUse", run: objectsInUse},
 		{name: "SharedReceiveQueue", needs: verbs.SharedReceiveQueue, run: sharedReceiveQueue},

@@ -1,4 +1,5 @@
-// Package provider is what all providers share, in software or not: checks, counts and queues.
+// Package provider is what all providers share, in software or not: the table of opcodes,
+// checks, counts and queues.
 package provider
 
 import (
@@ -29,19 +30,6 @@ func Measure(list []verbs.SGE, maxSGEs, maxSize int) (int, error) {
 		length += len(sge.Bytes)
 	}
 	return length, CheckRange("message size", length, 0, maxSize)
-}
-
-// CheckShape returns an EINVAL for a request that no device could make sense of.
-func CheckShape(request *verbs.SendRequest) error {
-	op := request.Op
-	needsOne := op == verbs.OpFastRegister || op == verbs.OpBind || op == verbs.OpReadInvalidate
-	switch {
-	case op < verbs.OpSend || op >= verbs.OpRecv:
-		return errno.Errorf(unix.EINVAL, "a send queue cannot do %v", op)
-	case needsOne && (len(request.Local) != 1 || len(request.Local[0].Bytes) == 0):
-		return errno.Errorf(unix.EINVAL, "%v needs exactly one SGE, not empty", op)
-	}
-	return nil
 }
 
 // CheckRegion returns an EINVAL for memory that cannot be registered with those rights.

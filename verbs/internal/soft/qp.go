@@ -32,7 +32,7 @@ type QP struct {
 	number         uint32
 	sendCQ, recvCQ *cq
 	maxSGEs        int
-	more           verbs.Features
+	features       verbs.Features
 	state          State
 	closed         bool
 	done           chan struct{}
@@ -66,7 +66,7 @@ func (d *Device) NewQP(config verbs.QPConfig, more verbs.Features) (*QP, error) 
 	q := &QP{
 		PD: pd, number: d.lastQP.Add(1), sendCQ: sendCQ, recvCQ: recvCQ, maxSGEs: max(config.MaxSGEs, 1),
 		done: make(chan struct{}), sends: provider.NewRing[Work](config.SendDepth),
-		receives: srq, sharesReceives: srq != nil, more: more,
+		receives: srq, sharesReceives: srq != nil, features: Features | more,
 	}
 	if srq == nil {
 		q.receives = newReceiveQueue(pd, config.RecvDepth, q.maxSGEs)

@@ -29,10 +29,8 @@ type Work struct {
 	finished bool
 }
 
-// IsRead reports whether the work is a Read of either kind.
-func (w *Work) IsRead() bool { return isRead(w.Op) }
-
-func isRead(op verbs.Opcode) bool { return op == verbs.OpRead || op == verbs.OpReadInvalidate }
+// HasResponse reports whether the peer answers the work with data, as it does a Read.
+func (w *Work) HasResponse() bool { return provider.Op(w.Op).HasResponse }
 
 // Enqueue is [verbs.QP.PostSend] up to the point of transmitting.
 func (q *QP) Enqueue(requests []verbs.SendRequest) (int, error) {
@@ -66,10 +64,10 @@ func (q *QP) checkRequest(request *verbs.SendRequest) (int, error) {
 	if err := provider.CheckShape(request); err != nil {
 		return 0, err
 	}
-	switch op := request.Op; {
-	case op == verbs.OpWriteImmediate && !q.more.Has(verbs.ImmediateData):
-		return 0, errno.Errorf(unix.EOPNOTSUPP, "the device lacks %v", verbs.ImmediateData)
-	case isRead(op) && q.state == Connected && q.reads.Cap() == 0:
+	switch op := provider.Op(request.Op); {
+	case !q.features.Has(op.Needs):
+		return 0, errno.Errorf(unix.EOPNOTSUPP, "the device lacks %v", op.Needs&^q.features)
+	case op.HasResponse && q.state == Connected && q.reads.Cap() == 0:
 		return 0, errno.New(unix.EINVAL, "the peer serves no RDMA Reads: its IRD is 0")
 	case q.sends.Full():
 		return 0, provider.ErrSendQueueFull
@@ -82,15 +80,16 @@ func (q *QP) checkRequest(request *verbs.SendRequest) (int, error) {
 func (q *QP) StartNext() (*Work, error) {
 	for q.started < q.sends.Len() {
 		work := q.sends.At(q.started)
-		if work.Flags&verbs.Fence != 0 && q.reads.Len() > 0 || work.IsRead() && q.reads.Full() {
+		op := provider.Op(work.Op)
+		if work.Flags&verbs.Fence != 0 && q.reads.Len() > 0 || op.HasResponse && q.reads.Full() {
 			break
 		}
-		if q.checked.covers(work, q.PD) {
+		if op.IsTransfer && op.LocalAccess == 0 && q.checked.covers(work, q.PD) {
 			q.started++
 			return work, nil
 		}
-		if work.Op < verbs.OpFastRegister {
-			return q.startTransfer(work)
+		if op.IsTransfer {
+			return q.startTransfer(work, op)
 		}
 		if denial := q.changeKey(&work.SendRequest); denial != Allowed {
 			return nil, q.refuse(work, verbs.BindError, work.Remote.Key, denial)
@@ -102,15 +101,11 @@ func (q *QP) StartNext() (*Work, error) {
 	return nil, nil
 }
 
-func (q *QP) startTransfer(work *Work) (*Work, error) {
-	var need verbs.Access
-	if work.IsRead() {
-		need = verbs.LocalWrite
-	}
+func (q *QP) startTransfer(work *Work, op *provider.OpInfo) (*Work, error) {
 	q.PD.Hold()
 	defer q.PD.Release()
 	for i, sge := range work.Local {
-		addr, denial := q.PD.CheckLocal(sge, need)
+		addr, denial := q.PD.CheckLocal(sge, op.LocalAccess)
 		if denial != Allowed {
 			return nil, q.refuse(work, verbs.LocalProtectionError, sge.Key, denial)
 		}
@@ -118,7 +113,7 @@ func (q *QP) startTransfer(work *Work) (*Work, error) {
 			work.Sink = verbs.Remote{Addr: addr, Key: sge.Key}
 		}
 	}
-	if work.IsRead() {
+	if op.HasResponse {
 		*q.reads.Push() = work
 	} else if len(work.Local) == 1 {
 		q.checked = checkedSource{sge: work.Local[0], revocations: q.PD.revocations.Load()}
@@ -135,7 +130,7 @@ type checkedSource struct {
 }
 
 func (c *checkedSource) covers(work *Work, pd *PD) bool {
-	if work.Op > verbs.OpWrite || len(work.Local) != 1 {
+	if len(work.Local) != 1 {
 		return false
 	}
 	sge := &work.Local[0]

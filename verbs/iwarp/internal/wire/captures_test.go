@@ -91,7 +91,7 @@ func TestCapturesComeBackByteForByte(t *testing.T) {
 						message, err := ParseTerminate(payload)
 						testenv.Must(t, err)
 						payload, got.terminate = message.Append(nil), message.String()
-					default:
+					case OpWrite, OpReadResponse, OpSend, OpSendInvalidate, OpSendSolicited, OpSendSolicitedInvalidate:
 					}
 					written[side] = AppendFrame(written[side], header, payload, got.crc)
 					got.frames++

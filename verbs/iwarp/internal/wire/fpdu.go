@@ -64,9 +64,10 @@ func (o Opcode) Queue() int {
 		return QueueRead
 	case OpTerminate:
 		return QueueTerminate
-	default:
-		return QueueSend
+	case OpSend, OpSendInvalidate, OpSendSolicited, OpSendSolicitedInvalidate:
+	case OpWrite, OpReadResponse: // which are tagged, and have none
 	}
+	return QueueSend
 }
 
 // HeaderLen is the length of the message's FPDUs up to the payload.

@@ -35,7 +35,8 @@ func (c *Conn) HasAnswers() bool {
 // MustAnswerBefore reports whether to call Transmit before Receive takes this packet, which
 // might change the memory or the key that an earlier Read is to see.
 func (c *Conn) MustAnswerBefore(h *wire.Header) bool {
-	return c.responses.Len() > 0 && h.Opcode.Kind() <= wire.KindWrite
+	kind := h.Opcode.Kind()
+	return c.responses.Len() > 0 && (kind == wire.KindSend || kind == wire.KindWrite)
 }
 
 func (c *Conn) noteCongestion(now time.Duration) {

@@ -42,7 +42,7 @@ func (c *Conn) acknowledge(end wire.PSN, now time.Duration) bool {
 	}
 	for c.unacked != end {
 		t := c.transfers.At(0)
-		if t.work.IsRead() {
+		if t.work.HasResponse() {
 			return false
 		}
 		if c.advance(min(end.Sub(c.unacked), t.packets-c.unacked.Sub(t.first)), now) {
@@ -79,7 +79,7 @@ func (c *Conn) advance(packets int, now time.Duration) (finished bool) {
 func (c *Conn) placeResponse(payload []byte, now time.Duration) {
 	t := c.transfers.At(0)
 	work, index := t.work, c.unacked.Sub(t.first)
-	if !work.IsRead() || len(payload) != c.bytesIn(t, index, 1) {
+	if !work.HasResponse() || len(payload) != c.bytesIn(t, index, 1) {
 		work.Status = verbs.BadResponse
 		c.fail(errno.Errorf(unix.EPROTO, "the peer answered packet %d of a %v of %d bytes with %d bytes of Read data", index, work.Op, work.Length, len(payload)))
 		return
@@ -109,7 +109,7 @@ func (c *Conn) handleNAK(h *wire.Header, reached bool, now time.Duration) {
 		status = verbs.RemoteAccessError
 	case wire.NAKRemoteOperation:
 		status = verbs.RemoteOperationError
-	default:
+	case wire.ACK: // which is no NAK, and so as bad a response as a reserved syndrome
 	}
 	for i := range c.transfers.Len() {
 		if t := c.transfers.At(i); h.PSN.Sub(t.first) < t.packets {

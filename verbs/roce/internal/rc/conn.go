@@ -105,6 +105,6 @@ func countNAK(counters *verbs.NAKCounters, syndrome wire.Syndrome) {
 		counters.RemoteAccess++
 	case wire.NAKRemoteOperation:
 		counters.RemoteOperation++
-	default:
+	case wire.ACK:
 	}
 }

@@ -30,6 +30,7 @@ type transfer struct {
 	work    *soft.Work
 	first   wire.PSN
 	packets int
+	series  wire.Series
 }
 
 type requester struct {
@@ -78,13 +79,23 @@ func (c *Conn) HasRequests() bool {
 			return false
 		}
 		c.assign(work)
+		if c.err != nil {
+			return false
+		}
 	}
-	return !c.paused && c.room() > 0 && (!c.reads.Full() || c.next != c.frontier || !c.transfers.At(c.current).work.IsRead())
+	return !c.paused && c.room() > 0 && (!c.reads.Full() || c.next != c.frontier || !c.transfers.At(c.current).work.HasResponse())
 }
 
+// assign gives work its PSNs, or fails the connection if the wire has no opcodes for it.
 func (c *Conn) assign(work *soft.Work) {
+	series, found := seriesOf(work.Op)
+	if !found {
+		work.Status = verbs.LocalOperationError
+		c.fail(provider.ErrUnimplemented(work.Op))
+		return
+	}
 	t := c.transfers.Push()
-	*t = transfer{work: work, first: c.assigned, packets: c.packetsFor(work.Length)}
+	*t = transfer{work: work, first: c.assigned, packets: c.packetsFor(work.Length), series: series}
 	c.assigned = c.assigned.Add(t.packets)
 }
 
@@ -97,7 +108,7 @@ func (c *Conn) sendRequests(b *wire.Batch, allowance int, now time.Duration) {
 	for (allowance > 0 || c.IsProbing()) && b.HasRoom(1) && c.HasRequests() {
 		t := c.transfers.At(c.current)
 		index, packets := c.next.Sub(t.first), 1
-		if t.work.IsRead() {
+		if t.work.HasResponse() {
 			packets = c.sizeRead(min(t.packets-index, allowance/costOf(1, c.MTU)))
 		}
 		length := c.bytesIn(t, index, packets)
@@ -146,25 +157,29 @@ func (c *Conn) sendRequest(b *wire.Batch, t *transfer, index, length int, wantAc
 		QPN: c.PeerQPN, PSN: c.next, AckRequest: wantAck || index == t.packets-1 || index%ackEvery == ackEvery-1,
 		Addr: work.Remote.Addr, Key: uint32(work.Remote.Key), Length: uint32(work.Length), Immediate: work.Immediate,
 	}
-	if work.IsRead() {
-		h.Opcode, h.AckRequest, h.Addr, h.Length = wire.ReadRequest, true, work.Remote.Add(offset).Addr, uint32(length)
+	if work.HasResponse() {
+		h.Opcode, h.AckRequest, h.Addr, h.Length = t.series.Only, true, work.Remote.Add(offset).Addr, uint32(length)
 		b.Add(&h, nil)
 		return
 	}
-	h.Opcode = seriesOf(work.Op).At(index, t.packets)
+	h.Opcode = t.series.At(index, t.packets)
 	soft.Gather(b.Begin(&h, length), work.Local, offset)
 	b.Finish()
 }
 
-func seriesOf(op verbs.Opcode) wire.Series {
+func seriesOf(op verbs.Opcode) (series wire.Series, found bool) {
 	switch op {
-	case verbs.OpWrite:
-		return wire.Series{First: wire.WriteFirst, Middle: wire.WriteMiddle, Last: wire.WriteLast, Only: wire.WriteOnly}
-	case verbs.OpWriteImmediate:
-		return wire.Series{First: wire.WriteFirst, Middle: wire.WriteMiddle, Last: wire.WriteLastImmediate, Only: wire.WriteOnlyImmediate}
+	case verbs.OpSend:
+		return wire.Series{First: wire.SendFirst, Middle: wire.SendMiddle, Last: wire.SendLast, Only: wire.SendOnly}, true
 	case verbs.OpSendInvalidate:
-		return wire.Series{First: wire.SendFirst, Middle: wire.SendMiddle, Last: wire.SendLastInvalidate, Only: wire.SendOnlyInvalidate}
-	default:
-		return wire.Series{First: wire.SendFirst, Middle: wire.SendMiddle, Last: wire.SendLast, Only: wire.SendOnly}
+		return wire.Series{First: wire.SendFirst, Middle: wire.SendMiddle, Last: wire.SendLastInvalidate, Only: wire.SendOnlyInvalidate}, true
+	case verbs.OpWrite:
+		return wire.Series{First: wire.WriteFirst, Middle: wire.WriteMiddle, Last: wire.WriteLast, Only: wire.WriteOnly}, true
+	case verbs.OpWriteImmediate:
+		return wire.Series{First: wire.WriteFirst, Middle: wire.WriteMiddle, Last: wire.WriteLastImmediate, Only: wire.WriteOnlyImmediate}, true
+	case verbs.OpRead, verbs.OpReadInvalidate:
+		return wire.Series{Only: wire.ReadRequest}, true
+	case verbs.OpFastRegister, verbs.OpBind, verbs.OpInvalidate, verbs.OpRecv:
 	}
+	return wire.Series{}, false
 }

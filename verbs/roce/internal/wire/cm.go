@@ -149,7 +149,7 @@ func (b *Batch) AddMessage(m *Message) {
 		}
 	case DREQ:
 		put24(body[8:], m.QPN)
-	default:
+	case RTU, DREP: // which have only the IDs
 	}
 	b.Finish()
 }

@@ -104,7 +104,10 @@ func (o Opcode) has(t traits) bool { return layouts[o].traits&t != 0 }
 func (o Opcode) headerLen() int    { return int(layouts[o].length) }
 
 // IsRequest reports whether the packet is for a responder.
-func (o Opcode) IsRequest() bool { return o.Kind() <= KindAtomic }
+func (o Opcode) IsRequest() bool {
+	kind := o.Kind()
+	return kind == KindSend || kind == KindWrite || kind == KindRead || kind == KindAtomic
+}
 
 // IsFirst reports whether the packet begins a message.
 func (o Opcode) IsFirst() bool { return o.has(first) }

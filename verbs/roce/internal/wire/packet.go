@@ -81,7 +81,7 @@ func (s Syndrome) Class() Syndrome {
 // Pause returns how long an RNR NAK asks the requester to wait.
 func (s Syndrome) Pause() time.Duration {
 	const unit = 10 * time.Microsecond
-	switch code := s & 31; code {
+	switch code := uint8(s & 31); code {
 	case 0:
 		return unit << 16
 	case 1:
