@@ -3,6 +3,7 @@ package kdapl
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -53,8 +54,12 @@ func portsOf(device verbs.Device) []Adapter {
 
 func portName(device string, port int) string { return device + string(rune('a'+port-1)) }
 
-// list looks into the wanted names alone, since asking a kernel device takes milliseconds.
+// list returns the adapters with the wanted names. It looks into no others, since asking a kernel
+// device takes milliseconds. The caller does not hold the lock.
 func (r *Registry) list(wanted func(name string) bool) (adapters []Adapter) {
+	r.mu.Lock()
+	entries, removed := slices.Clone(r.entries), maps.Clone(r.removed)
+	r.mu.Unlock()
 	devices := r.config.Devices()
 	for _, device := range devices {
 		name, someWanted := device.Info().Name, false
@@ -65,8 +70,8 @@ func (r *Registry) list(wanted func(name string) bool) (adapters []Adapter) {
 			adapters = append(adapters, r.meet(device)...)
 		}
 	}
-	adapters = slices.DeleteFunc(adapters, func(a Adapter) bool { return !wanted(a.Name) || r.removed[a.Name] })
-	for _, e := range r.entries {
+	adapters = slices.DeleteFunc(adapters, func(a Adapter) bool { return !wanted(a.Name) || removed[a.Name] })
+	for _, e := range entries {
 		i := slices.IndexFunc(adapters, func(a Adapter) bool { return a.Name == e.name })
 		switch {
 		case !wanted(e.name):
@@ -82,6 +87,8 @@ func (r *Registry) list(wanted func(name string) bool) (adapters []Adapter) {
 // meet returns the adapters of a device, and traces them the first time.
 func (r *Registry) meet(device verbs.Device) []Adapter {
 	name, adapters := device.Info().Name, portsOf(device)
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	if !r.traced[name] {
 		r.traced[name] = true
 		trace := tracer(r.config.Trace)

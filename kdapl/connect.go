@@ -45,10 +45,13 @@ type ConnectParams struct {
 
 // A connection is the goroutine that takes an EP from a pending state to Disconnected.
 type connection struct {
+	qp     verbs.QP
 	cancel context.CancelFunc
 	// draining is closed by a graceful disconnect.
 	draining chan struct{}
 	done     chan struct{}
+	// ending is the event for the first cause of the end. The EP's lock guards it.
+	ending *Event
 }
 
 // A handshake connects the QP. After an error, the event says how it failed.
@@ -144,10 +147,10 @@ func connectFailure(err error) Event {
 
 func (ep *EP) start(pending EPState, privateData []byte, shake handshake) {
 	ctx, cancel := context.WithCancel(context.Background())
-	conn := &connection{cancel: cancel, draining: make(chan struct{}), done: make(chan struct{})}
+	pair := ep.pair
+	conn := &connection{qp: pair.qp, cancel: cancel, draining: make(chan struct{}), done: make(chan struct{})}
 	ep.mu.Lock()
 	defer ep.mu.Unlock()
-	pair := ep.pair
 	ep.state, ep.conn, pair.early = pending, conn, nil
 	params := verbs.ConnParams{PrivateData: slices.Clone(privateData), IRD: pair.attr.ReadsIn, ORD: pair.attr.ReadsOut}
 	go func() {
@@ -158,16 +161,14 @@ func (ep *EP) start(pending EPState, privateData []byte, shake handshake) {
 			ep.establish(info, event)
 			event = conn.awaitEnd(ctx, pair)
 		}
-		ep.mu.Lock()
-		defer ep.mu.Unlock()
-		ep.end(event)
+		ep.end(conn, event)
 	}()
 }
 
 func (ep *EP) establish(info verbs.ConnInfo, event Event) {
 	ep.mu.Lock()
 	defer ep.mu.Unlock()
-	if ep.state != Disconnected {
+	if ep.conn.ending == nil {
 		ep.state, ep.local, ep.remote, event.EP = Connected, info.Local, info.Remote, ep
 		ep.config.ConnectEVD.post(event)
 	}
@@ -198,24 +199,36 @@ func (c *connection) awaitEnd(ctx context.Context, pair *queuePair) Event {
 	return event
 }
 
-// end is called with the EP locked. Only the first call gives its event.
-func (ep *EP) end(event Event) {
-	if ep.state != Disconnected {
-		ep.conn.cancel()
-		ep.pair.qp.Disconnect()
-		ep.state, event.EP = Disconnected, ep
-		ep.config.ConnectEVD.post(event)
+// end disconnects the QP, and then makes the EP Disconnected. The event is that of the first call.
+// The caller holds no lock, since a disconnect may wait for the peer.
+func (ep *EP) end(conn *connection, event Event) {
+	ep.mu.Lock()
+	if conn.ending == nil {
+		event.EP, conn.ending = ep, &event
+	}
+	ep.mu.Unlock()
+	conn.cancel()
+	conn.qp.Disconnect()
+
+	ep.mu.Lock()
+	defer ep.mu.Unlock()
+	if ep.conn == conn && ep.state != Disconnected {
+		ep.state = Disconnected
+		ep.config.ConnectEVD.post(*conn.ending)
 	}
 }
 
-// abort ends whatever connection the EP has.
-func (ep *EP) abort() {
+// abort is end for whatever connection the EP has.
+func (ep *EP) abort(event Event) {
 	ep.mu.Lock()
-	defer ep.mu.Unlock()
-	if ep.conn != nil {
-		ep.end(Event{Number: ConnectionDisconnected, Err: verbs.ErrDisconnected})
+	conn, state := ep.conn, ep.state
+	ep.mu.Unlock()
+	if conn != nil && state != Disconnected {
+		ep.end(conn, event)
 	}
 }
+
+func disconnected() Event { return Event{Number: ConnectionDisconnected, Err: verbs.ErrDisconnected} }
 
 // Disconnect ends the connection, or the attempt at one, and flushes the DTOs. [Graceful] first lets
 // the posted requests complete, in state [DisconnectPending], which [Abrupt] cuts short. Each side
@@ -235,20 +248,30 @@ func (ep *EP) disconnect(flag CloseFlag) (err error) {
 	if err := flag.check(); err != nil {
 		return err
 	}
+	conn, err := ep.beginDisconnect(flag)
+	if conn != nil {
+		ep.ia.unlocked(func() { ep.end(conn, disconnected()) })
+	}
+	return err
+}
+
+// beginDisconnect returns the connection if the caller is to end it now.
+func (ep *EP) beginDisconnect(flag CloseFlag) (*connection, error) {
 	ep.mu.Lock()
 	defer ep.mu.Unlock()
 	switch {
 	case ep.conn == nil:
-		return ep.require("disconnect")
+		return nil, ep.require("disconnect")
+	case ep.state == Disconnected:
+		return nil, nil
 	case flag == Graceful && ep.state == DisconnectPending:
-		return badArgument(2).because("a graceful disconnect is under way already")
+		return nil, badArgument(2).because("a graceful disconnect is under way already")
 	case flag == Graceful && ep.state == Connected:
 		if !ep.pair.unsignaledLast || ep.pair.postRequest(marker(), record{marker: true}) == nil {
 			ep.state = DisconnectPending
 			close(ep.conn.draining)
-			return nil
+			return nil, nil
 		}
 	}
-	ep.end(Event{Number: ConnectionDisconnected, Err: verbs.ErrDisconnected})
-	return nil
+	return ep.conn, nil
 }

@@ -104,7 +104,9 @@ func (cr *CR) reject(privateData []byte) error {
 	cr.ia.trace.printf("kDAPL: dapl_cr_reject (%v)", at(cr))
 	// Usage takes no lock, so the CR must be gone by the time that the peer hears.
 	err := cr.retire()
-	_ = cr.request.Reject(append([]byte(rejectHeader), privateData...)) // a peer that has left needs none
+	cr.ia.unlocked(func() {
+		_ = cr.request.Reject(append([]byte(rejectHeader), privateData...)) // a peer that has left needs none
+	})
 	return err
 }
 

@@ -20,5 +20,5 @@
 //
 // Every method may be called from any goroutine. Posting and waiting allocate nothing, and a lone
 // waiter on an EVD does the I/O of the connections behind it. Calls that make, change or free the
-// objects of one IA take turns.
+// objects of one IA take turns, but none holds up the others while it waits for a peer.
 package kdapl

@@ -141,20 +141,35 @@ func (ep *EP) rebuild(config EPConfig) error {
 	if err != nil {
 		return err
 	}
-	ep.mu.Lock()
-	old := ep.pair
-	if ep.state == Disconnected {
-		ep.state, ep.conn, ep.local, ep.remote = Unconnected, nil, netip.AddrPort{}, netip.AddrPort{}
-	} else if err := old.handReceivesTo(fresh); err != nil {
-		ep.mu.Unlock()
-		_ = fresh.close() // it has done nothing
+	countUse(+1, config.uses()...)
+	old, oldConfig := ep.pair, ep.config
+	if err := ep.replacePair(fresh, config); err != nil {
+		_ = ep.ia.closePair(fresh, config) // it has done nothing
 		return err
 	}
-	countUse(-1, ep.config.uses()...)
-	countUse(+1, config.uses()...)
+	return ep.ia.closePair(old, oldConfig)
+}
+
+func (ep *EP) replacePair(fresh *queuePair, config EPConfig) error {
+	ep.mu.Lock()
+	defer ep.mu.Unlock()
+	if ep.state == Disconnected {
+		ep.state, ep.conn, ep.local, ep.remote = Unconnected, nil, netip.AddrPort{}, netip.AddrPort{}
+	} else if err := ep.pair.handReceivesTo(fresh); err != nil {
+		return err
+	}
 	ep.config, ep.pair = config, fresh
-	ep.mu.Unlock()
-	return old.close()
+	return nil
+}
+
+// closePair closes a pair that no EP has any more, and only then lets go of what its config uses.
+// Unless the pair is nil, it unlocks the IA meanwhile.
+func (ia *IA) closePair(pair *queuePair, config EPConfig) (err error) {
+	if pair != nil {
+		ia.unlocked(func() { err = pair.close() })
+	}
+	countUse(-1, config.uses()...)
+	return err
 }
 
 // Modify replaces the EP's config, in the states [Unconnected], [Reserved] and
@@ -186,7 +201,14 @@ func (ep *EP) Reset() error {
 	if err := ep.check("reset the EP", Unconnected, Disconnected); err != nil || ep.conn == nil {
 		return err
 	}
-	<-ep.conn.done
+	conn := ep.conn
+	ia.unlocked(func() { <-conn.done })
+	switch {
+	case !ia.owns(ep):
+		return kindEP.errStale()
+	case ep.conn != conn:
+		return nil // another call has reset it meanwhile
+	}
 	return ep.rebuild(ep.config)
 }
 
@@ -225,21 +247,20 @@ func (ep *EP) traceFree() { ep.ia.trace.printf("kDAPL: dapl_ep_free (%v)", at(ep
 
 func (ep *EP) release() error {
 	ep.traceFree()
+	ep.ia.disown(ep)
 	_ = ep.disconnect(Abrupt) // an EP that never connected refuses
 	// The trace has the number that verbs gives to the state of the QP: reset, init or error.
 	qpState := 0
-	if ep.conn != nil {
-		<-ep.conn.done
+	if conn := ep.conn; conn != nil {
+		ep.ia.unlocked(func() { <-conn.done })
 		qpState = 6
 	} else if ep.pair != nil {
 		qpState = 1
 	}
 	ep.mu.Lock()
-	pair := ep.pair
-	ep.ia.trace.printf("kDAPL: dapl_ep_free: state %d, ep %v qp_state %d qp %s", ep.state, at(ep), qpState, at(pair).low())
-	ep.ia.disown(ep)
+	pair, state := ep.pair, ep.state
 	ep.pair = nil
 	ep.mu.Unlock()
-	countUse(-1, ep.config.uses()...)
-	return pair.close()
+	ep.ia.trace.printf("kDAPL: dapl_ep_free: state %d, ep %v qp_state %d qp %s", state, at(ep), qpState, at(pair).low())
+	return ep.ia.closePair(pair, ep.config)
 }

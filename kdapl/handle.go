@@ -31,7 +31,8 @@ func (k kind) errStale() error {
 // A handle is what every object has.
 //
 // An IA's lock guards the links between its objects. It comes before an EP's lock, that before an
-// EVD's, and that before those of SRQs, RMRs and the async EVD.
+// EVD's, and that before those of SRQs, RMRs and the async EVD. Neither an IA's nor an EP's is held
+// over a call that may wait for a peer: see [IA.unlocked].
 type handle struct {
 	ia *IA
 	// freed changes under the IA's lock. Posts read it without.
@@ -43,7 +44,8 @@ type handle struct {
 type object interface {
 	// identify works on a nil object, and then gives a nil handle.
 	identify() (*handle, kind)
-	// release frees an object that nothing uses. The IA is locked.
+	// release frees an object that nothing uses. The IA is locked, but may be unlocked for a while
+	// once the object has been disowned.
 	release() error
 }
 
@@ -58,6 +60,19 @@ func lock(o object) (*IA, error) {
 		h.ia.mu.Unlock()
 	}
 	return nil, kind.errStale()
+}
+
+// unlocked runs wait with the IA's lock released, for a call that a peer can make slow. Whatever wait
+// touches must be out of other calls' reach, or have a lock of its own. [IA.Close] waits for it.
+func (ia *IA) unlocked(wait func()) {
+	ia.waits++
+	ia.mu.Unlock()
+	defer func() {
+		ia.mu.Lock()
+		ia.waits--
+		ia.waitEnded.Broadcast()
+	}()
+	wait()
 }
 
 // checkLive is for the calls that do without the IA's lock.

@@ -27,6 +27,9 @@ type IA struct {
 	mu      sync.Mutex
 	closing bool
 	objects [kindIA]map[object]struct{}
+	// waits counts the calls that are in [IA.unlocked].
+	waits     int
+	waitEnded sync.Cond
 }
 
 func (ia *IA) identify() (*handle, kind) {
@@ -52,8 +55,8 @@ func (r *Registry) Open(name string, config IAConfig) (*IA, error) {
 	ia := &IA{registry: r, trace: config.Trace}
 	length := cmp.Or(config.AsyncQueueLen, 8)
 	ia.trace.printf("DAT: dat_ia_openv(name:%s, async_qlen:%d, ver:1.2, thrd_safe:0)", name, length)
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	r.countOpening(name, +1)
+	defer r.countOpening(name, -1)
 	adapter, found := r.find(name)
 	if !found {
 		return nil, r.errUnknown(name)
@@ -64,6 +67,8 @@ func (r *Registry) Open(name string, config IAConfig) (*IA, error) {
 	if err != nil {
 		return nil, err
 	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	r.open = append(r.open, ia)
 	return ia, nil
 }
@@ -78,6 +83,7 @@ func (ia *IA) open(adapter Adapter, asyncLen int, open func(verbs.Device) (verbs
 		}
 	}
 	ia.ia, ia.adapter, ia.device, ia.info = ia, adapter, adapter.device, adapter.device.Info()
+	ia.waitEnded.L = &ia.mu
 	for kind := range ia.objects {
 		ia.objects[kind] = make(map[object]struct{})
 	}
@@ -164,9 +170,7 @@ func (ia *IA) Close(flag CloseFlag) error {
 			evd.endUpcalls()
 		}
 	}
-	ia.mu.Lock()
-	err = ia.release()
-	ia.mu.Unlock()
+	err = ia.finishClose()
 	ia.listening.Wait()
 
 	r := ia.registry
@@ -202,11 +206,21 @@ func (ia *IA) beginClose(flag CloseFlag) (map[object]struct{}, error) {
 	return maps.Clone(ia.objects[kindEVD]), nil
 }
 
+// finishClose frees the objects, once the calls that began before the close have returned.
+func (ia *IA) finishClose() error {
+	ia.mu.Lock()
+	defer ia.mu.Unlock()
+	for ia.waits > 0 {
+		ia.waitEnded.Wait()
+	}
+	return ia.release()
+}
+
 func (ia *IA) release() (err error) {
 	// With every connection ended first, the EPs wait for their peers side by side.
 	for o := range ia.objects[kindEP] {
 		if ep, ok := o.(*EP); ok {
-			ep.abort()
+			ia.unlocked(func() { ep.abort(disconnected()) })
 		}
 	}
 	delete(ia.objects[kindEVD], ia.async)

@@ -75,7 +75,10 @@ func (ep *EP) newPair(config EPConfig) (_ *queuePair, err error) {
 			_ = p.closePrivateEVDs() // they have done nothing
 		}
 	}()
-	if err := cmp.Or(p.requests.open(ia, config.RequestEVD, attr.RequestDTOs), p.receives.open(ia, config.RecvEVD, attr.RecvDTOs)); err != nil {
+	if err := p.requests.open(ia, config.RequestEVD, attr.RequestDTOs); err != nil {
+		return nil, err
+	}
+	if err := p.receives.open(ia, config.RecvEVD, attr.RecvDTOs); err != nil {
 		return nil, err
 	}
 	qpConfig := verbs.QPConfig{
@@ -243,11 +246,8 @@ func (p *queuePair) mute() {
 	p.eachQueue(func(q *workQueue) { delete(q.evd.pairs, p.qp.Number()) })
 }
 
-// close leaves the flushed DTOs on their EVDs. p may be nil.
+// close leaves the flushed DTOs on their EVDs. It may wait for the peer.
 func (p *queuePair) close() error {
-	if p == nil {
-		return nil
-	}
 	p.qp.Disconnect()
 	p.eachQueue(func(q *workQueue) {
 		q.evd.collect()

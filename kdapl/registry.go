@@ -31,12 +31,15 @@ type RegistryConfig struct {
 type Registry struct {
 	config RegistryConfig
 
+	// mu is never held over a call of a device, whose driver may be stuck.
 	mu      sync.Mutex
 	entries []entry
 	// removed has the names of ports that Remove has hidden.
 	removed map[string]bool
 	traced  map[string]bool
 	open    []*IA
+	// opening counts the calls of Open that are under way, by name.
+	opening map[string]int
 }
 
 // NewRegistry returns a registry with the adapters of the devices, and no entries.
@@ -44,7 +47,7 @@ func NewRegistry(config RegistryConfig) *Registry {
 	if config.Devices == nil {
 		config.Devices = func() []verbs.Device { return nil }
 	}
-	r := &Registry{config: config, removed: make(map[string]bool), traced: make(map[string]bool)}
+	r := &Registry{config: config, removed: make(map[string]bool), traced: make(map[string]bool), opening: make(map[string]int)}
 	tracer(config.Trace).printf("kDAPL: DAPL: Started (dapl_init)")
 	return r
 }
@@ -101,9 +104,10 @@ func (r *Registry) Add(line string) error {
 	if err != nil {
 		return ErrInvalidParameter.because("%w", err)
 	}
+	_, found := r.find(e.name)
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if _, found := r.find(e.name); found {
+	if found || slices.ContainsFunc(r.entries, func(other entry) bool { return other.name == e.name }) {
 		return ErrProviderAlreadyRegistered.because("there is an adapter %q already", e.name)
 	}
 	return r.insert(e)
@@ -111,13 +115,14 @@ func (r *Registry) Add(line string) error {
 
 // Remove forgets a name, unless an IA of that name is open.
 func (r *Registry) Remove(name string) error {
+	adapter, found := r.find(name)
+	if !found {
+		return r.errUnknown(name)
+	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	adapter, found := r.find(name)
 	switch {
-	case !found:
-		return r.errUnknown(name)
-	case slices.ContainsFunc(r.open, func(ia *IA) bool { return ia.adapter.Name == name }):
+	case r.opening[name] > 0 || slices.ContainsFunc(r.open, func(ia *IA) bool { return ia.adapter.Name == name }):
 		return ErrProviderInUse.because("adapter %s is open", name)
 	case adapter.Origin == "":
 		r.removed[name] = true
@@ -128,9 +133,17 @@ func (r *Registry) Remove(name string) error {
 
 // Adapters lists the adapters as they are now: those of the devices first, and then the entries.
 func (r *Registry) Adapters() []Adapter {
+	return r.list(func(string) bool { return true })
+}
+
+// countOpening keeps Remove from a name while Open is looking into it.
+func (r *Registry) countOpening(name string, change int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.list(func(string) bool { return true })
+	r.opening[name] += change
+	if r.opening[name] == 0 {
+		delete(r.opening, name)
+	}
 }
 
 func (r *Registry) find(name string) (Adapter, bool) {

@@ -220,11 +220,12 @@ func (rsp *RSP) release() error {
 	return rsp.close(rsp)
 }
 
-func (sp *servicePoint) close(self object) error {
+func (sp *servicePoint) close(self object) (err error) {
 	_, kind := self.identify()
 	sp.ia.disown(self)
 	sp.info.EVD.users--
-	return sp.ia.closed(kind, sp.closeListeners())
+	sp.ia.unlocked(func() { err = sp.closeListeners() })
+	return sp.ia.closed(kind, err)
 }
 
 // servicePointAt returns nil if the IA has none there.
