@@ -155,14 +155,22 @@ func (ep *EP) start(pending EPState, privateData []byte, shake handshake) {
 	params := verbs.ConnParams{PrivateData: slices.Clone(privateData), IRD: pair.attr.ReadsIn, ORD: pair.attr.ReadsOut}
 	go func() {
 		defer close(conn.done)
-		defer cancel()
-		info, event := shake(ctx, pair.qp, params)
-		if event.Err == nil {
-			ep.establish(info, event)
-			event = conn.awaitEnd(ctx, pair)
-		}
-		ep.end(conn, event)
+		conn.contain(ep, func() {
+			info, event := shake(ctx, pair.qp, params)
+			if event.Err == nil {
+				ep.establish(info, event)
+				event = conn.awaitEnd(ctx, pair)
+			}
+			ep.end(conn, event)
+		})
 	}()
+}
+
+// contain runs a goroutine of the connection, and breaks the connection if that panics.
+func (c *connection) contain(ep *EP, work func()) {
+	if err := catch(work); err != nil {
+		_ = catch(func() { ep.end(c, Event{Number: ConnectionBroken, Err: err}) }) // the event has the first cause
+	}
 }
 
 func (ep *EP) establish(info verbs.ConnInfo, event Event) {
@@ -176,13 +184,14 @@ func (ep *EP) establish(info verbs.ConnInfo, event Event) {
 
 func (c *connection) awaitEnd(ctx context.Context, pair *queuePair) Event {
 	var draining sync.WaitGroup
+	drain := func() {
+		pair.awaitRequests(ctx)
+		pair.qp.Disconnect()
+	}
 	for asked := c.draining; ; asked = nil {
 		select {
 		case <-asked:
-			draining.Go(func() {
-				pair.awaitRequests(ctx)
-				pair.qp.Disconnect()
-			})
+			draining.Go(func() { c.contain(pair.ep, drain) })
 			continue
 		case <-pair.qp.Done():
 		case <-ctx.Done():
@@ -207,9 +216,12 @@ func (ep *EP) end(conn *connection, event Event) {
 		event.EP, conn.ending = ep, &event
 	}
 	ep.mu.Unlock()
+	defer ep.announceEnd(conn) // even if the device panics
 	conn.cancel()
 	conn.qp.Disconnect()
+}
 
+func (ep *EP) announceEnd(conn *connection) {
 	ep.mu.Lock()
 	defer ep.mu.Unlock()
 	if ep.conn == conn && ep.state != Disconnected {

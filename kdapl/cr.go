@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -74,7 +75,11 @@ func (cr *CR) Accept(ep *EP, privateData []byte) error {
 	ia.disown(cr)
 	request := cr.request
 	ep.start(CompletionPending, privateData, func(ctx context.Context, qp verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, Event) {
-		info, err := request.Accept(ctx, qp, params)
+		var info verbs.ConnInfo
+		err := errno.Catch(func() (err error) {
+			info, err = request.Accept(ctx, qp, params)
+			return err
+		})
 		if err != nil {
 			_ = request.Reject([]byte(rejectHeader)) // in case the EP was disconnected first
 			return info, Event{Number: ConnectionAcceptError, Err: err}

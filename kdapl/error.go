@@ -7,6 +7,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
 )
 
 // A failure is a code and its cause in words.
@@ -89,4 +91,12 @@ func waitError(ctx context.Context) error {
 		code = ErrTimeoutExpired
 	}
 	return &failure{code: code, cause: context.Cause(ctx)}
+}
+
+// catch returns a panic of work as an error, so that it fails one object and not the program.
+func catch(work func()) error {
+	return errno.Catch(func() error {
+		work()
+		return nil
+	})
 }

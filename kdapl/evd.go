@@ -143,9 +143,9 @@ func (evd *EVD) Wait(ctx context.Context) (Event, error) {
 	if err := checkLive(evd); err != nil {
 		return Event{}, err
 	}
-	evd.mu.Lock()
-	defer evd.mu.Unlock()
-	if err := evd.await(ctx, func() bool { return evd.events.len() > 0 }); err != nil {
+	w := evd.lockWaiter()
+	defer w.unlock()
+	if err := w.await(ctx, func() bool { return evd.events.len() > 0 }); err != nil {
 		return Event{}, err
 	}
 	return evd.take(), nil

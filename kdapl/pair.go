@@ -218,9 +218,9 @@ func (p *queuePair) complete(c *verbs.Completion) (Event, bool) {
 // awaitRequests returns once every request has completed, or there is no point in waiting.
 func (p *queuePair) awaitRequests(ctx context.Context) {
 	q := &p.requests
-	q.evd.mu.Lock()
-	defer q.evd.mu.Unlock()
-	_ = q.evd.await(ctx, func() bool { return q.records.len() == 0 })
+	w := q.evd.lockWaiter()
+	defer w.unlock()
+	_ = w.await(ctx, func() bool { return q.records.len() == 0 })
 }
 
 // handReceivesTo posts again the receives of a pair that never tried to connect. Either may be nil.

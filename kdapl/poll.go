@@ -32,8 +32,41 @@ type poller struct {
 	interrupt context.CancelFunc
 }
 
-// await is called with the lock held, and returns nil once reached is true.
-func (evd *EVD) await(ctx context.Context, reached func() bool) error {
+// A waiter holds an EVD's lock, except while it is in the CQ or in an upcall. It knows which, so that
+// one deferred call can put things right after a panic in either.
+type waiter struct {
+	evd            *EVD
+	inCQ, inUpcall bool
+}
+
+// lockWaiter locks the EVD. The caller must defer [waiter.unlock].
+func (evd *EVD) lockWaiter() waiter {
+	evd.mu.Lock()
+	return waiter{evd: evd}
+}
+
+func (w *waiter) unlock() {
+	if w.inCQ || w.inUpcall {
+		w.relock()
+		w.evd.wakeAll()
+	}
+	w.evd.mu.Unlock()
+}
+
+// relock follows the CQ's wait or the upcall.
+func (w *waiter) relock() {
+	w.evd.mu.Lock()
+	if w.inCQ {
+		w.evd.polling = false
+	} else {
+		w.evd.running--
+	}
+	w.inCQ, w.inUpcall = false, false
+}
+
+// await returns nil once reached is true, and otherwise why it never will be.
+func (w *waiter) await(ctx context.Context, reached func() bool) error {
+	evd := w.evd
 	for !reached() {
 		switch {
 		case evd.dead != nil:
@@ -44,7 +77,7 @@ func (evd *EVD) await(ctx context.Context, reached func() bool) error {
 				return waitError(ctx)
 			}
 		case evd.mayPoll() && evd.barred == 0:
-			evd.waitOnCQ(ctx)
+			w.waitOnCQ(ctx)
 		default:
 			evd.sleep(ctx.Done())
 		}
@@ -56,18 +89,18 @@ func (evd *EVD) mayPoll() bool {
 	return evd.cq != nil && !evd.polling && evd.dead == nil && evd.events.len() < evd.length+2*cqSlack
 }
 
-func (evd *EVD) waitOnCQ(ctx context.Context) {
+func (w *waiter) waitOnCQ(ctx context.Context) {
+	evd := w.evd
 	if evd.waitCtx == nil || evd.waitCtx.Err() != nil || evd.waitDone != ctx.Done() {
 		evd.stopPolling()
 		evd.waitCtx, evd.interrupt = context.WithCancel(ctx)
 		evd.waitDone = ctx.Done()
 	}
 	interruptible := evd.waitCtx
-	evd.polling = true
+	evd.polling, w.inCQ = true, true
 	evd.mu.Unlock()
 	n, err := evd.cq.Wait(interruptible, evd.polled[:])
-	evd.mu.Lock()
-	evd.polling = false
+	w.relock()
 	if interruptible.Err() != nil {
 		err = nil // a CQ that has failed will say so again
 	}
@@ -152,8 +185,18 @@ func (evd *EVD) absorb(n int, err error) {
 	case errors.Is(err, unix.EOVERFLOW):
 		evd.loseCompletions()
 	default:
-		evd.die(evd.ia.deviceError("poll the EVD", ErrInternal, err))
-		evd.ia.async.post(Event{Number: IACatastrophic, EVD: evd, Err: evd.dead})
+		evd.fail(evd.ia.deviceError("poll the EVD", ErrInternal, err))
+	}
+}
+
+// fail ends the EVD, unless it has ended already, and tells the async EVD why.
+func (evd *EVD) fail(why error) {
+	if evd.dead != nil {
+		return
+	}
+	evd.die(why)
+	if evd != evd.ia.async {
+		evd.ia.async.post(Event{Number: IACatastrophic, EVD: evd, Err: why})
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -146,22 +147,32 @@ func (sp *servicePoint) closeListeners() (err error) {
 	return err
 }
 
-// serve ends when the listener is closed.
+// serve delivers a listener's requests until it is closed. Any other end is news for the async EVD.
 func (sp *servicePoint) serve(listener verbs.Listener) {
 	ia := sp.ia
-	for {
-		request, err := listener.Next(context.Background())
-		ia.mu.Lock()
-		if err == nil {
-			sp.deliver(request)
-		} else if !sp.freed.Load() {
-			ia.async.post(Event{Number: IACatastrophic, Err: ia.deviceError("go on listening", ErrInternal, err)})
+	err := errno.Catch(func() error {
+		for {
+			if err := sp.deliverNext(listener); err != nil {
+				return err
+			}
 		}
-		ia.mu.Unlock()
-		if err != nil {
-			return
-		}
+	})
+	ia.mu.Lock()
+	defer ia.mu.Unlock()
+	if !sp.freed.Load() {
+		ia.async.post(Event{Number: IACatastrophic, Err: ia.deviceError("go on listening", ErrInternal, err)})
 	}
+}
+
+func (sp *servicePoint) deliverNext(listener verbs.Listener) error {
+	request, err := listener.Next(context.Background())
+	if err != nil {
+		return err
+	}
+	sp.ia.mu.Lock()
+	defer sp.ia.mu.Unlock()
+	sp.deliver(request)
+	return nil
 }
 
 // deliver hands a request to the program, or rejects it.

@@ -3,6 +3,9 @@ package kdapl
 import "context"
 
 // An Upcall is handed an event, on a goroutine of the EVD. more says that others are queued.
+//
+// If it panics, the EVD fails with [ErrInternal], the async EVD gets an [IACatastrophic], and the
+// connection of the event's EP, if there is one, is broken.
 type Upcall func(event Event, more bool)
 
 // UpcallPolicy says whether an EVD hands its events to its upcall.
@@ -84,23 +87,44 @@ func (evd *EVD) setUpcall(policy UpcallPolicy, upcall Upcall) {
 	}
 }
 
-// dispatch counts the upcalls of an earlier policy too, so that a single instance stays single.
+// dispatch is a goroutine that makes upcalls, until it is dismissed or the EVD ends.
 func (evd *EVD) dispatch(ctx context.Context, instances int) {
+	defer func() {
+		evd.mu.Lock()
+		defer evd.mu.Unlock()
+		evd.dispatchers--
+		evd.wakeAll()
+	}()
+	var inHand *EP
+	err := catch(func() { evd.makeUpcalls(ctx, instances, &inHand) })
+	if err == nil {
+		return
+	}
 	evd.mu.Lock()
+	evd.fail(ErrInternal.because("the EVD can make no more upcalls: %w", err))
+	evd.mu.Unlock()
+	if inHand != nil {
+		_ = catch(func() { inHand.abort(Event{Number: ConnectionBroken, Err: err}) }) // the EVD has the first cause
+	}
+}
+
+// makeUpcalls keeps in inHand the EP of the event that the upcall has. It counts the upcalls of an
+// earlier policy too, so that a single instance stays single.
+func (evd *EVD) makeUpcalls(ctx context.Context, instances int, inHand **EP) {
+	w := evd.lockWaiter()
+	defer w.unlock()
 	due := func() bool { return evd.events.len() > 0 && evd.running < instances }
-	for evd.await(ctx, due) == nil && ctx.Err() == nil {
+	for w.await(ctx, due) == nil && ctx.Err() == nil {
 		event, upcall := evd.take(), evd.upcall
 		more := evd.events.len() > 0
 		evd.running++
+		w.inUpcall, *inHand = true, event.EP
 		evd.mu.Unlock()
 		upcall(event, more)
-		evd.mu.Lock()
-		evd.running--
+		*inHand = nil
+		w.relock()
 		evd.wakeAll()
 	}
-	evd.dispatchers--
-	evd.wakeAll()
-	evd.mu.Unlock()
 }
 
 // endUpcalls waits for the goroutines of an EVD that can no longer be modified.
