@@ -21,11 +21,12 @@ var errCut = errno.New(unix.ECONNRESET, "the connection was cut")
 // A qp has a goroutine that passes on the end of the real one, unless the fault is to hide that.
 type qp struct {
 	verbs.QP
-	in        *Injector
-	done      chan struct{}
-	report    func()
-	passing   sync.WaitGroup
-	wasCut    atomic.Bool
+	in      *Injector
+	done    chan struct{}
+	report  func()
+	passing sync.WaitGroup
+	// cause, once set, takes the place of that of the real one.
+	cause     atomic.Pointer[error]
 	connected atomic.Bool
 }
 
@@ -41,6 +42,7 @@ func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 	q := &qp{QP: inner, in: d.in, done: make(chan struct{})}
 	q.report = sync.OnceFunc(func() { close(q.done) })
 	q.passing.Go(func() {
+		defer provider.Recover(q.fail)
 		<-inner.Done()
 		if !q.endIsHidden() {
 			q.report()
@@ -64,15 +66,24 @@ func (q *qp) endIsHidden() bool {
 }
 
 func (q *qp) cut() {
-	q.wasCut.Store(q.QP.Err() == nil)
+	if q.QP.Err() == nil {
+		q.cause.Store(&errCut)
+	}
+	q.Disconnect()
+}
+
+// fail ends the QP after a panic of its goroutine.
+func (q *qp) fail(cause error) {
+	q.cause.Store(&cause)
+	defer q.report()
 	q.Disconnect()
 }
 
 func (q *qp) Done() <-chan struct{} { return q.done }
 
 func (q *qp) Err() error {
-	if q.wasCut.Load() {
-		return errCut
+	if cause := q.cause.Load(); cause != nil {
+		return *cause
 	}
 	return q.QP.Err()
 }

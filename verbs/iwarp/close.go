@@ -80,6 +80,7 @@ func (q *qp) end(cause error, farewell []byte) {
 	if before != soft.Connected {
 		return
 	}
+	q.closing.linger = q.afterFunc(lingerLimit, q.closeSocket) // first, for Close waits on it whatever follows
 	q.opening.stopTimer()
 	if q.tx.batch != nil {
 		q.tx.batch.release()
@@ -89,15 +90,8 @@ func (q *qp) end(cause error, farewell []byte) {
 	q.watch.GiveBack()
 	q.watch.WantWrite(len(farewell) > 0)
 	q.closing.farewell = farewell
-	q.closing.linger = time.AfterFunc(lingerLimit, func() {
-		q.Mu.Lock()
-		defer q.Mu.Unlock()
-		q.closeSocket()
-	})
 	if q.closing.remote && errors.Is(cause, verbs.ErrDisconnected) {
-		q.closing.finHeld = time.AfterFunc(finGap, func() {
-			q.Mu.Lock()
-			defer q.Mu.Unlock()
+		q.closing.finHeld = q.afterFunc(finGap, func() {
 			q.closing.finHeld = nil
 			q.drain()
 		})

@@ -12,6 +12,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 )
@@ -33,7 +34,7 @@ type listener struct {
 	addr     netip.AddrPort
 	requests chan *request
 	open     context.Context
-	close    context.CancelFunc
+	close    context.CancelCauseFunc
 	workers  sync.WaitGroup
 
 	mu     sync.Mutex
@@ -60,7 +61,7 @@ func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 		device: d, tcp: tcp, requests: make(chan *request, backlog),
 		addr: netip.AddrPortFrom(local.Addr(), soft.AddrPortOf(tcp.Addr()).Port()),
 	}
-	l.open, l.close = context.WithCancel(context.Background())
+	l.open, l.close = context.WithCancelCause(context.Background())
 	l.workers.Go(l.acceptAll)
 	return l, nil
 }
@@ -68,11 +69,20 @@ func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 func (l *listener) Addr() netip.AddrPort { return l.addr }
 
 func (l *listener) acceptAll() {
+	var conn *net.TCPConn
+	defer provider.Recover(func(cause error) {
+		l.close(cause)
+		if conn != nil {
+			_ = conn.Close()
+		}
+	})
 	for {
-		conn, err := l.tcp.AcceptTCP()
+		var err error
+		conn, err = l.tcp.AcceptTCP()
 		if err == nil {
 			l.track(conn)
-			l.workers.Go(func() { l.greet(conn) })
+			accepted := conn
+			l.workers.Go(func() { l.greet(accepted) })
 			continue
 		}
 		select {
@@ -106,6 +116,11 @@ func (l *listener) untrack(conn *net.TCPConn) bool {
 
 // greet queues a connection once it has sent a good request. Any other never reaches Next.
 func (l *listener) greet(conn *net.TCPConn) {
+	// Anyone can send a request, so a panic over one must not end the listener.
+	defer provider.Recover(func(error) {
+		_ = conn.Close()
+		l.untrack(conn)
+	})
 	ctx, cancel := context.WithTimeout(l.open, requestLimit)
 	defer cancel()
 	stop := interruptOn(ctx, conn)
@@ -131,7 +146,7 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 	case r := <-l.requests:
 		return r, nil
 	case <-l.open.Done():
-		return nil, errno.New(unix.EINVAL, "the listener is closed")
+		return nil, context.Cause(l.open)
 	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
@@ -140,9 +155,9 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 // Close drops waiting requests without a reply. To their initiators it is as if nobody had been
 // listening, which, unlike a rejection, is worth another try.
 func (l *listener) Close() error {
-	l.close()
+	l.close(provider.ErrClosed("listener"))
 	if l.tcp.Close() != nil {
-		return errno.New(unix.EINVAL, "the listener is closed")
+		return provider.ErrClosed("listener")
 	}
 	l.workers.Wait()
 	for {

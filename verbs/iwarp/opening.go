@@ -50,9 +50,7 @@ func (q *qp) open(t terms) {
 
 // whileUnheard does act and transmits after delay, unless the peer has spoken by then.
 func (q *qp) whileUnheard(delay time.Duration, act func()) {
-	q.opening.timer = time.AfterFunc(delay, func() {
-		q.Mu.Lock()
-		defer q.Mu.Unlock()
+	q.opening.timer = q.afterFunc(delay, func() {
 		if q.connected() && !q.opening.heard {
 			q.opening.timer = nil
 			act()

@@ -251,9 +251,9 @@ func (q *qp) checkRead(request wire.ReadRequest) *violation {
 	if request.Length == 0 {
 		return nil
 	}
-	q.PD.Hold()
+	q.holdPD()
 	_, denial := q.Remote(sourceOf(request), int(request.Length), verbs.RemoteRead)
-	q.PD.Release()
+	q.releasePD()
 	if denial == soft.Allowed {
 		return nil
 	}

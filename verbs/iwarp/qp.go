@@ -4,11 +4,12 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 )
 
@@ -19,6 +20,8 @@ type qp struct {
 	device *device
 	// cancelConnect interrupts a Connect that is under way.
 	cancelConnect context.CancelCauseFunc
+	// holdsPD lets the PD be released after a panic, where a deferred call would slow every message.
+	holdsPD bool
 
 	// The rest is set once the QP is connected.
 	socket  socket
@@ -65,9 +68,9 @@ func (q *qp) establish(conn *net.TCPConn, t terms) (verbs.ConnInfo, error) {
 	}
 
 	q.Mu.Lock()
-	defer q.Mu.Unlock()
+	defer q.unlock()
 	if err = q.Err(); err == nil {
-		q.watch, err = q.device.Reactor.Watch(int(s), &q.Mu, q.progress)
+		q.watch, err = q.device.Reactor.Watch(int(s), &q.Mu, q.progress, q.fail)
 	}
 	if err != nil {
 		_ = unix.Close(int(s))
@@ -84,7 +87,7 @@ func (q *qp) establish(conn *net.TCPConn, t terms) (verbs.ConnInfo, error) {
 
 func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	q.Mu.Lock()
-	defer q.Mu.Unlock()
+	defer q.unlock()
 	posted, err := q.Enqueue(requests)
 	if !q.tx.socketFull {
 		q.transmit()
@@ -99,16 +102,46 @@ func (q *qp) connected() bool { return q.State() == soft.Connected }
 
 // progress does the I/O that it can without blocking, and reports whether any bytes moved.
 func (q *qp) progress() bool {
-	defer func() {
-		// This goroutine may be the reactor's, or another test's.
-		if cause := recover(); cause != nil {
-			q.end(errno.Panicked(cause), nil)
-		}
-	}()
 	if !q.connected() {
 		q.drain()
 		return false
 	}
 	received := q.receive()
 	return q.transmit() || received
+}
+
+func (q *qp) holdPD() {
+	q.PD.Hold()
+	q.holdsPD = true
+}
+
+// releasePD undoes holdPD, if that is still to do.
+func (q *qp) releasePD() {
+	if q.holdsPD {
+		q.holdsPD = false
+		q.PD.Release()
+	}
+}
+
+// unlock is deferred by a caller that may transmit.
+func (q *qp) unlock() {
+	q.releasePD()
+	q.Mu.Unlock()
+}
+
+// afterFunc calls act after delay, with the lock held.
+func (q *qp) afterFunc(delay time.Duration, act func()) *time.Timer {
+	return time.AfterFunc(delay, func() {
+		q.Mu.Lock()
+		defer q.unlock()
+		defer provider.Recover(q.fail)
+		act()
+	})
+}
+
+// fail ends the QP after a panic. The socket does not linger, since that could panic again and again.
+func (q *qp) fail(cause error) {
+	q.releasePD()
+	defer q.closeSocket()
+	q.end(cause, nil)
 }

@@ -202,14 +202,14 @@ func (q *qp) frame(b *batch, m *message) bool {
 		b.copy(m.request.Append(payload[:0]))
 	case m.header.Opcode == wire.OpReadResponse && length > 0:
 		source := loan{at: sourceOf(m.request).Add(m.framed)}
-		q.PD.Hold()
+		q.holdPD()
 		memory, denial := q.Remote(source.at, length, verbs.RemoteRead)
 		if denial == soft.Allowed {
 			source.memory = memory
 			b.beginFrame(&m.header)
 			b.addLoan(source)
 		}
-		q.PD.Release()
+		q.releasePD()
 		if denial != soft.Allowed {
 			q.terminate(errRevoked, wire.Terminate{Cause: wire.CauseSourceSTag})
 			return false
@@ -235,14 +235,14 @@ func sourceOf(request wire.ReadRequest) verbs.Remote {
 // flush writes the batch, or as much as TCP takes, and reports whether that was anything.
 func (q *qp) flush() bool {
 	b := q.tx.batch
-	q.PD.Hold()
+	q.holdPD()
 	if !q.loansStand(b) {
-		q.PD.Release()
+		q.releasePD()
 		q.end(errRevoked, nil) // in mid-FPDU, perhaps, where no Terminate can follow
 		return false
 	}
 	n, code := q.socket.gather(b.unwritten(), b.flags())
-	q.PD.Release()
+	q.releasePD()
 
 	if wouldBlock(code) {
 		return false

@@ -36,7 +36,7 @@ func (s *socket) open(overlapped []*socket, mayShadow bool) (err error) {
 	if err == nil {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.watch, err = s.device.Reactor.Watch(s.fd, &s.mu, s.progress); err == nil {
+		if s.watch, err = s.device.Reactor.Watch(s.fd, &s.mu, s.progress, s.fail); err == nil {
 			s.inbox = newInbox()
 			return nil
 		}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
@@ -66,6 +67,19 @@ func (q *qp) end(cause error) {
 	q.finish(cause)
 }
 
+// fail ends the QP after a panic. It tells the peer, unless that panics too.
+func (q *qp) fail(cause error) {
+	q.End(cause)
+	if q.phase != disconnectSent && provider.Catch(func() { q.end(cause) }) == nil {
+		return
+	}
+	if q.phase == disconnectSent {
+		q.stopLingering() // for its timer may never be set again
+	} else {
+		q.finish(cause)
+	}
+}
+
 func (q *qp) disconnect(cause error) {
 	word := q.conn.LastWord()
 	if q.conn.Err() == nil && q.counters.Received > 0 {
@@ -77,9 +91,9 @@ func (q *qp) disconnect(cause error) {
 	}
 	m := q.newMessage(wire.DREQ)
 	m.QPN, m.PrivateData = q.terms.PeerQPN, binary.BigEndian.AppendUint32([]byte(lastWordMark), uint32(word.Syndrome)<<24|uint32(word.PSN))
+	q.stopTransport()
 	q.socket.linger(1)
 	q.insist(disconnectSent, m, disconnectPause, lingerLimit)
-	q.stopTransport()
 	q.End(cause)
 	q.socket.watch.GiveBack()
 }
@@ -101,7 +115,7 @@ func (q *qp) stopTransport() {
 		q.unsent.release()
 		q.unsent = nil
 	}
-	q.settle(0, 0, nil)
+	q.settle(0, nil)
 	q.Detach(q.socket.watch)
 }
 

@@ -35,10 +35,25 @@ func (s *socket) manage(payload []byte, p path) {
 }
 
 func (s *socket) handleRequest(m *wire.Message, p path) {
-	d, key := s.device, requestKey{p.remote, m.GUID, m.LocalID}
-	var answer *wire.Message
-	var accepted *qp
+	answer, accepted := s.device.admit(m, p)
+	if answer != nil {
+		_ = s.sendMessage(p, answer) // the peer will ask again
+	}
+	if accepted != nil {
+		accepted.Mu.Lock()
+		defer accepted.recoverAndUnlock()
+		if accepted.phase == replySent {
+			accepted.send(accepted.message)
+		}
+	}
+}
+
+// admit queues a new request for its listener. For any other it returns what to answer, if anything,
+// and the QP that has accepted it, if one has.
+func (d *device) admit(m *wire.Message, p path) (answer *wire.Message, accepted *qp) {
+	key := requestKey{p.remote, m.GUID, m.LocalID}
 	d.mu.Lock()
+	defer d.mu.Unlock()
 	switch r, l := d.requests[key], d.listenerFor(m.Dest); {
 	case m.Source.Addr() != p.remote || m.Dest.Addr() != p.local:
 		answer = rejection(m, wire.ReasonGID)
@@ -54,17 +69,7 @@ func (s *socket) handleRequest(m *wire.Message, p path) {
 		m.PrivateData = bytes.Clone(m.PrivateData)
 		l.add(&request{device: d, key: key, path: p, message: *m})
 	}
-	d.mu.Unlock()
-	if answer != nil {
-		_ = s.sendMessage(p, answer) // the peer will ask again
-	}
-	if accepted != nil {
-		accepted.Mu.Lock()
-		defer accepted.unlock()
-		if accepted.phase == replySent {
-			accepted.send(accepted.message)
-		}
-	}
+	return answer, accepted
 }
 
 // withdraw takes the REJ of a client that gave up before it had a REP, and reports whether it was known.
@@ -78,7 +83,7 @@ func (d *device) withdraw(m *wire.Message, p path) bool {
 	d.mu.Unlock()
 	if accepted != nil {
 		accepted.Mu.Lock()
-		defer accepted.unlock()
+		defer accepted.recoverAndUnlock()
 		if accepted.phase == replySent {
 			accepted.finish(errWithdrawn)
 		}
@@ -92,7 +97,7 @@ func (d *device) deliver(m *wire.Message, p path) bool {
 	if q == nil {
 		return false
 	}
-	defer q.unlock()
+	defer q.recoverAndUnlock()
 	if q.localID != m.RemoteID || q.path.remote != p.remote || q.path.local != p.local || q.phase != requestSent && q.remoteID != m.LocalID {
 		return false
 	}
@@ -127,7 +132,7 @@ func (d *device) bounce(m *wire.Message, to netip.Addr, why syscall.Errno) {
 	if q == nil {
 		return
 	}
-	defer q.unlock()
+	defer q.recoverAndUnlock()
 	switch {
 	case q.localID != m.LocalID || q.path.remote != to || q.message == nil || q.message.Attribute != m.Attribute:
 	case q.phase == disconnectSent:

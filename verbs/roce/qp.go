@@ -8,7 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/rc"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
@@ -75,6 +77,14 @@ func (q *qp) unlock() {
 	}
 }
 
+// recoverAndUnlock is the deferred unlock of a goroutine that is not the QP's owner.
+func (q *qp) recoverAndUnlock() {
+	if cause := recover(); cause != nil {
+		provider.Fail(q.fail, errno.Panicked(cause))
+	}
+	q.unlock()
+}
+
 // join puts the QP on a socket, under a number that an outsider cannot guess.
 func (q *qp) join(s *socket, p path) {
 	d := q.device
@@ -117,14 +127,12 @@ func (q *qp) setTimer(due time.Duration) {
 func (q *qp) ring() {
 	// On a busy machine the answer may be waiting in the socket.
 	const mostReads = 64
-	q.socket.mu.Lock()
-	for i := 0; i < mostReads && q.socket.progress(); i++ {
+	for i := 0; i < mostReads && q.socket.watch.Progress(); i++ {
 		continue
 	}
-	q.socket.mu.Unlock()
 
 	q.Mu.Lock()
-	defer q.unlock()
+	defer q.recoverAndUnlock()
 	q.timerDue = 0
 	switch q.phase {
 	case established:

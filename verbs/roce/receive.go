@@ -12,7 +12,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
@@ -45,15 +44,6 @@ func (s *socket) progress() (moved bool) {
 }
 
 func (s *socket) receive(datagrams int) {
-	defer func() {
-		// This goroutine may be the reactor's, or another test's.
-		if cause := recover(); cause != nil && s.current != nil {
-			s.current.end(errno.Panicked(cause))
-		} else if cause != nil {
-			s.device.drops.malformed.Add(1)
-		}
-		s.finish()
-	}()
 	now := s.device.now()
 	for i := range datagrams {
 		a := s.inbox.arrival(i, s.addr)
@@ -68,6 +58,20 @@ func (s *socket) receive(datagrams int) {
 			rest = rest[size:]
 		}
 	}
+	s.finish()
+}
+
+// fail follows a panic in progress. With no QP in hand it was over a packet that anyone may have
+// sent, which must not end the socket's connections.
+func (s *socket) fail(cause error) {
+	q := s.current
+	if q == nil {
+		s.device.drops.malformed.Add(1)
+		return
+	}
+	s.current = nil
+	defer q.unlock()
+	q.fail(cause)
 }
 
 func (s *socket) route(packet []byte, a *arrival, now time.Duration) {
@@ -122,9 +126,9 @@ func (s *socket) lock(number uint32, a *arrival) *qp {
 
 func (s *socket) finish() {
 	if q := s.current; q != nil {
-		s.current = nil
-		defer q.unlock()
 		q.transmit(false)
+		s.current = nil
+		q.unlock()
 	}
 }
 

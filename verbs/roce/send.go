@@ -62,6 +62,7 @@ func (q *qp) fill(hasTurn bool) bool {
 	allowance, asked := 0, hasRequests && !probing && !q.inLine
 	if asked {
 		allowance = q.window.take(hasTurn)
+		q.held += allowance
 	}
 	if allowance > 0 || hasRequests && probing || q.conn.HasAnswers() {
 		q.unsent = newOutbox(q.path)
@@ -71,13 +72,13 @@ func (q *qp) fill(hasTurn bool) bool {
 	if asked && allowance == 0 {
 		waiter, q.inLine = q, true
 	}
-	q.settle(q.conn.InFlight(), allowance, waiter)
+	q.settle(q.conn.InFlight(), waiter)
 	return q.unsent != nil
 }
 
 // settle leaves the QP holding inFlight of the window, and none of the allowance that it took.
-func (q *qp) settle(inFlight, allowance int, waiter *qp) {
-	if change := inFlight - q.held - allowance; change != 0 || waiter != nil {
+func (q *qp) settle(inFlight int, waiter *qp) {
+	if change := inFlight - q.held; change != 0 || waiter != nil {
 		q.window.settle(change, waiter)
 	}
 	q.held = inFlight
@@ -127,10 +128,14 @@ func (s *socket) resume() {
 	s.watch.WantWrite(false)
 	b.mu.Unlock()
 	for _, q := range b.served {
-		q.Mu.Lock()
-		q.inBacklog = false
-		q.transmit(false)
-		q.unlock()
+		q.leaveBacklog()
 	}
 	clear(b.served)
+}
+
+func (q *qp) leaveBacklog() {
+	q.Mu.Lock()
+	defer q.recoverAndUnlock()
+	q.inBacklog = false
+	q.transmit(false)
 }

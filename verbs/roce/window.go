@@ -5,6 +5,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 // A window keeps all the QPs between a socket and one peer within the peer's receive buffer, and
@@ -84,9 +86,15 @@ func (w *window) serve() {
 		if q == nil {
 			return
 		}
-		q.Mu.Lock()
-		q.inLine = false
-		q.transmit(true)
-		q.Mu.Unlock()
+		q.takeTurn()
 	}
+}
+
+// takeTurn runs on the goroutine of whichever QP has made room.
+func (q *qp) takeTurn() {
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	defer provider.Recover(q.fail)
+	q.inLine = false
+	q.transmit(true)
 }

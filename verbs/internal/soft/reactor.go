@@ -12,6 +12,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 // A Reactor drives the sockets that no waiter is driving, so that a connection answers Reads and
@@ -32,6 +34,8 @@ type poller struct {
 	file    *os.File
 	stopped chan struct{}
 	users   int // guarded by the Reactor's lock
+	// serving is the socket that the goroutine is at, for it alone to use.
+	serving *Watch
 
 	mu      sync.Mutex
 	watches map[int32]*Watch
@@ -91,11 +95,18 @@ func startPoller() (*poller, error) {
 func (p *poller) run(raw syscall.RawConn) {
 	defer close(p.stopped)
 	events := make([]unix.EpollEvent, 64)
-	_ = raw.Read(func(uintptr) bool { // returns when the file is closed
-		for p.serve(events) {
+	serveUntilClosed := func() {
+		_ = raw.Read(func(uintptr) bool { // returns when the file is closed
+			for p.serve(events) {
+			}
+			return false
+		})
+	}
+	for err := provider.Catch(serveUntilClosed); err != nil; err = provider.Catch(serveUntilClosed) {
+		if p.serving != nil {
+			provider.Fail(p.serving.lockAndFail, err)
 		}
-		return false
-	})
+	}
 }
 
 // serve drives the sockets that are ready, and reports whether there may be more.
@@ -107,11 +118,12 @@ func (p *poller) serve(events []unix.EpollEvent) bool {
 	}
 	for _, event := range events[:n] {
 		p.mu.Lock()
-		watch := p.watches[event.Fd]
+		p.serving = p.watches[event.Fd]
 		p.mu.Unlock()
-		if watch != nil {
-			watch.serve()
+		if p.serving != nil {
+			p.serving.serve()
 		}
 	}
+	p.serving = nil
 	return n > 0
 }

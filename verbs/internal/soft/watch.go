@@ -7,6 +7,9 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 // loanPeriod is how long a socket stays out of the reactor after a waiter last drove it. Handing
@@ -20,6 +23,7 @@ type Watch struct {
 	fd       int
 	lock     *sync.Mutex
 	progress func() bool
+	fail     func(error)
 
 	borrowed atomic.Bool // changes under mu
 	driven   atomic.Bool // since the loan was last checked
@@ -35,14 +39,15 @@ type Watch struct {
 }
 
 // Watch has progress called, with lock held, whenever fd may be ready. It does what I/O it can
-// without blocking, and reports whether any bytes moved. The caller holds lock, and must later
-// call Stop and then Release.
-func (r *Reactor) Watch(fd int, lock *sync.Mutex, progress func() bool) (*Watch, error) {
+// without blocking, and reports whether any bytes moved. Its goroutine may be the reactor's or
+// another connection's, so a panic goes to fail, also with lock held. The caller holds lock, and
+// must later call Stop and then Release.
+func (r *Reactor) Watch(fd int, lock *sync.Mutex, progress func() bool, fail func(error)) (*Watch, error) {
 	p, err := r.join()
 	if err != nil {
 		return nil, err
 	}
-	w := &Watch{reactor: r, poller: p, fd: fd, lock: lock, progress: progress, events: unix.EPOLLIN}
+	w := &Watch{reactor: r, poller: p, fd: fd, lock: lock, progress: progress, fail: fail, events: unix.EPOLLIN}
 	w.loan = time.AfterFunc(time.Hour, w.checkLoan)
 	w.loan.Stop()
 	p.mu.Lock()
@@ -81,12 +86,31 @@ func (w *Watch) WantWrite(want bool) {
 // serve makes progress for the reactor. Traffic that completes nothing, as at the target of Reads
 // and Writes, rouses a parked waiter to spin for more: each sleep costs the peer a wake-up.
 func (w *Watch) serve() {
-	w.lock.Lock()
-	moved := w.progress()
-	w.lock.Unlock()
+	moved := w.Progress()
 	if moved && w.parked.Load() > 0 {
 		w.sleeper.Load().rouse()
 	}
+}
+
+// Progress takes the lock, does the socket's I/O once, and reports whether any bytes moved.
+func (w *Watch) Progress() bool {
+	w.lock.Lock()
+	defer w.recoverAndUnlock()
+	return w.progress()
+}
+
+func (w *Watch) recoverAndUnlock() {
+	if cause := recover(); cause != nil {
+		provider.Fail(w.fail, errno.Panicked(cause))
+	}
+	w.lock.Unlock()
+}
+
+// lockAndFail is for a panic outside progress.
+func (w *Watch) lockAndFail(cause error) {
+	w.lock.Lock()
+	defer w.lock.Unlock()
+	w.fail(cause)
 }
 
 // drive makes progress on a waiter's own goroutine.
@@ -105,7 +129,7 @@ func (w *Watch) tryProgress() bool {
 	if !w.lock.TryLock() {
 		return false // its holder is making the progress
 	}
-	defer w.lock.Unlock()
+	defer w.recoverAndUnlock()
 	return w.progress()
 }
 
@@ -120,6 +144,7 @@ func (w *Watch) borrow() {
 }
 
 func (w *Watch) checkLoan() {
+	defer provider.Recover(w.lockAndFail)
 	if !w.driven.Swap(false) {
 		w.GiveBack()
 		return
