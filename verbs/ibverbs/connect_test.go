@@ -25,7 +25,7 @@ import (
 func TestSignalsDoNotRestartAConnect(t *testing.T) {
 	d, addr := guestDevice(t)
 	if d.vendor != vendorSiw {
-		return // the others connect after the call has returned
+		t.Skip("only siw connects inside the call")
 	}
 	listener, err := d.Listen(netip.AddrPortFrom(addr, 0))
 	testenv.Must(t, err)

@@ -6,6 +6,10 @@
 //
 // User space has no fast registration and no local DMA key. Windows and invalidation are there if
 // the device has type 2 windows.
+//
+// With the tag, importing this package limits glibc's malloc to one arena (M_ARENA_MAX=1) for the
+// whole process, from before main. librdmacm loses track of devices that lie in different arenas.
+// Go's own heap is not affected, but other C code that allocates from many threads may be slower.
 package ibverbs
 
 import (
