@@ -8,6 +8,7 @@ import "C"
 import (
 	"cmp"
 	"encoding/binary"
+	"math"
 	"net"
 	"net/netip"
 	"strconv"
@@ -20,11 +21,19 @@ import (
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
-// A connectionManager is the one event channel of all ids, and the goroutine that hands its events out.
+// maxRefusals is how many refused requests may wait for their ids to be destroyed. Past it the
+// events wait in the kernel, whose own backlog then refuses.
+const maxRefusals = 4096
+
+// A connectionManager is the one event channel of all ids, and the goroutine that hands its events
+// out. That serves every device, so it leaves all calls of a driver, which may be stuck, to others.
 type connectionManager struct {
 	channel *C.struct_rdma_event_channel
 	pump    *pump
 	usage   provider.Usage
+	// refusals has the requests that nobody took, for a second goroutine to destroy.
+	refusals chan *C.struct_rdma_cm_id
+	refusing sync.WaitGroup
 
 	mu         sync.Mutex
 	lastSerial uintptr
@@ -39,9 +48,17 @@ type cmID struct {
 	// events has those of the handshake, of which there are never more than it holds.
 	events chan cmEvent
 
-	mu      sync.Mutex
-	handler func(cmEvent)
+	mu        sync.Mutex
+	handler   cmHandler
+	destroyed bool
 }
+
+// A cmHandler takes an id's events on the manager's goroutine, so it must not call a driver, nor
+// take a lock that is held over such a call. It reports whether it has kept the event's child.
+type cmHandler func(cmEvent) (keptChild bool)
+
+// eventPanic is the kind of an event that tells of a panic in the handling of another.
+const eventPanic = math.MaxUint32
 
 type cmEvent struct {
 	kind     uint32
@@ -49,6 +66,7 @@ type cmEvent struct {
 	child    *cmID // of a connect request
 	ird, ord int
 	data     []byte
+	panicked error // of an eventPanic
 }
 
 func (e cmEvent) String() string {
@@ -60,11 +78,16 @@ func startConnectionManager() (*connectionManager, error) {
 	if channel == nil {
 		return nil, cmp.Or(err, error(unix.EIO))
 	}
-	cm := &connectionManager{channel: channel, ids: make(map[uintptr]*cmID)}
-	if cm.pump, err = startPump(int(channel.fd), cm.dispatch, func(syscall.Errno) {}); err != nil {
+	cm := &connectionManager{channel: channel, ids: make(map[uintptr]*cmID), refusals: make(chan *C.struct_rdma_cm_id, maxRefusals)}
+	if cm.pump, err = startPump(int(channel.fd), cm.dispatch, func(error) {}); err != nil {
 		C.rdma_destroy_event_channel(channel)
 		return nil, err
 	}
+	cm.refusing.Go(func() {
+		for refused := range cm.refusals {
+			C.rdma_destroy_id(refused)
+		}
+	})
 	return cm, nil
 }
 
@@ -73,6 +96,8 @@ func (cm *connectionManager) close() error {
 		return err
 	}
 	cm.pump.stop()
+	close(cm.refusals)
+	cm.refusing.Wait()
 	C.rdma_destroy_event_channel(cm.channel)
 	return nil
 }
@@ -82,6 +107,11 @@ func (cm *connectionManager) dispatch() syscall.Errno {
 	if code := C.krp_next_cm_event(cm.channel, &raw); code != 0 {
 		return syscall.Errno(code)
 	}
+	cm.mu.Lock()
+	id := cm.ids[uintptr(raw.serial)]
+	cm.mu.Unlock()
+	defer provider.Recover(func(cause error) { id.deliver(cmEvent{kind: eventPanic, panicked: cause}) })
+
 	event := cmEvent{
 		kind: raw._type, status: int(raw.status), ird: int(raw.ird), ord: int(raw.ord),
 		data: C.GoBytes(unsafe.Pointer(&raw.data), C.int(raw.data_len)),
@@ -89,45 +119,44 @@ func (cm *connectionManager) dispatch() syscall.Errno {
 	if raw.child != nil {
 		event.child, _ = cm.register()
 		if event.child == nil {
-			C.rdma_destroy_id(raw.child)
+			cm.refusals <- raw.child
 			return 0
 		}
 		event.child.c = raw.child
 		C.krp_set_serial(raw.child, C.uintptr_t(event.child.serial))
 	}
-
-	cm.mu.Lock()
-	id := cm.ids[uintptr(raw.serial)]
-	cm.mu.Unlock()
-	if id == nil {
-		event.child.destroy()
-	} else {
-		id.deliver(event)
+	if keptChild := id.deliver(event); !keptChild && event.child != nil {
+		event.child.unregister()
+		cm.refusals <- raw.child
 	}
 	return 0
 }
 
 // handOver has handler take the events that are queued, and all later ones on the manager's goroutine.
-func (id *cmID) handOver(handler func(cmEvent)) {
+func (id *cmID) handOver(handler cmHandler) {
 	id.mu.Lock()
 	defer id.mu.Unlock()
 	id.handler = handler
-	for len(id.events) > 0 {
+	for len(id.events) > 0 && !id.destroyed {
 		handler(<-id.events)
 	}
 }
 
-func (id *cmID) deliver(event cmEvent) {
+// deliver gives an event to the id's handler or its queue. id may be nil.
+func (id *cmID) deliver(event cmEvent) (keptChild bool) {
+	if id == nil {
+		return false
+	}
 	id.mu.Lock()
 	defer id.mu.Unlock()
-	if id.handler != nil {
-		id.handler(event)
-		return
+	switch {
+	case id.destroyed:
+	case id.handler != nil:
+		return id.handler(event)
+	case len(id.events) < cap(id.events):
+		id.events <- event
 	}
-	select {
-	case id.events <- event:
-	default:
-	}
+	return false
 }
 
 func (cm *connectionManager) register() (*cmID, error) {
@@ -156,17 +185,25 @@ func (cm *connectionManager) newID() (*cmID, error) {
 	return id, nil
 }
 
-// destroy also refuses a request that has not been answered. id may be nil.
+// destroy frees the id, which refuses a request that has not been answered. Once it has returned, the
+// handler is called no more. id may be nil.
 func (id *cmID) destroy() {
 	if id == nil {
 		return
 	}
-	id.cm.mu.Lock()
-	delete(id.cm.ids, id.serial)
-	id.cm.mu.Unlock()
+	id.mu.Lock()
+	id.destroyed = true
+	id.mu.Unlock()
 	if id.c != nil {
 		C.rdma_destroy_id(id.c)
 	}
+	id.unregister()
+}
+
+func (id *cmID) unregister() {
+	id.cm.mu.Lock()
+	delete(id.cm.ids, id.serial)
+	id.cm.mu.Unlock()
 	id.cm.usage.Release()
 }
 

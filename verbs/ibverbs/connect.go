@@ -46,6 +46,8 @@ func (id *cmID) await(ctx context.Context, wanted ...uint32) (cmEvent, error) {
 func handshakeError(event cmEvent) error {
 	code := syscall.Errno(-event.status)
 	switch event.kind {
+	case eventPanic:
+		return event.panicked
 	case C.RDMA_CM_EVENT_REJECTED:
 		// The kernel refuses in the same way for a listener that has closed, or that has the port
 		// at another address. Only data shows that an application said no.
@@ -107,7 +109,10 @@ func (d *device) findRoute(ctx context.Context, id *cmID, source netip.Addr, rem
 	if event.status == -int(unix.ENODEV) || err == nil && id.deviceName() != d.info.Name {
 		return d.doesNotServe(remote.Addr())
 	}
-	if err = cmp.Or(err, d.checkPort(max(id.port(), 1))); err != nil {
+	if err == nil {
+		err = d.checkPort(max(id.port(), 1))
+	}
+	if err != nil {
 		return err
 	}
 	result, err = C.rdma_resolve_route(id.c, resolveMillis)
@@ -256,16 +261,26 @@ func (q *qp) conclude(id *cmID, info verbs.ConnInfo, err error) (verbs.ConnInfo,
 	return info, nil
 }
 
-func (q *qp) handleEvent(event cmEvent) {
+// handleEvent is the [cmHandler] of a connected QP. Ending it calls the driver, and so takes a
+// goroutine, which Close waits for.
+func (q *qp) handleEvent(event cmEvent) (keptChild bool) {
+	var cause error
 	switch event.kind {
+	case C.RDMA_CM_EVENT_ESTABLISHED, C.RDMA_CM_EVENT_ADDR_CHANGE, C.RDMA_CM_EVENT_TIMEWAIT_EXIT:
+		return false
 	case C.RDMA_CM_EVENT_DISCONNECTED:
-		cause := verbs.ErrPeerDisconnected
+		cause = verbs.ErrPeerDisconnected
 		if event.status != 0 {
 			cause = errno.Errorf(unix.ECONNRESET, "the peer reset the connection (%v)", event)
 		}
-		q.endByPeer(cause)
-	case C.RDMA_CM_EVENT_ESTABLISHED, C.RDMA_CM_EVENT_ADDR_CHANGE, C.RDMA_CM_EVENT_TIMEWAIT_EXIT:
 	default:
-		q.endByPeer(handshakeError(event))
+		cause = handshakeError(event)
 	}
+	if q.alive.Err() == nil && !q.peerEnded.Swap(true) {
+		q.ending.Go(func() {
+			defer provider.Recover(q.fail)
+			q.endByPeer(cause)
+		})
+	}
+	return false
 }

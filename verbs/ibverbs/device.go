@@ -63,7 +63,11 @@ func openDevice(p *Provider, name string, found *C.struct_ibv_device) (*device, 
 	if d.context == nil {
 		return nil, cmp.Or(err, error(unix.EIO))
 	}
-	if err := cmp.Or(d.describe(name, found.transport_type == C.IBV_TRANSPORT_IWARP), d.startEvents()); err != nil {
+	err = d.describe(name, found.transport_type == C.IBV_TRANSPORT_IWARP)
+	if err == nil {
+		err = d.startEvents()
+	}
+	if err != nil {
 		_ = d.close()
 		return nil, err
 	}
@@ -78,7 +82,10 @@ func openDevice(p *Provider, name string, found *C.struct_ibv_device) (*device, 
 func (d *device) describe(name string, iwarp bool) error {
 	var attr C.struct_ibv_device_attr
 	var port C.struct_ibv_port_attr
-	if err := cmp.Or(codeError(C.ibv_query_device(d.context, &attr)), codeError(C.krp_query_port(d.context, 1, &port))); err != nil {
+	if err := codeError(C.ibv_query_device(d.context, &attr)); err != nil {
+		return err
+	}
+	if err := codeError(C.krp_query_port(d.context, 1, &port)); err != nil {
 		return err
 	}
 	d.vendor, d.ports = uint32(attr.vendor_id), int(attr.phys_port_cnt)

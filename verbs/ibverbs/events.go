@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 // startEvents starts the device's two goroutines. All of its CQs share one completion channel.
@@ -21,8 +22,11 @@ func (d *device) startEvents() (err error) {
 	if d.channel == nil {
 		return d.cannot("create a completion channel", err)
 	}
-	broken := func(code syscall.Errno) {
-		d.fail(errno.Errorf(unix.ENODEV, "device %s was removed, or has failed: %v", d.info.Name, code))
+	broken := func(cause error) {
+		if code, ok := cause.(syscall.Errno); ok { //nolint:errorlint // a panic only wraps its errno
+			cause = errno.Errorf(unix.ENODEV, "device %s was removed, or has failed: %v", d.info.Name, code)
+		}
+		d.fail(cause)
 	}
 
 	var which C.uintptr_t
@@ -97,6 +101,6 @@ func (d *device) handle(event *C.struct_krp_async_event) {
 func (d *device) fail(cause error) {
 	d.die(cause)
 	for _, q := range d.queuePairs() {
-		q.end(cause)
+		provider.Fail(q.fail, cause)
 	}
 }

@@ -23,7 +23,7 @@ func (h *hold) start(q *qp) {
 	if q.device.vendor != vendorSiw || !q.lastReceive.IsZero() {
 		return
 	}
-	h.timer = time.AfterFunc(replyGap, func() {
+	h.timer = q.afterFunc(replyGap, func() {
 		q.mu.Lock()
 		defer q.mu.Unlock()
 		h.release(q)

@@ -90,17 +90,17 @@ func (l *listener) start(local netip.AddrPort) (err error) {
 	return callError(result, err)
 }
 
-func (l *listener) handleEvent(event cmEvent) {
-	if event.kind == C.RDMA_CM_EVENT_DEVICE_REMOVAL {
+func (l *listener) handleEvent(event cmEvent) (keptChild bool) {
+	if event.kind == C.RDMA_CM_EVENT_DEVICE_REMOVAL || event.kind == eventPanic {
 		l.end(handshakeError(event))
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if event.child != nil && !l.closed && len(l.requests) < backlog {
-		l.requests <- event
-	} else {
-		event.child.destroy()
+	if event.child == nil || l.closed || len(l.requests) == backlog {
+		return false
 	}
+	l.requests <- event
+	return true
 }
 
 func (l *listener) Addr() netip.AddrPort { return l.addr }

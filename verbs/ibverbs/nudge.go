@@ -25,7 +25,7 @@ func (n *nudger) start(q *qp) {
 	if q.device.vendor != vendorSiw || n.timer != nil || n.sent == maxNudges {
 		return
 	}
-	n.timer = time.AfterFunc(firstNudge, func() {
+	n.timer = q.afterFunc(firstNudge, func() {
 		q.mu.Lock()
 		defer q.mu.Unlock()
 		if n.sent < maxNudges {

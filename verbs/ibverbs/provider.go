@@ -16,8 +16,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -26,44 +24,58 @@ import (
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
-// scanEvery is how soon a removed device is noticed. Software devices send no event for it, and
-// their removal waits until every process has let go.
-const scanEvery = 250 * time.Millisecond
-
 // A Provider is the kernel's devices. Its zero value is ready for use.
 type Provider struct {
+	// starting is held while the connection manager starts. It comes before mu.
+	starting sync.Mutex
+	// cm is set before the first device opens.
+	cm *connectionManager
+	// workers counts the goroutine that scans, and one for each device that is being opened or retired.
+	workers sync.WaitGroup
+
+	// mu is never held over a call of a library, since a stuck driver must not stall other devices.
 	mu      sync.Mutex
 	closed  bool
 	devices map[string]*device
+	opening map[string]*opening
 	// removed devices stay open until their last object is closed.
 	removed []*device
-	cm      *connectionManager
 	// populated ends when the last device has gone, and with it each wildcard listener.
 	populated  context.Context
 	depopulate context.CancelCauseFunc
-
-	stopScans chan struct{}
-	scans     sync.WaitGroup
+	// stop is closed to end the workers.
+	stop chan struct{}
 }
 
 // Devices lists the devices that the kernel has now, by name.
 func (p *Provider) Devices() []Entry {
 	names := kernelDevices()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.closed || len(names) == 0 {
+	if p.isClosed() || len(names) == 0 {
 		return nil
 	}
-	failures := p.scan(true)
+	failures := p.refresh(names)
 	entries := make([]Entry, len(names))
 	for i, name := range names {
-		if d := p.devices[name]; d != nil {
+		if d := p.named(name); d != nil {
 			entries[i] = Entry{Name: name, Device: d}
 		} else {
 			entries[i] = Entry{Name: name, Err: explainUnusable(name, failures[name])}
 		}
 	}
 	return entries
+}
+
+func (p *Provider) isClosed() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.closed
+}
+
+// named returns the open device with that name, or nil.
+func (p *Provider) named(name string) *device {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.devices[name]
 }
 
 // explainUnusable finds why a device is missing from libibverbs's list, or could not be opened.
@@ -81,92 +93,13 @@ func explainUnusable(name string, failure error) error {
 	return errno.Errorf(unix.ENODEV, "cannot open %s: %s", name, cure)
 }
 
-// scan retires the devices that have gone and, if asked, opens the new ones.
-func (p *Provider) scan(openNew bool) (failures map[string]error) {
-	var count C.int
-	list, err := C.ibv_get_device_list(&count)
-	if list == nil && !errors.Is(err, unix.ENOSYS) {
-		return nil // which says nothing about the devices
-	}
-	present := make(map[string]*C.struct_ibv_device)
-	if list != nil {
-		defer C.ibv_free_device_list(list)
-		for _, found := range unsafe.Slice(list, count) {
-			present[C.GoString(C.ibv_get_device_name(found))] = found
-		}
-	}
-
-	for name, d := range p.devices {
-		if found := present[name]; found == nil || C.ibv_get_device_index(found) != d.index || d.alive.Err() != nil {
-			d.fail(errno.Errorf(unix.ENODEV, "device %s was removed", name))
-			p.removed = append(p.removed, d)
-			delete(p.devices, name)
-			if len(p.devices) == 0 {
-				p.depopulate(errno.Errorf(unix.ENODEV, "the last device, %s, was removed", name))
-			}
-		}
-	}
-	before := len(p.removed)
-	p.removed = slices.DeleteFunc(p.removed, func(d *device) bool { return d.close() == nil })
-	if len(p.removed) < before {
-		// librdmacm has a context of its own, which it drops only when it lists the devices.
-		if contexts := C.rdma_get_devices(nil); contexts != nil {
-			C.rdma_free_devices(contexts)
-		}
-	}
-
-	failures = make(map[string]error)
-	for name, found := range present {
-		if openNew && p.devices[name] == nil {
-			failures[name] = p.open(name, found)
-		}
-	}
-	return failures
-}
-
-func (p *Provider) open(name string, found *C.struct_ibv_device) (err error) {
-	if p.cm == nil {
-		if p.cm, err = startConnectionManager(); err != nil {
-			return err
-		}
-		p.devices, p.stopScans = make(map[string]*device), make(chan struct{})
-		p.scans.Go(p.scanUntilStopped)
-	}
-	d, err := openDevice(p, name, found)
-	if err != nil {
-		return err
-	}
-	if len(p.devices) == 0 {
-		p.populated, p.depopulate = context.WithCancelCause(context.Background())
-	}
-	p.devices[name] = d
-	return nil
-}
-
-func (p *Provider) scanUntilStopped() {
-	ticker := time.NewTicker(scanEvery)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-p.stopScans:
-			return
-		case <-ticker.C:
-			p.mu.Lock()
-			p.scan(false)
-			p.mu.Unlock()
-		}
-	}
-}
-
 // deviceOf returns the device that an id is bound to, or nil.
 func (p *Provider) deviceOf(id *cmID) *device {
 	name := id.deviceName()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if name != "" && p.devices[name] == nil && !p.closed {
-		p.scan(true)
+	if name != "" && p.named(name) == nil {
+		p.refresh([]string{name})
 	}
-	return p.devices[name]
+	return p.named(name)
 }
 
 // Serving returns the device that serves an address of this machine, or an ENODEV. For a wildcard
@@ -214,20 +147,22 @@ func (p *Provider) probe(local netip.Addr) (*device, int) {
 // Close lets go of the devices. Every object on them must be closed first.
 func (p *Provider) Close() error {
 	p.mu.Lock()
-	again, cm := p.closed, p.cm
+	again, stop := p.closed, p.stop
 	p.closed = true
 	p.mu.Unlock()
 	if again {
 		return provider.ErrClosed("provider")
 	}
-	if cm == nil {
+	if stop != nil {
+		close(stop)
+		p.workers.Wait()
+	}
+	if p.cm == nil {
 		return nil
 	}
-	close(p.stopScans)
-	p.scans.Wait()
 	var err error
 	for _, d := range slices.AppendSeq(p.removed, maps.Values(p.devices)) {
 		err = cmp.Or(err, d.close())
 	}
-	return cmp.Or(err, cm.close())
+	return cmp.Or(err, p.cm.close())
 }

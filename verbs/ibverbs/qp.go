@@ -46,6 +46,10 @@ type qp struct {
 	alive context.Context
 	die   context.CancelCauseFunc
 
+	// ending is the one goroutine that the connection manager may start, when it sets peerEnded.
+	ending    sync.WaitGroup
+	peerEnded atomic.Bool
+
 	// shaking keeps Close away while a handshake call uses c. It comes before mu.
 	shaking sync.Mutex
 
@@ -186,7 +190,7 @@ func (q *qp) suspect(cause error) {
 func (q *qp) suspectLocked(cause error) {
 	q.suspicion = cmp.Or(q.suspicion, cause)
 	if q.timer == nil && q.alive.Err() == nil {
-		q.timer = time.AfterFunc(causeDelay, func() {
+		q.timer = q.afterFunc(causeDelay, func() {
 			q.endByPeer(errno.Errorf(unix.EPROTO, "%s put the QP in its error state, and gave no cause", q.device.info.Name))
 		})
 	}
@@ -196,11 +200,10 @@ func (q *qp) suspectLocked(cause error) {
 func (q *qp) endByPeer(cause error) {
 	// The peer may be leaving because of work that failed here, which is then the real cause.
 	// Its completion can trail the news, but not the change of state.
-	q.mu.Lock()
-	if q.alive.Err() == nil {
+	_ = q.whileAlive(func() error {
 		q.halt()
-	}
-	q.mu.Unlock()
+		return nil
+	})
 	q.sendCQ.harvest()
 	q.recvCQ.harvest()
 	q.mu.Lock()
@@ -218,6 +221,24 @@ func (q *qp) end(cause error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.endLocked(cause)
+}
+
+// fail is end for a QP whose state may be broken. Its waiters wake even if the end panics.
+func (q *qp) fail(cause error) {
+	defer func() {
+		q.die(cause)
+		q.sendCQ.announce()
+		q.recvCQ.announce()
+	}()
+	q.end(cause)
+}
+
+// afterFunc is [time.AfterFunc] in which a panic fails the QP.
+func (q *qp) afterFunc(delay time.Duration, act func()) *time.Timer {
+	return time.AfterFunc(delay, func() {
+		defer provider.Recover(q.fail)
+		act()
+	})
 }
 
 // halt stops the device's work. It disconnects on this side too, for until then an InfiniBand peer
@@ -262,6 +283,7 @@ func (q *qp) Close() error {
 	q.setListed(nil)
 	// The id goes first, because on iWARP it holds a reference to the QP.
 	id.destroy()
+	q.ending.Wait()
 	defer provider.ReleaseAll(q.dependencies())
 	q.sends.free()
 	q.receives.free()
