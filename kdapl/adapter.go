@@ -67,7 +67,7 @@ func (r *Registry) list(wanted func(name string) bool) (adapters []Adapter) {
 			someWanted = someWanted || wanted(portName(name, port))
 		}
 		if someWanted {
-			adapters = append(adapters, r.meet(device)...)
+			adapters = append(adapters, r.adaptersOf(device)...)
 		}
 	}
 	adapters = slices.DeleteFunc(adapters, func(a Adapter) bool { return !wanted(a.Name) || removed[a.Name] })
@@ -84,8 +84,8 @@ func (r *Registry) list(wanted func(name string) bool) (adapters []Adapter) {
 	return adapters
 }
 
-// meet returns the adapters of a device, and traces them the first time.
-func (r *Registry) meet(device verbs.Device) []Adapter {
+// adaptersOf returns the adapters of a device, and traces them the first time.
+func (r *Registry) adaptersOf(device verbs.Device) []Adapter {
 	name, adapters := device.Info().Name, portsOf(device)
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -145,7 +145,7 @@ func connectFailure(err error) Event {
 	return event
 }
 
-func (ep *EP) start(pending EPState, privateData []byte, shake handshake) {
+func (ep *EP) start(pending EPState, privateData []byte, connect handshake) {
 	ctx, cancel := context.WithCancel(context.Background())
 	pair := ep.pair
 	conn := &connection{qp: pair.qp, cancel: cancel, draining: make(chan struct{}), done: make(chan struct{})}
@@ -156,7 +156,7 @@ func (ep *EP) start(pending EPState, privateData []byte, shake handshake) {
 	go func() {
 		defer close(conn.done)
 		conn.contain(ep, func() {
-			info, event := shake(ctx, pair.qp, params)
+			info, event := connect(ctx, pair.qp, params)
 			if event.Err == nil {
 				ep.establish(info, event)
 				event = conn.awaitEnd(ctx, pair)

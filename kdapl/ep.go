@@ -75,7 +75,7 @@ func (ia *IA) createEP(config EPConfig) (*EP, error) {
 	ep := &EP{handle: handle{ia: ia}}
 	ia.trace.printf("kDAPL: dapl_ep_create (%v, %v, %v, %v, %v, %v, %v)",
 		at(ia), at(config.PZ), at(config.RecvEVD), at(config.RequestEVD), at(config.ConnectEVD), at(config.Attr), at(ep))
-	config, err := ia.settle(config, badArgument(6))
+	config, err := ia.applyDefaults(config, badArgument(6))
 	if err == nil {
 		err = ep.rebuild(config)
 	}
@@ -86,8 +86,8 @@ func (ia *IA) createEP(config EPConfig) (*EP, error) {
 	return ep, nil
 }
 
-// settle checks a config, and gives it an Attr of its own with the defaults filled in.
-func (ia *IA) settle(c EPConfig, badAttr Code) (EPConfig, error) {
+// applyDefaults checks a config, and gives it an Attr of its own with the defaults filled in.
+func (ia *IA) applyDefaults(c EPConfig, badAttr Code) (EPConfig, error) {
 	switch {
 	case c.PZ != nil && !ia.owns(c.PZ):
 		return c, kindPZ.errStale()
@@ -184,7 +184,7 @@ func (ep *EP) Modify(config EPConfig) error {
 	if err := ep.check("modify the EP", Unconnected, Reserved, TentativeConnectionPending); err != nil {
 		return err
 	}
-	if config, err = ia.settle(config, badArgument(3)); err != nil {
+	if config, err = ia.applyDefaults(config, badArgument(3)); err != nil {
 		return err
 	}
 	return ep.rebuild(config)

@@ -54,8 +54,8 @@ type record struct {
 	op      Op
 	length  int
 	binding *binding
-	// silent work gives no event if it succeeds, and a marker none at all.
-	silent, marker bool
+	// suppressed work gives no event if it succeeds, and a marker none at all.
+	suppressed, marker bool
 }
 
 // marker is a request that does nothing, and completes after those before it.
@@ -210,9 +210,9 @@ func (p *queuePair) complete(c *verbs.Completion) (Event, bool) {
 	if r.binding != nil {
 		event.Number, event.RMR = RMRBindCompletion, r.binding.rmr
 		r.binding.completed = true
-		r.binding.settle(worked)
+		r.binding.resolve(worked)
 	}
-	return event, !r.marker && (!r.silent || !worked)
+	return event, !r.marker && (!r.suppressed || !worked)
 }
 
 // awaitRequests returns once every request has completed, or there is no point in waiting.
@@ -233,16 +233,16 @@ func (p *queuePair) handReceivesTo(fresh *queuePair) error {
 	}
 	for _, r := range p.early {
 		if err := fresh.postReceive(r.local, r.cookie, true); err != nil {
-			fresh.mute()
+			fresh.detachEVDs()
 			return ErrInvalidState.because("the EP has receives posted that the new config cannot take: %v", err)
 		}
 	}
-	p.mute()
+	p.detachEVDs()
 	return nil
 }
 
-// mute keeps the pair's completions from becoming events.
-func (p *queuePair) mute() {
+// detachEVDs keeps the pair's completions from becoming events.
+func (p *queuePair) detachEVDs() {
 	p.eachQueue(func(q *workQueue) { delete(q.evd.pairs, p.qp.Number()) })
 }
 
@@ -251,12 +251,12 @@ func (p *queuePair) close() error {
 	p.qp.Disconnect()
 	p.eachQueue(func(q *workQueue) {
 		q.evd.collect()
-		owed := func(r record) bool { return !r.silent && !r.marker }
+		owed := func(r record) bool { return !r.suppressed && !r.marker }
 		if slices.ContainsFunc(q.records.all(), owed) && q.evd.pairs[p.qp.Number()] == p {
 			q.evd.loseCompletions()
 		}
 	})
-	p.mute()
+	p.detachEVDs()
 	return cmp.Or(p.ep.ia.closed(kindEP, p.qp.Close()), p.closePrivateEVDs())
 }
 

@@ -5,7 +5,7 @@ package kdapl
 //  1. await makes the first waiter the poller, which waits on the CQ without the EVD's lock, and so
 //     does the I/O. Other waiters sleep.
 //  2. wakeAll interrupts the poller when an event comes from elsewhere.
-//  3. absorb finds the record of each completion in its queue pair, and queues the event.
+//  3. queueCompletions finds the record of each completion in its queue pair, and queues the event.
 
 import (
 	"context"
@@ -104,7 +104,7 @@ func (w *waiter) waitOnCQ(ctx context.Context) {
 	if interruptible.Err() != nil {
 		err = nil // a CQ that has failed will say so again
 	}
-	evd.absorb(n, err)
+	evd.queueCompletions(n, err)
 	evd.wakeAll()
 }
 
@@ -151,7 +151,7 @@ func (evd *EVD) pollOnce() bool {
 		return false
 	}
 	n, err := evd.cq.Poll(evd.polled[:])
-	evd.absorb(n, err)
+	evd.queueCompletions(n, err)
 	if n > 0 {
 		evd.wakeAll()
 	}
@@ -171,7 +171,7 @@ func (evd *EVD) collect() {
 	}
 }
 
-func (evd *EVD) absorb(n int, err error) {
+func (evd *EVD) queueCompletions(n int, err error) {
 	for i := range n {
 		c := &evd.polled[i]
 		if pair := evd.pairs[c.QP]; pair != nil {

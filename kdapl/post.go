@@ -96,7 +96,7 @@ func (ep *EP) post(op Op, local []Segment, remote RemoteSegment, immediate *[4]b
 	if immediate != nil {
 		request.Op, request.Immediate = verbs.OpWriteImmediate, *immediate
 	}
-	return p.postRequest(request, record{cookie: cookie, op: op, length: length, silent: flags&Suppress != 0})
+	return p.postRequest(request, record{cookie: cookie, op: op, length: length, suppressed: flags&Suppress != 0})
 }
 
 // gather checks the memory of a DTO, appends it to list, and returns its length too.

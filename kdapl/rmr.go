@@ -96,8 +96,8 @@ func (rmr *RMR) Bind(ep *EP, local Segment, privileges Privileges, cookie uint64
 	rmr.mu.Unlock()
 	// A bind is always signalled, since its completion ends the binding before it.
 	request.Flags = (flags &^ Suppress).sendFlags()
-	if err := ep.pair.postRequest(request, record{cookie: cookie, binding: b, silent: flags&Suppress != 0}); err != nil {
-		b.settle(false)
+	if err := ep.pair.postRequest(request, record{cookie: cookie, binding: b, suppressed: flags&Suppress != 0}); err != nil {
+		b.resolve(false)
 		return RemoteSegment{}, err
 	}
 	rmr.revokeBefore(b)
@@ -116,7 +116,7 @@ func (rmr *RMR) revokeBefore(latest *binding) {
 		completed := b.completed
 		b.evd.mu.Unlock()
 		if completed {
-			b.settle(false)
+			b.resolve(false)
 		}
 	}
 }
@@ -152,12 +152,12 @@ func (rmr *RMR) checkBind(ep *EP, local Segment, privileges Privileges, flags Co
 	return nil
 }
 
-// settle makes a binding the present one, which ends those before it, or else ends it.
-func (b *binding) settle(stands bool) {
+// resolve makes a binding the present one, which ends those before it, or else ends it.
+func (b *binding) resolve(valid bool) {
 	rmr := b.rmr
 	rmr.mu.Lock()
 	defer rmr.mu.Unlock()
-	if i := slices.Index(rmr.bindings, b); i >= 0 && stands {
+	if i := slices.Index(rmr.bindings, b); i >= 0 && valid {
 		_ = rmr.revoke(0, i) // a window that the device will not free shows when its LMR is freed
 	} else if i >= 0 {
 		_ = rmr.revoke(i, i+1)

@@ -35,8 +35,8 @@ func (p UpcallPolicy) valid() bool {
 type upcalls struct {
 	policy UpcallPolicy
 	upcall Upcall
-	// dismiss tells the goroutines of the present policy to end.
-	dismiss context.CancelFunc
+	// stopDispatchers tells the goroutines of the present policy to end.
+	stopDispatchers context.CancelFunc
 	// dispatchers counts the goroutines of all policies, and running those that are in the upcall.
 	dispatchers, running int
 }
@@ -75,11 +75,11 @@ func (evd *EVD) setUpcall(policy UpcallPolicy, upcall Upcall) {
 	if upcall != nil {
 		evd.upcall = upcall
 	}
-	if evd.dismiss != nil {
-		evd.dismiss()
+	if evd.stopDispatchers != nil {
+		evd.stopDispatchers()
 	}
-	ctx, dismiss := context.WithCancel(context.Background())
-	evd.dismiss = dismiss
+	ctx, stopDispatchers := context.WithCancel(context.Background())
+	evd.stopDispatchers = stopDispatchers
 	instances := policy.instances()
 	for range instances {
 		evd.dispatchers++
@@ -87,7 +87,7 @@ func (evd *EVD) setUpcall(policy UpcallPolicy, upcall Upcall) {
 	}
 }
 
-// dispatch is a goroutine that makes upcalls, until it is dismissed or the EVD ends.
+// dispatch is a goroutine that makes upcalls, until it is stopped or the EVD ends.
 func (evd *EVD) dispatch(ctx context.Context, instances int) {
 	defer func() {
 		evd.mu.Lock()
@@ -95,22 +95,22 @@ func (evd *EVD) dispatch(ctx context.Context, instances int) {
 		evd.dispatchers--
 		evd.wakeAll()
 	}()
-	var inHand *EP
-	err := catch(func() { evd.makeUpcalls(ctx, instances, &inHand) })
+	var current *EP
+	err := catch(func() { evd.makeUpcalls(ctx, instances, &current) })
 	if err == nil {
 		return
 	}
 	evd.mu.Lock()
 	evd.fail(ErrInternal.because("the EVD can make no more upcalls: %w", err))
 	evd.mu.Unlock()
-	if inHand != nil {
-		_ = catch(func() { inHand.abort(Event{Number: ConnectionBroken, Err: err}) }) // the EVD has the first cause
+	if current != nil {
+		_ = catch(func() { current.abort(Event{Number: ConnectionBroken, Err: err}) }) // the EVD has the first cause
 	}
 }
 
-// makeUpcalls keeps in inHand the EP of the event that the upcall has. It counts the upcalls of an
+// makeUpcalls keeps in current the EP of the event that the upcall has. It counts the upcalls of an
 // earlier policy too, so that a single instance stays single.
-func (evd *EVD) makeUpcalls(ctx context.Context, instances int, inHand **EP) {
+func (evd *EVD) makeUpcalls(ctx context.Context, instances int, current **EP) {
 	w := evd.lockWaiter()
 	defer w.unlock()
 	due := func() bool { return evd.events.len() > 0 && evd.running < instances }
@@ -118,10 +118,10 @@ func (evd *EVD) makeUpcalls(ctx context.Context, instances int, inHand **EP) {
 		event, upcall := evd.take(), evd.upcall
 		more := evd.events.len() > 0
 		evd.running++
-		w.inUpcall, *inHand = true, event.EP
+		w.inUpcall, *current = true, event.EP
 		evd.mu.Unlock()
 		upcall(event, more)
-		*inHand = nil
+		*current = nil
 		w.relock()
 		evd.wakeAll()
 	}
@@ -131,8 +131,8 @@ func (evd *EVD) makeUpcalls(ctx context.Context, instances int, inHand **EP) {
 func (evd *EVD) endUpcalls() {
 	evd.mu.Lock()
 	defer evd.mu.Unlock()
-	if evd.dismiss != nil {
-		evd.dismiss()
+	if evd.stopDispatchers != nil {
+		evd.stopDispatchers()
 	}
 	for evd.dispatchers > 0 {
 		evd.sleep(nil)

@@ -29,21 +29,21 @@ func unwrap(queue verbs.CQ) verbs.CQ {
 
 func (c *cq) Poll(out []verbs.Completion) (int, error) {
 	n, err := c.CQ.Poll(out)
-	return c.sift(out[:n]), err
+	return c.filter(out[:n]), err
 }
 
 func (c *cq) Wait(ctx context.Context, out []verbs.Completion) (int, error) {
 	for {
 		n, err := c.CQ.Wait(ctx, out)
-		n = c.sift(out[:n])
+		n = c.filter(out[:n])
 		if n > 0 || err != nil {
 			return n, err
 		}
 	}
 }
 
-// sift moves the completions that the test is to see to the front, and returns how many they are.
-func (c *cq) sift(completions []verbs.Completion) (kept int) {
+// filter moves the completions that the test is to see to the front, and returns how many they are.
+func (c *cq) filter(completions []verbs.Completion) (kept int) {
 	for _, done := range completions {
 		if c.in.stalled() || done.Status == verbs.Flushed && c.in.hidesEndOf(done.QP) {
 			continue

@@ -115,7 +115,7 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	case q.in.stalled():
 		return len(requests), nil
 	case q.in.due(BadRKey):
-		requests = q.in.spoilKey(requests)
+		requests = q.in.corruptKey(requests)
 	}
 	return q.QP.PostSend(requests)
 }
@@ -123,8 +123,8 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 // wrong has another index than key, so that no tag can make it right.
 func wrong(key verbs.Key) verbs.Key { return key ^ 0x80000000 }
 
-// spoilKey changes the key of a Read or a Write, or else one that a Send is advertising.
-func (in *Injector) spoilKey(requests []verbs.SendRequest) []verbs.SendRequest {
+// corruptKey changes the key of a Read or a Write, or else one that a Send is advertising.
+func (in *Injector) corruptKey(requests []verbs.SendRequest) []verbs.SendRequest {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	for i, r := range requests {
@@ -140,7 +140,7 @@ func (in *Injector) spoilKey(requests []verbs.SendRequest) []verbs.SendRequest {
 			}
 			return requests
 		case op.UsesReceive:
-			if len(r.Local) == 1 && in.spoilAdvert(r.Local[0].Bytes) {
+			if len(r.Local) == 1 && in.corruptAdvert(r.Local[0].Bytes) {
 				return requests
 			}
 		}
@@ -148,7 +148,7 @@ func (in *Injector) spoilKey(requests []verbs.SendRequest) []verbs.SendRequest {
 	return requests
 }
 
-func (in *Injector) spoilAdvert(message []byte) bool {
+func (in *Injector) corruptAdvert(message []byte) bool {
 	const longestAdvert = 32
 	for at := 0; len(message) <= longestAdvert && at+4 <= len(message); at += 4 {
 		key := verbs.Key(binary.BigEndian.Uint32(message[at:]))

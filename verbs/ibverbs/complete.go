@@ -31,7 +31,7 @@ func (q *qp) complete(c *cq, wc *C.struct_ibv_wc, out *verbs.Completion) bool {
 	kind, sequence := uint64(wc.wr_id)&^0xffffffff, uint32(wc.wr_id)
 	flushed := wc.status == C.IBV_WC_WR_FLUSH_ERR
 	if flushed || kind == idNudge {
-		q.suspectLocked(nil)
+		q.endSoonLocked(nil)
 	}
 	if kind == idSharedRecv {
 		done := record{id: q.srq.release(sequence), op: verbs.OpRecv}

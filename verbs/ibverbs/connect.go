@@ -179,7 +179,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	}
 
 	info := verbs.ConnInfo{IRD: max(params.IRD, 1), ORD: max(params.ORD, 1)}
-	err = q.shake(id, false, info, params.PrivateData)
+	err = q.handshake(id, false, info, params.PrivateData)
 	var reply cmEvent
 	if err == nil {
 		reply, err = id.await(ctx, C.RDMA_CM_EVENT_CONNECT_RESPONSE, C.RDMA_CM_EVENT_ESTABLISHED)
@@ -198,7 +198,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 		err = fmt.Errorf("cannot connect to %v: %w", route.Remote, err)
 	}
 	info.PrivateData = reply.data
-	return q.conclude(id, info, err)
+	return q.finishHandshake(id, info, err)
 }
 
 // whileAlive calls act with the lock held, unless the QP has ended.
@@ -211,11 +211,11 @@ func (q *qp) whileAlive(act func() error) error {
 	return act()
 }
 
-// shake sends the request or the acceptance. It holds the QP's lock only to prepare, because siw
+// handshake sends the request or the acceptance. It holds the QP's lock only to prepare, because siw
 // makes its TCP connection inside the call, and events must not wait for that.
-func (q *qp) shake(id *cmID, passive bool, depths verbs.ConnInfo, data []byte) error {
-	q.shaking.Lock()
-	defer q.shaking.Unlock()
+func (q *qp) handshake(id *cmID, passive bool, depths verbs.ConnInfo, data []byte) error {
+	q.handshaking.Lock()
+	defer q.handshaking.Unlock()
 	ird, ord, role := C.int(depths.IRD), C.int(depths.ORD), C.int(0)
 	if err := q.whileAlive(func() error {
 		q.port.Store(uint32(id.port()))
@@ -230,8 +230,8 @@ func (q *qp) shake(id *cmID, passive bool, depths verbs.ConnInfo, data []byte) e
 	return codeError(C.krp_handshake(id.c, q.c, role, ird, ord, unsafe.Pointer(unsafe.SliceData(data)), C.int(len(data))))
 }
 
-// heardBeforeEstablished completes a handshake whose last message was lost or overtaken by data.
-func (q *qp) heardBeforeEstablished() {
+// notifyEstablished completes a handshake whose last message was lost or overtaken by data.
+func (q *qp) notifyEstablished() {
 	_ = q.whileAlive(func() error {
 		if q.accepting != nil {
 			C.rdma_notify(q.accepting.c, C.IBV_EVENT_COMM_EST) // EISCONN if the message came after all
@@ -240,8 +240,8 @@ func (q *qp) heardBeforeEstablished() {
 	})
 }
 
-// conclude gives the id to the QP if the handshake went well, and otherwise ends both.
-func (q *qp) conclude(id *cmID, info verbs.ConnInfo, err error) (verbs.ConnInfo, error) {
+// finishHandshake gives the id to the QP if the handshake went well, and otherwise ends both.
+func (q *qp) finishHandshake(id *cmID, info verbs.ConnInfo, err error) (verbs.ConnInfo, error) {
 	q.mu.Lock()
 	accepted := q.accepting != nil
 	q.accepting = nil

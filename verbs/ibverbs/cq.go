@@ -34,16 +34,17 @@ type cq struct {
 	recordsDue atomic.Bool
 	waiters    atomic.Int32
 
-	mu        sync.Mutex
-	c         *C.struct_ibv_cq // nil once closed
-	err       error
-	qps       map[uint32]*qp
-	polled    [pollBatch]C.struct_ibv_wc
-	harvested []verbs.Completion
-	owing     []debtor // kept so that polling allocates nothing
+	mu         sync.Mutex
+	c          *C.struct_ibv_cq // nil once closed
+	err        error
+	qps        map[uint32]*qp
+	polled     [pollBatch]C.struct_ibv_wc
+	prefetched []verbs.Completion
+	pendingQPs []pendingQP // kept so that polling allocates nothing
 }
 
-type debtor struct {
+// A pendingQP may have records to deliver that the device will not report.
+type pendingQP struct {
 	qp    *qp
 	ended bool
 }
@@ -104,22 +105,22 @@ func (c *cq) fail(cause error) {
 func (c *cq) Poll(out []verbs.Completion) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	n := copy(out, c.harvested)
-	c.harvested = c.harvested[n:]
+	n := copy(out, c.prefetched)
+	c.prefetched = c.prefetched[n:]
 	for more := c.c != nil; more && n < len(out); {
 		// A QP that ended before this poll has all of its real completions in the queue by now.
-		c.owing = c.owing[:0]
+		c.pendingQPs = c.pendingQPs[:0]
 		if c.recordsDue.Swap(false) {
 			for _, q := range c.qps {
-				c.owing = append(c.owing, debtor{qp: q, ended: q.alive.Err() != nil})
+				c.pendingQPs = append(c.pendingQPs, pendingQP{qp: q, ended: q.alive.Err() != nil})
 			}
 		}
 		taken, emptied := c.pollDevice(out[n:])
 		n += taken
-		for _, d := range c.owing {
-			n += d.qp.deliver(c, d.ended && emptied, out[n:])
+		for _, pending := range c.pendingQPs {
+			n += pending.qp.deliver(c, pending.ended && emptied, out[n:])
 		}
-		if len(c.owing) > 0 && (!emptied || n == len(out)) {
+		if len(c.pendingQPs) > 0 && (!emptied || n == len(out)) {
 			c.recordsDue.Store(true)
 		}
 		more = !emptied || c.recordsDue.Load()
@@ -130,15 +131,15 @@ func (c *cq) Poll(out []verbs.Completion) (int, error) {
 	return 0, c.err
 }
 
-// harvest polls ahead of the application, which gets the completions from its next Poll.
-func (c *cq) harvest() {
+// prefetch polls ahead of the application, which gets the completions from its next Poll.
+func (c *cq) prefetch() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for emptied := c.c == nil; !emptied; {
 		var out [pollBatch]verbs.Completion
 		var n int
 		n, emptied = c.pollDevice(out[:])
-		c.harvested = append(c.harvested, out[:n]...)
+		c.prefetched = append(c.prefetched, out[:n]...)
 	}
 	c.signal()
 }
@@ -238,7 +239,7 @@ func (c *cq) Close() error {
 	defer d.usage.Release()
 	c.mu.Lock()
 	destroyed := c.c
-	c.c, c.harvested, c.err = nil, nil, provider.ErrClosed("CQ")
+	c.c, c.prefetched, c.err = nil, nil, provider.ErrClosed("CQ")
 	c.mu.Unlock()
 	c.signal()
 

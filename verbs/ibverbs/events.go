@@ -75,11 +75,11 @@ func (d *device) handle(event *C.struct_krp_async_event) {
 	switch event._type {
 	case C.IBV_EVENT_QP_FATAL, C.IBV_EVENT_QP_REQ_ERR, C.IBV_EVENT_QP_ACCESS_ERR:
 		if q != nil {
-			q.suspect(errno.Errorf(unix.EPROTO, "%s ended the connection: %s", d.info.Name, text))
+			q.endSoon(errno.Errorf(unix.EPROTO, "%s ended the connection: %s", d.info.Name, text))
 		}
 	case C.IBV_EVENT_COMM_EST:
 		if q != nil {
-			q.heardBeforeEstablished()
+			q.notifyEstablished()
 		}
 	case C.IBV_EVENT_CQ_ERR:
 		if c := d.cqAt(uintptr(event.cq)); c != nil {

@@ -45,8 +45,8 @@ func (h *hold) release(q *qp) {
 	h.timer.Stop()
 	if w := &q.sends; len(h.work) > 0 && !q.halted {
 		w.work, w.sges = append(w.work[:0], h.work...), append(w.sges[:0], h.sges...)
-		if _, err := q.settlePost(q.postBatch(), len(w.work), nil, q.sendCQ); err != nil {
-			q.suspectLocked(err)
+		if _, err := q.postResult(q.postBatch(), len(w.work), nil, q.sendCQ); err != nil {
+			q.endSoonLocked(err)
 		}
 	}
 	*h = hold{}

@@ -193,7 +193,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 	if r.info.ORD > 0 || r.device.info.Transport != verbs.IWARP { // a revision 1 request names no depths
 		info.ORD = min(info.ORD, r.info.ORD)
 	}
-	err := q.shake(id, true, info, params.PrivateData)
+	err := q.handshake(id, true, info, params.PrivateData)
 	if err == nil {
 		_, err = id.await(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
 	}
@@ -208,7 +208,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 			err = r.device.cannot("accept the connection", err)
 		}
 	}
-	return q.conclude(id, info, err)
+	return q.finishHandshake(id, info, err)
 }
 
 func (r *request) Reject(privateData []byte) error {

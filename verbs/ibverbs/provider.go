@@ -115,7 +115,7 @@ func (p *Provider) Serving(local netip.Addr) (verbs.Device, error) {
 		}
 	}
 	if len(usable) > 0 && local.IsUnspecified() {
-		return newEveryDevice(usable), nil
+		return newWildcardDevice(usable), nil
 	}
 	if len(usable) > 0 {
 		if d, _ := p.probe(local); d != nil {

@@ -50,8 +50,8 @@ type qp struct {
 	ending    sync.WaitGroup
 	peerEnded atomic.Bool
 
-	// shaking keeps Close away while a handshake call uses c. It comes before mu.
-	shaking sync.Mutex
+	// handshaking keeps Close away while a handshake call uses c. It comes before mu.
+	handshaking sync.Mutex
 
 	mu                         sync.Mutex
 	c                          *C.struct_ibv_qp // nil once closed
@@ -59,11 +59,11 @@ type qp struct {
 	accepting                  *cmID // until the handshake ends
 	claimed, connected, halted bool
 	sends, receives            workQueue
-	// suspicion is the cause so far of a QP that has failed and is yet to end.
-	suspicion error
-	timer     *time.Timer
-	nudges    nudger
-	held      hold
+	// pendingCause is the cause so far of a QP that has failed and is yet to end.
+	pendingCause error
+	timer        *time.Timer
+	nudges       nudger
+	held         hold
 	// lastReceive is kept only on siw.
 	lastReceive time.Time
 }
@@ -180,15 +180,15 @@ func (q *qp) AwaitByte(ctx context.Context, wait verbs.ByteWait) error {
 	})
 }
 
-// suspect ends the QP soon, by when a better cause may have come. cause may be nil.
-func (q *qp) suspect(cause error) {
+// endSoon ends the QP soon, by when a better cause may have come. cause may be nil.
+func (q *qp) endSoon(cause error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.suspectLocked(cause)
+	q.endSoonLocked(cause)
 }
 
-func (q *qp) suspectLocked(cause error) {
-	q.suspicion = cmp.Or(q.suspicion, cause)
+func (q *qp) endSoonLocked(cause error) {
+	q.pendingCause = cmp.Or(q.pendingCause, cause)
 	if q.timer == nil && q.alive.Err() == nil {
 		q.timer = q.afterFunc(causeDelay, func() {
 			q.endByPeer(errno.Errorf(unix.EPROTO, "%s put the QP in its error state, and gave no cause", q.device.info.Name))
@@ -196,7 +196,7 @@ func (q *qp) suspectLocked(cause error) {
 	}
 }
 
-// endByPeer ends the QP with what it has come to suspect, or else with cause.
+// endByPeer ends the QP with its pendingCause, or else with cause.
 func (q *qp) endByPeer(cause error) {
 	// The peer may be leaving because of work that failed here, which is then the real cause.
 	// Its completion can trail the news, but not the change of state.
@@ -204,17 +204,17 @@ func (q *qp) endByPeer(cause error) {
 		q.halt()
 		return nil
 	})
-	q.sendCQ.harvest()
-	q.recvCQ.harvest()
+	q.sendCQ.prefetch()
+	q.recvCQ.prefetch()
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.connected && q.device.info.Transport == verbs.IWARP {
 		// A link that goes down takes the connection along, and that news may come first.
 		if err := q.device.checkPort(int(q.port.Load())); errors.Is(err, unix.ENETDOWN) {
-			q.suspicion = err
+			q.pendingCause = err
 		}
 	}
-	q.endLocked(cmp.Or(q.suspicion, cause))
+	q.endLocked(cmp.Or(q.pendingCause, cause))
 }
 
 func (q *qp) end(cause error) {
@@ -269,10 +269,10 @@ func (q *qp) endLocked(cause error) {
 func (q *qp) Close() error {
 	q.Disconnect()
 	if q.srq != nil {
-		q.recvCQ.harvest() // or the SRQ would lose the slots of receives that nobody polled
+		q.recvCQ.prefetch() // or the SRQ would lose the slots of receives that nobody polled
 	}
-	q.shaking.Lock()
-	defer q.shaking.Unlock()
+	q.handshaking.Lock()
+	defer q.handshaking.Unlock()
 	q.mu.Lock()
 	destroyed, id := q.c, q.id
 	q.c, q.id = nil, nil

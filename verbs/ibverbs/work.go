@@ -136,7 +136,7 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	if posted.count > 0 && !q.halted && !q.held.keeps(&w.batch) {
 		posted = q.postBatch()
 	}
-	count, err := q.settlePost(posted, len(w.work), refusal, q.sendCQ)
+	count, err := q.postResult(posted, len(w.work), refusal, q.sendCQ)
 	for i := range requests[:count] {
 		r := &requests[i]
 		length, _ := provider.Measure(r.Local, w.maxSGEs, q.device.info.Limits.MessageSize)
@@ -219,8 +219,8 @@ func deviceOpcode(op verbs.Opcode) (opcode C.uint32_t, found bool) {
 	return 0, false
 }
 
-// settlePost returns how many of the prepared requests count as posted, and why no more.
-func (q *qp) settlePost(posted C.struct_krp_posted, prepared int, refusal error, c *cq) (int, error) {
+// postResult returns how many of the prepared requests count as posted, and why no more.
+func (q *qp) postResult(posted C.struct_krp_posted, prepared int, refusal error, c *cq) (int, error) {
 	switch err := codeError(posted.code); {
 	case q.alive.Err() != nil:
 		c.announce()
@@ -228,9 +228,9 @@ func (q *qp) settlePost(posted C.struct_krp_posted, prepared int, refusal error,
 	case errno.Of(err) == unix.ENOMEM:
 		return int(posted.count), q.device.cannot("take the work", err)
 	case errno.Of(err) == unix.ENOTCONN || errno.Of(err) == unix.ECONNRESET: // the cause is on its way
-		q.suspectLocked(nil)
+		q.endSoonLocked(nil)
 	default:
-		q.suspectLocked(errno.Errorf(unix.EPROTO, "%s refused the work: %v", q.device.info.Name, err))
+		q.endSoonLocked(errno.Errorf(unix.EPROTO, "%s refused the work: %v", q.device.info.Name, err))
 	}
 	return prepared, refusal
 }
@@ -262,7 +262,7 @@ func (q *qp) PostRecv(requests []verbs.RecvRequest) (int, error) {
 	if posted.count > 0 && !q.halted {
 		posted = C.krp_post_recv(q.c, nil, &w.work[0], posted.count, unsafe.SliceData(w.sges), (*C.struct_ibv_recv_wr)(w.wrs))
 	}
-	count, err := q.settlePost(posted, len(w.work), refusal, q.recvCQ)
+	count, err := q.postResult(posted, len(w.work), refusal, q.recvCQ)
 	for _, request := range requests[:count] {
 		*w.records.Push() = record{id: request.ID, op: verbs.OpRecv, signaled: true, awaited: true}
 	}

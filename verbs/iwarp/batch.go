@@ -32,7 +32,7 @@ type batch struct {
 	iovecs  []unix.Iovec
 	listed  int // bytes of staging that iovecs cover
 	marks   []mark
-	loans   []loan
+	refs    []regionRef
 
 	sum         uint32 // of the FPDU so far
 	segmentRoom int    // left in the TCP segment that is being filled
@@ -47,9 +47,9 @@ type mark struct {
 	end  int
 }
 
-// A loan is memory that a Read Response refers to, up to byte end of the batch. Its owner may
+// A regionRef is memory that a Read Response refers to, up to byte end of the batch. Its owner may
 // revoke it at any time.
-type loan struct {
+type regionRef struct {
 	at     verbs.Remote
 	memory []byte
 	end    int
@@ -59,7 +59,7 @@ type loan struct {
 var batches = sync.Pool{New: func() any {
 	return &batch{
 		staging: make([]byte, 0, stagingSize), iovecs: make([]unix.Iovec, 0, maxIovecs),
-		marks: make([]mark, 0, maxFrames), loans: make([]loan, 0, maxIovecs),
+		marks: make([]mark, 0, maxFrames), refs: make([]regionRef, 0, maxIovecs),
 	}
 }}
 
@@ -72,8 +72,8 @@ func newBatch(crc bool) *batch {
 func (b *batch) release() {
 	clear(b.iovecs)
 	clear(b.marks)
-	clear(b.loans)
-	*b = batch{staging: b.staging[:0], iovecs: b.iovecs[:0], marks: b.marks[:0], loans: b.loans[:0]}
+	clear(b.refs)
+	*b = batch{staging: b.staging[:0], iovecs: b.iovecs[:0], marks: b.marks[:0], refs: b.refs[:0]}
 	batches.Put(b)
 }
 
@@ -149,15 +149,15 @@ func (b *batch) add(payload []byte) {
 	b.count(payload)
 }
 
-// addLoan adds payload that its owner may change at any time, which would spoil a CRC.
-func (b *batch) addLoan(l loan) {
-	if b.crc || len(l.memory) <= copyLimit {
-		b.copy(l.memory)
+// addRef adds payload that its owner may change at any time, which would make a CRC wrong.
+func (b *batch) addRef(ref regionRef) {
+	if b.crc || len(ref.memory) <= copyLimit {
+		b.copy(ref.memory)
 		return
 	}
-	b.add(l.memory)
-	l.end = b.length
-	b.loans = append(b.loans, l)
+	b.add(ref.memory)
+	ref.end = b.length
+	b.refs = append(b.refs, ref)
 }
 
 func (b *batch) listStaging() {

@@ -21,8 +21,8 @@ const finGap = 50 * time.Millisecond
 
 // closing is the state of a socket whose QP has ended.
 type closing struct {
-	farewell []byte // still to write
-	linger   *time.Timer
+	pendingTerminate []byte // still to write
+	linger           *time.Timer
 	// finHeld is set until the finGap has passed.
 	finHeld *time.Timer
 	remote  bool
@@ -40,9 +40,9 @@ func (q *qp) Close() error {
 	q.end(verbs.ErrDisconnected, nil)
 	err := q.Free()
 	q.Mu.Unlock()
-	if err == nil && q.watch != nil {
+	if err == nil && q.polled != nil {
 		<-q.closing.closed
-		q.watch.Release()
+		q.polled.Release()
 	}
 	return err
 }
@@ -51,19 +51,19 @@ func (q *qp) Close() error {
 func (q *qp) terminate(cause error, message wire.Terminate) {
 	// A Terminate can only follow a whole FPDU, and the flush is about to free the memory of the
 	// batch. So the rest of the batch is copied.
-	var farewell []byte
+	var pendingTerminate []byte
 	if b := q.tx.batch; b != nil {
 		q.PD.Hold()
 		defer q.PD.Release()
-		if !q.loansStand(b) {
+		if !q.refsValid(b) {
 			q.end(cause, nil)
 			return
 		}
 		for _, iovec := range b.unwritten() {
-			farewell = append(farewell, bytesOf(iovec)...)
+			pendingTerminate = append(pendingTerminate, bytesOf(iovec)...)
 		}
 	}
-	q.end(cause, append(farewell, terminateFrame(message, q.crc)...))
+	q.end(cause, append(pendingTerminate, terminateFrame(message, q.crc)...))
 }
 
 func terminateFrame(message wire.Terminate, crc bool) []byte {
@@ -71,7 +71,7 @@ func terminateFrame(message wire.Terminate, crc bool) []byte {
 }
 
 // end flushes the QP and starts to close its socket. Only the first call counts.
-func (q *qp) end(cause error, farewell []byte) {
+func (q *qp) end(cause error, pendingTerminate []byte) {
 	before := q.State()
 	q.End(cause)
 	if before == soft.Connecting && q.cancelConnect != nil {
@@ -86,10 +86,10 @@ func (q *qp) end(cause error, farewell []byte) {
 		q.tx.batch.release()
 		q.tx.batch = nil
 	}
-	q.Detach(q.watch)
-	q.watch.GiveBack()
-	q.watch.WantWrite(len(farewell) > 0)
-	q.closing.farewell = farewell
+	q.Detach(q.polled)
+	q.polled.GiveBack()
+	q.polled.WantWrite(len(pendingTerminate) > 0)
+	q.closing.pendingTerminate = pendingTerminate
 	if q.closing.remote && errors.Is(cause, verbs.ErrDisconnected) {
 		q.closing.finHeld = q.afterFunc(finGap, func() {
 			q.closing.finHeld = nil
@@ -99,21 +99,21 @@ func (q *qp) end(cause error, farewell []byte) {
 	q.drain()
 }
 
-// drain writes the farewell and a FIN, and discards what comes in until the peer's FIN.
+// drain writes any Terminate and a FIN, and discards what comes in until the peer's FIN.
 func (q *qp) drain() {
 	c := &q.closing
 	if c.linger == nil {
 		return
 	}
-	if len(c.farewell) > 0 {
-		iovecs := [...]unix.Iovec{iovecOf(c.farewell)}
+	if len(c.pendingTerminate) > 0 {
+		iovecs := [...]unix.Iovec{iovecOf(c.pendingTerminate)}
 		if n, code := q.socket.gather(iovecs[:], 0); code == 0 {
-			c.farewell = c.farewell[n:]
+			c.pendingTerminate = c.pendingTerminate[n:]
 		}
 	}
-	if len(c.farewell) == 0 && c.finHeld == nil {
+	if len(c.pendingTerminate) == 0 && c.finHeld == nil {
 		_ = unix.Shutdown(int(q.socket), unix.SHUT_WR) // the read finds any fault
-		q.watch.WantWrite(false)
+		q.polled.WantWrite(false)
 	}
 	discard, _ := buffers.Get().(*[bufferSize]byte)
 	defer buffers.Put(discard)
@@ -131,8 +131,8 @@ func (q *qp) closeSocket() {
 	if c.finHeld != nil {
 		c.finHeld.Stop()
 	}
-	c.linger, c.farewell = nil, nil
-	q.watch.Stop()
+	c.linger, c.pendingTerminate = nil, nil
+	q.polled.Stop()
 	_ = unix.Close(int(q.socket))
 	close(c.closed)
 }

@@ -40,7 +40,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 }
 
 // initiate opens a TCP connection and does the initiator's half of the handshake on it.
-func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, tos uint8) (*net.TCPConn, terms, error) {
+func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, tos uint8) (*net.TCPConn, negotiated, error) {
 	dialer := net.Dialer{
 		KeepAliveConfig: keepAlive(),
 		Control: func(_, _ string, raw syscall.RawConn) error {
@@ -52,9 +52,9 @@ func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, to
 	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(route.Source, 0), route.Remote)
 	switch {
 	case errors.Is(err, unix.ECONNRESET):
-		return nil, terms{}, errNoHandshake // the listener closed with this connection in its queue
+		return nil, negotiated{}, errNoHandshake // the listener closed with this connection in its queue
 	case err != nil:
-		return nil, terms{}, soft.SocketError(ctx, "cannot connect to "+route.Remote.String(), err)
+		return nil, negotiated{}, soft.SocketError(ctx, "cannot connect to "+route.Remote.String(), err)
 	}
 	stop := interruptOn(ctx, conn)
 	agreed, err := exchange(conn, request)
@@ -63,28 +63,28 @@ func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, to
 	}
 	if err != nil {
 		_ = conn.Close()
-		return nil, terms{}, err
+		return nil, negotiated{}, err
 	}
 	return conn, agreed, nil
 }
 
-func exchange(conn *net.TCPConn, request wire.Handshake) (terms, error) {
+func exchange(conn *net.TCPConn, request wire.Handshake) (negotiated, error) {
 	if _, err := conn.Write(request.Append(nil)); err != nil {
-		return terms{}, errNoHandshake
+		return negotiated{}, errNoHandshake
 	}
 	reply, err := readHandshake(conn, true)
 	switch {
 	case err != nil:
-		return terms{}, err
+		return negotiated{}, err
 	case reply.Reject:
-		return terms{}, &verbs.RejectError{PrivateData: reply.PrivateData}
+		return negotiated{}, &verbs.RejectError{PrivateData: reply.PrivateData}
 	case reply.Markers:
-		return terms{}, errno.New(unix.EOPNOTSUPP, "the peer wants MPA markers, which this device does not send")
+		return negotiated{}, errno.New(unix.EOPNOTSUPP, "the peer wants MPA markers, which this device does not send")
 	}
 	agreed, cause := agree(request, reply)
 	if cause != wire.NoCause {
 		_, _ = conn.Write(terminateFrame(wire.Terminate{Cause: cause}, agreed.CRC)) // a courtesy
-		return terms{}, errno.Errorf(unix.EPROTO, "cannot agree to the peer's MPA reply: %v", cause)
+		return negotiated{}, errno.Errorf(unix.EPROTO, "cannot agree to the peer's MPA reply: %v", cause)
 	}
 	return agreed, nil
 }

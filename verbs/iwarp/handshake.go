@@ -16,8 +16,8 @@ import (
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
 
-// terms are what a handshake settled.
-type terms struct {
+// negotiated is what a handshake agreed.
+type negotiated struct {
 	verbs.ConnInfo
 	responder bool
 	// rtr is the ready-to-receive message of peer-to-peer mode, or 0.
@@ -40,9 +40,9 @@ func requestFor(kind Handshake, params verbs.ConnParams) wire.Handshake {
 	return request
 }
 
-// agree gives the initiator's terms, or the cause with which it must terminate.
-func agree(request, reply wire.Handshake) (terms, wire.Cause) {
-	t := terms{ConnInfo: verbs.ConnInfo{
+// agree gives the initiator's parameters, or the cause with which it must terminate.
+func agree(request, reply wire.Handshake) (negotiated, wire.Cause) {
+	t := negotiated{ConnInfo: verbs.ConnInfo{
 		PrivateData: reply.PrivateData, CRC: request.CRC || reply.CRC,
 		IRD: int(request.IRD), ORD: int(request.ORD),
 	}}
@@ -75,9 +75,9 @@ func preferredRTR(offered wire.RTR) wire.RTR {
 }
 
 // replyTo answers in the request's own revision and form, as siw demands, and gives the
-// responder's terms.
-func replyTo(request wire.Handshake, params verbs.ConnParams) (wire.Handshake, terms) {
-	t := terms{responder: true, ConnInfo: verbs.ConnInfo{
+// responder's parameters.
+func replyTo(request wire.Handshake, params verbs.ConnParams) (wire.Handshake, negotiated) {
+	t := negotiated{responder: true, ConnInfo: verbs.ConnInfo{
 		PrivateData: request.PrivateData, CRC: request.CRC || params.CRC,
 		IRD: max(params.IRD, 1), ORD: min(max(params.ORD, 1), soft.MaxReads),
 	}}

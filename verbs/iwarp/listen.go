@@ -37,8 +37,9 @@ type listener struct {
 	close    context.CancelCauseFunc
 	workers  sync.WaitGroup
 
-	mu     sync.Mutex
-	silent []*net.TCPConn // oldest first
+	mu sync.Mutex
+	// pending has the connections whose request is due, oldest first.
+	pending []*net.TCPConn
 }
 
 func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
@@ -82,7 +83,7 @@ func (l *listener) acceptAll() {
 		if err == nil {
 			l.track(conn)
 			accepted := conn
-			l.workers.Go(func() { l.greet(accepted) })
+			l.workers.Go(func() { l.readRequest(accepted) })
 			continue
 		}
 		select {
@@ -96,26 +97,26 @@ func (l *listener) acceptAll() {
 func (l *listener) track(conn *net.TCPConn) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.silent) == l.device.config.MaxHandshakes {
-		_ = l.silent[0].Close()
-		l.silent = slices.Delete(l.silent, 0, 1)
+	if len(l.pending) == l.device.config.MaxHandshakes {
+		_ = l.pending[0].Close()
+		l.pending = slices.Delete(l.pending, 0, 1)
 	}
-	l.silent = append(l.silent, conn)
+	l.pending = append(l.pending, conn)
 }
 
 // untrack reports whether conn was still tracked, and so is still open.
 func (l *listener) untrack(conn *net.TCPConn) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	i := slices.Index(l.silent, conn)
+	i := slices.Index(l.pending, conn)
 	if i >= 0 {
-		l.silent = slices.Delete(l.silent, i, i+1)
+		l.pending = slices.Delete(l.pending, i, i+1)
 	}
 	return i >= 0
 }
 
-// greet queues a connection once it has sent a good request. Any other never reaches Next.
-func (l *listener) greet(conn *net.TCPConn) {
+// readRequest queues a connection once it has sent a good request. Any other never reaches Next.
+func (l *listener) readRequest(conn *net.TCPConn) {
 	// Anyone can send a request, so a panic over one must not end the listener.
 	defer provider.Recover(func(error) {
 		_ = conn.Close()

@@ -22,7 +22,7 @@ const (
 
 // opening is the state of a connection until the peer's first FPDU.
 type opening struct {
-	heard bool
+	received bool
 	// held keeps the send queue from starting.
 	held bool
 	// rtrSendDue and rtrResponseDue are empty messages that the application must not see.
@@ -31,14 +31,14 @@ type opening struct {
 	timer                      *time.Timer
 }
 
-func (q *qp) open(t terms) {
+func (q *qp) open(t negotiated) {
 	o := &q.opening
 	switch {
 	case t.responder && t.rtr != 0:
 		o.held, o.rtrSendDue = true, t.rtr == wire.RTRSend
 	case t.responder && !t.Remote.Addr().IsLoopback():
 		o.held = true
-		q.whileUnheard(replyGap, func() { o.held = false })
+		q.afterUnlessReceived(replyGap, func() { o.held = false })
 	case t.rtr == wire.RTRWrite:
 		q.tx.emptyWriteDue = true
 	case t.rtr == wire.RTRRead:
@@ -48,10 +48,10 @@ func (q *qp) open(t terms) {
 	q.transmit()
 }
 
-// whileUnheard does act and transmits after delay, unless the peer has spoken by then.
-func (q *qp) whileUnheard(delay time.Duration, act func()) {
+// afterUnlessReceived does act and transmits after delay, unless the peer has sent an FPDU by then.
+func (q *qp) afterUnlessReceived(delay time.Duration, act func()) {
 	q.opening.timer = q.afterFunc(delay, func() {
-		if q.connected() && !q.opening.heard {
+		if q.connected() && !q.opening.received {
 			q.opening.timer = nil
 			act()
 			q.transmit()
@@ -62,16 +62,16 @@ func (q *qp) whileUnheard(delay time.Duration, act func()) {
 // noteSent schedules the next nudge, each a little later than the last.
 func (q *qp) noteSent() {
 	o := &q.opening
-	if o.heard || o.timer != nil || o.nudges == maxNudges {
+	if o.received || o.timer != nil || o.nudges == maxNudges {
 		return
 	}
-	q.whileUnheard(firstNudge<<(o.nudges/4), func() { q.tx.emptyWriteDue = true })
+	q.afterUnlessReceived(firstNudge<<(o.nudges/4), func() { q.tx.emptyWriteDue = true })
 	o.nudges++
 }
 
-// noteHeard follows each FPDU from the peer.
-func (o *opening) noteHeard() {
-	o.heard, o.held, o.rtrSendDue = true, o.rtrResponseDue, false
+// noteReceived follows each FPDU from the peer.
+func (o *opening) noteReceived() {
+	o.received, o.held, o.rtrSendDue = true, o.rtrResponseDue, false
 	o.stopTimer()
 }
 

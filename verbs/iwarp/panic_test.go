@@ -15,12 +15,12 @@ import (
 // breakBatch makes the next transmission panic while it holds the PD.
 func (s *subject) breakBatch(q *qp) {
 	q.tx.batch = newBatch(false)
-	q.tx.batch.loans = append(q.tx.batch.loans, loan{at: s.mr.Remote(), end: 1})
+	q.tx.batch.refs = append(q.tx.batch.refs, regionRef{at: s.mr.Remote(), end: 1})
 }
 
 func TestAPanicFailsOneConnection(t *testing.T) {
 	for name, provoke := range map[string]func(*qp, *rawPeer){
-		"Timer": func(q *qp, _ *rawPeer) { q.whileUnheard(0, func() {}) },
+		"Timer": func(q *qp, _ *rawPeer) { q.afterUnlessReceived(0, func() {}) },
 		"Reactor": func(_ *qp, p *rawPeer) {
 			p.write(wire.AppendFrame(nil, wire.Header{Opcode: wire.OpWrite, Last: true}, nil, false))
 		},

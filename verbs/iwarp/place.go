@@ -173,7 +173,7 @@ func (q *qp) endSegment() (bad *violation) {
 	case toReceive:
 		bad = q.endSend()
 	}
-	q.opening.noteHeard()
+	q.opening.noteReceived()
 	return bad
 }
 
@@ -227,7 +227,7 @@ func (q *qp) handleControl(payload []byte) *violation {
 		q.end(q.terminatedBy(payload), nil)
 		return nil
 	}
-	q.opening.noteHeard()
+	q.opening.noteReceived()
 	if bad := q.checkSequence(0); bad != nil {
 		return bad
 	}

@@ -25,7 +25,7 @@ type qp struct {
 
 	// The rest is set once the QP is connected.
 	socket  socket
-	watch   *soft.Watch
+	polled  *soft.PolledSocket
 	crc     bool
 	opening opening
 	tx      transmitter
@@ -60,7 +60,7 @@ func (q *qp) abandon(cause error) error {
 }
 
 // establish takes over a connection whose handshake is done.
-func (q *qp) establish(conn *net.TCPConn, t terms) (verbs.ConnInfo, error) {
+func (q *qp) establish(conn *net.TCPConn, t negotiated) (verbs.ConnInfo, error) {
 	t.Local, t.Remote = soft.AddrPortOf(conn.LocalAddr()), soft.AddrPortOf(conn.RemoteAddr())
 	s, err := detach(conn)
 	if err != nil {
@@ -70,7 +70,7 @@ func (q *qp) establish(conn *net.TCPConn, t terms) (verbs.ConnInfo, error) {
 	q.Mu.Lock()
 	defer q.unlock()
 	if err = q.Err(); err == nil {
-		q.watch, err = q.device.Reactor.Watch(int(s), &q.Mu, q.progress, q.fail)
+		q.polled, err = q.device.Reactor.Add(int(s), &q.Mu, q.progress, q.fail)
 	}
 	if err != nil {
 		_ = unix.Close(int(s))
@@ -80,7 +80,7 @@ func (q *qp) establish(conn *net.TCPConn, t terms) (verbs.ConnInfo, error) {
 	q.socket, q.crc = s, t.CRC
 	q.tx, q.closing = newTransmitter(s.mss(), t.IRD), closing{closed: make(chan struct{}), remote: !t.Remote.Addr().IsLoopback()}
 	q.Establish(t.ORD)
-	q.Attach(q.watch)
+	q.Attach(q.polled)
 	q.open(t)
 	return t.ConnInfo, nil
 }

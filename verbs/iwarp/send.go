@@ -72,7 +72,7 @@ func (q *qp) transmit() (moved bool) {
 func (q *qp) setSocketFull(full bool) {
 	if q.connected() && q.tx.socketFull != full {
 		q.tx.socketFull = full
-		q.watch.WantWrite(full)
+		q.polled.WantWrite(full)
 	}
 }
 
@@ -201,13 +201,13 @@ func (q *qp) frame(b *batch, m *message) bool {
 		b.beginFrame(&m.header)
 		b.copy(m.request.Append(payload[:0]))
 	case m.header.Opcode == wire.OpReadResponse && length > 0:
-		source := loan{at: sourceOf(m.request).Add(m.framed)}
+		source := regionRef{at: sourceOf(m.request).Add(m.framed)}
 		q.holdPD()
 		memory, denial := q.Remote(source.at, length, verbs.RemoteRead)
 		if denial == soft.Allowed {
 			source.memory = memory
 			b.beginFrame(&m.header)
-			b.addLoan(source)
+			b.addRef(source)
 		}
 		q.releasePD()
 		if denial != soft.Allowed {
@@ -236,7 +236,7 @@ func sourceOf(request wire.ReadRequest) verbs.Remote {
 func (q *qp) flush() bool {
 	b := q.tx.batch
 	q.holdPD()
-	if !q.loansStand(b) {
+	if !q.refsValid(b) {
 		q.releasePD()
 		q.end(errRevoked, nil) // in mid-FPDU, perhaps, where no Terminate can follow
 		return false
@@ -264,11 +264,11 @@ func (q *qp) flush() bool {
 	return true
 }
 
-// loansStand reports whether the peer may still read all that b refers to. The caller holds the PD.
-func (q *qp) loansStand(b *batch) bool {
-	for _, l := range b.loans {
-		memory, denial := q.Remote(l.at, len(l.memory), verbs.RemoteRead)
-		if l.end > b.written && (denial != soft.Allowed || &memory[0] != &l.memory[0]) {
+// refsValid reports whether the peer may still read all that b refers to. The caller holds the PD.
+func (q *qp) refsValid(b *batch) bool {
+	for _, ref := range b.refs {
+		memory, denial := q.Remote(ref.at, len(ref.memory), verbs.RemoteRead)
+		if ref.end > b.written && (denial != soft.Allowed || &memory[0] != &ref.memory[0]) {
 			return false
 		}
 	}

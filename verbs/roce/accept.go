@@ -92,7 +92,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 		q.sendReply(r, params)
 	})
 	if replied {
-		r.letGo()
+		r.releaseSocket()
 	} else {
 		r.refuse(wire.ReasonNoResources, nil)
 	}
@@ -104,11 +104,11 @@ func (q *qp) sendReply(r *request, params verbs.ConnParams) {
 	q.request, q.remoteID, q.transaction = r, asked.LocalID, asked.Transaction
 	q.info = r.Info()
 	q.info.IRD, q.info.ORD = min(q.info.IRD, max(params.IRD, 1)), min(q.info.ORD, max(params.ORD, 1))
-	q.terms.PeerQPN, q.terms.SendPSN, q.terms.MTU = asked.QPN, asked.PSN, asked.MTU
-	q.terms.AckTimeout = min(max(cmp.Or(asked.AckTimeout, mostAckTimeout), leastAckTimeout), mostAckTimeout).Duration()
+	q.rcConfig.PeerQPN, q.rcConfig.SendPSN, q.rcConfig.MTU = asked.QPN, asked.PSN, asked.MTU
+	q.rcConfig.AckTimeout = min(max(cmp.Or(asked.AckTimeout, mostAckTimeout), leastAckTimeout), mostAckTimeout).Duration()
 
 	m := q.newMessage(wire.REP)
-	m.QPN, m.PSN, m.IRD, m.ORD = q.qpn, q.terms.ReceivePSN, uint8(q.info.IRD), uint8(q.info.ORD)
+	m.QPN, m.PSN, m.IRD, m.ORD = q.qpn, q.rcConfig.ReceivePSN, uint8(q.info.IRD), uint8(q.info.ORD)
 	m.PrivateData = bytes.Clone(params.PrivateData)
 	d.mu.Lock()
 	withdrawn := r.withdrawn
@@ -118,7 +118,7 @@ func (q *qp) sendReply(r *request, params verbs.ConnParams) {
 	if withdrawn {
 		q.finish(errWithdrawn)
 	} else {
-		q.insist(replySent, m, firstPause, answerLimit)
+		q.sendWithRetry(replySent, m, firstPause, answerLimit)
 	}
 }
 
@@ -143,10 +143,10 @@ func (r *request) refuse(reason wire.Reason, privateData []byte) {
 	r.device.retire(r)
 	r.device.mu.Unlock()
 	_ = r.socket.sendMessage(r.path, m) // a repeat of the REQ gets it again
-	r.letGo()
+	r.releaseSocket()
 }
 
-func (r *request) letGo() {
+func (r *request) releaseSocket() {
 	r.socket.release()
 	r.socket = nil
 }

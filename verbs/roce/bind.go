@@ -36,8 +36,8 @@ func (s *socket) open(overlapped []*socket, mayShadow bool) (err error) {
 	if err == nil {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.watch, err = s.device.Reactor.Watch(s.fd, &s.mu, s.progress, s.fail); err == nil {
-			s.inbox = newInbox()
+		if s.polled, err = s.device.Reactor.Add(s.fd, &s.mu, s.progress, s.fail); err == nil {
+			s.batch = newRecvBatch()
 			return nil
 		}
 	}
@@ -109,7 +109,7 @@ func (s *socket) setOptions() (err error) {
 	// An old kernel lacks some of these, and works without.
 	_, _ = s.set(unix.SOL_SOCKET, unix.SO_RCVBUF, wantedBuffer), s.set(unix.SOL_SOCKET, unix.SO_SNDBUF, wantedBuffer)
 	_, _ = s.set(unix.IPPROTO_UDP, unix.UDP_GRO, 1), s.set(unix.SOL_SOCKET, unix.SO_RXQ_OVFL, 1)
-	s.canJoin = s.set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0) == nil
+	s.hasGSO = s.set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0) == nil
 	s.buffer, err = unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
 	return err
 }

@@ -16,9 +16,9 @@ import (
 const (
 	// A DREQ goes four times at most. Linux sends no DREP until its application disconnects too.
 	disconnectPause, lingerLimit = 20 * time.Millisecond, 250 * time.Millisecond
-	// lastWordMark starts the private data of a DREQ that repeats the last acknowledgement. If that
+	// finalAckMark starts the private data of a DREQ that repeats the last acknowledgement. If that
 	// were lost, work that has arrived would be flushed. Other peers ignore it.
-	lastWordMark = "krpingd ack1"
+	finalAckMark = "krpingd ack1"
 )
 
 func (q *qp) Disconnect() { q.abandon(verbs.ErrDisconnected) }
@@ -31,13 +31,13 @@ func (q *qp) abandon(cause error) {
 
 func (q *qp) Close() error {
 	q.Mu.Lock()
-	defer q.unlockAndLetGo()
+	defer q.unlockAndReleaseSocket()
 	q.end(verbs.ErrDisconnected)
 	return q.Free()
 }
 
-// unlockAndLetGo is unlock for a QP that has ended, and needs its socket no more.
-func (q *qp) unlockAndLetGo() {
+// unlockAndReleaseSocket is unlock for a QP that has ended, and needs its socket no more.
+func (q *qp) unlockAndReleaseSocket() {
 	held := q.holdsSocket
 	q.holdsSocket = false
 	q.unlock()
@@ -81,21 +81,21 @@ func (q *qp) fail(cause error) {
 }
 
 func (q *qp) disconnect(cause error) {
-	word := q.conn.LastWord()
+	ack := q.conn.FinalAck()
 	if q.conn.Err() == nil && q.counters.Received > 0 {
-		out := newOutbox(q.path)
-		out.Add(&word, nil)
+		out := newSendBatch(q.path)
+		out.Add(&ack, nil)
 		_ = q.socket.send(out) // in case the first was lost
 		out.release()
 		q.counters.Sent++
 	}
 	m := q.newMessage(wire.DREQ)
-	m.QPN, m.PrivateData = q.terms.PeerQPN, binary.BigEndian.AppendUint32([]byte(lastWordMark), uint32(word.Syndrome)<<24|uint32(word.PSN))
+	m.QPN, m.PrivateData = q.rcConfig.PeerQPN, binary.BigEndian.AppendUint32([]byte(finalAckMark), uint32(ack.Syndrome)<<24|uint32(ack.PSN))
 	q.stopTransport()
 	q.socket.linger(1)
-	q.insist(disconnectSent, m, disconnectPause, lingerLimit)
+	q.sendWithRetry(disconnectSent, m, disconnectPause, lingerLimit)
 	q.End(cause)
-	q.socket.watch.GiveBack()
+	q.socket.polled.GiveBack()
 }
 
 // finish is end for a peer that needs no telling.
@@ -115,8 +115,8 @@ func (q *qp) stopTransport() {
 		q.unsent.release()
 		q.unsent = nil
 	}
-	q.settle(0, nil)
-	q.Detach(q.socket.watch)
+	q.updateWindow(0, nil)
+	q.Detach(q.socket.polled)
 }
 
 func (q *qp) stopLingering() {
@@ -134,8 +134,8 @@ func (q *qp) handleDisconnect(m *wire.Message) {
 	if q.phase == replySent {
 		q.establish()
 	}
-	if word, ok := bytes.CutPrefix(m.PrivateData, []byte(lastWordMark)); ok {
-		q.conn.TakeLastWord(wire.Syndrome(word[0]), wire.PSN(binary.BigEndian.Uint32(word)).Add(0), q.device.now())
+	if ack, ok := bytes.CutPrefix(m.PrivateData, []byte(finalAckMark)); ok {
+		q.conn.TakeFinalAck(wire.Syndrome(ack[0]), wire.PSN(binary.BigEndian.Uint32(ack)).Add(0), q.device.now())
 	}
 	switch {
 	case q.conn.Err() != nil:

@@ -38,7 +38,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 		q.info = verbs.ConnInfo{
 			Local: netip.AddrPortFrom(p.local, ephemeralPort()), Remote: route.Remote, IRD: max(params.IRD, 1), ORD: max(params.ORD, 1),
 		}
-		q.terms.MTU, q.terms.AckTimeout = mtu, ackTimeout.Duration()
+		q.rcConfig.MTU, q.rcConfig.AckTimeout = mtu, ackTimeout.Duration()
 		q.sendRequest(bytes.Clone(params.PrivateData))
 	})
 }
@@ -46,14 +46,14 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 func (q *qp) sendRequest(privateData []byte) {
 	q.transaction = soft.Unpredictable()
 	m := q.newMessage(wire.REQ)
-	m.QPN, m.PSN, m.IRD, m.ORD = q.qpn, q.terms.ReceivePSN, uint8(q.info.IRD), uint8(q.info.ORD)
-	m.Path = wire.Path{Source: q.info.Local, Dest: q.info.Remote, MTU: q.terms.MTU, TOS: q.path.tos, AckTimeout: ackTimeout}
-	m.Patience, m.PrivateData = peerPatience, privateData
-	q.insist(requestSent, m, firstPause, answerLimit)
+	m.QPN, m.PSN, m.IRD, m.ORD = q.qpn, q.rcConfig.ReceivePSN, uint8(q.info.IRD), uint8(q.info.ORD)
+	m.Path = wire.Path{Source: q.info.Local, Dest: q.info.Remote, MTU: q.rcConfig.MTU, TOS: q.path.tos, AckTimeout: ackTimeout}
+	m.Timeout, m.PrivateData = peerResponseTimeout, privateData
+	q.sendWithRetry(requestSent, m, firstPause, answerLimit)
 }
 
 func (q *qp) handleReply(m *wire.Message) {
-	q.remoteID, q.terms.PeerQPN, q.terms.SendPSN = m.LocalID, m.QPN, m.PSN
+	q.remoteID, q.rcConfig.PeerQPN, q.rcConfig.SendPSN = m.LocalID, m.QPN, m.PSN
 	q.info.PrivateData, q.info.ORD = bytes.Clone(m.PrivateData), min(q.info.ORD, int(m.IRD))
 	q.establish()
 	q.send(q.newMessage(wire.RTU))
@@ -61,8 +61,8 @@ func (q *qp) handleReply(m *wire.Message) {
 
 func (q *qp) handleRefusal(m *wire.Message) {
 	switch {
-	case m.Reason == wire.ReasonMTU && q.terms.MTU > wire.MinMTU:
-		q.terms.MTU /= 2
+	case m.Reason == wire.ReasonMTU && q.rcConfig.MTU > wire.MinMTU:
+		q.rcConfig.MTU /= 2
 		q.renewID()
 		q.sendRequest(q.message.PrivateData)
 	case m.Reason == wire.ReasonConsumer:

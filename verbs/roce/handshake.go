@@ -30,8 +30,8 @@ const (
 	ackTimeout wire.TimeCode = 15
 	// A peer's choice is kept between 17 ms and 4.3 s.
 	leastAckTimeout, mostAckTimeout wire.TimeCode = 12, 20
-	// peerPatience, about 1 s, is how long the peer is asked to wait before it repeats a message.
-	peerPatience wire.TimeCode = 18
+	// peerResponseTimeout, about 1 s, is how long the peer is asked to wait before it repeats a message.
+	peerResponseTimeout wire.TimeCode = 18
 
 	// A REQ or a REP is repeated after pauses that double up to longestPause, for answerLimit.
 	firstPause, longestPause, answerLimit = 100 * time.Millisecond, time.Second, 14 * time.Second
@@ -43,20 +43,20 @@ type handshake struct {
 	localID, remoteID uint32
 	transaction       uint64
 	// request is set at a passive end.
-	request *request
-	terms   rc.Config
-	info    verbs.ConnInfo
+	request  *request
+	rcConfig rc.Config
+	info     verbs.ConnInfo
 	// connected is closed once the QP has been established.
 	connected chan struct{}
 
 	// message is repeated until it has an answer.
-	message                  *wire.Message
-	pause, repeatAt, givesUp time.Duration
+	message                   *wire.Message
+	pause, repeatAt, giveUpAt time.Duration
 }
 
 // begin joins a claimed QP to the socket of a path, and has start send the first message.
 func (q *qp) begin(ctx context.Context, p path, start func()) (verbs.ConnInfo, error) {
-	s, err := q.device.acquire(p.local, isSpare(p.local) && p.local != p.remote)
+	s, err := q.device.acquire(p.local, isAutoLoopback(p.local) && p.local != p.remote)
 	q.Mu.Lock()
 	if err != nil {
 		q.end(err)
@@ -64,8 +64,8 @@ func (q *qp) begin(ctx context.Context, p path, start func()) (verbs.ConnInfo, e
 	begun := q.Err() == nil
 	if begun {
 		q.join(s, p)
-		q.connected, q.terms.Retries = make(chan struct{}), wire.Retries
-		q.terms.ReceivePSN = wire.PSN(soft.Unpredictable() >> 40)
+		q.connected, q.rcConfig.Retries = make(chan struct{}), wire.Retries
+		q.rcConfig.ReceivePSN = wire.PSN(soft.Unpredictable() >> 40)
 		q.renewID()
 		start()
 	}
@@ -77,7 +77,7 @@ func (q *qp) begin(ctx context.Context, p path, start func()) (verbs.ConnInfo, e
 		return verbs.ConnInfo{}, q.Err()
 	}
 
-	s.watch.GiveBack() // a waiter that borrowed it may have gone
+	s.polled.GiveBack() // a waiter that borrowed it may have gone
 	select {
 	case <-q.connected:
 	case <-q.Done():
@@ -89,7 +89,7 @@ func (q *qp) begin(ctx context.Context, p path, start func()) (verbs.ConnInfo, e
 		return q.info, nil
 	}
 	q.end(context.Cause(ctx))
-	q.unlockAndLetGo()
+	q.unlockAndReleaseSocket()
 	return verbs.ConnInfo{}, q.Err()
 }
 
@@ -114,35 +114,35 @@ func (q *qp) newMessage(attribute wire.Attribute) *wire.Message {
 
 func (q *qp) send(m *wire.Message) { q.sendFailure = q.socket.sendMessage(q.path, m) }
 
-// insist enters a phase in which m is repeated until it has an answer, or limit has passed.
-func (q *qp) insist(p phase, m *wire.Message, pause, limit time.Duration) {
+// sendWithRetry enters a phase in which m is repeated until it has an answer, or limit has passed.
+func (q *qp) sendWithRetry(p phase, m *wire.Message, pause, limit time.Duration) {
 	now := q.device.now()
-	q.phase, q.message, q.pause, q.repeatAt, q.givesUp = p, m, pause, now, now+limit
+	q.phase, q.message, q.pause, q.repeatAt, q.giveUpAt = p, m, pause, now, now+limit
 	q.repeatIfDue()
 }
 
 func (q *qp) repeatIfDue() {
 	now := q.device.now()
 	switch {
-	case now >= q.givesUp && q.phase == disconnectSent:
+	case now >= q.giveUpAt && q.phase == disconnectSent:
 		q.stopLingering()
 		return
-	case now >= q.givesUp:
+	case now >= q.giveUpAt:
 		q.end(q.explain(errno.Errorf(unix.ETIMEDOUT, "no answer from UDP port %d of %v: is RoCEv2 running there, and does the path let it through?", wire.Port, q.path.remote)))
 		return
 	case now >= q.repeatAt:
 		q.send(q.message)
 		q.repeatAt, q.pause = now+q.pause, min(2*q.pause, longestPause)
 	}
-	q.setTimer(min(q.repeatAt, q.givesUp))
+	q.setTimer(min(q.repeatAt, q.giveUpAt))
 }
 
 func (q *qp) establish() {
 	q.phase, q.message = established, nil
-	q.terms.IRD, q.terms.ORD = q.info.IRD, q.info.ORD
+	q.rcConfig.IRD, q.rcConfig.ORD = q.info.IRD, q.info.ORD
 	q.Establish(q.info.ORD)
-	q.Attach(q.socket.watch)
-	q.conn = rc.New(q.QP, q.terms, &q.counters, q.device.now())
+	q.Attach(q.socket.polled)
+	q.conn = rc.New(q.QP, q.rcConfig, &q.counters, q.device.now())
 	q.setTimer(q.conn.Deadline())
 	close(q.connected)
 }

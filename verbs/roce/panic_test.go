@@ -18,7 +18,7 @@ func TestAPanicFailsOneConnection(t *testing.T) {
 		"Message": func(s *scene, q *qp) {
 			s.tell(wire.Message{Attribute: wire.DREQ, LocalID: rawID, RemoteID: q.localID, QPN: q.qpn})
 		},
-		"Window": func(_ *scene, q *qp) { q.window.settle(0, q) },
+		"Window": func(_ *scene, q *qp) { q.window.adjust(0, q) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t, Config{})

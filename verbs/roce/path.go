@@ -18,8 +18,8 @@ import (
 type path struct {
 	local, remote netip.Addr
 	tos           uint8
-	// joinsPackets lets the kernel cut one datagram into many (GSO).
-	joinsPackets bool
+	// gso lets the kernel cut one datagram into many (GSO).
+	gso bool
 }
 
 func (p path) staysOnMachine() bool { return p.remote.IsLoopback() || p.remote == p.local }
@@ -51,8 +51,10 @@ func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.Ad
 	return d.Device.Resolve(ctx, source, netip.AddrPortFrom(addr, remote.Port()))
 }
 
-// isSpare reports whether Resolve might have picked addr.
-func isSpare(addr netip.Addr) bool { return netip.MustParsePrefix("127.64.0.0/10").Contains(addr) }
+// isAutoLoopback reports whether Resolve might have picked addr.
+func isAutoLoopback(addr netip.Addr) bool {
+	return netip.MustParsePrefix("127.64.0.0/10").Contains(addr)
+}
 
 func checkAddr(addr netip.Addr) error {
 	if addr.Is6() && !addr.Is4In6() && addr.IsLinkLocalUnicast() || addr.Zone() != "" {

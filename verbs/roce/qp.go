@@ -36,10 +36,10 @@ type qp struct {
 	// timerDue is when the timer fires, or 0.
 	timerDue time.Duration
 
-	unsent            *outbox
-	held              int // of the window
-	inLine, inBacklog bool
-	// sendFailure is why the kernel refused part of the last outbox, if it did.
+	unsent                  *sendBatch
+	held                    int // of the window
+	awaitsWindow, inBacklog bool
+	// sendFailure is why the kernel refused part of the last sendBatch, if it did.
 	sendFailure syscall.Errno
 }
 
@@ -89,9 +89,9 @@ func (q *qp) recoverAndUnlock() {
 func (q *qp) join(s *socket, p path) {
 	d := q.device
 	// A NIC that cuts up a datagram may not number the IPv4 IDs as the ICRCs assume.
-	p.joinsPackets = s.canJoin && (p.remote.Is6() || p.staysOnMachine())
+	p.gso = s.hasGSO && (p.remote.Is6() || p.staysOnMachine())
 	q.socket, q.holdsSocket, q.path = s, true, p
-	q.timer = time.AfterFunc(time.Hour, q.ring)
+	q.timer = time.AfterFunc(time.Hour, q.onTimer)
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -116,7 +116,7 @@ func (q *qp) leave() {
 	}
 }
 
-// setTimer has ring called by then. The timer is left alone if it will fire sooner, as it nearly always will.
+// setTimer has onTimer called by then. The timer is left alone if it will fire sooner, as it nearly always will.
 func (q *qp) setTimer(due time.Duration) {
 	if q.timerDue == 0 || due < q.timerDue {
 		q.timerDue = due
@@ -124,10 +124,10 @@ func (q *qp) setTimer(due time.Duration) {
 	}
 }
 
-func (q *qp) ring() {
+func (q *qp) onTimer() {
 	// On a busy machine the answer may be waiting in the socket.
 	const mostReads = 64
-	for i := 0; i < mostReads && q.socket.watch.Progress(); i++ {
+	for i := 0; i < mostReads && q.socket.polled.Progress(); i++ {
 		continue
 	}
 

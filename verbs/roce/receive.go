@@ -4,7 +4,7 @@ package roce
 //
 //  1. progress runs when the socket may have datagrams, and reads several in one system call.
 //  2. route checks each packet and finds its QP, which stays locked while the next are for it too.
-//  3. The transport takes the packet, or manager.go does.
+//  3. The transport takes the packet, or cm.go does.
 //  4. finish lets the QP answer the whole run at once.
 
 import (
@@ -17,7 +17,7 @@ import (
 
 // A receiver is what the socket's lock guards.
 type receiver struct {
-	inbox *inbox // nil once the socket is closed
+	batch *recvBatch // nil once the socket is closed
 	flow  wire.Flow
 	// current is the QP that is locked, if any.
 	current   *qp
@@ -26,10 +26,10 @@ type receiver struct {
 
 // progress does the I/O that it can without blocking, and reports whether anything moved.
 func (s *socket) progress() (moved bool) {
-	if s.inbox == nil {
+	if s.batch == nil {
 		return false
 	}
-	n, code := s.inbox.read(s.fd, 0)
+	n, code := s.batch.read(s.fd, 0)
 	if n > 0 {
 		s.receive(n)
 	}
@@ -46,7 +46,7 @@ func (s *socket) progress() (moved bool) {
 func (s *socket) receive(datagrams int) {
 	now := s.device.now()
 	for i := range datagrams {
-		a := s.inbox.arrival(i, s.addr)
+		a := s.batch.datagram(i, s.addr)
 		if a.overflows != 0 {
 			s.device.drops.overflows.Add(uint64(a.overflows - s.overflows))
 			s.overflows = a.overflows
@@ -74,7 +74,7 @@ func (s *socket) fail(cause error) {
 	q.fail(cause)
 }
 
-func (s *socket) route(packet []byte, a *arrival, now time.Duration) {
+func (s *socket) route(packet []byte, a *datagram, now time.Duration) {
 	var h wire.Header
 	drops := &s.device.drops
 	payload, err := h.Parse(packet)
@@ -89,7 +89,7 @@ func (s *socket) route(packet []byte, a *arrival, now time.Duration) {
 	if h.Opcode == wire.Datagram {
 		s.finish()
 		if intact {
-			s.manage(payload, path{local: a.to, remote: a.from.Addr()})
+			s.handleCM(payload, path{local: a.to, remote: a.from.Addr()})
 		}
 		return
 	}
@@ -113,7 +113,7 @@ func (s *socket) route(packet []byte, a *arrival, now time.Duration) {
 }
 
 // lock returns the QP that a packet is for, if it comes from that QP's peer.
-func (s *socket) lock(number uint32, a *arrival) *qp {
+func (s *socket) lock(number uint32, a *datagram) *qp {
 	if s.current == nil || s.current.qpn != number {
 		s.finish()
 		s.current = s.device.lockQP(number)
@@ -136,19 +136,19 @@ func (s *socket) finish() {
 // up heeds none, since they are easy to forge, and a route may come back.
 func (s *socket) readErrors() {
 	s.hasErrors.Store(false)
-	n, _ := s.inbox.read(s.fd, unix.MSG_ERRQUEUE)
-	if n == inboxSlots {
+	n, _ := s.batch.read(s.fd, unix.MSG_ERRQUEUE)
+	if n == recvSlots {
 		s.hasErrors.Store(true)
 	}
 	for i := range n {
 		var h wire.Header
-		a := s.inbox.arrival(i, s.addr)
+		a := s.batch.datagram(i, s.addr)
 		payload, err := h.Parse(a.bytes)
 		if err != nil || h.Opcode != wire.Datagram {
 			continue
 		}
 		if m, err := wire.ParseMessage(payload); err == nil {
-			s.device.bounce(&m, a.from.Addr(), a.icmp)
+			s.device.handleICMP(&m, a.from.Addr(), a.icmp)
 		}
 	}
 }

@@ -2,9 +2,9 @@ package roce
 
 // Outbound flow:
 //
-//  1. transmit runs after each post, each run of arrivals and each timer, and when the window has room.
-//  2. fill takes an allowance from the window, and has the transport put packets in an outbox.
-//  3. flush hands the outbox to the kernel in one system call.
+//  1. transmit runs after each post, each run of received packets and each timer, and when the window has room.
+//  2. fill takes an allowance from the window, and has the transport put packets in a sendBatch.
+//  3. flush hands the sendBatch to the kernel in one system call.
 //  4. A QP that meets a full socket, or has had its turn, joins the backlog until the socket has room.
 
 import (
@@ -59,27 +59,27 @@ func (q *qp) fill(hasTurn bool) bool {
 		return false
 	}
 	hasRequests, probing := q.conn.HasRequests(), q.conn.IsProbing()
-	allowance, asked := 0, hasRequests && !probing && !q.inLine
+	allowance, asked := 0, hasRequests && !probing && !q.awaitsWindow
 	if asked {
 		allowance = q.window.take(hasTurn)
 		q.held += allowance
 	}
 	if allowance > 0 || hasRequests && probing || q.conn.HasAnswers() {
-		q.unsent = newOutbox(q.path)
+		q.unsent = newSendBatch(q.path)
 		q.conn.Transmit(&q.unsent.Batch, allowance, q.device.now())
 	}
 	var waiter *qp
 	if asked && allowance == 0 {
-		waiter, q.inLine = q, true
+		waiter, q.awaitsWindow = q, true
 	}
-	q.settle(q.conn.InFlight(), waiter)
+	q.updateWindow(q.conn.InFlight(), waiter)
 	return q.unsent != nil
 }
 
-// settle leaves the QP holding inFlight of the window, and none of the allowance that it took.
-func (q *qp) settle(inFlight int, waiter *qp) {
+// updateWindow leaves the QP holding inFlight of the window, and none of the allowance that it took.
+func (q *qp) updateWindow(inFlight int, waiter *qp) {
 	if change := inFlight - q.held; change != 0 || waiter != nil {
-		q.window.settle(change, waiter)
+		q.window.adjust(change, waiter)
 	}
 	q.held = inFlight
 }
@@ -94,8 +94,8 @@ func (q *qp) flush() bool {
 	q.unsent, q.sendFailure = nil, code
 	switch {
 	case code == 0 || code == unix.EPERM || code == unix.ENOBUFS:
-	case q.path.joinsPackets:
-		q.path.joinsPackets = false // not every interface can do it
+	case q.path.gso:
+		q.path.gso = false // not every interface can do it
 	case code == unix.EMSGSIZE:
 		q.end(errno.Errorf(code, "the path to %v no longer carries the connection's MTU of %d", q.path.remote, q.conn.MTU))
 	}
@@ -117,7 +117,7 @@ func (s *socket) postpone(q *qp) {
 	defer b.mu.Unlock()
 	b.qps = append(b.qps, q)
 	b.any.Store(true)
-	s.watch.WantWrite(true)
+	s.polled.WantWrite(true)
 }
 
 func (s *socket) resume() {
@@ -125,7 +125,7 @@ func (s *socket) resume() {
 	b.mu.Lock()
 	b.qps, b.served = b.served[:0], b.qps
 	b.any.Store(false)
-	s.watch.WantWrite(false)
+	s.polled.WantWrite(false)
 	b.mu.Unlock()
 	for _, q := range b.served {
 		q.leaveBacklog()

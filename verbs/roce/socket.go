@@ -18,10 +18,10 @@ type socket struct {
 	device *device
 	addr   netip.Addr
 	fd     int
-	watch  *soft.Watch
-	// buffer is the size of the receive buffer, and canJoin says that the kernel has GSO.
-	buffer  int
-	canJoin bool
+	polled *soft.PolledSocket
+	// buffer is the size of the receive buffer, and hasGSO says that the kernel has GSO.
+	buffer int
+	hasGSO bool
 	// hasErrors says that a call has failed, perhaps for an ICMP error that is still to be read.
 	hasErrors atomic.Bool
 
@@ -117,12 +117,12 @@ func (s *socket) closeIfUnused() bool {
 		return false
 	}
 	s.mu.Lock()
-	s.watch.Stop()
+	s.polled.Stop()
 	_ = unix.Close(s.fd)
-	s.inbox.release()
-	s.inbox = nil
+	s.batch.release()
+	s.batch = nil
 	s.mu.Unlock()
-	s.watch.Release()
+	s.polled.Release()
 	return true
 }
 

@@ -45,7 +45,7 @@ func (s *socket) leaveWindow(peer netip.Addr) {
 	}
 }
 
-// take reserves what is free, unless others are ahead, and a fair share if others are behind. A call of settle must follow.
+// take reserves what is free, unless others are ahead, and a fair share if others are behind. A call of adjust must follow.
 func (w *window) take(hasTurn bool) (allowance int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -56,8 +56,8 @@ func (w *window) take(hasTurn bool) (allowance int) {
 	return allowance
 }
 
-// settle corrects what is in use, and puts waiter in line unless it is nil.
-func (w *window) settle(change int, waiter *qp) {
+// adjust corrects what is in use, and puts waiter in line unless it is nil.
+func (w *window) adjust(change int, waiter *qp) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.used += change
@@ -95,6 +95,6 @@ func (q *qp) takeTurn() {
 	q.Mu.Lock()
 	defer q.Mu.Unlock()
 	defer provider.Recover(q.fail)
-	q.inLine = false
+	q.awaitsWindow = false
 	q.transmit(true)
 }

@@ -27,13 +27,13 @@ type cq struct {
 	spin   spin.Policy
 	wake   chan struct{}
 	// driven is the sockets that a waiter reads. It is replaced, never changed.
-	driven atomic.Pointer[[]*Watch]
+	driven atomic.Pointer[[]*PolledSocket]
 
 	mu      sync.Mutex
 	ring    provider.Ring[verbs.Completion]
 	err     error
 	parked  int
-	watches map[*Watch]int
+	sockets map[*PolledSocket]int
 }
 
 // CreateCQ implements [verbs.Device].
@@ -43,25 +43,25 @@ func (d *Device) CreateCQ(depth int) (verbs.CQ, error) {
 	}
 	c := &cq{
 		device: d, spin: spin.NewPolicy(&d.spinners), wake: make(chan struct{}, 1),
-		ring: provider.NewRing[verbs.Completion](depth), watches: make(map[*Watch]int),
+		ring: provider.NewRing[verbs.Completion](depth), sockets: make(map[*PolledSocket]int),
 	}
-	c.driven.Store(new([]*Watch))
+	c.driven.Store(new([]*PolledSocket))
 	return c, nil
 }
 
-func (c *cq) attach(watch *Watch) { c.countWatch(watch, 1) }
-func (c *cq) detach(watch *Watch) { c.countWatch(watch, -1) }
+func (c *cq) attach(socket *PolledSocket) { c.countSocket(socket, 1) }
+func (c *cq) detach(socket *PolledSocket) { c.countSocket(socket, -1) }
 
-func (c *cq) countWatch(watch *Watch, change int) {
+func (c *cq) countSocket(socket *PolledSocket, change int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.watches[watch] += change
-	if c.watches[watch] == 0 {
-		delete(c.watches, watch)
+	c.sockets[socket] += change
+	if c.sockets[socket] == 0 {
+		delete(c.sockets, socket)
 	}
-	var driven []*Watch
-	if len(c.watches) <= maxDriven {
-		driven = slices.Collect(maps.Keys(c.watches))
+	var driven []*PolledSocket
+	if len(c.sockets) <= maxDriven {
+		driven = slices.Collect(maps.Keys(c.sockets))
 	}
 	c.driven.Store(&driven)
 }
@@ -94,8 +94,8 @@ func (c *cq) wakeOne() {
 	}
 }
 
-// rouse wakes a parked waiter that has nothing to take, if it would spin.
-func (c *cq) rouse() {
+// wakeToSpin wakes a parked waiter that has nothing to take, if it would spin.
+func (c *cq) wakeToSpin() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.parked > 0 && !c.ready() && c.spin.Due() {
@@ -123,11 +123,11 @@ func (c *cq) take(out []verbs.Completion) (int, error) {
 
 // drive does the I/O of the connections behind the queue, and reports whether any bytes moved.
 func (c *cq) drive() bool {
-	moved, watches, loans := false, *c.driven.Load(), &c.device.Reactor.loans
-	for _, watch := range watches {
-		moved = watch.drive() || moved
+	moved, sockets, borrowed := false, *c.driven.Load(), &c.device.Reactor.borrowed
+	for _, socket := range sockets {
+		moved = socket.drive() || moved
 	}
-	return moved || int(loans.count.Load()) > len(watches) && loans.help()
+	return moved || int(borrowed.count.Load()) > len(sockets) && borrowed.pollOne()
 }
 
 func (c *cq) Poll(out []verbs.Completion) (int, error) {
@@ -188,17 +188,17 @@ func (c *cq) park(ctx context.Context) {
 	c.parked++
 	c.mu.Unlock()
 
-	watches := *c.driven.Load()
-	for _, watch := range watches {
-		watch.beginPark(c)
+	sockets := *c.driven.Load()
+	for _, socket := range sockets {
+		socket.beginPark(c)
 	}
-	c.device.Reactor.loans.recall()
+	c.device.Reactor.borrowed.returnAll()
 	select {
 	case <-c.wake:
 	case <-ctx.Done():
 	}
-	for _, watch := range watches {
-		watch.endPark()
+	for _, socket := range sockets {
+		socket.endPark()
 	}
 
 	c.mu.Lock()

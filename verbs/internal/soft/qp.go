@@ -131,16 +131,16 @@ func (q *QP) Establish(ord int) { q.state, q.reads = Connected, provider.NewRing
 // SendDepth is the most work that can have started.
 func (q *QP) SendDepth() int { return q.sends.Cap() }
 
-// Attach lets whoever waits on the QP's CQs drive watch.
-func (q *QP) Attach(watch *Watch) {
-	q.sendCQ.attach(watch)
-	q.recvCQ.attach(watch)
+// Attach lets whoever waits on the QP's CQs drive a socket.
+func (q *QP) Attach(socket *PolledSocket) {
+	q.sendCQ.attach(socket)
+	q.recvCQ.attach(socket)
 }
 
 // Detach undoes Attach.
-func (q *QP) Detach(watch *Watch) {
-	q.sendCQ.detach(watch)
-	q.recvCQ.detach(watch)
+func (q *QP) Detach(socket *PolledSocket) {
+	q.sendCQ.detach(socket)
+	q.recvCQ.detach(socket)
 }
 
 // End records why the QP ended and flushes its work. Only the first call counts.

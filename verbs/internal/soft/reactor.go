@@ -22,7 +22,7 @@ import (
 // The sockets sit in epoll sets of its own, and only those sets in Go's poller, because a socket
 // there would wake a thread for every packet, even while a waiter spins on it.
 type Reactor struct {
-	loans loans
+	borrowed borrowedSet
 
 	mu      sync.Mutex
 	pollers []*poller
@@ -35,10 +35,10 @@ type poller struct {
 	stopped chan struct{}
 	users   int // guarded by the Reactor's lock
 	// serving is the socket that the goroutine is at, for it alone to use.
-	serving *Watch
+	serving *PolledSocket
 
 	mu      sync.Mutex
-	watches map[int32]*Watch
+	sockets map[int32]*PolledSocket
 }
 
 // join returns the least busy poller, starting one if all have work and there are cores for more.
@@ -80,7 +80,7 @@ func startPoller() (*poller, error) {
 	_ = unix.SetNonblock(fd, true) // cannot fail on a descriptor this new
 	p := &poller{
 		fd: fd, file: os.NewFile(uintptr(fd), "epoll"),
-		stopped: make(chan struct{}), watches: make(map[int32]*Watch),
+		stopped: make(chan struct{}), sockets: make(map[int32]*PolledSocket),
 	}
 	// Only a file that Go's poller has accepted takes a deadline.
 	raw, err := p.file.SyscallConn()
@@ -118,7 +118,7 @@ func (p *poller) serve(events []unix.EpollEvent) bool {
 	}
 	for _, event := range events[:n] {
 		p.mu.Lock()
-		p.serving = p.watches[event.Fd]
+		p.serving = p.sockets[event.Fd]
 		p.mu.Unlock()
 		if p.serving != nil {
 			p.serving.serve()

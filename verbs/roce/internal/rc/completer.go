@@ -120,8 +120,8 @@ func (c *Conn) handleNAK(h *wire.Header, reached bool, now time.Duration) {
 	}
 }
 
-// TakeLastWord is Receive for what the peer's [Conn.LastWord] gave, when it has come by another way.
-func (c *Conn) TakeLastWord(syndrome wire.Syndrome, psn wire.PSN, now time.Duration) {
+// TakeFinalAck is Receive for what the peer's [Conn.FinalAck] gave, when it has come by another way.
+func (c *Conn) TakeFinalAck(syndrome wire.Syndrome, psn wire.PSN, now time.Duration) {
 	if c.err == nil {
 		c.handleResponse(&wire.Header{Opcode: wire.Acknowledge, Syndrome: syndrome, PSN: psn}, nil, now)
 	}

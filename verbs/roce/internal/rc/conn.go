@@ -2,7 +2,7 @@
 // into completions. It has no socket, timer or goroutine, and is told the time, so a test can be its network.
 //
 // Each end is a requester, which sends its own work (requester.go) and reads the answers
-// (completer.go), and a responder, which carries out the peer's (responder.go) and answers (answer.go).
+// (completer.go), and a responder, which carries out the peer's (responder.go) and answers (response.go).
 package rc
 
 import (

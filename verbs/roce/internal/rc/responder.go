@@ -4,7 +4,7 @@ package rc
 //
 //  1. handleRequest lets through only the packet that is due. A gap draws one NAK, and a repeat an ACK.
 //  2. apply checks it and places its payload. A Read joins the queue of responses.
-//  3. answer.go sends the responses, and behind them one acknowledgement for all that has come.
+//  3. response.go sends the responses, and behind them one acknowledgement for all that has come.
 
 import (
 	"fmt"
@@ -32,9 +32,9 @@ type responder struct {
 	length, placed int
 
 	responses provider.Ring[response]
-	// owed, unless 0, is the acknowledgement to send. After a NAK, silent is set until expected comes.
-	owed   wire.Syndrome
-	silent bool
+	// owed, unless 0, is the acknowledgement to send. After a NAK, nakSent is set until expected comes.
+	owed    wire.Syndrome
+	nakSent bool
 	// refusal becomes the connection's error once its NAK has gone.
 	refusal *refusal
 
@@ -61,8 +61,8 @@ func (c *Conn) handleRequest(h *wire.Header, payload []byte) {
 	case c.refusal != nil:
 	case ahead > 0:
 		c.counters.OutOfSequence++
-		if !c.silent {
-			c.owed, c.silent = wire.NAKSequence, true
+		if !c.nakSent {
+			c.owed, c.nakSent = wire.NAKSequence, true
 		}
 	case ahead < 0:
 		c.counters.Duplicates++
@@ -72,7 +72,7 @@ func (c *Conn) handleRequest(h *wire.Header, payload []byte) {
 			c.owed = wire.ACK
 		}
 	default:
-		c.silent = false
+		c.nakSent = false
 		if c.owed != 0 {
 			c.owed = wire.ACK // a NAK that has yet to go is out of date
 		}
@@ -92,7 +92,7 @@ func (c *Conn) apply(h *wire.Header, payload []byte) {
 	case kind == wire.KindRead:
 		c.beginRead(h)
 	case (kind == wire.KindSend || op.HasImmediate()) && c.qp.CurrentReceive() == nil:
-		c.owed, c.silent = notReady, true
+		c.owed, c.nakSent = notReady, true
 	case kind == wire.KindSend && c.placeSend(h, payload), kind == wire.KindWrite && c.placeWrite(h, payload):
 		c.expected, c.kind, c.placed = c.expected.Add(1), kind, c.placed+len(payload)
 		if op.IsLast() {

@@ -105,8 +105,8 @@ type Message struct {
 
 	About  Subject
 	Reason Reason
-	// Patience is how long an MRA asks for, and a REQ allows for each answer.
-	Patience TimeCode
+	// Timeout is how long an MRA asks for, and a REQ allows for each answer.
+	Timeout TimeCode
 }
 
 // A Path is what a REQ says of the connection.
@@ -139,7 +139,7 @@ func (b *Batch) AddMessage(m *Message) {
 		body[24], body[25], body[26], body[27] = m.IRD, m.ORD, ackDelay<<3, Retries<<5
 		be.PutUint64(body[28:], m.GUID)
 	case MRA:
-		body[8], body[9] = byte(m.About)<<6, byte(m.Patience)<<3
+		body[8], body[9] = byte(m.About)<<6, byte(m.Timeout)<<3
 	case REJ:
 		body[8] = byte(m.About) << 6
 		be.PutUint16(body[10:], uint16(m.Reason))
@@ -161,7 +161,7 @@ func (m *Message) putRequest(body []byte) {
 	put24(body[32:], m.QPN)
 	put24(body[44:], uint32(m.PSN))
 	body[35], body[39] = m.IRD, m.ORD
-	body[43], body[47] = byte(m.Patience)<<3, byte(m.Patience)<<3|Retries
+	body[43], body[47] = byte(m.Timeout)<<3, byte(m.Timeout)<<3|Retries
 	be.PutUint16(body[48:], defaultPKey)
 	body[50], body[51] = byte(bits.Len(uint(m.MTU/MinMTU)))<<4|Retries, CMRetries<<4
 	be.PutUint32(body[52:], permissiveLIDs)
@@ -201,7 +201,7 @@ func ParseMessage(mad []byte) (Message, error) {
 	case REP:
 		m.QPN, m.PSN, m.IRD, m.ORD, m.GUID = get24(body[12:]), PSN(get24(body[20:])), body[24], body[25], be.Uint64(body[28:])
 	case MRA:
-		m.About, m.Patience = Subject(body[8]>>6), TimeCode(body[9]>>3)
+		m.About, m.Timeout = Subject(body[8]>>6), TimeCode(body[9]>>3)
 	case REJ:
 		m.About, m.Reason = Subject(body[8]>>6), Reason(be.Uint16(body[10:]))
 		if m.Reason == ReasonTimeout {
@@ -220,7 +220,7 @@ func ParseMessage(mad []byte) (Message, error) {
 func (m *Message) parseRequest(body []byte) {
 	service, mtuCode, ip := be.Uint64(body[8:]), body[50]>>4, body[ipHeaderAt:][:ipHeaderLen]
 	m.RemoteID, m.GUID, m.QPN, m.PSN = 0, be.Uint64(body[16:]), get24(body[32:]), PSN(get24(body[44:]))
-	m.IRD, m.ORD, m.Patience = body[35], body[39], TimeCode(body[47]>>3)
+	m.IRD, m.ORD, m.Timeout = body[35], body[39], TimeCode(body[47]>>3)
 	m.Path = Path{
 		Source: netip.AddrPortFrom(netip.AddrFrom16([16]byte(body[56:])).Unmap(), be.Uint16(ip[2:])),
 		Dest:   netip.AddrPortFrom(netip.AddrFrom16([16]byte(body[72:])).Unmap(), uint16(service)),

@@ -12,11 +12,11 @@ import (
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
-// acceptPatience, 69 s, is how long an MRA asks a client to wait for the application.
-const acceptPatience wire.TimeCode = 24
+// mraTimeout, 69 s, is how long an MRA asks a client to wait for the application.
+const mraTimeout wire.TimeCode = 24
 
-// manage takes a message of the connection manager that has come by p.
-func (s *socket) manage(payload []byte, p path) {
+// handleCM takes a message of the connection manager that has come by p.
+func (s *socket) handleCM(payload []byte, p path) {
 	d := s.device
 	m, err := wire.ParseMessage(payload)
 	switch {
@@ -62,7 +62,7 @@ func (d *device) admit(m *wire.Message, p path) (answer *wire.Message, accepted 
 	case r != nil && (r.ended || r.qp != nil):
 		answer, accepted = r.rejection, r.qp
 	case r != nil:
-		answer = &wire.Message{Attribute: wire.MRA, Transaction: m.Transaction, RemoteID: m.LocalID, Patience: acceptPatience}
+		answer = &wire.Message{Attribute: wire.MRA, Transaction: m.Transaction, RemoteID: m.LocalID, Timeout: mraTimeout}
 	case l == nil:
 		answer = rejection(m, wire.ReasonNoListener)
 	default:
@@ -105,7 +105,7 @@ func (d *device) deliver(m *wire.Message, p path) bool {
 	case q.phase == closed: // since it was looked up, and its socket may be too
 		return false
 	case m.Attribute == wire.MRA && waiting:
-		q.givesUp, q.pause = d.now()+min(m.Patience, acceptPatience).Duration()+answerLimit, longestPause
+		q.giveUpAt, q.pause = d.now()+min(m.Timeout, mraTimeout).Duration()+answerLimit, longestPause
 	case m.Attribute == wire.REP && q.phase == requestSent:
 		q.handleReply(m)
 	case m.Attribute == wire.REP && q.request == nil: // Linux does not take data in the place of a lost RTU
@@ -126,8 +126,8 @@ func (d *device) deliver(m *wire.Message, p path) bool {
 	return true
 }
 
-// bounce takes a message of this device that ICMP has brought back.
-func (d *device) bounce(m *wire.Message, to netip.Addr, why syscall.Errno) {
+// handleICMP takes a message of this device that ICMP has brought back.
+func (d *device) handleICMP(m *wire.Message, to netip.Addr, why syscall.Errno) {
 	q := d.lockQP(qpnOf(m.LocalID))
 	if q == nil {
 		return

@@ -94,7 +94,7 @@ func (c *Conn) sendAcknowledgement(b *wire.Batch) {
 	if c.owed == 0 || c.responses.Len() > 0 || !b.HasRoom(1) {
 		return
 	}
-	h := c.LastWord()
+	h := c.FinalAck()
 	if c.refusal != nil {
 		c.fail(c.refusal.err)
 	} else if c.owed != wire.ACK {
@@ -106,8 +106,8 @@ func (c *Conn) sendAcknowledgement(b *wire.Batch) {
 	countNAK(&c.counters.NAKsSent, h.Syndrome)
 }
 
-// LastWord returns the acknowledgement that tells the peer how far it has come, or what was refused.
-func (c *Conn) LastWord() wire.Header {
+// FinalAck returns the acknowledgement that tells the peer how far it has come, or what was refused.
+func (c *Conn) FinalAck() wire.Header {
 	h := wire.Header{Opcode: wire.Acknowledge, QPN: c.PeerQPN, PSN: c.expected.Add(-1), Syndrome: wire.ACK, MSN: c.messages}
 	if c.refusal != nil {
 		h.Syndrome, h.PSN = c.refusal.syndrome, c.refusal.psn

@@ -11,8 +11,8 @@ import (
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
-// An outbox is a batch of packets for one path, and the memory for sendmmsg.
-type outbox struct {
+// A sendBatch is a batch of packets for one path, and the memory for sendmmsg.
+type sendBatch struct {
 	path     path
 	sent     int // of the runs
 	name     sockaddr
@@ -22,17 +22,17 @@ type outbox struct {
 	wire.Batch
 }
 
-// Connections share outboxes, so that an idle one holds none.
-var outboxes = sync.Pool{New: func() any { return new(outbox) }}
+// Connections share sendBatches, so that an idle one holds none.
+var sendBatches = sync.Pool{New: func() any { return new(sendBatch) }}
 
-func newOutbox(p path) *outbox {
-	out, _ := outboxes.Get().(*outbox)
+func newSendBatch(p path) *sendBatch {
+	out, _ := sendBatches.Get().(*sendBatch)
 	out.path, out.sent = p, 0
-	out.Reset(p.local, p.remote, p.joinsPackets)
+	out.Reset(p.local, p.remote, p.gso)
 	return out
 }
 
-func (out *outbox) release() { outboxes.Put(out) }
+func (out *sendBatch) release() { sendBatches.Put(out) }
 
 // addControl adds a control message at offset at, and returns the offset of the next.
 func addControl(to *control, at int, level, kind int32, data []byte) int {
@@ -44,7 +44,7 @@ func addControl(to *control, at int, level, kind int32, data []byte) int {
 }
 
 // describe fills in the control messages of a run, and returns their length.
-func (out *outbox) describe(c *control, run wire.Run, namesSource bool) (at int) {
+func (out *sendBatch) describe(c *control, run wire.Run, namesSource bool) (at int) {
 	p, data := &out.path, [unix.SizeofInet6Pktinfo]byte{}
 	switch {
 	case namesSource && p.local.Is4():
@@ -70,7 +70,7 @@ func (out *outbox) describe(c *control, run wire.Run, namesSource bool) (at int)
 
 // send hands over what is left of out. With EAGAIN some is still left. After another error, the
 // run that met it is lost, as a network might have lost it.
-func (s *socket) send(out *outbox) (failure syscall.Errno) {
+func (s *socket) send(out *sendBatch) (failure syscall.Errno) {
 	runs := out.Runs()
 	out.name.set(out.path.remote, wire.Port)
 	for i := out.sent; i < len(runs); i++ {
@@ -117,7 +117,7 @@ func (s *socket) sendSome(headers []mmsghdr) (int, syscall.Errno) {
 
 // sendMessage sends one of the connection manager's, which repeats those that are lost.
 func (s *socket) sendMessage(p path, m *wire.Message) syscall.Errno {
-	out := newOutbox(p)
+	out := newSendBatch(p)
 	defer out.release()
 	out.AddMessage(m)
 	return s.send(out)

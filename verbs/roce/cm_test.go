@@ -57,7 +57,7 @@ func TestActiveEndUnderLoss(t *testing.T) {
 	for asked.MTU != 2048 {
 		asked = s.awaitMessage(wire.REQ)
 	}
-	s.tell(wire.Message{Attribute: wire.MRA, RemoteID: asked.LocalID, Patience: 24})
+	s.tell(wire.Message{Attribute: wire.MRA, RemoteID: asked.LocalID, Timeout: 24})
 	for range 2 {
 		s.tell(wire.Message{Attribute: wire.REP, LocalID: rawID, RemoteID: asked.LocalID, QPN: rawQPN, PSN: 5, IRD: 1})
 		testenv.Equal(t, "whom the RTU is for", s.awaitMessage(wire.RTU).RemoteID, rawID)
@@ -70,7 +70,7 @@ func TestActiveEndUnderLoss(t *testing.T) {
 	// The ACK is lost, but the DREQ has it too.
 	s.tell(wire.Message{
 		Attribute: wire.DREQ, LocalID: rawID, RemoteID: asked.LocalID, QPN: asked.QPN,
-		PrivateData: binary.BigEndian.AppendUint32([]byte(lastWordMark), uint32(wire.ACK)<<24|5),
+		PrivateData: binary.BigEndian.AppendUint32([]byte(finalAckMark), uint32(wire.ACK)<<24|5),
 	})
 	testenv.Equal(t, "the status", s.status(cq), verbs.Success)
 }

@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// inboxSlots is how many datagrams one call takes. Each may be many packets that the kernel has joined (GRO).
-const inboxSlots = 8
+// recvSlots is how many datagrams one call takes. Each may be many packets that the kernel has joined (GRO).
+const recvSlots = 8
 
 // An mmsghdr is one datagram of recvmmsg or sendmmsg.
 type mmsghdr struct {
@@ -24,30 +24,30 @@ type control [20]uint64
 
 func (c *control) bytes() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(c)), unsafe.Sizeof(*c)) }
 
-// An inbox is the memory for recvmmsg.
-type inbox struct {
-	headers  [inboxSlots]mmsghdr
-	iovecs   [inboxSlots]unix.Iovec
-	names    [inboxSlots]sockaddr
-	controls [inboxSlots]control
-	buffers  [inboxSlots][64 << 10]byte
+// A recvBatch is the memory for recvmmsg.
+type recvBatch struct {
+	headers  [recvSlots]mmsghdr
+	iovecs   [recvSlots]unix.Iovec
+	names    [recvSlots]sockaddr
+	controls [recvSlots]control
+	buffers  [recvSlots][64 << 10]byte
 	// filled is how many headers the kernel has changed.
 	filled int
 	// streak is how many reads in a row have found something.
 	streak int
 }
 
-var inboxes = sync.Pool{New: func() any { return &inbox{filled: inboxSlots} }}
+var recvBatches = sync.Pool{New: func() any { return &recvBatch{filled: recvSlots} }}
 
-func newInbox() *inbox {
-	in, _ := inboxes.Get().(*inbox)
+func newRecvBatch() *recvBatch {
+	in, _ := recvBatches.Get().(*recvBatch)
 	return in
 }
 
-func (in *inbox) release() { inboxes.Put(in) }
+func (in *recvBatch) release() { recvBatches.Put(in) }
 
 // read never blocks, so it goes round the scheduler.
-func (in *inbox) read(fd, flags int) (int, syscall.Errno) {
+func (in *recvBatch) read(fd, flags int) (int, syscall.Errno) {
 	for i := range in.filled {
 		h := &in.headers[i]
 		in.iovecs[i].Base = &in.buffers[i][0]
@@ -63,7 +63,7 @@ func (in *inbox) read(fd, flags int) (int, syscall.Errno) {
 		n, _, code = unix.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), 0)
 		first.length, n = uint32(n), 1
 	} else {
-		n, _, code = unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), inboxSlots, uintptr(flags), 0, 0)
+		n, _, code = unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), recvSlots, uintptr(flags), 0, 0)
 	}
 	in.filled, in.streak = int(n), min(in.streak+1, 2)
 	if code != 0 {
@@ -72,8 +72,8 @@ func (in *inbox) read(fd, flags int) (int, syscall.Errno) {
 	return in.filled, code
 }
 
-// An arrival is a datagram, with what the kernel says of it.
-type arrival struct {
+// A datagram is what one read brought, with what the kernel says of it.
+type datagram struct {
 	bytes []byte
 	from  netip.AddrPort
 	to    netip.Addr
@@ -86,10 +86,10 @@ type arrival struct {
 	icmp syscall.Errno
 }
 
-func (in *inbox) arrival(i int, to netip.Addr) arrival {
+func (in *recvBatch) datagram(i int, to netip.Addr) datagram {
 	const congestionExperienced = 3
 	h, native := &in.headers[i], binary.NativeEndian
-	a := arrival{bytes: in.buffers[i][:h.length], from: in.names[i].addrPort(), to: to, size: int(h.length)}
+	a := datagram{bytes: in.buffers[i][:h.length], from: in.names[i].addrPort(), to: to, size: int(h.length)}
 	for rest := in.controls[i].bytes()[:h.Controllen]; len(rest) >= unix.SizeofCmsghdr; {
 		c := (*unix.Cmsghdr)(unsafe.Pointer(&rest[0]))
 		data := rest[unix.CmsgLen(0):c.Len]
