@@ -100,3 +100,12 @@ func catch(work func()) error {
 		return nil
 	})
 }
+
+// Strerror returns the names of the type and the subtype of the code in err. minor is empty if
+// there is no subtype.
+func (ia *IA) Strerror(err error) (major, minor string) {
+	if ia != nil {
+		ia.trace.printf("DAT: dat_strerror(major:%v, minor:%v) called", at(&major), at(&minor))
+	}
+	return codeOf(err).names()
+}

@@ -26,12 +26,3 @@ func at[T any](object *T) pointer { return pointer(unsafe.Pointer(object)) }
 
 func (p pointer) String() string { return fmt.Sprintf("%016x", uintptr(p)) }
 func (p pointer) low() string    { return fmt.Sprintf("%08x", uint32(p)) }
-
-// Strerror returns the names of the type and the subtype of the code in err. minor is empty if
-// there is no subtype.
-func (ia *IA) Strerror(err error) (major, minor string) {
-	if ia != nil {
-		ia.trace.printf("DAT: dat_strerror(major:%v, minor:%v) called", at(&major), at(&minor))
-	}
-	return codeOf(err).names()
-}

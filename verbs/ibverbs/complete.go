@@ -7,7 +7,6 @@ import "C"
 
 import (
 	"errors"
-	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -70,11 +69,7 @@ func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
 	case r.status != verbs.Success:
 		q.endLocked(q.completionError(r.op, wc))
 	case r.op == verbs.OpRecv:
-		q.nudges.stop()
-		if q.device.vendor == vendorSiw {
-			q.lastReceive = time.Now()
-			q.held.release(q)
-		}
+		q.noteReceive()
 		r.length = int(wc.byte_len)
 		r.hasImmediate = wc.opcode == C.IBV_WC_RECV_RDMA_WITH_IMM
 		if r.hasImmediate {

@@ -71,11 +71,7 @@ func openDevice(p *Provider, name string, found *C.struct_ibv_device) (*device, 
 		_ = d.close()
 		return nil, err
 	}
-	if d.vendor == vendorSiw {
-		// siw's library takes a queue that is mapped at offset 1 MiB for a failure, which limits
-		// the number of connections. This queue lies across that offset, so no other starts there.
-		d.filler = C.ibv_create_cq(d.context, 32768, nil, nil, 0)
-	}
+	d.createFiller()
 	return d, nil
 }
 

@@ -97,9 +97,7 @@ func (b *batch) add(work C.struct_krp_work, list []verbs.SGE) {
 
 func (b *batch) addReceive(d *device, id C.uint64_t, list []verbs.SGE) {
 	b.add(C.struct_krp_work{id: id}, list)
-	if last := &b.work[len(b.work)-1]; last.sges == 0 && d.vendor == vendorSiw { // which refuses an empty list
-		last.sges, b.sges = 1, append(b.sges, C.struct_ibv_sge{})
-	}
+	b.padEmptyReceive(d)
 }
 
 // nextID is that of the next request to join the batch.
@@ -181,7 +179,7 @@ func (q *qp) prepareSend(request *verbs.SendRequest) error {
 			return err
 		}
 	}
-	if request.Flags&verbs.Unsignaled == 0 || op.HasResponse && q.device.vendor == vendorSiw {
+	if request.Flags&verbs.Unsignaled == 0 || q.device.mustSignal(op) {
 		work.flags |= C.IBV_SEND_SIGNALED
 	}
 	if request.Flags&verbs.Fence != 0 {

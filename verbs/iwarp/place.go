@@ -4,41 +4,10 @@ import (
 	"cmp"
 	"fmt"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
-
-// A violation is a fault found on receipt: what this end reports, and what it tells the peer.
-type violation struct {
-	err     error
-	message wire.Terminate
-}
-
-func badCRC() *violation {
-	return &violation{
-		err:     errno.New(unix.EPROTO, "an FPDU from the peer has a bad CRC"),
-		message: wire.Terminate{Cause: wire.CauseBadCRC},
-	}
-}
-
-func malformed(cause wire.Cause, header []byte) *violation {
-	return &violation{
-		err:     errno.Errorf(unix.EPROTO, "the peer sent a bad DDP header: %v, bytes % x", cause, header),
-		message: wire.Terminate{Cause: cause},
-	}
-}
-
-// violate blames the FPDU in hand.
-func (q *qp) violate(cause wire.Cause, text string) *violation {
-	return &violation{
-		err:     errno.New(unix.EPROTO, text),
-		message: wire.Terminate{Cause: cause, HasLength: true, HasHeader: true, Echo: q.rx.header.Append(nil)},
-	}
-}
 
 // A sink is where the payload of an FPDU goes.
 type sink uint8
@@ -219,62 +188,4 @@ func (q *qp) endSend() *violation {
 	}
 	q.FinishReceive(verbs.Completion{Length: length, Invalidated: key})
 	return nil
-}
-
-// handleControl takes a whole Read Request or Terminate.
-func (q *qp) handleControl(payload []byte) *violation {
-	if q.rx.header.Opcode == wire.OpTerminate {
-		q.end(q.terminatedBy(payload), nil)
-		return nil
-	}
-	q.opening.noteReceived()
-	if bad := q.checkSequence(0); bad != nil {
-		return bad
-	}
-	if len(payload) != wire.ReadRequestLen || !q.rx.header.Last {
-		return q.violate(wire.CauseBrokenStream, fmt.Sprintf("the peer sent a Read Request of %d bytes", len(payload)))
-	}
-	request := wire.ParseReadRequest(payload)
-	if bad := q.checkRead(request); bad != nil {
-		bad.message.HasRequest, bad.message.Echo = true, request.Append(bad.message.Echo)
-		return bad
-	}
-	q.rx.delivered[wire.QueueRead]++
-	*q.tx.responses.Push() = request
-	return nil
-}
-
-func (q *qp) checkRead(request wire.ReadRequest) *violation {
-	if q.tx.responses.Full() {
-		return q.violate(wire.CauseBrokenStream, "the peer has more Reads in flight than the agreed IRD")
-	}
-	if request.Length == 0 {
-		return nil
-	}
-	q.holdPD()
-	_, denial := q.Remote(sourceOf(request), int(request.Length), verbs.RemoteRead)
-	q.releasePD()
-	if denial == soft.Allowed {
-		return nil
-	}
-	cause := map[soft.Denial]wire.Cause{
-		soft.ForeignKey: wire.CauseSourceStream, soft.NoRight: wire.CauseAccessRights,
-		soft.AddressWraps: wire.CauseSourceWraps, soft.OutOfBounds: wire.CauseSourceBounds,
-	}[denial]
-	return q.violate(cmp.Or(cause, wire.CauseSourceSTag), fmt.Sprintf(
-		"refused the peer's Read of %d bytes at %#x: key %#x %v", request.Length, request.SourceOffset, request.SourceSTag, denial))
-}
-
-// terminatedBy returns the error that a Terminate stands for, and blames the Read that drew it.
-func (q *qp) terminatedBy(payload []byte) error {
-	message, err := wire.ParseTerminate(payload)
-	if err != nil {
-		return errno.Errorf(unix.EPROTO, "the peer terminated the connection: %w", err)
-	}
-	if request, ok := message.ReadRequest(); ok && message.Cause.IsRemoteProtection() {
-		if read := q.FindRead(sourceOf(request), int(request.Length)); read != nil {
-			read.Status = verbs.RemoteAccessError
-		}
-	}
-	return errno.Errorf(unix.EPROTO, "the peer terminated the connection: %v", message)
 }

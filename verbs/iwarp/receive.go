@@ -6,6 +6,7 @@ package iwarp
 //  2. read takes them into a buffer or, in a large payload, straight into their place.
 //  3. parse steps through the FPDUs, wherever TCP has cut them.
 //  4. place.go checks each header, says where its payload goes, and completes the message.
+//     control.go takes Read Requests and Terminates.
 
 import (
 	"sync"

@@ -1,8 +1,6 @@
 package roce
 
 import (
-	"encoding/binary"
-	"net/netip"
 	"sync"
 	"syscall"
 	"unsafe"
@@ -18,11 +16,6 @@ type mmsghdr struct {
 	unix.Msghdr
 	length uint32
 }
-
-// control has room for the control messages of a datagram, aligned as they must be.
-type control [20]uint64
-
-func (c *control) bytes() []byte { return unsafe.Slice((*byte)(unsafe.Pointer(c)), unsafe.Sizeof(*c)) }
 
 // A recvBatch is the memory for recvmmsg.
 type recvBatch struct {
@@ -70,69 +63,4 @@ func (in *recvBatch) read(fd, flags int) (int, syscall.Errno) {
 		in.filled, in.streak = 0, 0
 	}
 	return in.filled, code
-}
-
-// A datagram is what one read brought, with what the kernel says of it.
-type datagram struct {
-	bytes []byte
-	from  netip.AddrPort
-	to    netip.Addr
-	// size is that of each packet but the last.
-	size      int
-	congested bool
-	// overflows is how many the socket has dropped so far, or 0.
-	overflows uint32
-	// icmp is the error of a datagram that has come back. from is then where it was going.
-	icmp syscall.Errno
-}
-
-func (in *recvBatch) datagram(i int, to netip.Addr) datagram {
-	const congestionExperienced = 3
-	h, native := &in.headers[i], binary.NativeEndian
-	a := datagram{bytes: in.buffers[i][:h.length], from: in.names[i].addrPort(), to: to, size: int(h.length)}
-	for rest := in.controls[i].bytes()[:h.Controllen]; len(rest) >= unix.SizeofCmsghdr; {
-		c := (*unix.Cmsghdr)(unsafe.Pointer(&rest[0]))
-		data := rest[unix.CmsgLen(0):c.Len]
-		switch [2]int32{c.Level, c.Type} {
-		case [2]int32{unix.IPPROTO_IP, unix.IP_TOS}:
-			a.congested = data[0]&3 == congestionExperienced
-		case [2]int32{unix.IPPROTO_IPV6, unix.IPV6_TCLASS}:
-			a.congested = native.Uint32(data)&3 == congestionExperienced
-		case [2]int32{unix.IPPROTO_IP, unix.IP_PKTINFO}:
-			a.to = netip.AddrFrom4([4]byte(data[8:]))
-		case [2]int32{unix.IPPROTO_IPV6, unix.IPV6_PKTINFO}:
-			a.to = netip.AddrFrom16([16]byte(data))
-		case [2]int32{unix.IPPROTO_UDP, unix.UDP_GRO}:
-			a.size = int(native.Uint32(data))
-		case [2]int32{unix.SOL_SOCKET, unix.SO_RXQ_OVFL}:
-			a.overflows = native.Uint32(data)
-		case [2]int32{unix.IPPROTO_IP, unix.IP_RECVERR}, [2]int32{unix.IPPROTO_IPV6, unix.IPV6_RECVERR}:
-			a.icmp = syscall.Errno(native.Uint32(data))
-		}
-		rest = rest[min(unix.CmsgSpace(len(data)), len(rest)):]
-	}
-	return a
-}
-
-// A sockaddr is a sockaddr_in or a sockaddr_in6.
-type sockaddr [unix.SizeofSockaddrInet6]byte
-
-func (s *sockaddr) addrPort() netip.AddrPort {
-	port := binary.BigEndian.Uint16(s[2:])
-	if binary.NativeEndian.Uint16(s[:]) == unix.AF_INET {
-		return netip.AddrPortFrom(netip.AddrFrom4([4]byte(s[4:])), port)
-	}
-	return netip.AddrPortFrom(netip.AddrFrom16([16]byte(s[8:])), port)
-}
-
-func (s *sockaddr) set(addr netip.Addr, port uint16) {
-	*s = sockaddr{}
-	binary.BigEndian.PutUint16(s[2:], port)
-	if addr.Is4() {
-		binary.NativeEndian.PutUint16(s[:], unix.AF_INET)
-		*(*[4]byte)(s[4:]) = addr.As4()
-	} else {
-		binary.NativeEndian.PutUint16(s[:], unix.AF_INET6)
-		*(*[16]byte)(s[8:]) = addr.As16()
-	}
 }

@@ -34,15 +34,6 @@ func newSendBatch(p path) *sendBatch {
 
 func (out *sendBatch) release() { sendBatches.Put(out) }
 
-// addControl adds a control message at offset at, and returns the offset of the next.
-func addControl(to *control, at int, level, kind int32, data []byte) int {
-	header := (*unix.Cmsghdr)(unsafe.Pointer(&to.bytes()[at]))
-	header.Level, header.Type = level, kind
-	header.SetLen(unix.CmsgLen(len(data)))
-	copy(to.bytes()[at+unix.CmsgLen(0):], data)
-	return at + unix.CmsgSpace(len(data))
-}
-
 // describe fills in the control messages of a run, and returns their length.
 func (out *sendBatch) describe(c *control, run wire.Run, namesSource bool) (at int) {
 	p, data := &out.path, [unix.SizeofInet6Pktinfo]byte{}

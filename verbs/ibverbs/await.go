@@ -1,0 +1,24 @@
+//go:build ibverbs
+
+package ibverbs
+
+import (
+	"context"
+	"encoding/binary"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/spin"
+)
+
+func (q *qp) AwaitByte(ctx context.Context, wait verbs.ByteWait) error {
+	// Go has no atomic byte, so this loads the word around it, which is on the same page.
+	offset := uintptr(unsafe.Pointer(wait.At)) % 4
+	word := (*uint32)(unsafe.Add(unsafe.Pointer(wait.At), -int(offset)))
+	return spin.Until(ctx, wait.NeverSleep, q.Err, func() (reached, moved bool) {
+		var bytes [4]byte
+		binary.NativeEndian.PutUint32(bytes[:], atomic.LoadUint32(word))
+		return bytes[offset] == wait.Want, false
+	})
+}

@@ -1,0 +1,49 @@
+//go:build ibverbs
+
+package ibverbs
+
+// #include "glue.h"
+import "C"
+
+import (
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
+)
+
+func (q *qp) Disconnect() {
+	q.awaitFINGap()
+	q.end(verbs.ErrDisconnected)
+}
+
+func (q *qp) Close() error {
+	q.Disconnect()
+	if q.srq != nil {
+		q.recvCQ.prefetch() // or the SRQ would lose the slots of receives that nobody polled
+	}
+	q.handshaking.Lock()
+	defer q.handshaking.Unlock()
+	q.mu.Lock()
+	destroyed, id := q.c, q.id
+	q.c, q.id = nil, nil
+	q.mu.Unlock()
+	if destroyed == nil {
+		return provider.ErrClosed("QP")
+	}
+	q.setListed(nil)
+	// The id goes first, because on iWARP it holds a reference to the QP.
+	id.destroy()
+	q.ending.Wait()
+	defer provider.ReleaseAll(q.dependencies())
+	q.sends.free()
+	q.receives.free()
+	code := C.ibv_destroy_qp(destroyed)
+	if errors.Is(codeError(code), unix.EBUSY) { // as rxe and devices with type 2A windows say
+		q.pd.dropWindowsOf(q)
+		code = C.ibv_destroy_qp(destroyed)
+	}
+	return q.device.destroyed("QP", code)
+}

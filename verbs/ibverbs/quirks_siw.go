@@ -1,0 +1,150 @@
+//go:build ibverbs
+
+package ibverbs
+
+// The work-arounds for Linux's Soft-iWARP. Each does nothing on another device.
+
+// #include "glue.h"
+import "C"
+
+import (
+	"time"
+
+	"github.com/krpingd/krpingd/verbs/internal/provider"
+)
+
+func (d *device) isSiw() bool { return d.vendor == vendorSiw }
+
+// createFiller makes a CQ that lies across offset 1 MiB of the device's mappings, so that no other
+// queue starts there. siw's library takes that for a failure, which limits the number of connections.
+func (d *device) createFiller() {
+	if d.isSiw() {
+		d.filler = C.ibv_create_cq(d.context, 32768, nil, nil, 0)
+	}
+}
+
+// mustSignal reports whether to ask for a completion that the application does not want. siw lets
+// later work overtake a Read, so the completion of that work does not show that the Read has ended.
+func (d *device) mustSignal(op *provider.OpInfo) bool { return op.HasResponse && d.isSiw() }
+
+// padEmptyReceive gives the last receive an SGE if it has none, since siw refuses an empty list.
+func (b *batch) padEmptyReceive(d *device) {
+	if last := &b.work[len(b.work)-1]; last.sges == 0 && d.isSiw() {
+		last.sges, b.sges = 1, append(b.sges, C.struct_ibv_sge{})
+	}
+}
+
+// noteReceive follows each message from the peer, with the QP's lock held.
+func (q *qp) noteReceive() {
+	if q.device.isSiw() {
+		q.nudges.stop()
+		q.lastReceive = time.Now()
+		q.held.release(q)
+	}
+}
+
+// finGap is how long after a receive siw waits to disconnect. A peer that is siw too fails its Send,
+// if the FIN comes back before its transmit routine has returned.
+const finGap = 50 * time.Millisecond
+
+// awaitFINGap returns once the gap has passed, or the QP has ended.
+func (q *qp) awaitFINGap() {
+	q.mu.Lock()
+	gap := finGap - time.Since(q.lastReceive)
+	q.mu.Unlock()
+	if gap > 0 {
+		select {
+		case <-time.After(gap):
+		case <-q.Done():
+		}
+	}
+}
+
+// replyGap is how long siw waits to speak first on a connection that it accepted. An initiator
+// that is siw too drops the connection, if a message comes right behind the MPA reply.
+const replyGap = 150 * time.Millisecond
+
+// A hold keeps posted work from the device until the gap is over, or a message has come. It is
+// guarded by its QP's lock, and bounded by the send queue's records.
+type hold struct {
+	timer *time.Timer // nil unless it is holding
+	work  []C.struct_krp_work
+	sges  []C.struct_ibv_sge
+}
+
+func (h *hold) start(q *qp) {
+	if !q.device.isSiw() || !q.lastReceive.IsZero() {
+		return
+	}
+	h.timer = q.afterFunc(replyGap, func() {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		h.release(q)
+	})
+}
+
+// keeps reports whether it has taken a copy of b, to post later.
+func (h *hold) keeps(b *batch) bool {
+	if h.timer != nil {
+		h.work, h.sges = append(h.work, b.work...), append(h.sges, b.sges...)
+	}
+	return h.timer != nil
+}
+
+func (h *hold) release(q *qp) {
+	if h.timer == nil {
+		return
+	}
+	h.timer.Stop()
+	if w := &q.sends; len(h.work) > 0 && !q.halted {
+		w.work, w.sges = append(w.work[:0], h.work...), append(w.sges[:0], h.sges...)
+		if _, err := q.postResult(q.postBatch(), len(w.work), nil, q.sendCQ); err != nil {
+			q.endSoonLocked(err)
+		}
+	}
+	*h = hold{}
+}
+
+// siw misses a message that arrives just after its handshake, until more bytes follow. Between two
+// siw ends nobody else would send them. So until a message has come back, empty Writes follow the
+// first post, each after twice the wait of the last.
+const (
+	firstNudge = 50 * time.Millisecond
+	maxNudges  = 8
+)
+
+// A nudger is guarded by its QP's lock.
+type nudger struct {
+	timer *time.Timer
+	sent  int
+}
+
+func (n *nudger) start(q *qp) {
+	if !q.device.isSiw() || n.timer != nil || n.sent == maxNudges {
+		return
+	}
+	n.timer = q.afterFunc(firstNudge, func() {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		if n.sent < maxNudges {
+			C.krp_post_empty_write(q.c, idNudge) // if it fails, the QP is about to
+			n.sent++
+			n.timer.Reset(firstNudge << n.sent)
+		}
+	})
+}
+
+func (n *nudger) stop() {
+	if n.timer != nil && n.sent < maxNudges {
+		n.timer.Stop()
+	}
+	n.sent = maxNudges
+}
+
+// withRoomForNudges returns the depth to ask of the device for a send queue.
+func (d *device) withRoomForNudges(depth int) int {
+	if d.isSiw() {
+		return min(depth+maxNudges, d.info.Limits.QueueDepth)
+	}
+	return depth
+}
