@@ -135,12 +135,13 @@ func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.Ad
 	return verbs.Route{Source: id.local().Addr(), Remote: remote}, nil
 }
 
-func (q *qp) checkParams(params verbs.ConnParams, maxData int) error {
-	info := &q.device.info
+func (d *device) checkParams(params verbs.ConnParams, maxData int) error {
 	if params.CRC {
-		return info.Require(verbs.MPACRC)
+		if err := d.info.Require(verbs.MPACRC); err != nil {
+			return err
+		}
 	}
-	return provider.CheckParams(params, maxData, info.Limits.Reads)
+	return provider.CheckParams(params, maxData, d.info.Limits.Reads)
 }
 
 func (q *qp) claim() error {
@@ -164,7 +165,7 @@ func (q *qp) untilEnded(ctx context.Context) (context.Context, func()) {
 }
 
 func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
-	if err := q.checkParams(params, q.device.info.Limits.ConnectData); err != nil {
+	if err := q.device.checkParams(params, q.device.info.Limits.ConnectData); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	if err := q.claim(); err != nil {

@@ -153,42 +153,24 @@ type request struct {
 	seal.Provider
 	device *device
 	info   verbs.ConnInfo
-
-	mu sync.Mutex
-	id *cmID // nil once answered
+	id     *cmID
+	answer provider.Answer
 }
 
 func (r *request) Device() verbs.Device { return r.device }
 func (r *request) Info() verbs.ConnInfo { return r.info }
 
-// take makes the request answered, and returns its id.
-func (r *request) take() *cmID {
-	id := r.id
-	r.id = nil
-	return id
-}
-
 func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
 	q, _ := with.(*qp)
-	switch {
-	case r.id == nil:
-		return verbs.ConnInfo{}, provider.ErrAnswered
-	case q == nil || q.device != r.device:
-		return verbs.ConnInfo{}, provider.ErrForeignQP
-	}
-	if err := q.checkParams(params, r.device.info.Limits.AcceptData); err != nil {
-		return verbs.ConnInfo{}, err
-	}
-	if err := q.claim(); err != nil {
+	badParams := r.device.checkParams(params, r.device.info.Limits.AcceptData)
+	if err := r.answer.Accept(q != nil && q.device == r.device, badParams, q.claim); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	defer r.device.usage.Release()
 	ctx, cancel := q.untilEnded(ctx)
 	defer cancel()
 
-	id, info := r.take(), r.info
+	id, info := r.id, r.info
 	info.IRD, info.ORD = max(params.IRD, info.IRD, 1), max(params.ORD, 1)
 	if r.info.ORD > 0 || r.device.info.Transport != verbs.IWARP { // a revision 1 request names no depths
 		info.ORD = min(info.ORD, r.info.ORD)
@@ -212,17 +194,11 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 }
 
 func (r *request) Reject(privateData []byte) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.id == nil {
-		return provider.ErrAnswered
-	}
-	if err := provider.CheckPrivateData(privateData, r.device.info.Limits.RejectData); err != nil {
+	if err := r.answer.Reject(privateData, r.device.info.Limits.RejectData); err != nil {
 		return err
 	}
 	defer r.device.usage.Release()
-	id := r.take()
-	C.rdma_reject(id.c, unsafe.Pointer(unsafe.SliceData(privateData)), C.uint8_t(len(privateData))) // a peer that has left needs none
-	id.destroy()
+	C.rdma_reject(r.id.c, unsafe.Pointer(unsafe.SliceData(privateData)), C.uint8_t(len(privateData))) // a peer that has left needs none
+	r.id.destroy()
 	return nil
 }

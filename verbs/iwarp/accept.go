@@ -3,7 +3,6 @@ package iwarp
 import (
 	"context"
 	"net"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -22,9 +21,7 @@ type request struct {
 	device *device
 	conn   *net.TCPConn
 	frame  wire.Handshake
-
-	mu       sync.Mutex
-	answered bool
+	answer provider.Answer
 }
 
 func (r *request) Device() verbs.Device { return r.device }
@@ -40,23 +37,11 @@ func (r *request) Info() verbs.ConnInfo {
 }
 
 func (r *request) Accept(_ context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
 	q, _ := with.(*qp)
-	switch {
-	case r.answered:
-		return verbs.ConnInfo{}, provider.ErrAnswered
-	case q == nil || q.device != r.device:
-		return verbs.ConnInfo{}, provider.ErrForeignQP
-	}
-	if err := provider.CheckParams(params, maxPrivateData, soft.MaxReads); err != nil {
+	badParams := provider.CheckParams(params, maxPrivateData, soft.MaxReads)
+	if err := r.answer.Accept(q != nil && q.device == r.device, badParams, func() error { return q.claim(nil) }); err != nil {
 		return verbs.ConnInfo{}, err
 	}
-	if err := q.claim(nil); err != nil {
-		return verbs.ConnInfo{}, err
-	}
-	r.answered = true
-
 	reply, agreed := replyTo(r.frame, params)
 	if err := r.send(reply, params.TOS); err != nil {
 		_ = r.conn.Close()
@@ -66,16 +51,9 @@ func (r *request) Accept(_ context.Context, with verbs.QP, params verbs.ConnPara
 }
 
 func (r *request) Reject(privateData []byte) error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.answered {
-		return provider.ErrAnswered
-	}
-	if err := provider.CheckPrivateData(privateData, maxPrivateData); err != nil {
+	if err := r.answer.Reject(privateData, maxPrivateData); err != nil {
 		return err
 	}
-	r.answered = true
-
 	reply, _ := replyTo(r.frame, verbs.ConnParams{PrivateData: privateData})
 	reply.Reject = true
 	_ = r.send(reply, 0) // a peer that has left needs no rejection

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"net/netip"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -42,9 +41,9 @@ type request struct {
 	qp               *qp
 	rejection        *wire.Message
 
-	// answering guards socket, which is held from Next until the answer.
-	answering sync.Mutex
-	socket    *socket
+	answer provider.Answer
+	// socket is held from Next until the answer.
+	socket *socket
 }
 
 // retire is called with the lock held.
@@ -70,19 +69,9 @@ func (r *request) Info() verbs.ConnInfo {
 }
 
 func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
-	r.answering.Lock()
-	defer r.answering.Unlock()
 	q, _ := with.(*qp)
-	switch {
-	case r.socket == nil:
-		return verbs.ConnInfo{}, provider.ErrAnswered
-	case q == nil || q.device != r.device:
-		return verbs.ConnInfo{}, provider.ErrForeignQP
-	}
-	if err := provider.CheckParams(params, wire.AcceptData, soft.MaxReads); err != nil {
-		return verbs.ConnInfo{}, err
-	}
-	if err := q.claim(); err != nil {
+	badParams := provider.CheckParams(params, wire.AcceptData, soft.MaxReads)
+	if err := r.answer.Accept(q != nil && q.device == r.device, badParams, q.claim); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	p, replied := r.path, false
@@ -92,7 +81,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 		q.sendReply(r, params)
 	})
 	if replied {
-		r.releaseSocket()
+		r.socket.release()
 	} else {
 		r.refuse(wire.ReasonNoResources, nil)
 	}
@@ -123,12 +112,7 @@ func (q *qp) sendReply(r *request, params verbs.ConnParams) {
 }
 
 func (r *request) Reject(privateData []byte) error {
-	r.answering.Lock()
-	defer r.answering.Unlock()
-	if r.socket == nil {
-		return provider.ErrAnswered
-	}
-	if err := provider.CheckPrivateData(privateData, wire.RejectData); err != nil {
+	if err := r.answer.Reject(privateData, wire.RejectData); err != nil {
 		return err
 	}
 	r.refuse(wire.ReasonConsumer, privateData)
@@ -143,12 +127,7 @@ func (r *request) refuse(reason wire.Reason, privateData []byte) {
 	r.device.retire(r)
 	r.device.mu.Unlock()
 	_ = r.socket.sendMessage(r.path, m) // a repeat of the REQ gets it again
-	r.releaseSocket()
-}
-
-func (r *request) releaseSocket() {
 	r.socket.release()
-	r.socket = nil
 }
 
 func rejection(of *wire.Message, reason wire.Reason) *wire.Message {
