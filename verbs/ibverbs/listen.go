@@ -10,7 +10,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -31,12 +30,7 @@ type listener struct {
 	only     *device
 	id       *cmID
 	addr     netip.AddrPort
-	requests chan cmEvent
-	open     context.Context
-	end      context.CancelCauseFunc
-
-	mu     sync.Mutex
-	closed bool
+	requests *provider.Backlog[cmEvent]
 }
 
 func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
@@ -59,8 +53,7 @@ func (p *Provider) listen(only *device, local netip.AddrPort) (verbs.Listener, e
 		}
 		life = only.alive
 	}
-	l := &listener{provider: p, only: only, requests: make(chan cmEvent, backlog)}
-	l.open, l.end = context.WithCancelCause(life)
+	l := &listener{provider: p, only: only, requests: provider.NewBacklog[cmEvent](life, backlog)}
 	if err := l.start(local); err != nil {
 		_ = l.Close()
 		return nil, fmt.Errorf("cannot listen on %v: %w", local, err)
@@ -92,61 +85,44 @@ func (l *listener) start(local netip.AddrPort) (err error) {
 
 func (l *listener) handleEvent(event cmEvent) (keptChild bool) {
 	if event.kind == C.RDMA_CM_EVENT_DEVICE_REMOVAL || event.kind == eventPanic {
-		l.end(handshakeError(event))
+		l.requests.Fail(handshakeError(event))
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if event.child == nil || l.closed || len(l.requests) == backlog {
-		return false
-	}
-	l.requests <- event
-	return true
+	return event.child != nil && l.requests.Offer(event)
 }
 
 func (l *listener) Addr() netip.AddrPort { return l.addr }
 
 func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 	for {
-		select {
-		case <-l.open.Done():
-			return nil, context.Cause(l.open)
-		case <-ctx.Done():
-			return nil, context.Cause(ctx)
-		case event := <-l.requests:
-			d := l.provider.deviceOf(event.child)
-			if d == nil || l.only != nil && d != l.only || d.acquire() != nil {
-				event.child.destroy()
-				continue
-			}
-			return &request{device: d, id: event.child, info: verbs.ConnInfo{
-				Local: event.child.local(), Remote: event.child.remote(), PrivateData: event.data,
-				IRD: min(event.ird, d.info.Limits.Reads), ORD: min(event.ord, d.info.Limits.Reads),
-			}}, nil
+		event, err := l.requests.Next(ctx)
+		if err != nil {
+			return nil, err
 		}
+		d := l.provider.deviceOf(event.child)
+		if d == nil || l.only != nil && d != l.only || d.acquire() != nil {
+			event.child.destroy()
+			continue
+		}
+		return &request{device: d, id: event.child, info: verbs.ConnInfo{
+			Local: event.child.local(), Remote: event.child.remote(), PrivateData: event.data,
+			IRD: min(event.ird, d.info.Limits.Reads), ORD: min(event.ord, d.info.Limits.Reads),
+		}}, nil
 	}
 }
 
 func (l *listener) Close() error {
-	l.mu.Lock()
-	again := l.closed
-	l.closed = true
-	l.mu.Unlock()
-	if again {
-		return provider.ErrClosed("listener")
+	waiting, err := l.requests.Close()
+	if err != nil {
+		return err
 	}
-	l.end(provider.ErrClosed("listener"))
 	l.id.destroy()
+	for _, event := range waiting {
+		event.child.destroy()
+	}
 	if l.only != nil {
-		defer l.only.usage.Release()
+		l.only.usage.Release()
 	}
-	for {
-		select {
-		case event := <-l.requests:
-			event.child.destroy()
-		default:
-			return nil
-		}
-	}
+	return nil
 }
 
 type request struct {

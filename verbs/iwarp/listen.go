@@ -32,9 +32,7 @@ type listener struct {
 	device   *device
 	tcp      *net.TCPListener
 	addr     netip.AddrPort
-	requests chan *request
-	open     context.Context
-	close    context.CancelCauseFunc
+	requests *provider.Backlog[*request]
 	workers  sync.WaitGroup
 
 	mu sync.Mutex
@@ -59,10 +57,9 @@ func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 	}
 	tcp, _ := generic.(*net.TCPListener)
 	l := &listener{
-		device: d, tcp: tcp, requests: make(chan *request, backlog),
+		device: d, tcp: tcp, requests: provider.NewBacklog[*request](context.Background(), backlog),
 		addr: netip.AddrPortFrom(local.Addr(), soft.AddrPortOf(tcp.Addr()).Port()),
 	}
-	l.open, l.close = context.WithCancelCause(context.Background())
 	l.workers.Go(l.acceptAll)
 	return l, nil
 }
@@ -72,7 +69,7 @@ func (l *listener) Addr() netip.AddrPort { return l.addr }
 func (l *listener) acceptAll() {
 	var conn *net.TCPConn
 	defer provider.Recover(func(cause error) {
-		l.close(cause)
+		l.requests.Fail(cause)
 		if conn != nil {
 			_ = conn.Close()
 		}
@@ -87,7 +84,7 @@ func (l *listener) acceptAll() {
 			continue
 		}
 		select {
-		case <-l.open.Done():
+		case <-l.requests.Context().Done():
 			return
 		case <-time.After(acceptPause):
 		}
@@ -122,7 +119,7 @@ func (l *listener) readRequest(conn *net.TCPConn) {
 		_ = conn.Close()
 		l.untrack(conn)
 	})
-	ctx, cancel := context.WithTimeout(l.open, requestLimit)
+	ctx, cancel := context.WithTimeout(l.requests.Context(), requestLimit)
 	defer cancel()
 	stop := interruptOn(ctx, conn)
 	frame, err := readHandshake(conn, false)
@@ -135,38 +132,30 @@ func (l *listener) readRequest(conn *net.TCPConn) {
 		_ = r.Reject(nil)
 		return
 	}
-	select {
-	case l.requests <- r:
-	default:
+	if !l.requests.Offer(r) {
 		_ = conn.Close()
 	}
 }
 
 func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
-	select {
-	case r := <-l.requests:
-		return r, nil
-	case <-l.open.Done():
-		return nil, context.Cause(l.open)
-	case <-ctx.Done():
-		return nil, context.Cause(ctx)
+	r, err := l.requests.Next(ctx)
+	if err != nil {
+		return nil, err
 	}
+	return r, nil
 }
 
 // Close drops waiting requests without a reply. To their initiators it is as if nobody had been
 // listening, which, unlike a rejection, is worth another try.
 func (l *listener) Close() error {
-	l.close(provider.ErrClosed("listener"))
-	if l.tcp.Close() != nil {
-		return provider.ErrClosed("listener")
+	waiting, err := l.requests.Close()
+	if err != nil {
+		return err
 	}
+	err = l.tcp.Close()
 	l.workers.Wait()
-	for {
-		select {
-		case r := <-l.requests:
-			_ = r.conn.Close()
-		default:
-			return nil
-		}
+	for _, r := range waiting {
+		_ = r.conn.Close()
 	}
+	return err
 }

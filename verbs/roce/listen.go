@@ -13,12 +13,11 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
-
-var errListenerClosed = errno.New(unix.EINVAL, "the listener is closed")
 
 // A listener is an RDMA port, which is only an entry in the device's table.
 type listener struct {
@@ -135,7 +134,7 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 		select {
 		case <-l.wake:
 		case <-l.closed:
-			return nil, errListenerClosed
+			return nil, provider.ErrListenerClosed
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
@@ -188,7 +187,7 @@ func (l *listener) Close() error {
 	}
 	d.mu.Unlock()
 	if !isOpen {
-		return errListenerClosed
+		return provider.ErrListenerClosed
 	}
 	close(l.closed)
 	for _, r := range waiting {

@@ -76,13 +76,14 @@ func AddressOf(b []byte) uintptr { return uintptr(unsafe.Pointer(unsafe.SliceDat
 
 // The refusals that every provider words alike.
 var (
-	ErrNotConnected  = errno.New(unix.ENOTCONN, "the QP is not connected")
-	ErrSendQueueFull = errno.New(unix.ENOMEM, "the send queue is full")
-	ErrRecvQueueFull = errno.New(unix.ENOMEM, "the receive queue is full")
-	ErrUsesSRQ       = errno.New(unix.EINVAL, "the QP takes its receives from an SRQ")
-	ErrQPUsed        = errno.New(unix.EINVAL, "the QP has been used for a connection already")
-	ErrForeignQP     = errno.New(unix.EINVAL, "the QP is not on the device that the request came to")
-	ErrForeignParts  = errno.New(unix.EINVAL, "a QP needs a PD and two CQs of its own device, and any SRQ in that PD")
-	ErrAnswered      = errno.New(unix.EINVAL, "the request has been answered already")
-	ErrNoRoom        = errno.New(unix.EINVAL, "there is no room for a completion to wait for")
+	ErrNotConnected   = errno.New(unix.ENOTCONN, "the QP is not connected")
+	ErrSendQueueFull  = errno.New(unix.ENOMEM, "the send queue is full")
+	ErrRecvQueueFull  = errno.New(unix.ENOMEM, "the receive queue is full")
+	ErrUsesSRQ        = errno.New(unix.EINVAL, "the QP takes its receives from an SRQ")
+	ErrQPUsed         = errno.New(unix.EINVAL, "the QP has been used for a connection already")
+	ErrForeignQP      = errno.New(unix.EINVAL, "the QP is not on the device that the request came to")
+	ErrForeignParts   = errno.New(unix.EINVAL, "a QP needs a PD and two CQs of its own device, and any SRQ in that PD")
+	ErrAnswered       = errno.New(unix.EINVAL, "the request has been answered already")
+	ErrListenerClosed = ErrClosed("listener")
+	ErrNoRoom         = errno.New(unix.EINVAL, "there is no room for a completion to wait for")
 )
