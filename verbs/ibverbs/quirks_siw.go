@@ -43,14 +43,10 @@ func (q *qp) noteReceive() {
 	}
 }
 
-// finGap is how long after a receive siw waits to disconnect. A peer that is siw too fails its Send,
-// if the FIN comes back before its transmit routine has returned.
-const finGap = 50 * time.Millisecond
-
-// awaitFINGap returns once the gap has passed, or the QP has ended.
+// awaitFINGap returns once the gap since the last receive has passed, or the QP has ended.
 func (q *qp) awaitFINGap() {
 	q.mu.Lock()
-	gap := finGap - time.Since(q.lastReceive)
+	gap := provider.SiwFINGap - time.Since(q.lastReceive)
 	q.mu.Unlock()
 	if gap > 0 {
 		select {
@@ -60,11 +56,7 @@ func (q *qp) awaitFINGap() {
 	}
 }
 
-// replyGap is how long siw waits to speak first on a connection that it accepted. An initiator
-// that is siw too drops the connection, if a message comes right behind the MPA reply.
-const replyGap = 150 * time.Millisecond
-
-// A hold keeps posted work from the device until the gap is over, or a message has come. It is
+// A hold keeps posted work from the device until the gap after an acceptance is over, or a message has come. It is
 // guarded by its QP's lock, and bounded by the send queue's records.
 type hold struct {
 	timer *time.Timer // nil unless it is holding
@@ -76,7 +68,7 @@ func (h *hold) start(q *qp) {
 	if !q.device.isSiw() || !q.lastReceive.IsZero() {
 		return
 	}
-	h.timer = q.afterFunc(replyGap, func() {
+	h.timer = q.afterFunc(provider.SiwReplyGap, func() {
 		q.mu.Lock()
 		defer q.mu.Unlock()
 		h.release(q)
@@ -105,13 +97,9 @@ func (h *hold) release(q *qp) {
 	*h = hold{}
 }
 
-// siw misses a message that arrives just after its handshake, until more bytes follow. Between two
-// siw ends nobody else would send them. So until a message has come back, empty Writes follow the
-// first post, each after twice the wait of the last.
-const (
-	firstNudge = 50 * time.Millisecond
-	maxNudges  = 8
-)
+// maxNudges is the most empty Writes that follow the first post, each after twice the wait of the
+// last: see [provider.SiwFirstNudge]. Each takes a place in the send queue.
+const maxNudges = 8
 
 // A nudger is guarded by its QP's lock.
 type nudger struct {
@@ -123,13 +111,13 @@ func (n *nudger) start(q *qp) {
 	if !q.device.isSiw() || n.timer != nil || n.sent == maxNudges {
 		return
 	}
-	n.timer = q.afterFunc(firstNudge, func() {
+	n.timer = q.afterFunc(provider.SiwFirstNudge, func() {
 		q.mu.Lock()
 		defer q.mu.Unlock()
 		if n.sent < maxNudges {
 			C.krp_post_empty_write(q.c, idNudge) // if it fails, the QP is about to
 			n.sent++
-			n.timer.Reset(firstNudge << n.sent)
+			n.timer.Reset(provider.SiwFirstNudge << n.sent)
 		}
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
@@ -15,15 +16,11 @@ import (
 // unread bytes resets the connection, which can lose a last Send or a Terminate.
 const lingerLimit = 500 * time.Millisecond
 
-// finGap is how long a FIN to another host waits for the peer's own. siw fails a Send that has
-// arrived, if the FIN comes back before its transmit routine has returned.
-const finGap = 50 * time.Millisecond
-
 // closing is the state of a socket whose QP has ended.
 type closing struct {
 	pendingTerminate []byte // still to write
 	linger           *time.Timer
-	// finHeld is set until the finGap has passed.
+	// finHeld is set while a FIN to another host waits for the peer's own.
 	finHeld *time.Timer
 	remote  bool
 	closed  chan struct{}
@@ -91,7 +88,7 @@ func (q *qp) end(cause error, pendingTerminate []byte) {
 	q.polled.WantWrite(len(pendingTerminate) > 0)
 	q.closing.pendingTerminate = pendingTerminate
 	if q.closing.remote && errors.Is(cause, verbs.ErrDisconnected) {
-		q.closing.finHeld = q.afterFunc(finGap, func() {
+		q.closing.finHeld = q.afterFunc(provider.SiwFINGap, func() {
 			q.closing.finHeld = nil
 			q.drain()
 		})

@@ -3,18 +3,13 @@ package iwarp
 import (
 	"time"
 
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
 
 const (
-	// siw drops the connection if an FPDU comes right behind the MPA reply. So a responder that
-	// speaks first to another host leaves a gap.
-	replyGap = 150 * time.Millisecond
-
-	// siw misses an FPDU that arrives just after its handshake, until more bytes follow. So
-	// while the first message is out and nothing has come back, empty Writes follow it.
-	firstNudge = 50 * time.Millisecond
-	maxNudges  = 20
+	// maxNudges is the most empty Writes that follow a first message: see [provider.SiwFirstNudge].
+	maxNudges = 20
 
 	// emptySTag is what an empty message names. The standard says that nobody checks it.
 	emptySTag = 1
@@ -38,7 +33,7 @@ func (q *qp) open(t negotiated) {
 		o.held, o.rtrSendDue = true, t.rtr == wire.RTRSend
 	case t.responder && !t.Remote.Addr().IsLoopback():
 		o.held = true
-		q.afterUnlessReceived(replyGap, func() { o.held = false })
+		q.afterUnlessReceived(provider.SiwReplyGap, func() { o.held = false })
 	case t.rtr == wire.RTRWrite:
 		q.tx.emptyWriteDue = true
 	case t.rtr == wire.RTRRead:
@@ -65,7 +60,7 @@ func (q *qp) noteSent() {
 	if o.received || o.timer != nil || o.nudges == maxNudges {
 		return
 	}
-	q.afterUnlessReceived(firstNudge<<(o.nudges/4), func() { q.tx.emptyWriteDue = true })
+	q.afterUnlessReceived(provider.SiwFirstNudge<<(o.nudges/4), func() { q.tx.emptyWriteDue = true })
 	o.nudges++
 }
 

@@ -1,0 +1,16 @@
+package provider
+
+import "time"
+
+// The times that Linux's Soft-iWARP needs from its peer, whether that is package iwarp or siw itself.
+const (
+	// SiwReplyGap is how long a responder waits to speak first. siw drops the connection if an FPDU
+	// comes right behind the MPA reply.
+	SiwReplyGap = 150 * time.Millisecond
+	// SiwFirstNudge is how long after a first message an empty Write follows, if nothing has come
+	// back. siw misses an FPDU that arrives just after its handshake, until more bytes follow.
+	SiwFirstNudge = 50 * time.Millisecond
+	// SiwFINGap is how long a FIN is held back. siw fails a Send that has arrived, if the FIN comes
+	// back before its transmit routine has returned.
+	SiwFINGap = 50 * time.Millisecond
+)
