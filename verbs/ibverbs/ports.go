@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -75,12 +74,15 @@ func localAddrs() (all []netip.Addr) {
 	for _, iface := range interfaces {
 		addrs, _ := iface.Addrs()
 		for _, withMask := range addrs {
-			text, _, _ := strings.Cut(withMask.String(), "/")
-			if addr, err := netip.ParseAddr(text); err == nil && addr.IsLinkLocalUnicast() {
-				all = append(all, addr.WithZone(iface.Name))
-			} else if err == nil {
-				all = append(all, addr)
+			prefix, err := netip.ParsePrefix(withMask.String())
+			if err != nil {
+				continue
 			}
+			addr := prefix.Addr()
+			if addr.IsLinkLocalUnicast() {
+				addr = addr.WithZone(iface.Name)
+			}
+			all = append(all, addr)
 		}
 	}
 	return all

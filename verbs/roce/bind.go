@@ -68,8 +68,11 @@ func (s *socket) bindWildcard(overlapped []*socket) error {
 		err := s.bind()
 		return errors.Is(err, unix.EADDRINUSE), err
 	})
+	if err != nil {
+		return err
+	}
 	// Set after the bind, this admits only a socket of the same user that asks to shadow.
-	return cmp.Or(err, s.set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 1))
+	return s.set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 1)
 }
 
 func (s *socket) bindAddress(mayShadow bool) error {

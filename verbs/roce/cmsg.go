@@ -33,8 +33,10 @@ func (in *recvBatch) datagram(i int, to netip.Addr) datagram {
 	h, native := &in.headers[i], binary.NativeEndian
 	a := datagram{bytes: in.buffers[i][:h.length], from: in.names[i].addrPort(), to: to, size: int(h.length)}
 	for rest := in.controls[i].bytes()[:h.Controllen]; len(rest) >= unix.SizeofCmsghdr; {
-		c := (*unix.Cmsghdr)(unsafe.Pointer(&rest[0]))
-		data := rest[unix.CmsgLen(0):c.Len]
+		c, data, next, err := unix.ParseOneSocketControlMessage(rest)
+		if err != nil {
+			break
+		}
 		switch [2]int32{c.Level, c.Type} {
 		case [2]int32{unix.IPPROTO_IP, unix.IP_TOS}:
 			a.congested = data[0]&3 == congestionExperienced
@@ -51,7 +53,7 @@ func (in *recvBatch) datagram(i int, to netip.Addr) datagram {
 		case [2]int32{unix.IPPROTO_IP, unix.IP_RECVERR}, [2]int32{unix.IPPROTO_IPV6, unix.IPV6_RECVERR}:
 			a.icmp = syscall.Errno(native.Uint32(data))
 		}
-		rest = rest[min(unix.CmsgSpace(len(data)), len(rest)):]
+		rest = next
 	}
 	return a
 }
