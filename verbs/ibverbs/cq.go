@@ -40,7 +40,7 @@ type cq struct {
 	qps        map[uint32]*qp
 	polled     [pollBatch]C.struct_ibv_wc
 	prefetched []verbs.Completion
-	pendingQPs []pendingQP // kept so that polling allocates nothing
+	pending    []pendingQP // kept so that polling allocates nothing
 }
 
 // A pendingQP may have records to deliver that the device will not report.
@@ -109,18 +109,18 @@ func (c *cq) Poll(out []verbs.Completion) (int, error) {
 	c.prefetched = c.prefetched[n:]
 	for more := c.c != nil; more && n < len(out); {
 		// A QP that ended before this poll has all of its real completions in the queue by now.
-		c.pendingQPs = c.pendingQPs[:0]
+		c.pending = c.pending[:0]
 		if c.recordsDue.Swap(false) {
 			for _, q := range c.qps {
-				c.pendingQPs = append(c.pendingQPs, pendingQP{qp: q, ended: q.alive.Err() != nil})
+				c.pending = append(c.pending, pendingQP{qp: q, ended: q.alive.Err() != nil})
 			}
 		}
 		taken, emptied := c.pollDevice(out[n:])
 		n += taken
-		for _, pending := range c.pendingQPs {
-			n += pending.qp.deliver(c, pending.ended && emptied, out[n:])
+		for _, p := range c.pending {
+			n += p.qp.deliver(c, p.ended && emptied, out[n:])
 		}
-		if len(c.pendingQPs) > 0 && (!emptied || n == len(out)) {
+		if len(c.pending) > 0 && (!emptied || n == len(out)) {
 			c.recordsDue.Store(true)
 		}
 		more = !emptied || c.recordsDue.Load()
