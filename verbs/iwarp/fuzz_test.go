@@ -2,8 +2,10 @@ package iwarp
 
 import (
 	"bytes"
+	"crypto/rand"
 	"encoding/binary"
 	"io"
+	"slices"
 	"testing"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
@@ -34,7 +36,7 @@ func FuzzConnection(f *testing.F) {
 
 	f.Fuzz(func(t *testing.T, stream []byte, crc bool) {
 		s := newSubjectOf(t, Config{}, 3*64)
-		secret := bytes.Repeat([]byte("unshared"), 8)
+		secret := []byte(rand.Text() + rand.Text() + rand.Text())[:64] // which no stream can hold
 		copy(s.memory, secret)
 		copy(s.memory[128:], secret)
 		slot, err := s.pd.CreateFastMR(64)
@@ -49,7 +51,8 @@ func FuzzConnection(f *testing.F) {
 		_, err = s.qp.PostRecv([]verbs.RecvRequest{{Local: []verbs.SGE{{Bytes: offered[8:16], Key: at.Key}}}})
 		testenv.Must(t, err)
 
-		_, _ = p.conn.Write(bytes.ReplaceAll(stream, binary.BigEndian.AppendUint32(nil, standInKey), binary.BigEndian.AppendUint32(nil, uint32(at.Key))))
+		stream = bytes.ReplaceAll(stream, binary.BigEndian.AppendUint32(nil, standInKey), binary.BigEndian.AppendUint32(nil, uint32(at.Key)))
+		_, _ = p.conn.Write(stream)
 		_ = p.conn.CloseWrite() // the QP may have ended already
 		answer, _ := io.ReadAll(p.reader)
 		if why := s.ended(); errno.Name(why) != "EPROTO" && errno.Name(why) != "ECONNRESET" {
@@ -58,9 +61,37 @@ func FuzzConnection(f *testing.F) {
 		for range 3 {
 			s.wait()
 		}
-		leaked := bytes.Contains(answer, secret[:4]) && !bytes.Contains(stream, secret[:1])
-		if leaked || !bytes.Equal(s.memory[:64], secret) || !bytes.Equal(s.memory[128:], secret) {
+		if leaks(answer, stream, secret) || !bytes.Equal(s.memory[:64], secret) || !bytes.Equal(s.memory[128:], secret) {
 			t.Fatalf("the memory is %q, and the peer got %q", s.memory, answer)
 		}
 	})
+}
+
+// leaks reports whether answer has a piece of secret that is too long for chance, or a Read Response
+// with even one byte that the stream cannot have put in the offered memory.
+func leaks(answer, stream, secret []byte) bool {
+	const piece = 10
+	for at := range len(secret) - piece + 1 {
+		if bytes.Contains(answer, secret[at:][:piece]) {
+			return true
+		}
+	}
+	isForeign := func(b byte) bool { return b != 0 && bytes.IndexByte(stream, b) < 0 }
+	for ; len(answer) >= wire.MinFrameLen && len(answer) >= wire.FrameLen(answer); answer = answer[wire.FrameLen(answer):] {
+		h, _ := wire.ParseHeader(answer[:wire.HeaderLen(answer)])
+		if h.Opcode == wire.OpReadResponse && slices.ContainsFunc(answer[wire.HeaderLen(answer):][:h.PayloadLen], isForeign) {
+			return true
+		}
+	}
+	return false
+}
+
+func TestTheFuzzerWouldSeeALeak(t *testing.T) {
+	secret := []byte("ABCDEFGHIJKLMNOP")
+	response := func(payload string) []byte {
+		return wire.AppendFrame(nil, wire.Header{Opcode: wire.OpReadResponse, Last: true}, []byte(payload), false)
+	}
+	testenv.Equal(t, "a leak of what was written", leaks(response("ab\x00"), []byte("ab"), secret), false)
+	testenv.Equal(t, "a leak of one byte", leaks(response("abA"), []byte("ab"), secret), true)
+	testenv.Equal(t, "a leak whose bytes the stream has", leaks(response(string(secret[3:])), []byte("PONMLKJIHGFEDCBA"), secret), true)
 }

@@ -1,0 +1,9 @@
+package rc
+
+import (
+	"testing"
+
+	"github.com/krpingd/krpingd/internal/testenv"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
