@@ -12,6 +12,7 @@ import (
 	"runtime"
 	"testing"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/session/guard"
 	"github.com/krpingd/krpingd/internal/testenv"
@@ -33,7 +34,7 @@ const (
 	passes  treatment = "passes through"
 )
 
-// methods says what guard, fault and stats.Packets, in that order, do with each method. They embed
+// methods says what guard, fault and harness.OnNewQP, in that order, do with each method. They embed
 // the interfaces, so a new method compiles and skips the limits, the faults and the counters. List
 // it here once that is known to be right, or has been mended.
 var methods = map[string][len(wrappers)]treatment{
@@ -101,7 +102,7 @@ var wrappers = [...]struct {
 	{"Fault", func(d verbs.Device) verbs.Device {
 		return must(fault.New(fault.Fault{Kind: fault.BadRKey, Iteration: math.MaxInt64}).Open(d))
 	}},
-	{"Packets", func(d verbs.Device) verbs.Device { return new(stats.Packets).On(d) }},
+	{"OnNewQP", func(d verbs.Device) verbs.Device { return harness.OnNewQP(d, new(stats.Packets).Watch) }},
 }
 
 // An owner is a session that has the daemon's rights, and watches nothing.

@@ -101,19 +101,3 @@ func (t *Packets) Total() *verbs.PacketCounters {
 	}
 	return total
 }
-
-// On returns d, with each QP that it makes watched.
-func (t *Packets) On(d verbs.Device) verbs.Device { return device{d, t} }
-
-type device struct {
-	verbs.Device
-	tally *Packets
-}
-
-func (d device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
-	qp, err := d.Device.CreateQP(config)
-	if err == nil {
-		d.tally.Watch(qp)
-	}
-	return qp, err
-}
