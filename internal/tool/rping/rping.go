@@ -87,8 +87,8 @@ func run(ctx context.Context, s *session.Session, test *krping.Test, env krping.
 	env.Data = func(data []byte) { s.Log(label + escape.PeerString(data)) }
 	env.Log = func(line string) { s.Warn("rping: " + strings.TrimPrefix(line, "krping: ")) }
 	env.Trace = func(line string) {
-		if line = debugLine(line); line != "" {
-			s.Trace(line)
+		if own := debugLine(line); own != "" {
+			s.Trace(own)
 		}
 	}
 	err := test.Run(ctx, env)
