@@ -215,9 +215,9 @@ stop_after_silence() {
 	if [[ $how == KILL ]]; then # only TCP is sure to tell of it
 		ends s "stopped|failed"
 	else
-		ends s stopped
 		kill -9 "$peer" 2>/dev/null || true
 		wait "$peer" 2>/dev/null || true
+		ends s stopped
 	fi
 	[[ $how != link ]] || nft delete element "$dead_links" "{ $ip }"
 }
