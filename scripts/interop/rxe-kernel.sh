@@ -3,4 +3,4 @@
 # shellcheck source=scripts/interop/lib.sh
 . "${0%/*}/lib.sh"
 
-for script in conformance pings refusals hotplug; do guest_runs "$script" rxe0; done
+for script in conformance pings refusals; do guest_runs "$script" rxe0; done

@@ -4,7 +4,7 @@
 . "${0%/*}/lib.sh"
 start_daemon
 pair "$LAB_GUEST" ""
-/bin/ip addr add 198.51.100.1/24 dev dummy0
+/bin/ip addr replace 198.51.100.1/24 dev dummy0
 /bin/ip link set dummy0 up
 
 add_device() {
