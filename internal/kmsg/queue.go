@@ -135,8 +135,8 @@ func (q *Queue) awaitRoom(session uint64) error {
 			return errNobodyReads
 		}
 		before := q.written
-		q.awaitBatch(time.After(stallTimeout))
-		q.stalled = !q.lossless && q.written == before
+		inTime := q.awaitBatch(time.After(stallTimeout))
+		q.stalled = !inTime && !q.lossless && q.written == before
 	}
 	return nil
 }
