@@ -68,10 +68,12 @@ func (s *stream) run() error {
 	for s.arrived < s.goal {
 		now := time.Now()
 		switch {
-		case s.posted == s.goal:
-		case s.ending.isDue():
+		case s.posted == s.goal, stopped:
+		case s.messages.askedToStop, s.ending.isRequested() && s.posted == 0:
 			s.goal, stopped = s.posted, true
 			continue
+		case s.ending.isRequested(): // one more Write, so that a probe follows the stop
+			s.goal, stopped = s.posted+1, true
 		case s.posted > 0 && s.deadlineReached(now):
 			s.goal = s.posted
 			continue

@@ -2,10 +2,11 @@ package krping
 
 // How a test ends:
 //
-//  1. The client finishes an iteration, and finds that it has done enough, that it is stopped, or
-//     that its server has asked it to stop.
+//  1. The client finishes an iteration, and finds that it has done enough, that its server has asked it
+//     to stop, or that it was stopped before the iteration began.
 //  2. To a krpingd server it says goodbye.
 //  3. A server that has worked on its own (duplex), or has not yet been heard (fr), answers with its own.
+//     An fr client waits for that only if it was stopped.
 //  4. The client disconnects.
 //
 // A stopped server goes on until then. Only if its client cannot be asked does it leave first, once
@@ -50,23 +51,26 @@ func (e *ending) verdict(result error, iterations uint64) error {
 	return e.stop.Verdict(result, e.config.satisfiedBy(iterations) && e.messages.peerGoodbye.kind != stoppedEarly)
 }
 
-// isDue reports whether this end should start no more iterations, because of a stop at either end.
-func (e *ending) isDue() bool {
-	return e.messages.askedToStop || e.stop.Requested() && !e.messages.canAskToStop()
+// isRequested reports whether this end is stopped, and must end the test by itself. To pass, it must
+// then hear an answer to something that it sends from now on.
+func (e *ending) isRequested() bool { return e.stop.Requested() && !e.messages.canAskToStop() }
+
+// isDuplex reports whether both ends write, and tell each other how much.
+func (e *ending) isDuplex() bool {
+	return e.config.kind() == Bandwidth && e.config.duplex && e.messages.peerIsKrpingd()
 }
 
 // answersGoodbye reports whether the test has step 3.
 func (e *ending) answersGoodbye() bool {
-	kind, m := e.config.kind(), e.messages
-	return kind == Bandwidth && e.config.duplex && m.peerIsKrpingd() || kind == FastRegLoop && m.peer == stoppableKrpingd
+	return e.isDuplex() || e.config.kind() == FastRegLoop && e.messages.peer == stoppableKrpingd
 }
 
 // finish ends a client that has done all that it was to do.
 func (e *ending) finish(iterations uint64) error {
-	return e.sayGoodbye(notice{kind: goodbye, iterations: iterations})
+	return e.sayGoodbye(notice{kind: goodbye, iterations: iterations}, e.isDuplex())
 }
 
-// finishEarly ends a client for which isDue is true.
+// finishEarly ends a client because of a stop at either end.
 func (e *ending) finishEarly(iterations uint64) error {
 	n := notice{kind: goodbye, iterations: iterations}
 	if e.messages.askedToStop && e.config.isEndless() {
@@ -74,25 +78,25 @@ func (e *ending) finishEarly(iterations uint64) error {
 	} else if e.messages.askedToStop {
 		n.kind = stoppedEarly
 	}
-	switch err := e.sayGoodbye(n); {
+	switch err := e.sayGoodbye(n, e.answersGoodbye()); {
 	case err != nil:
 		return err
-	case e.requested.Err() == nil:
+	case !e.stop.AwaitRequest():
 		return errno.Errorf(unix.ECONNRESET, "%s %d, before it began: the server was stopped", e.config.unit(), iterations)
 	}
 	return harness.ErrAnswered
 }
 
-// sayGoodbye can fail only if the server is to answer it.
-func (e *ending) sayGoodbye(n notice) error {
+// sayGoodbye can fail only if it needs an answer.
+func (e *ending) sayGoodbye(n notice, needsAnswer bool) error {
 	m := e.messages
-	if !e.config.duplex || !e.answersGoodbye() { // or else the server's Writes are part of the time
+	if !e.isDuplex() { // or else the server's Writes are part of the time
 		e.meter.StopClock()
 	}
 	if m.peerIsKrpingd() {
 		m.sendGoodbye(n)
 	}
-	if !e.answersGoodbye() {
+	if !needsAnswer {
 		return nil
 	}
 	m.work.watch.Arm()

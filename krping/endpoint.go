@@ -135,6 +135,13 @@ func (e *endpoint) run(requested context.Context, peer peerKind, request verbs.R
 	return err
 }
 
+// allowPause lets a server wait for its client's next iteration with no timeout, unless it has steady.
+func (e *endpoint) allowPause() {
+	if !e.config.steady {
+		e.work.watch.Disarm()
+	}
+}
+
 // during says where in the protocol err happened.
 func (e *endpoint) during(n uint64, what string, err error) error {
 	if err == nil {

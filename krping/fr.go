@@ -37,7 +37,7 @@ func (b *benchmark) runFastReg() error {
 		case posted == goal:
 		case c.duration > 0 && time.Since(start) >= c.duration:
 			goal = posted
-		case b.ending.isDue():
+		case b.ending.isRequested():
 			goal, finish = posted, b.ending.finishEarly
 		}
 	}

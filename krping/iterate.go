@@ -19,31 +19,34 @@ func (e *endpoint) iterate(once func(n uint64) (time.Duration, error)) error {
 		}
 		return c.duration - time.Since(start)
 	}
-	if e.ending.isDue() {
-		return e.ending.finishEarly(0)
-	}
-	for done := uint64(1); ; done++ {
-		took, err := once(done - 1)
+	for done := uint64(0); ; {
+		isLast := e.ending.isRequested()
+		if isLast && (done == 0 || !c.isEndless()) { // no answer could make it pass
+			return e.ending.finishEarly(done)
+		} else if isLast {
+			e.ending.stop.Renew()
+		}
+		took, err := once(done)
 		if err != nil {
 			return err
 		}
+		done++
 		e.meter.Add(stats.Work{Iterations: 1, Payload: c.payload(), Took: took})
 		switch {
 		case done == uint64(c.count):
 			return e.ending.finish(done)
-		case e.ending.isDue():
+		case isLast && e.ending.isRequested():
 			return e.ending.finishEarly(done)
 		}
-		if c.interval > 0 {
+		if c.interval > 0 && !e.messages.askedToStop {
 			if err := e.pause(min(c.interval, timeLeft())); err != nil {
 				return e.during(done, "before it began", err)
 			}
-			// An endless test that is stopped in a pause does one more iteration, to hear from its peer.
-			if e.messages.askedToStop || e.ending.isDue() && !c.isEndless() {
-				return e.ending.finishEarly(done)
-			}
 		}
-		if timeLeft() <= 0 {
+		switch {
+		case e.messages.askedToStop:
+			return e.ending.finishEarly(done)
+		case timeLeft() <= 0:
 			return e.ending.finish(done)
 		}
 	}

@@ -149,6 +149,10 @@ func options() []option {
 			help: "How long to wait for an answer from the peer (default 30; 0: forever). It does not limit a server's wait for the next ping, or for the end of a benchmark in which it only lends its memory.",
 		},
 		{
+			names: []string{"steady"}, set: do(func(c *config) { c.steady = true }),
+			help: "The timeout of a ping or wlat server also limits its wait for the next iteration. Use it for clients that have no interval.",
+		},
+		{
 			names: []string{"fault"}, value: "KIND[@N]",
 			set:  (*config).SetFault,
 			help: "Inject a fault at this end: corrupt, disconnect, stall or bad_rkey in iteration N (default 0), or reject, lose_disconnect, no_register or no_device.",

@@ -42,10 +42,11 @@ func (p *pingServer) run() error {
 		case err != nil:
 			return pingstep.Mark(pingstep.AwaitSource, p.during(n, "waiting for the source advert", err))
 		}
+		isLast := p.ending.isRequested()
 		if err := p.answer(n, source); err != nil {
 			return err
 		}
-		if p.ending.isDue() {
+		if isLast && p.ending.isRequested() {
 			return harness.ErrAnswered
 		}
 	}
@@ -87,7 +88,7 @@ func (p *pingServer) answer(n uint64, source advert) error {
 	if err := p.writeSink(buffer, sink); err != nil {
 		return pingstep.Mark(pingstep.Write, p.during(n, "writing the sink", err))
 	}
-	p.work.watch.Disarm()
+	p.allowPause()
 	p.meter.Add(stats.Work{Iterations: 1, Payload: 2 * uint64(source.length)})
 	return nil
 }

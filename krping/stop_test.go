@@ -1,12 +1,14 @@
 package krping
 
 import (
+	"context"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/iwarp"
 )
 
 // endlessTests are those whose server hears from its client.
@@ -150,5 +152,30 @@ func TestAClientThatCannotBeAskedMustFinishAnIteration(t *testing.T) {
 				testenv.Fails(t, client.wait(), unix.ECONNRESET)
 			}
 		})
+	}
+}
+
+// The client is held up with an answer in hand, as by a full pipe, and meanwhile its server hangs.
+func TestAnAnswerFromBeforeTheStopIsNoEvidence(t *testing.T) {
+	device, hung := stalling(t, 2)
+	server := startOn(t, device, "server,addr=127.0.0.1")
+	test, err := Parse(server.clientCommand("verbose"))
+	testenv.Must(t, err)
+	ctx, stop := context.WithCancelCause(testenv.Context(t))
+	client := &spy{Device: iwarp.New(iwarp.Config{})}
+	err = test.Run(ctx, Env{Device: client.choose, Data: func([]byte) { stop(errStop) }})
+	testenv.Fails(t, err, errStop, "ping 1", "did not answer")
+	<-hung
+}
+
+func TestFastRegThatRunsToItsEndNeedsNoAnswer(t *testing.T) {
+	device, _ := hanging(t, 1)
+	testenv.Must(t, start(t, startOn(t, device, "server,addr=127.0.0.1").clientCommand("fr,count=3")).wait())
+}
+
+func TestASteadyServerTimesOutInAPause(t *testing.T) {
+	for _, test := range []string{"", "wlat"} {
+		server, _ := startPair(t, "steady,timeout=0.2", test+",interval=1000")
+		testenv.Fails(t, server.wait(), unix.ETIMEDOUT)
 	}
 }

@@ -61,8 +61,8 @@ func newTest(c config) *Test {
 
 // Run runs the test, and returns nil if it passed. When it returns, its port is free.
 //
-// Ending ctx stops the test. An endless test that has completed a ping then passes, if its peer answers
-// within a second. So does a standing server, if each of its clients has passed. If the peer has
+// Ending ctx stops the test. An endless test that has completed a ping then passes, if its peer then
+// answers within a second. So does a standing server, if each of its clients has passed. If the peer has
 // already failed or left, the result is what it would have been with no stop. Any other result matches
 // the context's cause.
 //

@@ -37,9 +37,9 @@ func (w writeLatency) clientRound(n uint64) (time.Duration, error) {
 	return took, w.check(n)
 }
 
-// runServer has a timeout only for the first round, since the client may pause between the others.
 func (w writeLatency) runServer() error {
 	w.work.watch.Arm()
+	echoedSinceStop := false
 	for n := uint64(0); ; n++ {
 		w.prepare(n)
 		if err := w.await(n); err != nil {
@@ -48,16 +48,18 @@ func (w writeLatency) runServer() error {
 		if err := w.check(n); err != nil {
 			return err
 		}
+		isRequested := w.ending.isRequested()
+		if isRequested && echoedSinceStop {
+			return harness.ErrAnswered
+		}
+		echoedSinceStop = isRequested
 		if err := w.write(); err != nil {
 			// The client may leave as soon as it has seen this Write, before its completion comes.
 			return w.endOfRounds(n+1, true, err)
 		}
-		w.work.watch.Disarm()
+		w.allowPause()
 		w.countRound()
 		w.work.sampler.after(n + 1)
-		if w.ending.isDue() {
-			return harness.ErrAnswered
-		}
 	}
 }
 

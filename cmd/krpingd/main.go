@@ -96,6 +96,9 @@ func newRoot() *cobra.Command {
 	return root
 }
 
+// stuckAfterSignal is longer than any orderly end takes.
+const stuckAfterSignal = 3 * time.Second
+
 // untilSignal returns a context that ends when the process is asked to.
 func untilSignal() (context.Context, context.CancelFunc) {
 	// A log reader that has gone away must not kill the process and leave a stale mount.
@@ -107,6 +110,6 @@ func untilSignal() (context.Context, context.CancelFunc) {
 	ctx, stop := signal.NotifyContext(context.Background(), signals...)
 	// If the orderly end is stuck, say on a full pipe, a later signal kills. One that comes at
 	// once does not, since timeout sends two.
-	context.AfterFunc(ctx, func() { time.AfterFunc(3*time.Second, stop) })
+	context.AfterFunc(ctx, func() { time.AfterFunc(stuckAfterSignal, stop) })
 	return ctx, stop
 }

@@ -2,8 +2,11 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
+	"os"
 	"slices"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -82,6 +85,9 @@ func (f *sharedFlags) runProgram(out *cli.Console, p tool.Program, args []string
 	}
 	ctx, stop := untilSignal()
 	defer stop()
+	if p.ExactOutput { // one signal ends the program that it stands in for, even on a full pipe
+		context.AfterFunc(ctx, func() { time.AfterFunc(stuckAfterSignal, func() { os.Exit(p.Statuses.Stopped) }) })
+	}
 	status, err := out.Run(ctx, host, p, args)
 	return exitError{status: status, cause: err}
 }

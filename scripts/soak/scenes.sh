@@ -3,7 +3,7 @@
 # shellcheck disable=SC2034,SC2154
 common_scenes=(ping ping ping benchmark faulty_ping bad_command transaction)
 rare_scenes=(standing_server killed_writer "killed_${DEVICE:-iwarp0}_peer" "${DEVICE:-iwarp0}_garbage" faulty_dapl phases stalled
-	rping_pair stop_after_silence stop_after_failure stop_after_pass stop_in_a_pause signalled_writer)
+	rping_pair stop_after_silence stop_after_failure stop_after_pass stop_in_a_pause stop_with_an_old_answer signalled_writer)
 
 # become N: each worker has an address, an adapter and session names of its own.
 become() {
@@ -251,6 +251,27 @@ stop_in_a_pause() {
 	ends s passed
 	ends c ECONNRESET
 }
+
+# A client is suspended, perhaps with an answer unread, and is stopped after its server has hung.
+stop_with_an_old_answer() {
+	local said=$tmp/$me.said peer hung status=0
+	: >"$said"
+	one_of "" rlat wlat bw
+	krpingd run "server,$at" >/dev/null 2>&1 &
+	hung=$!
+	krpingd run "client,$at,debug,wait=60,$choice" >"$said" 2>&1 &
+	peer=$!
+	await has_worked "$said"
+	kill -STOP "$peer" && await is_suspended
+	kill -STOP "$hung" && peer=$hung await is_suspended
+	kill -TERM "$peer" && kill -CONT "$peer"
+	wait "$peer" || status=$?
+	kill -9 "$hung"
+	wait "$hung" 2>/dev/null || true
+	[[ $status == 130 ]] || fail "status $status for $choice: $(tail -n 5 "$said")"
+}
+
+has_worked() { (($(grep -c completion "$1") > 20)); }
 
 # The writer outlives its signal, and must not hear of a pass.
 signalled_writer() {

@@ -110,6 +110,24 @@ exits 255 wait "$server"
 starts server.err "cq completion failed status 4"
 has server.err "size is 65 and the server's is 64: give both the same -S"
 
+# A client never pauses, so a server does not wait for ever for its next ping.
+serve --timeout 2
+krpingd run "client,addr=$ip,port=7174,wait=60,interval=1000" >/dev/null 2>&1 &
+exits 255 wait "$server"
+exits 1 wait $!
+has server.err "ETIMEDOUT: .*--timeout sets this"
+
+# One signal ends it, even when nobody reads its output.
+mkfifo full
+exec 3<>full
+serve -S 65535 -v
+./rping -c -a "$ip" --wait 60 -S 65535 -v >full 2>client.err &
+await grep -q '^server ping data: rdma-ping-0' server.out
+kill $!
+exits 130 wait $!
+exec 3<&-
+exits 255 wait "$server"
+
 # A standing server has the name by which scripts end it.
 serve -P -v
 client 0 -C 2
@@ -132,6 +150,8 @@ result_has client '"tool":"rping".*"state":"passed".*"iterations":2,'
 starts "$mnt/sessions/client/log" "$(pings '')"
 has "$mnt/sessions/client/log" "^rping: session [0-9]* (client) passed: "
 krping "client,addr=$ip,port=7174,count=1,validate"
+gives "No such device" "$mnt/rping" "-c -a $ip --device mlx5_9"
+gives "Invalid argument" "$mnt/rping" "-c -a $ip --device iwarp0,bw"
 gives "Invalid argument" "$mnt/rping" "-c -S 1"
 last_line_has "EINVAL: Invalid size 1 "
 ctl standing stop

@@ -13,6 +13,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"sync"
 	"time"
 
@@ -30,7 +31,8 @@ const (
 )
 
 var (
-	// ErrAnswered is what a test returns when it ends for a stop, and its peer has answered since.
+	// ErrAnswered is what a test returns when it ends for a stop, and its peer has answered something that
+	// the test sent after it saw that stop.
 	// [Stop.Verdict] replaces it.
 	ErrAnswered = errors.New("the test was stopped")
 
@@ -60,6 +62,8 @@ type Stop struct {
 	requested context.Context
 	peer      Peer
 
+	// late ends the waits when the grace is over.
+	late *time.Timer
 	// wait ends the goroutine that the request starts, which sets foundPeer.
 	wait      func()
 	foundPeer bool
@@ -70,6 +74,7 @@ type Stop struct {
 func NewStop(requested context.Context, peer Peer) *Stop {
 	s := &Stop{requested: requested, peer: peer}
 	s.Context, s.cancel = context.WithCancelCause(context.WithoutCancel(requested))
+	s.late = time.AfterFunc(math.MaxInt64, func() { s.cancel(fmt.Errorf("%w, and %w", context.Cause(requested), errUnanswered)) })
 	handled := make(chan struct{})
 	detach := context.AfterFunc(requested, func() {
 		defer close(handled)
@@ -86,8 +91,7 @@ func NewStop(requested context.Context, peer Peer) *Stop {
 // handleRequest returns when the test's waits are to end, with the cause.
 func (s *Stop) handleRequest() error {
 	cause := context.Cause(s.requested)
-	late := time.AfterFunc(grace, func() { s.cancel(fmt.Errorf("%w, and %w", cause, errUnanswered)) })
-	defer late.Stop()
+	s.Renew()
 	if s.peer.Ask != nil && !s.peer.Gone() {
 		s.peer.Ask()
 	}
@@ -115,10 +119,21 @@ func (s *Stop) peerStays() bool {
 // gone, since the test must then find out how.
 func (s *Stop) Requested() bool { return s.requested.Err() != nil && !s.peer.Gone() }
 
+// Renew starts the grace again. A test that was in mid-iteration at the stop calls it before the one
+// more that it needs, since the answer to the first may have lain unread for any time.
+func (s *Stop) Renew() { s.late.Reset(grace) }
+
+// AwaitRequest reports whether the test is asked to stop, by now or as good as at once. It is for a
+// test whose peer has been stopped, since one command may have signalled both.
+func (s *Stop) AwaitRequest() bool {
+	return timeout.Sleep(s.requested, transit) != nil || s.requested.Err() != nil
+}
+
 // Close ends the waits. It may be called again.
 func (s *Stop) Close() {
 	s.cancel(nil)
 	s.wait()
+	s.late.Stop()
 }
 
 // Verdict closes s, and returns the result of a test that has ended with err. satisfied says that it

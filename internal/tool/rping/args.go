@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -45,7 +46,7 @@ const noSuchHost = "getaddrinfo failed (Name or service not known) - invalid hos
 // args is a whole command line.
 type args struct {
 	role                              krping.Role
-	host, source                      string
+	host, source, device              string
 	port, size, count                 int
 	verbose, validate, debug, persist bool
 	// trace has the debug lines for the flags that follow -d.
@@ -74,7 +75,13 @@ func Usage() string { return "Give one of -s and -c:\n" + cmdline.Help(new(args)
 
 func parse(words []string) (*args, error) {
 	a := &args{port: defaultPort, size: defaultSize}
-	rest, err := cmdline.ParseFlags(a.flags(), words)
+	// The command takes --device for itself, so this one serves the file.
+	device := []cmdline.Flag{{Name: "--device", Value: "NAME", Set: a.setDevice}}
+	words, err := cmdline.TakeLongFlags(device, words)
+	if err != nil {
+		return nil, err
+	}
+	rest, err := cmdline.ParseFlags(slices.Concat(a.flags(), device, new(harness.Options).Flags()), words)
 	if own, ok := errors.AsType[*cmdline.UsageError](err); ok {
 		return nil, own
 	}
@@ -127,6 +134,14 @@ func setHost(host *string) func(string) error {
 	}
 }
 
+func (a *args) setDevice(name string) error {
+	if name == "" || strings.Contains(name, ",") {
+		return errors.New("that is not the name of a device")
+	}
+	a.device = name
+	return nil
+}
+
 func (a *args) setPort(text string) error {
 	return a.setNumber(&a.port, "port", text, 0, math.MaxUint16, " (valid range is 0 to 65535)")
 }
@@ -164,6 +179,8 @@ func (a *args) optionString(o *harness.Options, source string) string {
 			options += "," + option
 		}
 	}
+	add(a.role == krping.Server, "steady")
+	add(a.device != "", "dev="+a.device)
 	add(a.verbose, "verbose")
 	add(a.debug, "debug")
 	add(a.persist, "persist")
