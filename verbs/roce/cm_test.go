@@ -210,5 +210,11 @@ func TestDeadConnectionsLeaveTheWindowToOthers(t *testing.T) {
 		})
 	})
 	first, _ := qps[0].(*qp)
-	testenv.Equal(t, "what is free of the window", first.window.take(false), first.window.size)
+	// The last to time out serves the line only after it has let go of its lock.
+	testenv.Eventually(t, "a window that is all free", func() bool {
+		allowance := first.window.take(false)
+		first.window.adjust(-allowance, nil)
+		return allowance == first.window.size
+	})
+	testenv.Must(t, first.Err()) // so it is not their end that has freed it
 }
