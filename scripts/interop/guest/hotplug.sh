@@ -43,6 +43,7 @@ for interval in 0 1000; do
 	gives "No such device" "$mnt/sessions/waiting/ctl" wait
 	if grep '^extra' "$mnt/devices"; then fail "the removed device is listed"; fi
 done
+/bin/ip addr flush dev dummy0 # for the next test in this guest
 pair "$LAB_GUEST" ""
 
 # A wildcard ends with the last device, whose removal waits for the daemon.
