@@ -4,11 +4,11 @@ import (
 	"errors"
 	"math"
 	"strconv"
-	"strings"
 
 	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/session/guard"
@@ -68,16 +68,11 @@ func (a *amount) String() string {
 }
 
 func (a *amount) Set(text string) error {
-	shift := 0
-	for i, unit := range strings.ToLower(amountUnits) {
-		if digits, found := strings.CutSuffix(strings.ToLower(text), string(unit)); found && shift == 0 {
-			text, shift = digits, 10*(i+1)
-		}
-	}
-	n, err := strconv.Atoi(text)
-	if err != nil || n < 1 || n > math.MaxInt>>shift {
+	number, unit := cmdline.CutUnit(text)
+	n, err := strconv.Atoi(number)
+	if err != nil || n < 1 || n > math.MaxInt/unit {
 		return errors.New("give a number from 1 up, with k, M or G for powers of 1024")
 	}
-	*a = amount(n << shift)
+	*a = amount(n * unit)
 	return nil
 }

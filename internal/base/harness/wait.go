@@ -3,6 +3,7 @@ package harness
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"time"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/timeout"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 // ErrTimeout is the error for a peer that has owed an answer for too long.
@@ -42,6 +44,31 @@ func (o *Options) RetryRefused(ctx context.Context, try func() (refused bool, er
 			err = fmt.Errorf("%w; is a server listening there? (tried for %v; %s sets this)", err, wait, o.spell("wait"))
 		}
 		return refused, err
+	})
+}
+
+// otherFamilyLimit is how long an attempt at a name's second address may take. Where IPv6 leads nowhere,
+// it keeps the client from the first for no longer than this.
+const otherFamilyLimit = 5 * time.Second
+
+// RetryRefusedAt is RetryRefused for a server whose name may have an address in each family, and that
+// listens on one. It tries them in turn. try must give up after limit, unless that is 0.
+func (o *Options) RetryRefusedAt(ctx context.Context, addrs []netip.Addr, try func(addr netip.Addr, limit time.Duration) (refused bool, err error)) error {
+	return o.RetryRefused(ctx, func() (bool, error) {
+		refused, err := try(addrs[0], 0)
+		if !refused || len(addrs) == 1 {
+			return refused, err
+		}
+		refused, second := try(addrs[1], min(cmp.Or(o.Timeout, otherFamilyLimit), otherFamilyLimit))
+		_, rejected := errors.AsType[*verbs.RejectError](second)
+		switch {
+		case refused:
+			return true, fmt.Errorf("%w, as at %v", err, addrs[1])
+		case second == nil || rejected || ctx.Err() != nil:
+			return false, second
+		}
+		addrs = addrs[:1]
+		return try(addrs[0], 0)
 	})
 }
 
