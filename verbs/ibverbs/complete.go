@@ -32,6 +32,10 @@ func (q *qp) complete(c *cq, wc *C.struct_ibv_wc, out *verbs.Completion) bool {
 	if flushed || kind == idNudge {
 		q.endSoonLocked(nil)
 	}
+	if kind == idKeepalive {
+		q.keepalive.complete(q, wc)
+		return false
+	}
 	if kind == idSharedRecv {
 		done := record{id: q.srq.release(sequence), op: verbs.OpRecv}
 		q.finish(&done, wc)
@@ -70,6 +74,7 @@ func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
 		q.endLocked(q.completionError(r.op, wc))
 	case r.op == verbs.OpRecv:
 		q.noteReceive()
+		q.keepalive.mayStart = true
 		r.length = int(wc.byte_len)
 		r.hasImmediate = wc.opcode == C.IBV_WC_RECV_RDMA_WITH_IMM
 		if r.hasImmediate {

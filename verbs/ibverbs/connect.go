@@ -88,7 +88,7 @@ func (d *device) resolve(ctx context.Context, source netip.Addr, remote netip.Ad
 	if err := d.findRoute(ctx, id, source, remote, tos); err != nil {
 		id.destroy()
 		if ctx.Err() != nil {
-			return nil, context.Cause(ctx)
+			return nil, provider.Stalled(context.Cause(ctx), "the kernel was still looking for the route to "+remote.Addr().String())
 		}
 		return nil, cmp.Or(d.checkAnyPort(), fmt.Errorf("cannot reach %v: %w", remote, err))
 	}
@@ -197,6 +197,8 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	}
 	if err != nil && ctx.Err() == nil {
 		err = fmt.Errorf("cannot connect to %v: %w", route.Remote, err)
+	} else {
+		err = provider.Stalled(err, "the route was found, but the connection request got no answer")
 	}
 	info.PrivateData = reply.data
 	return q.finishHandshake(id, info, err)
@@ -257,6 +259,7 @@ func (q *qp) finishHandshake(id *cmID, info verbs.ConnInfo, err error) (verbs.Co
 		q.held.start(q)
 	}
 	info.Local, info.Remote = id.local(), id.remote()
+	q.keepalive.start(q, info, accepted)
 	q.mu.Unlock()
 	id.handOver(q.handleEvent)
 	return info, nil

@@ -56,7 +56,7 @@ func (d *device) CreateCQ(depth int) (verbs.CQ, error) {
 	if err := d.acquire(); err != nil {
 		return nil, err
 	}
-	created, err := C.ibv_create_cq(d.context, C.int(depth), nil, d.channel, 0)
+	created, err := C.ibv_create_cq(d.context, C.int(d.withRoomForKeepalives(depth)), nil, d.channel, 0)
 	if created == nil {
 		d.usage.Release()
 		return nil, d.cannot("create a CQ", err)
@@ -221,6 +221,7 @@ func (c *cq) Grow(depth int) error {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	depth = c.device.withRoomForKeepalives(depth)
 	if c.err != nil || depth <= int(c.c.cqe) {
 		return c.err
 	}

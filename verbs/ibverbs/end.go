@@ -100,6 +100,7 @@ func (q *qp) endLocked(cause error) {
 		q.timer.Stop()
 	}
 	q.nudges.stop()
+	q.keepalive.stop()
 	q.halt()
 	q.held.release(q)
 	q.die(cause)

@@ -76,10 +76,10 @@ static inline struct krp_posted krp_post_recv(struct ibv_qp *qp, struct ibv_srq 
 	return posted;
 }
 
-// krp_post_empty_write gives no completion unless it is flushed.
-static inline int krp_post_empty_write(struct ibv_qp *qp, uint64_t id)
+// krp_post_empty_write needs no buffer, and no key that the peer knows.
+static inline int krp_post_empty_write(struct ibv_qp *qp, uint64_t id, unsigned flags)
 {
-	struct ibv_send_wr wr = { .wr_id = id, .opcode = IBV_WR_RDMA_WRITE, .wr.rdma.rkey = 1 }, *bad;
+	struct ibv_send_wr wr = { .wr_id = id, .opcode = IBV_WR_RDMA_WRITE, .send_flags = flags, .wr.rdma.rkey = 1 }, *bad;
 	return krp_code(ibv_post_send(qp, &wr, &bad));
 }
 

@@ -154,6 +154,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 	err := q.handshake(id, true, info, params.PrivateData)
 	if err == nil {
 		_, err = id.await(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
+		err = provider.Stalled(err, "the client did not confirm the acceptance")
 	}
 	if err != nil && ctx.Err() == nil {
 		//exhaustive:ignore // the default is for every other errno

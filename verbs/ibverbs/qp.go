@@ -50,6 +50,7 @@ type qp struct {
 	pendingCause error
 	timer        *time.Timer
 	nudges       nudger
+	keepalive    keepalive
 	held         hold
 	// lastReceive is kept only on siw.
 	lastReceive time.Time
@@ -88,7 +89,7 @@ func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 
 func (q *qp) create(sendDepth, recvDepth, sges int) error {
 	d := q.device
-	sendDepth = d.withRoomForNudges(sendDepth)
+	sendDepth = d.withRoomForEmptyWrites(sendDepth)
 	attr := C.struct_ibv_qp_init_attr{send_cq: q.sendCQ.c, recv_cq: q.recvCQ.c, qp_type: C.IBV_QPT_RC}
 	attr.cap = C.struct_ibv_qp_cap{
 		max_send_wr: C.uint32_t(sendDepth), max_recv_wr: C.uint32_t(max(recvDepth, 1)),

@@ -115,7 +115,7 @@ func (n *nudger) start(q *qp) {
 		q.mu.Lock()
 		defer q.mu.Unlock()
 		if n.sent < maxNudges {
-			C.krp_post_empty_write(q.c, idNudge) // if it fails, the QP is about to
+			C.krp_post_empty_write(q.c, idNudge, 0) // if it fails, the QP is about to
 			n.sent++
 			n.timer.Reset(provider.SiwFirstNudge << n.sent)
 		}
@@ -129,10 +129,10 @@ func (n *nudger) stop() {
 	n.sent = maxNudges
 }
 
-// withRoomForNudges returns the depth to ask of the device for a send queue.
-func (d *device) withRoomForNudges(depth int) int {
+// withRoomForEmptyWrites returns the depth to ask of the device for a send queue.
+func (d *device) withRoomForEmptyWrites(depth int) int {
 	if d.isSiw() {
-		return min(depth+maxNudges, d.info.Limits.QueueDepth)
+		depth += maxNudges
 	}
-	return depth
+	return min(depth+1, d.info.Limits.QueueDepth) // with a keepalive
 }

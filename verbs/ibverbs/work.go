@@ -31,6 +31,7 @@ const (
 	idRecv
 	idSharedRecv
 	idNudge
+	idKeepalive
 )
 
 type record struct {

@@ -61,6 +61,7 @@ func (r *request) Reject(privateData []byte) error {
 }
 
 func (r *request) send(reply wire.Handshake, tos uint8) error {
+	setDeadAfter(r.conn)
 	raw, err := r.conn.SyscallConn()
 	if err == nil {
 		err = setTOS(raw, soft.AddrPortOf(r.conn.RemoteAddr()).Addr(), tos)

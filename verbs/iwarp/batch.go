@@ -13,6 +13,8 @@ import (
 const (
 	// copyLimit is the longest payload that is cheaper to copy than to give its own iovec.
 	copyLimit = 2048
+	// worthFilling is the least room in a TCP segment for which a message is cut.
+	worthFilling = 268
 
 	stagingSize   = 128 << 10
 	maxBatchBytes = 512 << 10
@@ -80,7 +82,7 @@ func (b *batch) release() {
 // roomFor returns the most that the next FPDU should take. With CRCs on that is the rest of the TCP
 // segment, if that is worth filling, since a segment that stays short ends the batch.
 func (b *batch) roomFor(mss int) int {
-	if b.crc && b.segmentRoom >= leastMSS/2 {
+	if b.crc && b.segmentRoom >= worthFilling {
 		return b.segmentRoom
 	}
 	return mss

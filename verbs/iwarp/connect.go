@@ -54,12 +54,14 @@ func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, to
 	case errors.Is(err, unix.ECONNRESET):
 		return nil, negotiated{}, errNoHandshake // the listener closed with this connection in its queue
 	case err != nil:
-		return nil, negotiated{}, soft.SocketError(ctx, "cannot connect to "+route.Remote.String(), err)
+		err = soft.SocketError(ctx, "cannot connect to "+route.Remote.String(), err)
+		return nil, negotiated{}, provider.Stalled(err, "TCP's connection request (SYN) got no answer: is the host up, and does the path let the port through?")
 	}
+	setDeadAfter(conn)
 	stop := interruptOn(ctx, conn)
 	agreed, err := exchange(conn, request)
 	if !stop() {
-		err = context.Cause(ctx)
+		err = provider.Stalled(context.Cause(ctx), "TCP connected, but the MPA request got no reply: the server is stuck, or is no iWARP server")
 	}
 	if err != nil {
 		_ = conn.Close()

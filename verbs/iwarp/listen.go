@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
@@ -53,7 +54,7 @@ func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 	config.SetMultipathTCP(false)
 	generic, err := config.Listen(context.Background(), network, local.String())
 	if err != nil {
-		return nil, soft.SocketError(context.Background(), "cannot listen on "+local.String(), err)
+		return nil, inet.ExplainZone(soft.SocketError(context.Background(), "cannot listen on "+local.String(), err), local.Addr())
 	}
 	tcp, _ := generic.(*net.TCPListener)
 	l := &listener{

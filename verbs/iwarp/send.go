@@ -21,8 +21,12 @@ import (
 // batchesPerTurn bounds the time for which a long message keeps the QP from receiving.
 const batchesPerTurn = 4
 
+// batchesPerMSS is how seldom the size of a segment is asked for while every message seems to fit one.
+const batchesPerMSS = 64
+
 type transmitter struct {
-	mss int
+	mss     int
+	batches uint
 	// sent is the MSN of the last message on each queue.
 	sent [wire.Queues]uint32
 
@@ -171,10 +175,11 @@ func (q *qp) fill() bool {
 	tx := &q.tx
 	b, m := newBatch(q.crc), &tx.message
 	tx.batch = b
-	if m.length > m.header.Opcode.MaxPayload(tx.mss) {
-		tx.mss = q.socket.mss() // it grows with the peer's window, and shrinks with the path
-	}
-	for q.nextMessage() {
+	tx.batches++
+	for fresh := false; q.nextMessage(); {
+		if !fresh && (m.length > m.header.Opcode.MaxPayload(tx.mss) || tx.batches%batchesPerMSS == 0) {
+			tx.mss, fresh = q.socket.mss(), true // it grows with the peer's window, and shrinks with the path
+		}
 		left := m.length - m.framed
 		m.header.PayloadLen = min(left, m.header.Opcode.MaxPayload(b.roomFor(tx.mss)))
 		m.header.Last = m.header.PayloadLen == left

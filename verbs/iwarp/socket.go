@@ -11,13 +11,23 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// leastMSS is IPv4's default, and stands in for a smaller one so that headers always fit.
-const leastMSS = 536
+// leastMSS has room for a Read Request, which cannot be cut. It stands in for a smaller one.
+const leastMSS = 52
 
-// keepAlive finds a dead host within a minute on an idle connection. TCP_USER_TIMEOUT would cover a
-// busy one too, but it also ends a connection whose live peer is merely not reading.
+// deadAfter is how long the peer's host may leave data or keepalives unanswered. TCP itself would go on
+// for a quarter of an hour. It also ends a connection whose peer has read nothing for that long.
+const deadAfter = 40 * time.Second
+
 func keepAlive() net.KeepAliveConfig {
-	return net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interval: 15 * time.Second, Count: 3}
+	return net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interval: 5 * time.Second, Count: 5}
+}
+
+func setDeadAfter(conn *net.TCPConn) {
+	if raw, err := conn.SyscallConn(); err == nil { // or else the next call finds the fault
+		_ = raw.Control(func(fd uintptr) {
+			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(deadAfter.Milliseconds()))
+		})
+	}
 }
 
 // A socket is a connected, non-blocking TCP socket that Go's poller does not know.

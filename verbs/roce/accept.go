@@ -64,7 +64,7 @@ func (r *request) Device() verbs.Device { return r.device }
 func (r *request) Info() verbs.ConnInfo {
 	m := &r.message
 	return verbs.ConnInfo{
-		Local: m.Dest, Remote: m.Source, PrivateData: m.PrivateData, IRD: min(int(m.ORD), soft.MaxReads), ORD: min(int(m.IRD), soft.MaxReads),
+		Local: r.path.link.named(m.Dest), Remote: r.path.link.named(m.Source), PrivateData: m.PrivateData, IRD: min(int(m.ORD), soft.MaxReads), ORD: min(int(m.IRD), soft.MaxReads),
 	}
 }
 

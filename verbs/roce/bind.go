@@ -49,7 +49,7 @@ func (s *socket) bind() error {
 	if s.addr.Is4() {
 		return unix.Bind(s.fd, &unix.SockaddrInet4{Port: wire.Port, Addr: s.addr.As4()})
 	}
-	return unix.Bind(s.fd, &unix.SockaddrInet6{Port: wire.Port, Addr: s.addr.As16()})
+	return unix.Bind(s.fd, &unix.SockaddrInet6{Port: wire.Port, Addr: s.addr.As16(), ZoneId: uint32(linkInKey(s.addr))})
 }
 
 func (s *socket) bindWildcard(overlapped []*socket) error {

@@ -54,7 +54,7 @@ func (d *device) admit(m *wire.Message, p path) (answer *wire.Message, accepted 
 	key := requestKey{p.remote, m.GUID, m.LocalID}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	switch r, l := d.requests[key], d.listenerFor(m.Dest); {
+	switch r, l := d.requests[key], d.listenerFor(p.link.keyWithPort(m.Dest)); {
 	case m.Source.Addr() != p.remote || m.Dest.Addr() != p.local:
 		answer = rejection(m, wire.ReasonGID)
 	case m.Unfit != 0:
@@ -98,14 +98,14 @@ func (d *device) deliver(m *wire.Message, p path) bool {
 		return false
 	}
 	defer q.recoverAndUnlock()
-	if q.localID != m.RemoteID || q.path.remote != p.remote || q.path.local != p.local || q.phase != requestSent && q.remoteID != m.LocalID {
+	if q.localID != m.RemoteID || !q.path.joins(&p) || q.phase != requestSent && q.remoteID != m.LocalID {
 		return false
 	}
 	switch waiting := q.phase == requestSent || q.phase == replySent; {
 	case q.phase == closed: // since it was looked up, and its socket may be too
 		return false
 	case m.Attribute == wire.MRA && waiting:
-		q.giveUpAt, q.pause = d.now()+min(m.Timeout, mraTimeout).Duration()+answerLimit, longestPause
+		q.giveUpAt, q.pause, q.postponed = d.now()+min(m.Timeout, mraTimeout).Duration()+answerLimit, longestPause, true
 	case m.Attribute == wire.REP && q.phase == requestSent:
 		q.handleReply(m)
 	case m.Attribute == wire.REP && q.request == nil: // Linux does not take data in the place of a lost RTU

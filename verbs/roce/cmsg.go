@@ -19,6 +19,7 @@ type datagram struct {
 	bytes []byte
 	from  netip.AddrPort
 	to    netip.Addr
+	link  link
 	// size is that of each packet but the last.
 	size      int
 	congested bool
@@ -28,10 +29,10 @@ type datagram struct {
 	icmp syscall.Errno
 }
 
-func (in *recvBatch) datagram(i int, to netip.Addr) datagram {
+func (in *recvBatch) datagram(i int, own *path) datagram {
 	const congestionExperienced = 3
 	h, native := &in.headers[i], binary.NativeEndian
-	a := datagram{bytes: in.buffers[i][:h.length], from: in.names[i].addrPort(), to: to, size: int(h.length)}
+	a := datagram{bytes: in.buffers[i][:h.length], from: in.names[i].addrPort(), to: own.local, link: max(own.link, in.names[i].link()), size: int(h.length)}
 	for rest := in.controls[i].bytes()[:h.Controllen]; len(rest) >= unix.SizeofCmsghdr; {
 		c, data, next, err := unix.ParseOneSocketControlMessage(rest)
 		if err != nil {
@@ -46,6 +47,9 @@ func (in *recvBatch) datagram(i int, to netip.Addr) datagram {
 			a.to = netip.AddrFrom4([4]byte(data[8:]))
 		case [2]int32{unix.IPPROTO_IPV6, unix.IPV6_PKTINFO}:
 			a.to = netip.AddrFrom16([16]byte(data))
+			if needsLink(a.to) {
+				a.link = link(native.Uint32(data[16:]))
+			}
 		case [2]int32{unix.IPPROTO_UDP, unix.UDP_GRO}:
 			a.size = int(native.Uint32(data))
 		case [2]int32{unix.SOL_SOCKET, unix.SO_RXQ_OVFL}:

@@ -26,7 +26,10 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 		return verbs.ConnInfo{}, err
 	}
 	route, err := q.device.Resolve(ctx, route.Source, route.Remote)
-	p, mtu := path{local: route.Source, remote: route.Remote.Addr(), tos: params.TOS}, 0
+	p, mtu := path{}, 0
+	if err == nil {
+		p, err = newPath(route, params.TOS)
+	}
 	if err == nil {
 		mtu, err = p.mtu(ctx)
 	}
@@ -36,7 +39,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	}
 	return q.begin(ctx, p, func() {
 		q.info = verbs.ConnInfo{
-			Local: netip.AddrPortFrom(p.local, ephemeralPort()), Remote: route.Remote, IRD: max(params.IRD, 1), ORD: max(params.ORD, 1),
+			Local: netip.AddrPortFrom(route.Source, ephemeralPort()), Remote: route.Remote, IRD: max(params.IRD, 1), ORD: max(params.ORD, 1),
 		}
 		q.rcConfig.MTU, q.rcConfig.AckTimeout = mtu, ackTimeout.Duration()
 		q.sendRequest(bytes.Clone(params.PrivateData))

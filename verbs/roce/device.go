@@ -4,7 +4,7 @@
 //
 // Every packet goes to UDP port 4791, so all the connections of an address share one socket, and
 // only one device on a machine can use an address at a time. The socket is bound while a listener
-// or a QP needs it. Atomics, datagram QPs and link-local addresses are not supported.
+// or a QP needs it. Atomics and datagram QPs are not supported.
 //
 // Posting writes to the socket, and waiting on a CQ reads from it, both on the caller's goroutine.
 // When nobody waits, the device reads in the background.

@@ -2,12 +2,14 @@ package roce
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/rc"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
@@ -52,11 +54,13 @@ type handshake struct {
 	// message is repeated until it has an answer.
 	message                   *wire.Message
 	pause, repeatAt, giveUpAt time.Duration
+	// postponed says that the peer has the message, and has asked for time.
+	postponed bool
 }
 
 // begin joins a claimed QP to the socket of a path, and has start send the first message.
 func (q *qp) begin(ctx context.Context, p path, start func()) (verbs.ConnInfo, error) {
-	s, err := q.device.acquire(p.local, isAutoLoopback(p.local) && p.local != p.remote)
+	s, err := q.device.acquire(p.link.key(p.local), isAutoLoopback(p.local) && p.local != p.remote)
 	q.Mu.Lock()
 	if err != nil {
 		q.end(err)
@@ -88,9 +92,20 @@ func (q *qp) begin(ctx context.Context, p path, start func()) (verbs.ConnInfo, e
 		defer q.unlock()
 		return q.info, nil
 	}
-	q.end(context.Cause(ctx))
+	q.end(provider.Stalled(context.Cause(ctx), q.awaited()))
 	q.unlockAndReleaseSocket()
 	return verbs.ConnInfo{}, q.Err()
+}
+
+// awaited says what a handshake is waiting for.
+func (q *qp) awaited() string {
+	switch {
+	case q.phase == replySent:
+		return "the client did not confirm the acceptance: do packets get to it?"
+	case q.postponed:
+		return "the server has the request, but did not accept it"
+	}
+	return fmt.Sprintf("the request to UDP port %d got no answer: is RoCEv2 running there, and does the path let it through?", wire.Port)
 }
 
 // renewID puts the QPN in the communication ID, so that one table finds a QP by either.
@@ -126,6 +141,9 @@ func (q *qp) repeatIfDue() {
 	switch {
 	case now >= q.giveUpAt && q.phase == disconnectSent:
 		q.stopLingering()
+		return
+	case now >= q.giveUpAt && (q.postponed || q.phase == replySent):
+		q.end(q.explain(errno.Errorf(unix.ETIMEDOUT, "no answer from %v: %s", q.path.remote, q.awaited())))
 		return
 	case now >= q.giveUpAt:
 		q.end(q.explain(errno.Errorf(unix.ETIMEDOUT, "no answer from UDP port %d of %v: is RoCEv2 running there, and does the path let it through?", wire.Port, q.path.remote)))

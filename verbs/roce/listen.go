@@ -24,6 +24,7 @@ type listener struct {
 	seal.Provider
 	device *device
 	addr   netip.AddrPort
+	link   link
 	socket *socket
 	// queue is guarded by the device's lock. wake has a value when it may have a request.
 	queue  []*request
@@ -44,10 +45,11 @@ func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 }
 
 func (l *listener) open() (err error) {
-	addr := l.addr.Addr()
-	if err := checkAddr(addr); err != nil {
+	if l.link, err = linkOf(l.addr.Addr()); err != nil {
 		return err
 	}
+	l.addr = l.link.keyWithPort(l.addr)
+	addr := l.addr.Addr()
 	if err := checkLocal(addr); err != nil {
 		return err
 	}
@@ -110,7 +112,7 @@ func (d *device) listenerFor(addr netip.AddrPort) *listener {
 	return cmp.Or(d.listeners[addr], d.listeners[netip.AddrPortFrom(wildcardOf(addr.Addr()), addr.Port())])
 }
 
-func (l *listener) Addr() netip.AddrPort { return l.addr }
+func (l *listener) Addr() netip.AddrPort { return l.link.named(l.addr) }
 
 // add is called with the device's lock held.
 func (l *listener) add(r *request) {

@@ -17,9 +17,15 @@ import (
 // A path is how packets go to a peer.
 type path struct {
 	local, remote netip.Addr
+	link          link
 	tos           uint8
 	// gso lets the kernel cut one datagram into many (GSO).
 	gso bool
+}
+
+// joins reports whether other is between the same two addresses.
+func (p *path) joins(other *path) bool {
+	return p.remote == other.remote && p.local == other.local && p.link == other.link
 }
 
 func (p path) staysOnMachine() bool { return p.remote.IsLoopback() || p.remote == p.local }
@@ -28,7 +34,7 @@ func (p path) staysOnMachine() bool { return p.remote.IsLoopback() || p.remote =
 // kernel would choose the server's, whose port the server's process has.
 func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort) (verbs.Route, error) {
 	addr := remote.Addr().Unmap()
-	if err := cmp.Or(checkAddr(source), checkAddr(addr)); err != nil {
+	if _, err := linkOf(source, addr); err != nil {
 		return verbs.Route{}, err
 	}
 	if addr.IsUnspecified() { // which for a TCP client means this machine
@@ -56,16 +62,15 @@ func isAutoLoopback(addr netip.Addr) bool {
 	return netip.MustParsePrefix("127.64.0.0/10").Contains(addr)
 }
 
-func checkAddr(addr netip.Addr) error {
-	if addr.Is6() && !addr.Is4In6() && addr.IsLinkLocalUnicast() || addr.Zone() != "" {
-		return errno.Errorf(unix.EOPNOTSUPP, "software RoCE cannot use the link-local address %v: give a global or a unique local one", addr)
-	}
-	return nil
+// newPath takes a route that Resolve has given.
+func newPath(route verbs.Route, tos uint8) (path, error) {
+	l, err := linkOf(route.Source, route.Remote.Addr())
+	return path{local: route.Source.WithZone(""), remote: route.Remote.Addr().WithZone(""), link: l, tos: tos}, err
 }
 
 // mtu returns the largest that the route can carry.
 func (p path) mtu(ctx context.Context) (int, error) {
-	probe, err := soft.Probe(ctx, p.local, netip.AddrPortFrom(p.remote, wire.Port))
+	probe, err := soft.Probe(ctx, p.link.key(p.local), netip.AddrPortFrom(p.link.key(p.remote), wire.Port))
 	if err != nil {
 		return 0, err
 	}

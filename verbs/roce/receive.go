@@ -46,7 +46,7 @@ func (s *socket) progress() (moved bool) {
 func (s *socket) receive(datagrams int) {
 	now := s.device.now()
 	for i := range datagrams {
-		a := s.batch.datagram(i, s.addr)
+		a := s.batch.datagram(i, &s.own)
 		if a.overflows != 0 {
 			s.device.drops.overflows.Add(uint64(a.overflows - s.overflows))
 			s.overflows = a.overflows
@@ -89,7 +89,7 @@ func (s *socket) route(packet []byte, a *datagram, now time.Duration) {
 	if h.Opcode == wire.Datagram {
 		s.finish()
 		if intact {
-			s.handleCM(payload, path{local: a.to, remote: a.from.Addr()})
+			s.handleCM(payload, path{local: a.to, remote: a.from.Addr(), link: a.link})
 		}
 		return
 	}
@@ -118,7 +118,7 @@ func (s *socket) lock(number uint32, a *datagram) *qp {
 		s.finish()
 		s.current = s.device.lockQP(number)
 	}
-	if q := s.current; q != nil && q.path.remote == a.from.Addr() && q.path.local == a.to {
+	if q := s.current; q != nil && q.path.remote == a.from.Addr() && q.path.local == a.to && q.path.link == a.link {
 		return q
 	}
 	return nil
@@ -142,7 +142,7 @@ func (s *socket) readErrors() {
 	}
 	for i := range n {
 		var h wire.Header
-		a := s.batch.datagram(i, s.addr)
+		a := s.batch.datagram(i, &s.own)
 		payload, err := h.Parse(a.bytes)
 		if err != nil || h.Opcode != wire.Datagram {
 			continue

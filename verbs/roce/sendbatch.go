@@ -43,6 +43,7 @@ func (out *sendBatch) describe(c *control, run wire.Run, namesSource bool) (at i
 		at = addControl(c, at, unix.IPPROTO_IP, unix.IP_PKTINFO, data[:unix.SizeofInet4Pktinfo])
 	case namesSource:
 		*(*[16]byte)(data[:]) = p.local.As16()
+		binary.NativeEndian.PutUint32(data[16:], uint32(p.link))
 		at = addControl(c, at, unix.IPPROTO_IPV6, unix.IPV6_PKTINFO, data[:])
 	}
 	binary.NativeEndian.PutUint32(data[:], uint32(p.tos))
@@ -63,7 +64,7 @@ func (out *sendBatch) describe(c *control, run wire.Run, namesSource bool) (at i
 // run that met it is lost, as a network might have lost it.
 func (s *socket) send(out *sendBatch) (failure syscall.Errno) {
 	runs := out.Runs()
-	out.name.set(out.path.remote, wire.Port)
+	out.name.set(out.path.remote, out.path.link, wire.Port)
 	for i := out.sent; i < len(runs); i++ {
 		h := &out.headers[i]
 		out.iovecs[i].Base = &runs[i].Bytes[0]

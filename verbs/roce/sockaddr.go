@@ -18,7 +18,15 @@ func (s *sockaddr) addrPort() netip.AddrPort {
 	return netip.AddrPortFrom(netip.AddrFrom16([16]byte(s[8:])), port)
 }
 
-func (s *sockaddr) set(addr netip.Addr, port uint16) {
+// link is 0 unless the address is link-local.
+func (s *sockaddr) link() link {
+	if binary.NativeEndian.Uint16(s[:]) == unix.AF_INET {
+		return 0
+	}
+	return link(binary.NativeEndian.Uint32(s[24:]))
+}
+
+func (s *sockaddr) set(addr netip.Addr, l link, port uint16) {
 	*s = sockaddr{}
 	binary.BigEndian.PutUint16(s[2:], port)
 	if addr.Is4() {
@@ -27,5 +35,6 @@ func (s *sockaddr) set(addr netip.Addr, port uint16) {
 	} else {
 		binary.NativeEndian.PutUint16(s[:], unix.AF_INET6)
 		*(*[16]byte)(s[8:]) = addr.As16()
+		binary.NativeEndian.PutUint32(s[24:], uint32(l))
 	}
 }

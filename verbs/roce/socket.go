@@ -16,7 +16,9 @@ import (
 // A socket is UDP port 4791 of one address, or of a wildcard.
 type socket struct {
 	device *device
+	// addr is the key of the socket. own is its bare address, and its link.
 	addr   netip.Addr
+	own    path
 	fd     int
 	polled *soft.PolledSocket
 	// buffer is the size of the receive buffer, and hasGSO says that the kernel has GSO.
@@ -72,7 +74,7 @@ func (d *device) acquire(addr netip.Addr, mayShadow bool) (*socket, error) {
 		return s, nil
 	}
 
-	s = &socket{device: d, addr: addr, users: 1, windows: make(map[netip.Addr]*window)}
+	s = &socket{device: d, addr: addr, own: path{local: addr.WithZone(""), link: linkInKey(addr)}, users: 1, windows: make(map[netip.Addr]*window)}
 	s.quiet.L = &d.mu
 	if err := s.open(overlapped, mayShadow); errors.Is(err, unix.EADDRINUSE) {
 		return nil, fmt.Errorf("UDP port %d of %v is taken (%w), perhaps by another krpingd, or by the rdma_rxe module: "+

@@ -1,6 +1,13 @@
 package provider
 
-import "sync"
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
 
 // An Answer sees to it that a connection request is accepted or rejected once. The caller that gets
 // nil from either method has the request to itself. After an error it is still to be answered, unless
@@ -37,5 +44,13 @@ func (a *Answer) give(check func() error) error {
 	}
 	err := check()
 	a.given = err == nil
+	return err
+}
+
+// Stalled adds to a timeout which step of a handshake it came in. It returns any other error as it is.
+func Stalled(err error, step string) error {
+	if errors.Is(err, unix.ETIMEDOUT) || errors.Is(err, context.DeadlineExceeded) {
+		return fmt.Errorf("%w; %s", err, step)
+	}
 	return err
 }

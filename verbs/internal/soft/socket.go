@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -42,7 +43,7 @@ func Probe(ctx context.Context, source netip.Addr, remote netip.AddrPort) (*net.
 	var dialer net.Dialer
 	probe, err := dialer.DialUDP(ctx, "udp", netip.AddrPortFrom(source, 0), remote)
 	if err != nil {
-		return nil, SocketError(ctx, "cannot reach "+remote.String(), err)
+		return nil, inet.ExplainZone(SocketError(ctx, "cannot reach "+remote.String(), err), source, remote.Addr())
 	}
 	return probe, nil
 }
