@@ -40,10 +40,13 @@ var _ interface {
 	fs.NodeRmdirer
 } = (*dirNode)(nil)
 
-func (d *dirNode) Getattr(_ context.Context, _ fs.FileHandle, out *fuse.AttrOut) syscall.Errno {
-	d.describe(&out.Attr, 0o555, 0)
+func (d *dirNode) Getattr(ctx context.Context, _ fs.FileHandle, out *fuse.AttrOut) syscall.Errno {
+	d.server.walkers.enter(ctx)
+	d.attributes(&out.Attr)
 	return 0
 }
+
+func (d *dirNode) attributes(out *fuse.Attr) { d.describe(out, 0o555, 0) }
 
 // inodeNumber is the same for every lookup of a path, or cp would think the file replaced.
 func (d *dirNode) inodeNumber(name string) uint64 {
@@ -51,8 +54,10 @@ func (d *dirNode) inodeNumber(name string) uint64 {
 }
 
 func (d *dirNode) Lookup(ctx context.Context, name string, out *fuse.EntryOut) (*fs.Inode, syscall.Errno) {
+	d.server.walkers.step(ctx)
 	entry := d.dir.Lookup(name)
 	if entry == nil {
+		d.server.walkers.leave(ctx)
 		return nil, syscall.ENOENT
 	}
 	// A new generation makes a new kernel inode, with a lock of its own.
@@ -60,33 +65,21 @@ func (d *dirNode) Lookup(ctx context.Context, name string, out *fuse.EntryOut) (
 	path, generation := d.path+"/"+name, d.recordLookup(name, entry)
 	var child interface {
 		fs.InodeEmbedder
-		fs.NodeGetattrer
+		attributes(*fuse.Attr)
 	}
 	switch entry := entry.(type) {
 	case Dir:
 		id.Gen = generation.number
 		child = &dirNode{node: node{server: d.server, path: path}, dir: entry, parentIno: d.StableAttr().Ino, generation: generation}
 	case File:
-		child = &fileNode{node: node{server: d.server}, file: entry}
+		child = &fileNode{node: node{server: d.server, path: path}, file: entry}
 	case Link:
 		child = &linkNode{node: node{server: d.server}, target: entry}
 	default:
 		return nil, syscall.EIO
 	}
-	var attr fuse.AttrOut
-	code := child.Getattr(ctx, nil, &attr)
-	out.Attr = attr.Attr
-	return d.NewInode(ctx, child, id), code
-}
-
-func (d *dirNode) Readdir(context.Context) (fs.DirStream, syscall.Errno) {
-	entries := []fuse.DirEntry{{Name: ".", Mode: fuse.S_IFDIR, Ino: d.StableAttr().Ino}, {Name: "..", Mode: fuse.S_IFDIR, Ino: d.parentIno}}
-	for _, name := range d.dir.List() {
-		if entry := d.dir.Lookup(name); entry != nil {
-			entries = append(entries, fuse.DirEntry{Name: name, Mode: entry.fileType(), Ino: d.inodeNumber(name)})
-		}
-	}
-	return fs.NewListDirStream(entries), 0
+	child.attributes(&out.Attr)
+	return d.NewInode(ctx, child, id), 0
 }
 
 // Create answers as /proc does, so that an echo into a misspelt name fails.
@@ -104,9 +97,15 @@ type linkNode struct {
 
 var _ fs.NodeReadlinker = (*linkNode)(nil)
 
-func (l *linkNode) Getattr(_ context.Context, _ fs.FileHandle, out *fuse.AttrOut) syscall.Errno {
-	l.describe(&out.Attr, 0o777, int64(len(l.target)))
+func (l *linkNode) Getattr(ctx context.Context, _ fs.FileHandle, out *fuse.AttrOut) syscall.Errno {
+	l.server.walkers.leave(ctx)
+	l.attributes(&out.Attr)
 	return 0
 }
 
-func (l *linkNode) Readlink(context.Context) ([]byte, syscall.Errno) { return []byte(l.target), 0 }
+func (l *linkNode) attributes(out *fuse.Attr) { l.describe(out, 0o777, int64(len(l.target))) }
+
+func (l *linkNode) Readlink(ctx context.Context) ([]byte, syscall.Errno) {
+	l.server.walkers.leave(ctx)
+	return []byte(l.target), 0
+}

@@ -1,10 +1,10 @@
 package procfs
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"io"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -34,7 +34,13 @@ var _ interface {
 
 func (f File) readable() bool { return f.Snapshot != nil || f.Follow != nil }
 
-func (n *fileNode) Getattr(_ context.Context, _ fs.FileHandle, out *fuse.AttrOut) syscall.Errno {
+func (n *fileNode) Getattr(ctx context.Context, _ fs.FileHandle, out *fuse.AttrOut) syscall.Errno {
+	n.server.walkers.leave(ctx)
+	n.attributes(&out.Attr)
+	return 0
+}
+
+func (n *fileNode) attributes(out *fuse.Attr) {
 	var permissions uint32
 	if n.file.readable() {
 		permissions |= 0o444
@@ -51,8 +57,7 @@ func (n *fileNode) Getattr(_ context.Context, _ fs.FileHandle, out *fuse.AttrOut
 	} else if n.file.Follow != nil {
 		size = n.file.Follow().Size()
 	}
-	n.describe(&out.Attr, permissions, size)
-	return 0
+	n.describe(out, permissions, size)
 }
 
 // Setattr ignores the size and the times, which is how O_TRUNC arrives.
@@ -70,7 +75,7 @@ func (n *fileNode) Open(ctx context.Context, flags uint32) (fs.FileHandle, uint3
 	}
 	// The opener counts, and not the writer, who could be a setuid program that was handed the file.
 	caller, _ := fuse.FromContext(ctx)
-	h := &handle{server: n.server, file: n.file, opener: int(caller.Uid)}
+	h := &handle{server: n.server, file: n.file, path: n.path, opener: int(caller.Uid)}
 	var openFlags uint32 = fuse.FOPEN_DIRECT_IO | fuse.FOPEN_NOFLUSH
 	switch {
 	case !reads:
@@ -101,6 +106,7 @@ func (n *fileNode) announceSize(size int64, last byte) {
 type handle struct {
 	server      *Server
 	file        File
+	path        string
 	opener      int
 	claimedSize int64
 
@@ -114,13 +120,21 @@ var _ interface {
 	fs.FileReader
 	fs.FileWriter
 	fs.FileFsyncer
+	fs.FileReleaser
 } = (*handle)(nil)
 
 func (h *handle) refresh() {
 	if h.file.Follow != nil {
 		h.content = h.file.Follow()
-	} else {
-		h.content = bytes.NewReader(h.file.Snapshot())
+		return
+	}
+	h.releaseSnapshot()
+	h.content = h.server.snapshots.take(h.path, h.file.Snapshot)
+}
+
+func (h *handle) releaseSnapshot() {
+	if s, ok := h.content.(*snapshot); ok {
+		s.release()
 	}
 }
 
@@ -142,6 +156,10 @@ func (h *handle) Read(_ context.Context, into []byte, offset int64) (fuse.ReadRe
 	// tail reads a file backwards, so coming to offset 0 does not always mean starting again.
 	h.wasRead = h.wasRead || offset == 0
 	n, err := h.content.ReadAt(into, offset)
+	if offset == 0 && errors.Is(err, syscall.ESTALE) {
+		h.refresh()
+		n, err = h.content.ReadAt(into, offset)
+	}
 	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, errno.Of(err)
 	}
@@ -149,3 +167,14 @@ func (h *handle) Read(_ context.Context, into []byte, offset int64) (fuse.ReadRe
 }
 
 func (*handle) Fsync(context.Context, uint32) syscall.Errno { return 0 }
+
+func (h *handle) Release(context.Context) syscall.Errno {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.releaseSnapshot()
+	if start := strings.TrimSpace(h.splitter.carried); start != "" && h.server.beginWrite() {
+		defer h.server.writes.Done()
+		_ = h.refuse(h.file.Cut, start) // nobody hears how a release went
+	}
+	return 0
+}

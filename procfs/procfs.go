@@ -26,7 +26,7 @@ import (
 	"syscall"
 )
 
-// MaxCommand is the length from which a write is refused with E2BIG. Shells cut longer lines
+// MaxCommand is the length from which a line is refused with E2BIG. Shells cut longer lines
 // there, and half a command must not run.
 const MaxCommand = 4096
 
@@ -57,13 +57,17 @@ type Link string
 
 // A File can be read if it has Snapshot or Follow, and written if it has Write.
 type File struct {
-	// Snapshot returns the content. It is called on each open, and each return to the start.
+	// Snapshot returns the content. It is called on each open, and each return to the start. Open files
+	// share the lines that their snapshots have in common. If the rest comes to more than 32 MiB, those
+	// that have gone unread the longest lose theirs, and a read that is not at the start gives ESTALE.
 	Snapshot func() []byte
 	// Follow returns one reader's view of content that only grows, as tail -f expects.
 	Follow func() Growing
 
 	// Write runs one line, without the white space around it. The lines of one write run in
-	// order, up to the first error, whose [syscall.Errno] the writer gets (EIO if it has none).
+	// order, up to the first error, whose [syscall.Errno] the writer gets (EIO if it has none). Blank
+	// lines and byte order marks are skipped, but an open file's first write is never nothing: if
+	// it is blank, it is one empty line.
 	//
 	// ctx ends with the cause [ErrSignaled], ECANCELED if the writer cannot be examined, or
 	// ESHUTDOWN. If Write returns ErrSignaled for the last line the write succeeds, since shells repeat
@@ -71,8 +75,12 @@ type File struct {
 	Write func(ctx context.Context, line string) error
 	// Shared lets the members of [Options.Group] write too. [Writer] tells who did.
 	Shared bool
-	// TooLong, if set, is told the start of each write that is refused with E2BIG.
+	// TooLong, if set, is told the first [MaxCommand] bytes of each line that is refused for its length.
 	TooLong func(ctx context.Context, start string)
+	// Cut, if set, is told of a line that does not run because it may be half of one: it has no newline,
+	// and ends a write of MaxCommand bytes or more. That write gives E2BIG, unless its length is a
+	// multiple of MaxCommand, as a buffer's is. The line then waits for its rest, until the file is closed.
+	Cut func(ctx context.Context, start string)
 }
 
 type writerKey struct{}

@@ -40,6 +40,7 @@ func mountFixture(t *testing.T) *fixture {
 			Snapshot: func() []byte { return []byte(f.history()) },
 			Write:    f.run,
 			TooLong:  func(_ context.Context, start string) { f.note("too long: " + start[:3]) },
+			Cut:      func(_ context.Context, start string) { f.note("cut: " + start) },
 		},
 		"sub": FixedDir(map[string]Node{"up": Link("../control"), "info": File{Snapshot: func() []byte { return nil }}}),
 	}), Options{})
@@ -160,10 +161,10 @@ func TestLongLineRunsNoPartOfItself(t *testing.T) {
 func TestRepeatOfAFailedWriteRunsNothing(t *testing.T) {
 	h := &handle{}
 	h.failed, h.failedWith, h.failedAt = "fail\n", unix.EBADMSG, time.Now().Add(time.Hour)
-	testenv.Equal(t, "a prompt repeat", h.rejectRepeat("fail\n"), unix.EBADMSG)
-	testenv.Equal(t, "another command", h.rejectRepeat("other\n"), 0)
+	testenv.Equal(t, "a prompt repeat", h.rejectRepeat([]byte("fail\n")), unix.EBADMSG)
+	testenv.Equal(t, "another command", h.rejectRepeat([]byte("other\n")), 0)
 	h.failedAt = time.Now().Add(-repeatWindow)
-	testenv.Equal(t, "a later repeat", h.rejectRepeat("fail\n"), 0)
+	testenv.Equal(t, "a later repeat", h.rejectRepeat([]byte("fail\n")), 0)
 }
 
 func TestSnapshotHoldsUntilTheStartIsReadAgain(t *testing.T) {

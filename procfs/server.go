@@ -24,8 +24,9 @@ import (
 const closeTimeout = 500 * time.Millisecond
 
 // maxTransfer bounds one read or write. With 4096, a short write that crosses a page boundary
-// arrives as two. With much more, each blocked write holds a buffer of that size.
-const maxTransfer = 2 * MaxCommand
+// arrives as two. With much more, each blocked write holds a buffer of that size. The odd byte gets
+// a third page, so that the kernel cuts a longer write at exactly this length, wherever it lies in memory.
+const maxTransfer = 2*MaxCommand + 1
 
 // ErrCannotMount is in the error of a [Mount] for which the machine or the user lacks something.
 var ErrCannotMount = errors.New("cannot mount")
@@ -45,11 +46,13 @@ func (o Options) name() string { return cmp.Or(o.Name, "procfs") }
 
 // A Server is a mounted tree. Only its own user can enter it, unless it has a group.
 type Server struct {
-	point    *mountPoint
-	owner    fuse.Owner
-	hasGroup bool
-	mounted  time.Time
-	seed     maphash.Seed
+	point     *mountPoint
+	owner     fuse.Owner
+	hasGroup  bool
+	mounted   time.Time
+	seed      maphash.Seed
+	snapshots *snapshotStore
+	walkers   *walkers
 
 	generation  atomic.Uint64
 	interrupted atomic.Int32
@@ -80,7 +83,7 @@ func Mount(dir string, root Dir, options Options) (*Server, error) {
 
 // serve gives target to go-fuse: the path to mount on, or /dev/fd/N for a device that is mounted.
 func serve(point *mountPoint, target string, root Dir, options Options) (*Server, error) {
-	s := &Server{point: point, hasGroup: options.Group != nil, mounted: time.Now(), seed: maphash.MakeSeed(), ended: make(chan struct{})}
+	s := &Server{point: point, hasGroup: options.Group != nil, mounted: time.Now(), seed: maphash.MakeSeed(), snapshots: newSnapshotStore(), walkers: newWalkers(), ended: make(chan struct{})}
 	s.serving, s.shutDown = context.WithCancelCause(context.Background())
 	s.close = sync.OnceValue(s.unmount)
 	top := &dirNode{node: node{server: s}, dir: root, parentIno: fuse.FUSE_ROOT_ID, generation: new(generation)}

@@ -3,7 +3,6 @@ package procfs
 import (
 	"context"
 	"errors"
-	"strings"
 	"syscall"
 	"time"
 
@@ -30,8 +29,7 @@ func (f noRetryFS) Writev(cancel <-chan struct{}, in *fuse.WriteIn, data [][]byt
 
 // commands is what a handle remembers between writes.
 type commands struct {
-	// inLongLine says that the next write continues a line that was refused.
-	inLongLine bool
+	splitter splitter
 
 	failed     string
 	failedWith syscall.Errno
@@ -39,70 +37,79 @@ type commands struct {
 }
 
 func (h *handle) Write(request context.Context, data []byte, _ int64) (uint32, syscall.Errno) {
-	text := string(data)
-	code := h.rejectRepeat(text)
+	h.mu.Lock()
+	code := h.rejectRepeat(data)
+	before := h.splitter
+	after := before
+	script := after.split(data)
+	if code == 0 {
+		h.splitter = splitter{begun: after.begun} // for others who write to this descriptor meanwhile
+	}
+	h.mu.Unlock()
 	if code != 0 {
 		return 0, code
 	}
-	if len(text) >= MaxCommand {
-		code = syscall.E2BIG
-		if h.file.TooLong != nil {
-			h.file.TooLong(context.WithValue(h.server.serving, writerKey{}, h.opener), text[:MaxCommand])
-		}
-	} else {
-		code = h.server.runInterruptible(request, func(ctx context.Context) syscall.Errno { return h.runLines(ctx, text) })
-	}
-	switch code {
-	case 0:
-		return uint32(len(data)), 0
-	case syscall.EINTR: // which asks for a repeat
-		return 0, code
-	default:
-	}
+
+	code = h.server.runInterruptible(request, func(ctx context.Context) syscall.Errno { return h.run(ctx, script) })
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.failed, h.failedWith, h.failedAt = text, code, time.Now()
-	return 0, code
+	if code == syscall.EINTR { // which asks for a repeat
+		h.splitter = before
+		return 0, code
+	}
+	after.settle(script, code)
+	if after.isMidWrite() {
+		h.splitter = after
+	}
+	if code != 0 {
+		h.failed, h.failedWith, h.failedAt = string(data), code, time.Now()
+		return 0, code
+	}
+	return uint32(len(data)), 0
 }
 
-// rejectRepeat refuses a write that only repeats, or continues, one that failed.
-func (h *handle) rejectRepeat(text string) syscall.Errno {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	continues := h.inLongLine
-	h.inLongLine = (continues || len(text) >= MaxCommand) && !strings.HasSuffix(text, "\n")
-	switch {
-	case continues:
-		return syscall.E2BIG
-	case text == h.failed && time.Since(h.failedAt) < repeatWindow:
-		return h.failedWith
+// rejectRepeat refuses a write that only repeats one that failed.
+func (c *commands) rejectRepeat(data []byte) syscall.Errno {
+	if string(data) == c.failed && time.Since(c.failedAt) < repeatWindow {
+		return c.failedWith
 	}
 	return 0
 }
 
-// runLines succeeds only if every line ran.
-func (h *handle) runLines(ctx context.Context, text string) syscall.Errno {
+// run succeeds only if every line ran.
+func (h *handle) run(ctx context.Context, s script) syscall.Errno {
 	ctx = context.WithValue(ctx, writerKey{}, h.opener)
-	// A write of nothing but white space is one empty command, which the file may want to refuse.
-	lines := strings.Split(strings.TrimSpace(text), "\n")
-	for i, line := range lines {
-		line = strings.TrimSpace(line)
-		if line == "" && i > 0 {
-			continue
-		}
+	for i, line := range s.lines {
 		err, ranAll := context.Cause(ctx), false
 		if err == nil {
 			err = errno.Catch(func() error { return h.file.Write(ctx, line) })
-			ranAll = i == len(lines)-1
+			ranAll = i == len(s.lines)-1
 		}
 		switch {
 		case errors.Is(err, ErrSignaled) && ranAll:
-			return 0
 		case errors.Is(err, ErrSignaled):
 			return syscall.ECANCELED
 		case err != nil:
 			return errno.Of(err)
 		}
 	}
+	switch {
+	case s.tooLong != "":
+		return h.refuse(h.file.TooLong, s.tooLong)
+	case s.cut != "":
+		return h.refuse(h.file.Cut, s.cut)
+	case s.continues:
+		return syscall.E2BIG
+	}
 	return 0
+}
+
+// refuse gives the start of a line that will not run to tell, which may be nil.
+func (h *handle) refuse(tell func(context.Context, string), start string) syscall.Errno {
+	return errno.Of(errno.Catch(func() error {
+		if tell != nil {
+			tell(context.WithValue(h.server.serving, writerKey{}, h.opener), start)
+		}
+		return syscall.E2BIG
+	}))
 }

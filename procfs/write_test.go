@@ -40,7 +40,7 @@ func TestASignalFailsAWriteUnlessEveryLineRan(t *testing.T) {
 			}
 			return err
 		}}}
-		testenv.Equal(t, "the errno of "+c.text, h.runLines(ctx, c.text), c.want)
+		testenv.Equal(t, "the errno of "+c.text, h.run(ctx, new(splitter).split([]byte(c.text))), c.want)
 		testenv.Equal(t, "the lines that ran", strings.Join(ran, "|"), c.ran)
 		signal(nil)
 	}

@@ -4,9 +4,12 @@ import (
 	"cmp"
 	"fmt"
 	"os"
+	"path/filepath"
 
+	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
 
+	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/daemon"
 	"github.com/krpingd/krpingd/internal/daemon/metrics"
 	"github.com/krpingd/krpingd/internal/daemon/tree"
@@ -113,9 +116,13 @@ func (f *serveFlags) openLogFile() (*os.File, error) {
 	if f.Handover != nil {
 		return f.Handover.Log.File(f.logFile), nil
 	}
-	file, err := os.OpenFile(f.logFile, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o640)
+	_, missing := os.Lstat(f.logFile)
+	file, err := kmsg.OpenFile(f.logFile)
 	if err != nil {
 		return nil, fmt.Errorf("cannot open the log file: %w", err)
+	}
+	if f.User != "" && missing != nil {
+		daemon.GiveTo(f.User, file)
 	}
 	return file, nil
 }
@@ -124,9 +131,17 @@ func (f *serveFlags) logTo(file *os.File) (log *kmsg.Log, closeLog func()) {
 	if file == nil && f.detach {
 		return f.newLog(nil), func() {}
 	}
-	queue := kmsg.NewQueue(cmp.Or(file, os.Stderr))
+	path := ""
+	if file != nil {
+		path, _ = filepath.Abs(f.logFile) // without one, it is not followed
+	}
+	out := kmsg.NewFile(cmp.Or(file, os.Stderr), path)
+	queue := kmsg.NewQueue(out)
 	log = f.newLog(kmsg.Stream(queue, kmsg.Format(f.logFormat)))
 	log.UseQueue(queue)
+	out.Warn = func(err error) {
+		log.Ring.Add(zerolog.WarnLevel, escape.Line("krpingd: the log file was rotated, and lines still go to the old one: "+err.Error()))
+	}
 	return log, func() { _ = log.Close(queue) }
 }
 

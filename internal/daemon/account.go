@@ -86,3 +86,10 @@ func (a *account) become() error {
 	}
 	return nil
 }
+
+// GiveTo makes a new log file the user's. logrotate then does the same with the next, which the daemon must open by itself.
+func GiveTo(name string, file *os.File) {
+	if a, err := lookUpAccount(name); err == nil { // HandOver reports a bad one
+		_ = file.Chown(a.uid, -1) // not every file system has owners
+	}
+}

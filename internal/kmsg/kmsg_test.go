@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/rs/zerolog"
+	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
 	"github.com/krpingd/krpingd/internal/testenv"
@@ -105,4 +106,25 @@ func TestClearingKeepsWhatCameAfterTheRead(t *testing.T) {
 	testenv.Equal(t, "the records", string(ring.Records()), "")
 	ring.Add(zerolog.InfoLevel, "new")
 	testenv.Equal(t, "the content", contentOf(t, ring), "new\n")
+}
+
+func TestAViewHoldsNoText(t *testing.T) {
+	ring := NewRing(64 << 10)
+	line, first := strings.Repeat("x", 1023), make([]byte, 1)
+	add := func(lines int) {
+		for range lines {
+			ring.Add(zerolog.InfoLevel, line)
+		}
+	}
+	add(64)
+	view := ring.View()
+	_, err := view.ReadAt(first, 0)
+	testenv.Must(t, err)
+	add(64)
+	_, err = view.ReadAt(first, 0) // which new readers no longer get
+	testenv.Must(t, err)
+	add(64)
+	_, err = view.ReadAt(first, 0)
+	testenv.Fails(t, err, unix.EPIPE)
+	testenv.Equal(t, "the chunks that are kept", len(ring.behind)+len(ring.chunks) <= 2*chunksInRing+1, true)
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"iter"
 	"slices"
+	"sort"
 	"sync"
 	"time"
 
@@ -19,9 +20,13 @@ type Ring struct {
 	limit int
 
 	mu sync.Mutex
-	// Text is only ever appended to a chunk, so views share it without copying.
+	// Text is only ever appended to a chunk, so it can be read without the lock.
 	chunks []chunk
-	end    position
+	// Once the ring has had a reader, behind keeps the text of the latest chunks that were dropped, for
+	// those who are in the middle of it.
+	behind  []chunk
+	wasRead bool
+	end     position
 	// cleared is where a new reader starts.
 	cleared position
 }
@@ -55,9 +60,18 @@ func (r *Ring) Add(level zerolog.Level, line string) {
 	last.marks = append(last.marks, mark{time: time.Now().UnixMicro(), level: level})
 	r.end = position{bytes: r.end.bytes + int64(len(line)) + 1, lines: r.end.lines + 1}
 	for len(r.chunks) > 1 && r.end.bytes-r.chunks[0].start.bytes > int64(r.limit) {
+		if r.wasRead {
+			r.behind = append(r.behind, chunk{start: r.chunks[0].start, text: r.chunks[0].text})
+		}
 		r.chunks = slices.Delete(r.chunks, 0, 1)
 	}
+	for len(r.behind) > 0 && r.end.bytes-r.behind[0].start.bytes-int64(len(r.behind[0].text)) > r.readable() {
+		r.behind[0], r.behind = chunk{}, r.behind[1:]
+	}
 }
+
+// readable is how far behind a reader may fall.
+func (r *Ring) readable() int64 { return max(2*int64(r.limit), 64<<10) }
 
 // ClearBefore hides the lines with lower numbers from readers that come later.
 func (r *Ring) ClearBefore(line int64) {
@@ -115,18 +129,26 @@ func droppedNotice(lines int64) []byte {
 	return fmt.Appendf(nil, "krpingd: %d lines dropped from this log; --log-file keeps them all\n", lines)
 }
 
-// since returns the text after from, with a notice in place of what has been dropped.
-func (r *Ring) since(from position) ([][]byte, position) {
+// extent returns where the lines that have not been dropped start and end.
+func (r *Ring) extent() (first, end position) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	var parts [][]byte
-	for i, c := range r.chunks {
-		if dropped := c.start.lines - from.lines; i == 0 && dropped > 0 {
-			parts = append(parts, droppedNotice(dropped))
-		}
-		if seen := max(from.bytes-c.start.bytes, 0); seen < int64(len(c.text)) {
-			parts = append(parts, c.text[seen:])
+	if len(r.chunks) > 0 {
+		first = r.chunks[0].start
+	}
+	return first, r.end
+}
+
+// readAt copies some of the text from a position on, or none if that is gone.
+func (r *Ring) readAt(into []byte, from int64) int {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.wasRead = true
+	for _, chunks := range [...][]chunk{r.chunks, r.behind} {
+		if next := sort.Search(len(chunks), func(i int) bool { return chunks[i].start.bytes > from }); next > 0 {
+			c := chunks[next-1]
+			return copy(into, c.text[min(from-c.start.bytes, int64(len(c.text))):])
 		}
 	}
-	return parts, r.end
+	return 0
 }

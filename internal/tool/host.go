@@ -19,6 +19,7 @@ import (
 
 var (
 	errTooLong      = errno.Errorf(unix.E2BIG, "a command must be shorter than %d bytes", procfs.MaxCommand)
+	errCut          = errno.Errorf(unix.E2BIG, "the command may have been cut in two: a write of %d bytes or more must end with a newline", procfs.MaxCommand)
 	errNoBackground = errno.New(unix.EINVAL, "background needs a daemon to leave the session with: use the shell's & here")
 )
 
@@ -93,6 +94,13 @@ func (h Host) Write(ctx context.Context, p Program, line string) error {
 	})()
 	c := h.Parse(p, line, session.User(procfs.Writer(ctx)))
 	return c.Start().Wait(stop, c.Background)
+}
+
+// RefuseCut makes a failed session of a line that was written to a program's file, and may be half of one.
+func (h Host) RefuseCut(ctx context.Context, p Program, start string) {
+	c := h.Parse(p, start, session.User(procfs.Writer(ctx)))
+	c.spec.Job = session.Refusal{Why: errCut}
+	<-c.Start().Done()
 }
 
 // Stats is the content of a program's file: a line for each live session.

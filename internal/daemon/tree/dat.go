@@ -21,13 +21,14 @@ func (t tree) datDir() procfs.Dir {
 func (t tree) changeRegistry(_ context.Context, line string) (err error) {
 	verb := cmp.Or(strings.Fields(line)...)
 	switch rest := strings.TrimSpace(strings.TrimPrefix(line, verb)); {
+	case strings.HasPrefix(verb, "#"): // a later one is for dat.conf's grammar to find
 	case verb == "add" && rest != "":
 		err = t.Adapters.Add(rest)
 	case verb == "remove" && rest != "":
 		if name, notQuoted := strconv.Unquote(rest); notQuoted == nil {
 			rest = name
 		}
-		err = t.Adapters.Remove(rest)
+		err = t.Adapters.ExplainUnknown(t.Adapters.Remove(rest))
 	default:
 		return t.badWord("dat/registry", line, "add DAT_CONF_LINE or remove NAME")
 	}

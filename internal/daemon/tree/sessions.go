@@ -21,13 +21,13 @@ func (t tree) resultsFile() procfs.File {
 			return text
 		},
 		Shared: true,
-		Write: func(ctx context.Context, word string) error {
+		Write: skippingComments(func(ctx context.Context, word string) error {
 			if word != "clear" {
 				return t.badWord("results", word, "clear")
 			}
 			t.Sessions.Clear(session.User(procfs.Writer(ctx)))
 			return nil
-		},
+		}),
 	}
 }
 
@@ -58,7 +58,7 @@ func (t tree) sessionDir(s *session.Session) procfs.Dir {
 	return procfs.FixedDir(map[string]procfs.Node{
 		"result": procfs.File{Snapshot: func() []byte { return s.Result().Line() }},
 		"log":    logFile(s.Ring),
-		"ctl":    procfs.File{Shared: true, Write: func(ctx context.Context, word string) error { return t.control(ctx, s, word) }},
+		"ctl":    procfs.File{Shared: true, Write: skippingComments(func(ctx context.Context, word string) error { return t.control(ctx, s, word) })},
 	})
 }
 

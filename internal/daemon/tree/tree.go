@@ -4,6 +4,7 @@ package tree
 import (
 	"context"
 	"fmt"
+	"regexp"
 	"syscall"
 
 	"github.com/rs/zerolog"
@@ -59,8 +60,24 @@ func New(config Config) procfs.Dir {
 func programFile(host tool.Host, program tool.Program) procfs.File {
 	run := func(ctx context.Context, command string) error { return host.Write(ctx, program, command) }
 	return procfs.File{
-		Snapshot: func() []byte { return host.Stats(program) }, Write: run, Shared: true,
+		Snapshot: func() []byte { return host.Stats(program) }, Write: skippingComments(run), Shared: true,
 		TooLong: func(ctx context.Context, start string) { _ = run(ctx, start) }, // which refuses it
+		Cut:     func(ctx context.Context, start string) { host.RefuseCut(ctx, program, start) },
+	}
+}
+
+type writeFunc = func(ctx context.Context, line string) error
+
+// comment starts at a # that begins a word. Elsewhere one may be part of a name.
+var comment = regexp.MustCompile(`(^|[\s\p{Zs}]+)#.*`)
+
+func skippingComments(write writeFunc) writeFunc {
+	return func(ctx context.Context, line string) error {
+		command := comment.ReplaceAllString(line, "")
+		if command == "" && line != "" {
+			return nil
+		}
+		return write(ctx, command)
 	}
 }
 
@@ -76,13 +93,13 @@ func (t tree) debugFile() procfs.File {
 			}
 			return []byte("0\n")
 		},
-		Write: func(_ context.Context, word string) error {
+		Write: skippingComments(func(_ context.Context, word string) error {
 			if word != "0" && word != "1" {
 				return t.badWord("debug", word, "0 or 1")
 			}
 			t.Log.Debug.Store(word == "1")
 			return nil
-		},
+		}),
 	}
 }
 
