@@ -35,13 +35,21 @@ linters:
         # The RDMA interface knows no test. Its conformance suite is one.
         verbs:
           list-mode: lax
-          files: ["**/verbs/**", "!**/verbstest/**", "!$test"]
+          files: ["**/verbs/**", "!**/verbstest/**", "!**/verbs/devices/**", "!$test"]
           deny: *project
           allow:
             - github.com/krpingd/krpingd/verbs
             - github.com/krpingd/krpingd/internal/base/errno
             - github.com/krpingd/krpingd/internal/base/inet
             - github.com/krpingd/krpingd/internal/base/timeout
+        # This one hands the program's own choice of device to other programs.
+        choice:
+          list-mode: lax
+          files: ["**/verbs/devices/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/internal/devices
         # The FUSE tree knows no RDMA.
         procfs:
           list-mode: lax
@@ -67,6 +75,8 @@ linters:
           allow:
             - github.com/krpingd/krpingd/verbs$
             - github.com/krpingd/krpingd/verbs/ibverbs$
+            - github.com/krpingd/krpingd/verbs/iwarp$
+            - github.com/krpingd/krpingd/verbs/roce$
             - github.com/krpingd/krpingd/kdapl
             - github.com/krpingd/krpingd/internal/base
             - github.com/krpingd/krpingd/internal/kmsg

@@ -1,10 +1,8 @@
 package kdapl
 
 import (
-	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"net/netip"
 	"slices"
 
@@ -71,14 +69,17 @@ func (r *Registry) list(wanted func(name string) bool) (adapters []Adapter) {
 		}
 	}
 	adapters = slices.DeleteFunc(adapters, func(a Adapter) bool { return !wanted(a.Name) || removed[a.Name] })
-	for _, e := range entries {
-		i := slices.IndexFunc(adapters, func(a Adapter) bool { return a.Name == e.name })
-		switch {
-		case !wanted(e.name):
-		case i < 0:
-			adapters = append(adapters, r.resolve(e, devices))
-		case adapters[i].Origin == "" || adapters[i].Err != nil:
-			adapters[i] = r.resolve(e, devices)
+	for _, nondefault := range []bool{false, true} { // which counts only where nothing else of its name does
+		for _, e := range entries {
+			if e.nondefault != nondefault || !wanted(e.name) {
+				continue
+			}
+			switch i := slices.IndexFunc(adapters, func(a Adapter) bool { return a.Name == e.name }); {
+			case i < 0:
+				adapters = append(adapters, r.resolve(e, devices))
+			case adapters[i].Origin == "" && !nondefault || adapters[i].Err != nil:
+				adapters[i] = r.resolve(e, devices)
+			}
 		}
 	}
 	return adapters
@@ -110,9 +111,6 @@ func (r *Registry) resolve(e entry, devices []verbs.Device) Adapter {
 }
 
 func (r *Registry) portFor(e entry, devices []verbs.Device) (Adapter, error) {
-	if e.nondefault {
-		return Adapter{}, errors.New("its entry says nondefault")
-	}
 	if i := slices.IndexFunc(devices, func(d verbs.Device) bool { return d.Info().Name == e.where }); i >= 0 {
 		for _, port := range portsOf(devices[i]) {
 			if port.Err != nil || port.Port == max(e.port, 1) {
@@ -151,46 +149,4 @@ func portServing(local netip.Addr, devices []verbs.Device) (best Adapter, found 
 		}
 	}
 	return best, found
-}
-
-// addressesOf takes an address of this machine or the name of an interface. IPv4 comes first.
-func addressesOf(where string) ([]netip.Addr, error) {
-	literal, notLiteral := netip.ParseAddr(where)
-	literal = literal.Unmap()
-	if literal.IsLoopback() {
-		return []netip.Addr{literal}, nil
-	}
-	interfaces, err := net.Interfaces()
-	if err != nil {
-		return nil, err
-	}
-	for _, iface := range interfaces {
-		if notLiteral == nil && slices.Contains(addressesOn(iface), literal) {
-			return []netip.Addr{literal}, nil
-		}
-		if iface.Name != where {
-			continue
-		}
-		if addrs := addressesOn(iface); len(addrs) > 0 {
-			return addrs, nil
-		}
-		return nil, fmt.Errorf("interface %s has no address", where)
-	}
-	if notLiteral == nil {
-		return nil, fmt.Errorf("%v is not an address of this machine", literal)
-	}
-	return nil, fmt.Errorf("there is no device or interface %s", where)
-}
-
-func addressesOn(iface net.Interface) (addrs []netip.Addr) {
-	withMasks, _ := iface.Addrs() // an interface that has gone has none
-	for _, withMask := range withMasks {
-		if prefix, err := netip.ParsePrefix(withMask.String()); err == nil && prefix.Addr().IsLinkLocalUnicast() {
-			addrs = append(addrs, prefix.Addr().WithZone(iface.Name))
-		} else if err == nil {
-			addrs = append(addrs, prefix.Addr())
-		}
-	}
-	slices.SortStableFunc(addrs, func(a, b netip.Addr) int { return a.BitLen() - b.BitLen() })
-	return addrs
 }

@@ -18,7 +18,7 @@ const (
 type entry struct {
 	name, origin string
 	nondefault   bool
-	// where is a device, an interface or an address.
+	// where is a device, an interface, an address or a host name.
 	where string
 	port  int
 }
@@ -75,6 +75,7 @@ func unquote(text string) (field, rest string, err error) {
 
 var (
 	apiVersion      = regexp.MustCompile(`^[uk](1\.[12]|2\.0)$`)
+	leadingNumber   = regexp.MustCompile(`^(0[xX][[:xdigit:]]+|0[0-7]*|[0-9]+)`)
 	providerVersion = regexp.MustCompile(`^.+\.[0-9]+\.[0-9]+$`)
 )
 
@@ -114,10 +115,11 @@ func (e *entry) set(field int, text string) error {
 	case fieldProviderVersion:
 		return require(providerVersion.MatchString(text), "a version such as dapl.2.0")
 	case fieldParams:
-		words := append(strings.Fields(text), "", "", "")
-		port, err := strconv.ParseUint(cmp.Or(words[1], "0"), 10, 8)
+		// As in the DAT library, the port is whatever number the second word starts with, and the rest is ignored.
+		words := append(strings.Fields(text), "", "")
+		port, err := strconv.ParseUint(cmp.Or(leadingNumber.FindString(words[1]), "0"), 0, 8)
 		e.where, e.port = words[0], int(port)
-		return require(e.where != "" && err == nil && words[2] == "", `an interface, an address or a device, and then a port, such as "eth0 0"`)
+		return require(e.where != "" && err == nil, `an interface, an address, a host name or a device, and then a port, such as "eth0 0"`)
 	default:
 		return nil
 	}

@@ -54,7 +54,7 @@ func NewRegistry(config RegistryConfig) *Registry {
 
 // Load adds the entries of a dat.conf, and returns an error for each bad line, which names file,
 // the line and the field. An entry takes the place of a port with its name. Of several entries with
-// one name, the first that can be used counts.
+// one name, the first that can be used counts, and those that say nondefault come last.
 func (r *Registry) Load(file string, conf io.Reader) (problems []error) {
 	lines, err := osutil.ReadLines(conf)
 	if err != nil {

@@ -10,10 +10,6 @@ import (
 
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/kmsg"
-	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/ibverbs"
-	"github.com/krpingd/krpingd/verbs/iwarp"
-	"github.com/krpingd/krpingd/verbs/roce"
 )
 
 // sharedFlags are those that every command takes.
@@ -25,18 +21,14 @@ type sharedFlags struct {
 }
 
 func (f *sharedFlags) declare(flags *pflag.FlagSet) {
-	flags.StringVar(&f.device, "device", os.Getenv("KRPINGD_DEVICE"), "the device `NAME` for tests that name none (or set KRPINGD_DEVICE)")
-	flags.StringVar(&f.datConf, "dat-conf", "", "read more DAT adapters from `FILE` (default $DAT_OVERRIDE, or else /etc/dat.conf)")
+	flags.StringVar(&f.device, "device", os.Getenv(devices.DefaultVariable), "the device `NAME` for tests that name none (or set KRPINGD_DEVICE)")
+	flags.StringVar(&f.datConf, "dat-conf", "", "read more DAT adapters from `FILE` (default $DAT_OVERRIDE, or else /etc/dat.conf or /etc/rdma/dat.conf)")
 	flags.BoolVar(&f.debug, "debug", false, "log the debug trace of every test")
 	f.limits.declare(flags)
 }
 
-// devices is the one place that says which providers the program has.
 func (f *sharedFlags) devices() (*devices.Set, error) {
-	handshakes := int(f.limits.handshakes)
-	software := []verbs.Device{iwarp.New(iwarp.Config{MaxHandshakes: handshakes}), roce.New(roce.Config{MaxHandshakes: handshakes})}
-	// The kernel takes back what its provider holds when the process ends.
-	set := &devices.Set{Software: software, Kernel: new(ibverbs.Provider), Default: f.device}
+	set := devices.NewSet(f.device, int(f.limits.handshakes)) // the kernel takes back what it holds when the process ends
 	if f.device == "" {
 		return set, nil
 	}

@@ -21,6 +21,8 @@ type Adapters struct {
 	*kdapl.Registry
 	// Set is the devices behind the adapters.
 	Set *Set
+	// conf is the one that was loaded, less its text.
+	conf *Conf
 }
 
 // NewAdapters returns a registry of the devices' ports. trace takes its debug lines.
@@ -109,8 +111,21 @@ func word(name string) string {
 }
 
 // Listing has one line for each adapter, its name first.
-func (a *Adapters) Listing() (text []byte) {
-	for _, adapter := range a.Adapters() {
+func (a *Adapters) Listing() []byte { return listing(a.Adapters()) }
+
+// BriefListing has one line for all that are absent, as most of a stock dat.conf are.
+func (a *Adapters) BriefListing() []byte {
+	all := a.Adapters()
+	present := slices.DeleteFunc(slices.Clone(all), func(adapter kdapl.Adapter) bool { return adapter.Err != nil && adapter.Origin != "" })
+	absent := len(all) - len(present)
+	if absent < 2 {
+		return listing(all)
+	}
+	return fmt.Appendf(listing(present), "%d more adapters of %s are absent: --all lists them, and says why\n", absent, word(a.conf.Path))
+}
+
+func listing(adapters []kdapl.Adapter) (text []byte) {
+	for _, adapter := range adapters {
 		origin := word(cmp.Or(adapter.Origin, "device"))
 		if adapter.Err != nil {
 			text = fmt.Appendf(text, "%s from=%s absent: %s\n", word(adapter.Name), origin, escape.Line(adapter.Err.Error()))

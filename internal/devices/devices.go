@@ -14,12 +14,15 @@ import (
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/ibverbs"
+	"github.com/krpingd/krpingd/verbs/iwarp"
+	"github.com/krpingd/krpingd/verbs/roce"
 )
 
 // Kernel is the part of [ibverbs.Provider] that a Set uses.
 type Kernel interface {
 	Devices() []ibverbs.Entry
 	Serving(local netip.Addr) (verbs.Device, error)
+	Close() error
 }
 
 // A Set is the devices of one process. The kernel's may come and go.
@@ -29,6 +32,17 @@ type Set struct {
 	Kernel   Kernel
 	// Default names the device for a command that names none. It may be empty.
 	Default string
+}
+
+// DefaultVariable is the environment's name for [Set.Default].
+const DefaultVariable = "KRPINGD_DEVICE"
+
+// NewSet is the one place that says which providers there are. maxHandshakes may be 0, for their default.
+func NewSet(defaultName string, maxHandshakes int) *Set {
+	return &Set{
+		Software: []verbs.Device{iwarp.New(iwarp.Config{MaxHandshakes: maxHandshakes}), roce.New(roce.Config{MaxHandshakes: maxHandshakes})},
+		Kernel:   new(ibverbs.Provider), Default: defaultName,
+	}
 }
 
 func (s *Set) software() []ibverbs.Entry {

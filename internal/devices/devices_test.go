@@ -19,6 +19,8 @@ type fakeKernel []ibverbs.Entry
 
 func (k fakeKernel) Devices() []ibverbs.Entry { return k }
 
+func (fakeKernel) Close() error { return nil }
+
 func (k fakeKernel) Serving(local netip.Addr) (verbs.Device, error) {
 	if local == netip.IPv4Unspecified() {
 		return k[0].Device, nil

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -64,11 +66,12 @@ func (l *Link) PostEarly(local []kdapl.Segment) error {
 }
 
 // Connect connects the link, and returns the peer's private data. It calls posted, if set, after
-// each [kdapl.EP.Connect].
-func (r *Run) Connect(w Watch, l *Link, params kdapl.ConnectParams, posted func()) (privateData []byte, err error) {
-	params.Timeout = cmp.Or(params.Timeout, r.Timeout, kdapl.Forever)
+// each [kdapl.EP.Connect]. others has the address of the server's name in the other family, if there is one.
+func (r *Run) Connect(w Watch, l *Link, params kdapl.ConnectParams, posted func(), others ...netip.Addr) (privateData []byte, err error) {
+	usual := cmp.Or(params.Timeout, r.Timeout, kdapl.Forever)
 	var event kdapl.Event
-	err = r.RetryRefused(w, func() (refused bool, err error) {
+	err = r.RetryRefusedAt(w, append([]netip.Addr{params.Addr}, others...), func(addr netip.Addr, limit time.Duration) (refused bool, err error) {
+		params.Addr, params.Timeout = addr, cmp.Or(limit, usual)
 		if event.Number != 0 {
 			err = l.renew(w)
 		}

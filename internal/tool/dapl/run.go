@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"sync"
 
@@ -24,6 +25,8 @@ type Env struct {
 	Registry *kdapl.Registry
 	// Default returns the adapter on which to reach addr or, for a wildcard, all those to listen on.
 	Default func(addr netip.Addr) ([]kdapl.Adapter, error)
+	// ExplainUnknown completes the error for an adapter that is not there.
+	ExplainUnknown func(error) error
 	// IsSoftware tells this program's own devices from the kernel's.
 	IsSoftware func(device string) bool
 	Guard      *guard.Guard
@@ -31,12 +34,14 @@ type Env struct {
 	ReadFile func(name string) ([]byte, error)
 }
 
-// isDefault reports whether the name of an adapter asks for the default one.
-func isDefault(name string) bool { return name == "" || name == "0" }
+// isDefault reports whether the name of an adapter asks for the default one. kdapltest's scripts say 0.
+func (e Env) isDefault(name string) bool {
+	return name == "" || name == "0" && !slices.ContainsFunc(e.Registry.Adapters(), func(a kdapl.Adapter) bool { return a.Name == name })
+}
 
 // AdapterNames returns name, or else the names of the default adapters for addr.
 func (e Env) AdapterNames(name string, addr netip.Addr) (names []string, err error) {
-	if !isDefault(name) {
+	if !e.isDefault(name) {
 		return []string{name}, nil
 	}
 	adapters, err := e.Default(addr)
@@ -82,7 +87,7 @@ func (r *Run) Open(scope *Scope, name string) (*kdapl.IA, error) {
 		},
 	})
 	if err != nil {
-		return nil, err
+		return nil, r.ExplainUnknown(err)
 	}
 	scope.Add(func() error {
 		err := ia.Close(kdapl.Graceful)
