@@ -40,14 +40,8 @@ func (b *benchmark) run() error {
 	case kind == FastRegLoop:
 		return b.timed(b.runFastReg)
 	}
-	if err := b.openBuffers(); err != nil {
-		return fmt.Errorf("cannot register memory: %w", err)
-	}
-	if c.kind() == ReadLatency && c.role == Server && c.validate && b.messages.peerIsKrpingd() {
-		fillPayload(b.offered.local.Bytes, 0)
-	}
 	if err := b.swapAdverts(); err != nil {
-		return fmt.Errorf("exchanging adverts: %w", err)
+		return err
 	}
 	switch {
 	case c.kind() == WriteLatency && c.role == Server:
@@ -105,28 +99,48 @@ func (b *benchmark) source(slot int) verbs.SGE {
 	return verbs.SGE{Bytes: b.own.local.Bytes[slot*b.config.size:][:b.config.size], Key: b.sourceKey}
 }
 
+// swapAdverts opens the buffers too, which a server may be able to do only when it has its client's advert.
 func (b *benchmark) swapAdverts() error {
-	c := b.config
-	if c.role == Client {
-		b.queueAdvert()
-		if err := b.messages.post(); err != nil {
-			return err
+	const swapping = "exchanging adverts"
+	if b.config.role == Server {
+		if err := b.awaitAdvert(); err != nil {
+			return harness.During(swapping, err)
 		}
 	}
+	if err := b.openBuffers(); err != nil {
+		return fmt.Errorf("cannot register memory: %w", err)
+	}
+	if c := b.config; c.kind() == ReadLatency && c.role == Server && c.validate && b.messages.peerIsKrpingd() {
+		fillPayload(b.offered.local.Bytes, 0)
+	}
+	b.queueAdvert()
+	if b.config.role == Server {
+		return harness.During(swapping, b.messages.postAndAwaitWork())
+	}
+	if err := b.messages.post(); err != nil {
+		return harness.During(swapping, err)
+	}
+	return harness.During(swapping, b.awaitAdvert())
+}
+
+func (b *benchmark) awaitAdvert() error {
+	c := b.config
 	b.work.watch.Arm()
 	if err := b.messages.awaitMessage(); err != nil {
 		return err
 	}
 	peer := decodeAdvert(b.messages.message[:])
 	b.remote = peer.Remote
+	if err := peer.check(); err != nil {
+		return err
+	}
+	if b.takesSizeFromAdvert() {
+		b.setSize(peer.length)
+	}
 	if peer.length != c.size {
 		return errno.Errorf(unix.EPROTO, "the peer's size is %d and this end's is %d: give both %s and the same size=", peer.length, c.size, c.kind())
 	}
-	if c.role == Client {
-		return nil
-	}
-	b.queueAdvert()
-	return b.messages.postAndAwaitWork()
+	return nil
 }
 
 func (b *benchmark) queueAdvert() {

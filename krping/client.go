@@ -1,9 +1,11 @@
 package krping
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -15,13 +17,18 @@ import (
 
 // runClient is the whole life of a client.
 func (r *run) runClient() (err error) {
-	server, device, err := r.locate()
+	addrs, err := r.lookUp()
 	if err != nil {
 		return err
 	}
-	route, err := r.resolve(device, server)
+	device, route, err := r.locate(addrs[0])
+	if len(addrs) > 1 && errors.Is(err, unix.EHOSTUNREACH) { // as from a host that has only IPv6
+		if other, otherRoute, otherErr := r.locate(addrs[1]); otherErr == nil {
+			device, route, addrs, err = other, otherRoute, addrs[1:], nil
+		}
+	}
 	if err != nil {
-		return pingstep.Mark(pingstep.Resolve, err)
+		return err
 	}
 	e, err := r.newEndpoint(device)
 	if err != nil {
@@ -32,7 +39,7 @@ func (r *run) runClient() (err error) {
 	if err := e.open(); err != nil {
 		return err
 	}
-	conn, err := r.connect(e, route)
+	conn, err := r.connect(e, route, addrs)
 	if err != nil {
 		return pingstep.Mark(pingstep.Connect, err)
 	}
@@ -46,8 +53,18 @@ func (r *run) runClient() (err error) {
 	return e.run(r.stop, peer, nil)
 }
 
+func (r *run) locate(server netip.Addr) (verbs.Device, verbs.Route, error) {
+	device, err := r.open(server)
+	if err != nil {
+		return nil, verbs.Route{}, err
+	}
+	remote := netip.AddrPortFrom(server, uint16(r.config.port))
+	r.progress.update(func(s *Status) { s.Peer = remote })
+	route, err := r.resolve(device, remote)
+	return device, route, pingstep.Mark(pingstep.Resolve, err)
+}
+
 func (r *run) resolve(device verbs.Device, server netip.AddrPort) (verbs.Route, error) {
-	r.progress.update(func(s *Status) { s.Peer = server })
 	ctx, cancel := r.config.UntilTimeout(r.stop)
 	defer cancel()
 	route, err := device.Resolve(ctx, r.config.source, server)
@@ -62,15 +79,21 @@ func (r *run) resolve(device verbs.Device, server netip.AddrPort) (verbs.Route, 
 	return route, nil
 }
 
-// connect tries again while nobody listens. A rejection is final.
-func (r *run) connect(e *endpoint, route verbs.Route) (conn verbs.ConnInfo, err error) {
-	err = r.config.RetryRefused(r.stop, func() (refused bool, err error) {
+// connect tries again while nobody listens. A rejection is final. first is the route to the first of addrs.
+func (r *run) connect(e *endpoint, first verbs.Route, addrs []netip.Addr) (conn verbs.ConnInfo, err error) {
+	err = r.config.RetryRefusedAt(r.stop, addrs, func(addr netip.Addr, limit time.Duration) (refused bool, err error) {
+		route := first
+		if addr != addrs[0] {
+			if route, err = r.resolveOther(e.memory.device, addr); err != nil {
+				return false, err
+			}
+		}
 		if e.work.qp.Err() != nil {
 			if err := e.renewQueues(); err != nil {
 				return false, err
 			}
 		}
-		conn, err = r.connectOnce(e, route)
+		conn, err = r.connectOnce(e, route, cmp.Or(limit, r.config.Timeout))
 		rejection, isRejection := errors.AsType[*verbs.RejectError](err)
 		if isRejection && reasonIn(rejection.PrivateData) != "" {
 			return false, fmt.Errorf("%w: %s", err, reasonIn(rejection.PrivateData))
@@ -80,8 +103,16 @@ func (r *run) connect(e *endpoint, route verbs.Route) (conn verbs.ConnInfo, err 
 	return conn, err
 }
 
-func (r *run) connectOnce(e *endpoint, route verbs.Route) (verbs.ConnInfo, error) {
-	ctx, cancel := timeout.Limited(r.stop, r.config.Timeout, fmt.Errorf("cannot connect to %v: %w", route.Remote, r.config.ErrTimeout()))
+// resolveOther is for a name's second address, which counts only if it leads to a test of the same device.
+func (r *run) resolveOther(device verbs.Device, addr netip.Addr) (verbs.Route, error) {
+	if other, err := r.deviceFor(addr); err != nil || other.Info().Name != device.Info().Name {
+		return verbs.Route{}, unix.ENODEV
+	}
+	return r.resolve(device, netip.AddrPortFrom(addr, uint16(r.config.port)))
+}
+
+func (r *run) connectOnce(e *endpoint, route verbs.Route, limit time.Duration) (verbs.ConnInfo, error) {
+	ctx, cancel := timeout.Limited(r.stop, limit, fmt.Errorf("cannot connect to %v: %w", route.Remote, r.config.ErrTimeout()))
 	defer cancel()
 	conn, err := e.work.qp.Connect(ctx, route, r.connParams(r.config.hello(e.memory.mode)))
 	switch {

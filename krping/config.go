@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/harness"
@@ -40,6 +39,8 @@ type config struct {
 	clientCount int
 	// trace is what the module logs as it parses.
 	trace []string
+	// warnings name the options that do nothing.
+	warnings []string
 }
 
 func defaults() config {
@@ -51,8 +52,6 @@ func (c *config) check() error {
 	switch {
 	case c.role == "":
 		return errors.New("must be either client or server")
-	case c.role == Server && slices.Contains(c.kinds, FastRegLoop):
-		return errors.New("must be client to run frtest")
 	case len(c.kinds) > 1:
 		return errors.New("Pick only one test: fr, bw, rlat, wlat") //nolint:staticcheck // the module's words
 	case c.host == "" && c.role == Server:
@@ -68,7 +67,7 @@ func (c *config) check() error {
 	case c.role == Client && c.Fault.Kind == fault.LoseDisconnect:
 		return errors.New("fault=lose_disconnect is for a server, since a client waits for none")
 	}
-	c.IsServer = c.role == Server
+	c.IsServer, c.warnings = c.role == Server, c.ignored()
 	c.persist, c.retry = c.persist && c.role == Server, c.retry && c.role == Client
 	return c.fitToKind()
 }

@@ -5,30 +5,46 @@ package krping
 import (
 	"net/netip"
 
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/verbs"
+	"golang.org/x/sys/unix"
 )
 
-// locate turns the command's address into one that is ready to use, and chooses its device.
-func (r *run) locate() (netip.AddrPort, verbs.Device, error) {
+// lookUp returns the addresses that the command's host stands for, the usual one first.
+func (r *run) lookUp() ([]netip.Addr, error) {
 	c, network := r.config, "ip"
 	if c.ipv6Only || c.role == Client && c.source.Is6() {
 		network = "ip6"
 	}
-	addr, err := inet.LookUp(r.stop, network, c.host, c.Timeout)
-	if err != nil {
-		return netip.AddrPort{}, nil, pingstep.Mark(pingstep.LookUp, err)
-	}
-	served := addr
+	addrs, err := inet.LookUpEach(r.stop, network, c.host, c.Timeout)
+	return addrs, pingstep.Mark(pingstep.LookUp, err)
+}
+
+// deviceFor chooses the device on which to listen at addr, or to reach it.
+func (r *run) deviceFor(addr netip.Addr) (verbs.Device, error) {
+	c := r.config
 	if c.role == Client && c.source.IsValid() && !addr.IsLoopback() {
-		served = c.source
+		addr = c.source
 	}
-	device, err := r.env.Device(c.device, served)
-	if err == nil {
-		device, err = r.faults.Open(device)
+	device, err := r.env.Device(c.device, addr)
+	if err != nil {
+		return nil, err
 	}
-	return netip.AddrPortFrom(addr, uint16(c.port)), device, err
+	if name := device.Info().Name; c.device != "" && name != c.device {
+		return nil, errno.Errorf(unix.ENODEV, "the command says dev=%s, but the program's Env.Device gave %s", c.device, name)
+	}
+	return device, nil
+}
+
+// open readies the device that deviceFor chooses.
+func (r *run) open(addr netip.Addr) (verbs.Device, error) {
+	device, err := r.deviceFor(addr)
+	if err != nil {
+		return nil, err
+	}
+	return r.faults.Open(device)
 }
 
 func (r *run) connParams(privateData []byte) verbs.ConnParams {

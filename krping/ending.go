@@ -142,6 +142,8 @@ func (e *ending) clientLeft(iterations uint64) error {
 	switch {
 	case iterations < uint64(e.config.count):
 		return errno.Errorf(unix.ECONNRESET, "the client left after %d of %d %ss", iterations, e.config.count, unit)
+	case iterations == 0 && e.config.kind() == Ping && !e.messages.peerIsKrpingd():
+		return errno.New(unix.ECONNRESET, "the client left before its first ping; the module's fr client does that, and needs a server with fr")
 	case iterations == 0:
 		return errno.New(unix.ECONNRESET, "the client left before its first "+unit)
 	case e.messages.peerIsKrpingd() && !e.messages.gotGoodbye():
@@ -154,6 +156,8 @@ func (e *ending) clientLeft(iterations uint64) error {
 // iterations it cannot see.
 func (e *ending) leftUnseen(err error) error {
 	switch {
+	case errors.Is(err, errOutOfTurn) && !e.messages.peerIsKrpingd():
+		return fmt.Errorf("%w: is the client's test %s too?", err, e.config.kind())
 	case !errors.Is(err, verbs.ErrPeerDisconnected):
 		return harness.During("waiting for the client to finish", err)
 	case e.messages.peerIsKrpingd():

@@ -135,6 +135,16 @@ func (e *endpoint) run(requested context.Context, peer peerKind, request verbs.R
 	return err
 }
 
+// takesSizeFromAdvert reports whether this is a server that has had no other word of the size.
+func (e *endpoint) takesSizeFromAdvert() bool {
+	return e.config.role == Server && !e.config.sizeGiven && !e.messages.peerIsKrpingd()
+}
+
+func (e *endpoint) setSize(size int) {
+	e.config.size = size
+	e.progress.update(func(s *Status) { s.Size = size })
+}
+
 // allowPause lets a server wait for its client's next iteration with no timeout, unless it has steady.
 func (e *endpoint) allowPause() {
 	if !e.config.steady {

@@ -4,17 +4,16 @@ import (
 	"context"
 	"fmt"
 	"log"
-	"net/netip"
 
 	"github.com/krpingd/krpingd/krping"
-	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/iwarp"
+	"github.com/krpingd/krpingd/verbs/devices"
 )
 
 // A server and a client in one process. The client retries until the server listens.
 func Example() {
-	device := iwarp.New(iwarp.Config{})
-	env := krping.Env{Device: func(string, netip.Addr) (verbs.Device, error) { return device, nil }}
+	set := devices.New()
+	defer set.Close()
+	env := krping.Env{Device: set.Choose}
 
 	server, err := krping.Parse("server,addr=127.0.7.2,port=9999,wait=10")
 	if err != nil {

@@ -24,6 +24,14 @@ func (l *logger) print(line string) {
 	}
 }
 
+func (l *logger) warn(line string) {
+	if l.env.Warn == nil {
+		l.print("warning: " + line)
+	} else {
+		l.env.Warn("krping: warning: " + line)
+	}
+}
+
 // data is the line of the verbose option.
 func (l *logger) data(label string, data []byte) {
 	switch {

@@ -233,6 +233,11 @@ func (m *mailbox) take(c *verbs.Completion) error {
 	case m.hasMessage:
 		return errOutOfTurn
 	}
+	if m.peer == foreignPeer && !m.stop.heard.Load() {
+		if err := checkNotPerftest(message); err != nil {
+			return err
+		}
+	}
 	m.hasMessage, m.invalidated = true, c.Invalidated
 	copy(m.message[:], message)
 	if err := m.postReceive(inbox); err != nil {

@@ -2,8 +2,11 @@ package krping
 
 import (
 	"encoding/binary"
+	"regexp"
 
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"golang.org/x/sys/unix"
 )
 
 // messageSize is the length of every message: the module's advert and go-ahead, and a notice.
@@ -26,6 +29,27 @@ func decodeAdvert(message []byte) advert {
 		Remote: verbs.Remote{Addr: binary.BigEndian.Uint64(message), Key: verbs.Key(binary.BigEndian.Uint32(message[8:]))},
 		length: int(binary.BigEndian.Uint32(message[12:])),
 	}
+}
+
+// check refuses what no krping or rping would send, since another size= could not cure that.
+func (a advert) check() error {
+	if a.length >= 1 && a.length <= maxSize {
+		return nil
+	}
+	var message [messageSize]byte
+	a.encode(message[:])
+	return errno.Errorf(unix.EPROTO, "the peer's message, %x, offers %d bytes and so is no advert: is it running the same test of krping or rping?", message, a.length)
+}
+
+// perftestVersion is the first message of either end of perftest, when that runs with -R.
+var perftestVersion = regexp.MustCompile(`^([0-9]{1,2}\.[0-9]{1,3})\x00{10,}$`)
+
+// checkNotPerftest is for the first message of a peer that is not krpingd.
+func checkNotPerftest(message []byte) error {
+	if version := perftestVersion.FindSubmatch(message); version != nil {
+		return errno.Errorf(unix.EPROTO, "the peer looks like perftest %s (ib_write_bw and its kin), which has another protocol than krping", version[1])
+	}
+	return nil
 }
 
 // A notice is a message about the end of a test, which only krpingd ends exchange. It is "KRP", its

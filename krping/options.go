@@ -33,7 +33,7 @@ func options() []option {
 		},
 		{
 			names: []string{"addr"}, value: "ADDR", trace: "ipaddr (%s)", set: address(false),
-			help: "The address to listen on or to reach: IPv4, IPv6 or a host name. 0.0.0.0 and :: each cover their own family.",
+			help: "The address to listen on or to reach: IPv4, IPv6 or a host name. 0.0.0.0 and :: each cover their own family. A client tries both families of a name, IPv4 first.",
 		},
 		{
 			names: []string{"addr6"}, value: "ADDR", trace: "ipv6addr (%s)", set: address(true),
@@ -85,7 +85,7 @@ func options() []option {
 		},
 		{
 			names: []string{"size"}, value: "BYTES", trace: "size %s", set: setSize,
-			help: "Bytes in a ping, from 1 to 64M; k and M are powers of 1024. The default is 64, or on a server that of a krpingd client. A server's must be at least its client's, and in a benchmark the same.",
+			help: "Bytes in a ping, from 1 to 64M; k and M, or KiB and MiB, are powers of 1024. The default is 64, or on a server that of its client. A server's must be at least its client's, and in a benchmark the same.",
 		},
 		{
 			names: []string{"validate"}, trace: "validate data", set: do(func(c *config) { c.validate = true }),
@@ -175,7 +175,7 @@ func options() []option {
 		},
 		{
 			names: []string{"fr"}, value: "N", optional: true, set: setFR,
-			help: "A client registers and invalidates memory over and over, and sends nothing. Without fast registration it binds a window. N has no effect.",
+			help: "A client registers and invalidates memory over and over, and sends nothing. Without fast registration it binds a window. N has no effect. A server needs fr only for the module's client, which it passes when that leaves.",
 		},
 	}
 }

@@ -25,7 +25,7 @@ func (r *run) servePersistent(listener verbs.Listener) error {
 // newChild returns the test for one client.
 func (r *run) newChild(request verbs.Request) *Test {
 	c := *r.config
-	c.Name, c.Background, c.persist, c.trace = "", false, false, nil
+	c.Name, c.Background, c.persist, c.trace, c.warnings = "", false, false, nil, nil
 	child := newTest(c)
 	child.request, child.serverFaults = request, r.faults
 	return child

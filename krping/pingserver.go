@@ -20,12 +20,17 @@ type pingServer struct {
 }
 
 func newPingServer(e *endpoint) (*pingServer, error) {
-	p, mode := &pingServer{endpoint: e}, e.memory.mode
-	p.buffer.access = e.memory.info.ReadSinkAccess
+	p := &pingServer{endpoint: e}
+	return p, p.openBuffer()
+}
+
+func (p *pingServer) openBuffer() error {
+	mode := p.memory.mode
+	p.buffer = dataBuffer{access: p.memory.info.ReadSinkAccess}
 	if mode == Window { // a server advertises nothing, so it has no use for one
 		mode = MR
 	}
-	return p, e.memory.openBuffers(e.config.size, mode, &p.buffer)
+	return p.memory.openBuffers(p.config.size, mode, &p.buffer)
 }
 
 func (p *pingServer) run() error {
@@ -54,7 +59,16 @@ func (p *pingServer) run() error {
 
 func (p *pingServer) answer(n uint64, source advert) error {
 	c := p.config
-	if source.length < 1 || source.length > c.size {
+	if err := source.check(); err != nil {
+		return pingstep.Mark(pingstep.CheckSize, err)
+	}
+	if n == 0 && p.takesSizeFromAdvert() && source.length > c.size {
+		p.setSize(source.length)
+		if err := p.openBuffer(); err != nil {
+			return fmt.Errorf("cannot register memory for the client's size of %d: %w", c.size, err)
+		}
+	}
+	if source.length > c.size {
 		return pingstep.Mark(pingstep.CheckSize,
 			errno.Errorf(unix.EPROTO, "the client's size is %d and this server's is %d: give both the same size=", source.length, c.size))
 	}

@@ -3,6 +3,7 @@ package krping
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 
 	"golang.org/x/sys/unix"
 
@@ -29,7 +30,12 @@ func (r *run) runServer() error {
 }
 
 func (r *run) listen() (verbs.Listener, error) {
-	local, device, err := r.locate()
+	addrs, err := r.lookUp()
+	if err != nil {
+		return nil, err
+	}
+	local := netip.AddrPortFrom(addrs[0], uint16(r.config.port))
+	device, err := r.open(local.Addr())
 	if err != nil {
 		return nil, err
 	}

@@ -27,10 +27,13 @@ type Test struct {
 // Env is what a test needs from the program that runs it. Only Device must be set.
 type Env struct {
 	// Device chooses the device on which to listen at addr, to reach it, or to connect from it.
-	// name is the one that the command asks for, or empty.
+	// name is the one that the command asks for, or empty. A device with another name fails the test.
+	// Package verbs/devices has the choice that krpingd's command line makes.
 	Device func(name string, addr netip.Addr) (verbs.Device, error)
 	// Log takes the lines that are always logged. The verdict is not among them.
 	Log func(line string)
+	// Warn, if set, takes in the place of Log the lines about options that do nothing.
+	Warn func(line string)
 	// Data, if set, takes the whole data of each ping in the place of the verbose option's line. The
 	// bytes are the peer's, and are valid only during the call.
 	Data func(data []byte)
@@ -108,6 +111,9 @@ type run struct {
 func (r *run) run(request verbs.Request) error {
 	for _, line := range r.config.trace {
 		r.log.trace(line)
+	}
+	for _, line := range r.config.warnings {
+		r.log.warn(line)
 	}
 	if request != nil {
 		if r.env.Admit != nil {

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"net/netip"
 	"strconv"
 	"strings"
 	"time"
@@ -66,15 +65,7 @@ func integer(name string, least, most int, field func(*config) *int) setter {
 }
 
 func setSize(c *config, value string) (err error) {
-	unit := 1
-	if last := len(value) - 1; last > 0 {
-		switch value[last] {
-		case 'k', 'K':
-			value, unit = value[:last], 1<<10
-		case 'm', 'M':
-			value, unit = value[:last], 1<<20
-		}
-	}
+	value, unit := cmdline.CutUnit(value)
 	c.size, err = number("size", value, unit, 1, maxSize)
 	c.sizeGiven = true
 	return err
@@ -110,7 +101,7 @@ func address(ipv6Only bool) setter {
 		if err := inet.CheckHost(value); err != nil {
 			return err
 		}
-		addr, _ := netip.ParseAddr(value)
+		addr, _ := inet.ParseAddr(value)
 		if ipv6Only && addr.Is4() {
 			return fmt.Errorf("addr6=%s is not an IPv6 address: use addr=", value)
 		}
@@ -120,7 +111,7 @@ func address(ipv6Only bool) setter {
 }
 
 func setSource(c *config, value string) error {
-	addr, err := netip.ParseAddr(value)
+	addr, err := inet.ParseAddr(value)
 	if err != nil {
 		return fmt.Errorf("src=%s is not an IP address", value)
 	}

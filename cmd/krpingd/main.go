@@ -9,6 +9,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -87,6 +88,15 @@ func newRoot() *cobra.Command {
 	root.AddCommand(newServe(&shared), newExec(&shared), newDevices(&shared))
 	for _, program := range tool.Programs() {
 		root.AddCommand(newProgram(&shared, program))
+	}
+	root.InitDefaultHelpCmd()
+	if help, _, err := root.Find([]string{"help"}); err == nil {
+		help.Args = func(_ *cobra.Command, words []string) error { // or cobra would complain, and exit with 0
+			if _, rest, err := root.Find(words); err != nil || len(rest) > 0 {
+				return fmt.Errorf("there is no command %q", strings.Join(words, " "))
+			}
+			return nil
+		}
 	}
 	root.InitDefaultCompletionCmd()
 	if completion, _, err := root.Find([]string{"completion"}); err == nil {

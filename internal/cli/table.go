@@ -12,7 +12,7 @@ func tableHead(r session.Result) string {
 	if r.Latency != nil {
 		head += fmt.Sprintf(" %12s %12s %12s %13s %12s", "t_min[usec]", "t_p50[usec]", "t_p99[usec]", "t_p99.9[usec]", "t_max[usec]")
 	}
-	return head + fmt.Sprintf(" %12s %14s\n", "BW[MB/sec]", "MsgRate[Mpps]")
+	return head + fmt.Sprintf(" %12s %14s %12s\n", "BW[MB/sec]", "MsgRate[Mpps]", "BW[Gb/sec]")
 }
 
 func tableRow(r session.Result) string {
@@ -24,5 +24,5 @@ func tableRow(r session.Result) string {
 	if r.Test == "bw" { // which with duplex has the server's Writes too
 		rate = float64(r.BytesPerSecond) / float64(r.Size)
 	}
-	return row + fmt.Sprintf(" %12.2f %14.6f\n", float64(r.BytesPerSecond)/1e6, rate/1e6)
+	return row + fmt.Sprintf(" %12.2f %14.6f %12.4f\n", float64(r.BytesPerSecond)/1e6, rate/1e6, gbps(r))
 }

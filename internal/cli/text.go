@@ -39,6 +39,9 @@ func summary(r session.Result) string {
 	if r.Clients != nil {
 		fmt.Fprintln(&text, clients(r.Clients))
 	}
+	if r.Test == "bw" && r.BytesPerSecond > 0 {
+		text.WriteString(bandwidth(r))
+	}
 	if l := r.Latency; l != nil {
 		fmt.Fprintf(&text, "rtt min/p50/p99/p99.9/max = %.1f/%.1f/%.1f/%.1f/%.1f us\n", l.Min, l.P50, l.P99, l.P999, l.Max)
 	}
@@ -49,6 +52,19 @@ func summary(r session.Result) string {
 		fmt.Fprintln(&text, transport(r.Transport))
 	}
 	return text.String()
+}
+
+// smallMessage is the size below which the cost of each message, and not the link, limits a NIC.
+const smallMessage = 4096
+
+func gbps(r session.Result) float64 { return float64(r.BytesPerSecond) * 8 / 1e9 }
+
+func bandwidth(r session.Result) string {
+	text := fmt.Sprintf("%.3f Gb/s, %.3f million messages a second\n", gbps(r), float64(r.BytesPerSecond)/float64(r.Size)/1e6)
+	if r.Size < smallMessage {
+		text += fmt.Sprintf("With %s this measures the message rate. For the link's bandwidth, give size=64k.\n", count(r.Size, "byte"))
+	}
+	return text
 }
 
 // transport leaves out the kinds of trouble that there was none of.

@@ -43,6 +43,7 @@ type bench struct {
 type fakeKernel []ibverbs.Entry
 
 func (k fakeKernel) Devices() []ibverbs.Entry               { return k }
+func (fakeKernel) Close() error                             { return nil }
 func (fakeKernel) Serving(netip.Addr) (verbs.Device, error) { return nil, unix.ENODEV }
 
 // benches gives each an address of its own, so that they can run at once.

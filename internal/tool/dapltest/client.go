@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"net/netip"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -26,10 +27,11 @@ func (j *job) runClient(ctx context.Context) (err error) {
 		}
 	}
 	j.Printf("Server Name: %s ", j.host)
-	addr, err := inet.LookUp(ctx, "ip", j.host, j.Timeout)
+	addrs, err := inet.LookUpEach(ctx, "ip", j.host, j.Timeout)
 	if err != nil {
 		return err
 	}
+	addr := addrs[0]
 	j.Printf("Server Net Address: %v", addr)
 	j.Update(func(p *session.Progress) { p.Peer = netip.AddrPortFrom(addr, uint16(j.port)) })
 	defer j.Printf("DT_cs_Client: ========== End of Work -- Client Exiting")
@@ -45,7 +47,7 @@ func (j *job) runClient(ctx context.Context) (err error) {
 		return err
 	}
 	w := j.Watch(ctx, &scope)
-	peer, err := j.ask(w, c, kdapl.ConnectParams{Addr: addr, Qualifier: kdapl.Qualifier(j.port), QoS: j.qos})
+	peer, err := j.ask(w, c, kdapl.ConnectParams{Addr: addr, Qualifier: kdapl.Qualifier(j.port), QoS: j.qos}, addrs[1:])
 	if err != nil {
 		return err
 	}
@@ -90,12 +92,16 @@ func (j *job) openClient(scope *dapl.Scope, server netip.Addr) (e testEnv, c *co
 }
 
 // ask is the client's side of the control connection.
-func (j *job) ask(w dapl.Watch, c *control, server kdapl.ConnectParams) (peer, error) {
-	if rejection, err := j.Connect(w, &c.Link, server, nil); err != nil {
+func (j *job) ask(w dapl.Watch, c *control, server kdapl.ConnectParams, others []netip.Addr) (peer, error) {
+	if rejection, err := j.Connect(w, &c.Link, server, nil, others...); err != nil {
 		return peer{}, cmp.Or(decodeRefusal(rejection), err)
 	}
-	if _, err := j.NoteConnected(&c.Link); err != nil {
+	reached, err := j.NoteConnected(&c.Link)
+	if err != nil {
 		return peer{}, err
+	}
+	if slices.Contains(others, reached.Remote.Addr()) {
+		server.Addr = reached.Remote.Addr()
 	}
 	j.encode(c.bytes(clientInfoMessage), c.bytes(commandMessage))
 	for _, message := range []int{clientInfoMessage, commandMessage} {

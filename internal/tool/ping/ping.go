@@ -46,7 +46,7 @@ type Job struct {
 func (j Job) Run(ctx context.Context, s *session.Session) error {
 	env := krping.Env{
 		Device: func(name string, addr netip.Addr) (verbs.Device, error) { return j.device(s, name, addr) },
-		Log:    s.Log, Trace: s.Trace, Tracing: s.Tracing, Ready: s.Ready, Timed: s.Timed,
+		Log:    s.Log, Warn: s.Warn, Trace: s.Trace, Tracing: s.Tracing, Ready: s.Ready, Timed: s.Timed,
 		Admit: func(request verbs.Request) verbs.Request { return guard.HandOver(request, s) },
 		RunClient: func(ctx context.Context, client *krping.Test) error {
 			return s.RunChild(ctx, Job{Env: j.Env, Test: client, Present: j.Present})

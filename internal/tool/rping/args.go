@@ -183,7 +183,7 @@ func (a *args) optionString(o *harness.Options, source string) string {
 	add(a.device != "", "dev="+a.device)
 	add(a.verbose, "verbose")
 	add(a.debug, "debug")
-	add(a.persist, "persist")
+	add(a.persist && a.role == krping.Server, "persist")
 	add(o.Fault.Kind != "", "fault="+o.Fault.String())
 	if o.Wait != nil {
 		add(true, "wait="+seconds(*o.Wait))

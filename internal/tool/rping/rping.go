@@ -5,7 +5,6 @@ package rping
 import (
 	"cmp"
 	"context"
-	"net/netip"
 	"strings"
 	"sync/atomic"
 
@@ -30,7 +29,7 @@ func Parse(env ping.Env, words []string) (session.Job, harness.Options, error) {
 	}
 	options.IsServer = a.role == krping.Server
 	j := &job{env: env, args: a, options: options}
-	_, notAddr := netip.ParseAddr(a.source)
+	_, notAddr := inet.ParseAddr(a.source)
 	j.sourceIsName = a.source != "" && notAddr != nil
 	if j.sourceIsName {
 		return j, options, j.prepare("")
