@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"slices"
 	"time"
@@ -53,6 +54,10 @@ func takeOwnFlags(command *cobra.Command, p tool.Program) {
 	command.RunE = func(command *cobra.Command, args []string) error {
 		if slices.Contains(args, "--help") || len(args) == 1 && slices.Contains(p.HelpFlags, args[0]) {
 			return command.Help()
+		}
+		if len(args) == 1 && p.Pages[args[0]] != "" {
+			_, err := io.WriteString(command.OutOrStdout(), p.Pages[args[0]])
+			return err
 		}
 		args, err := cmdline.TakeLongFlags(longFlags(command.Flags()), args)
 		if err != nil {

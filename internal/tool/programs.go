@@ -29,7 +29,9 @@ type Program struct {
 	Summary   string
 	Usage     func() string
 	HelpFlags []string
-	Statuses  Statuses
+	// Pages has the text of the original's that each flag prints, as the only argument.
+	Pages    map[string]string
+	Statuses Statuses
 
 	// TakesOptionString says that a command is options with commas between them, and not words.
 	TakesOptionString bool
@@ -67,7 +69,7 @@ func Programs() []Program {
 		},
 		{
 			Name: "dtest", Command: "dtest", Links: []string{"dtest"},
-			Summary: "Run one dtest, with no mount", Usage: dtest.Usage, HelpFlags: []string{"-h", "-U"},
+			Summary: "Run one dtest, with no mount", Usage: dtest.Usage, HelpFlags: []string{"-h"}, Pages: map[string]string{"-U": dtest.UsagePage},
 			Statuses: usual, UsesAdapters: true, parse: onDAPL(dtest.Parse), appendStats: appendStats,
 		},
 	}
@@ -103,7 +105,7 @@ func onVerbs(parse func(ping.Env, []string) (session.Job, harness.Options, error
 func onDAPL(parse func(dapl.Env, []string) (session.Job, harness.Options, error)) parser {
 	return func(h Host, user session.User, args []string) (session.Job, harness.Options, error) {
 		return parse(dapl.Env{
-			Registry: h.Adapters.Registry, Default: h.Adapters.Default, IsSoftware: h.Devices.IsSoftware,
+			Registry: h.Adapters.Registry, Default: h.Adapters.Default, ExplainUnknown: h.Adapters.ExplainUnknown, IsSoftware: h.Devices.IsSoftware,
 			Guard: h.Guard, ReadFile: h.fileReader(user),
 		}, args)
 	}

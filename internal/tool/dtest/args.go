@@ -60,7 +60,7 @@ func (a *args) flags() []cmdline.Flag {
 		{Name: "-u", Help: "only the client writes", Set: cmdline.Switch(&a.oneWay)},
 		{Name: "-w", Help: "the write phase only", Set: cmdline.Switch(&a.writeOnly)},
 		{Name: "-W", Help: "RDMA Write ping-pong only; it resets -B to 1000 and -S to 1", Set: do(pingPong)},
-		{Name: "-D", Help: "-W with a data check", Set: do(func() { pingPong(); a.checkData = true })},
+		{Name: "-D", Help: "-W, and validate data", Set: do(func() { pingPong(); a.checkData = true })},
 		{Name: "-a", Help: "with -W, sweep the sizes up to -b by powers of two", Set: cmdline.Switch(&a.powersOfTwo)},
 		{Name: "-i", Value: "BYTES", Help: "with -W, sweep them in steps of BYTES", Set: cmdline.Number(&a.sizeStep, 1, maxSize)},
 		{Name: "-p", Help: "poll for events", Set: do(func() { a.mode = dapl.Poll })},
@@ -68,6 +68,9 @@ func (a *args) flags() []cmdline.Flag {
 		{Name: "-d", Value: "SECONDS", Help: "the server waits this long before it accepts", Set: cmdline.Number(&a.acceptDelay, 0, 86400)},
 		{Name: "-t", Help: "add the timing report", Set: cmdline.Switch(&a.timing)},
 		{Name: "-v", Help: "print the trace and the report of the 2006 dtest", Set: cmdline.Switch(&a.verbose)},
+		{Name: "-U", Help: "print the usage page of Debian's dtest", Set: func(string) error {
+			return &cmdline.UsageError{Cause: errors.New("that prints the usage, and runs no test"), Stdout: UsagePage}
+		}},
 	}
 }
 
@@ -112,9 +115,4 @@ func (a *args) sizes(yield func(int) bool) {
 			return
 		}
 	}
-}
-
-// Usage describes the arguments.
-func Usage() string {
-	return "Give both ends the same options, apart from -h:\n" + cmdline.Help(new(args).flags())
 }

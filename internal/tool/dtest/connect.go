@@ -137,6 +137,12 @@ func (t *test) awaitRequest(waiting context.Context) (cr *kdapl.CR, err error) {
 			return nil, err
 		}
 	}
+	// dtest_suite.sh counts the lines with "waiting", and the real server prints the next only now.
+	if len(t.sideServer.conns) == 0 {
+		if _, err := t.sideServer.awaitConn(waiting); err != nil {
+			return nil, err
+		}
+	}
 	t.sideServer.start(t.announce)
 	defer t.sideServer.stop()
 	t.trace("Server waiting for connect request..")
@@ -159,15 +165,15 @@ func (t *test) announce(reached netip.Addr) announcement {
 func (t *test) connect() error {
 	t.trace("Running as client")
 	t.say("Running as client - waiting for server input")
-	host, err := inet.LookUp(t.watch, "ip", t.host, t.Timeout)
+	addrs, err := inet.LookUpEach(t.watch, "ip", t.host, t.Timeout)
 	if err != nil {
 		return err
 	}
-	t.Update(func(p *session.Progress) { p.Peer = netip.AddrPortFrom(host, sidePort) })
-	if t.side, err = t.dialSideChannel(host); err != nil {
+	t.Update(func(p *session.Progress) { p.Peer = netip.AddrPortFrom(addrs[0], sidePort) })
+	if t.side, err = t.dialSideChannel(addrs); err != nil {
 		return err
 	}
-	server := cmp.Or(t.side.addr, host)
+	server := cmp.Or(t.side.addr, t.side.reached)
 	adapter, err := t.clientAdapter(server)
 	if err != nil {
 		return err

@@ -80,6 +80,9 @@ func (t *test) run(ctx context.Context) (err error) {
 		t.always("DAPL_PROVIDER is %s", t.provider)
 	}
 	t.trace("Verbose")
+	if t.mode == dapl.Poll {
+		t.always("Polling")
+	}
 	if t.checkData {
 		t.always("Running DATA CHECK mode")
 	}

@@ -161,21 +161,24 @@ func (s *sideServer) close() error {
 
 // A sideChannel is the client's end.
 type sideChannel struct {
-	conn *net.TCPConn
+	conn    *net.TCPConn
+	reached netip.Addr
 	announcement
 }
 
-func (t *test) dialSideChannel(host netip.Addr) (*sideChannel, error) {
-	w, side, remote := t.watch, new(sideChannel), netip.AddrPortFrom(host, sidePort)
+func (t *test) dialSideChannel(addrs []netip.Addr) (*sideChannel, error) {
+	w, side := t.watch, new(sideChannel)
 	defer w.Disarm()
-	if err := t.RetryRefused(w, func() (refused bool, err error) {
+	if err := t.RetryRefusedAt(w, addrs, func(host netip.Addr, limit time.Duration) (refused bool, err error) {
 		w.Arm()
-		dialer := net.Dialer{Control: func(_, _ string, raw syscall.RawConn) error {
+		remote := netip.AddrPortFrom(host, sidePort)
+		side.reached = host
+		dialer := net.Dialer{Timeout: limit, Control: func(_, _ string, raw syscall.RawConn) error {
 			inet.ShareSourcePort(raw)
 			return nil
 		}}
 		if side.conn, err = dialer.DialTCP(w, "tcp", netip.AddrPort{}, remote); err != nil {
-			err = fmt.Errorf("cannot connect to %v: %w", remote, cmp.Or(context.Cause(w), errno.NormalizeUnreachable(bare(err))))
+			err = fmt.Errorf("cannot connect to %v: %w", remote, cmp.Or(context.Cause(w), errno.NormalizeUnreachable(inet.ExplainZone(bare(err), host))))
 		}
 		return errors.Is(err, unix.ECONNREFUSED), err
 	}); err != nil {
@@ -194,7 +197,7 @@ func (t *test) dialSideChannel(host netip.Addr) (*sideChannel, error) {
 func (s *sideChannel) read(ctx context.Context, into []byte) error {
 	defer context.AfterFunc(ctx, func() { _ = s.conn.SetReadDeadline(time.Now()) })()
 	if _, err := io.ReadFull(s.conn, into); err != nil {
-		return fmt.Errorf("on the side channel: %w", cmp.Or(context.Cause(ctx), errno.New(unix.ECONNRESET, "the server closed it")))
+		return fmt.Errorf("waiting for the server on the side channel: %w", cmp.Or(context.Cause(ctx), errno.New(unix.ECONNRESET, "the server closed it")))
 	}
 	return nil
 }
