@@ -62,7 +62,7 @@ no-port: device nic0 has no port 3
 no-device: there is no device or interface gone0
 foreign: 192.0.2.99 is not an address of this machine
 broken: permission denied
-off: its entry says nondefault
+off nic0 1 []
 `)
 	testenv.Must(t, r.Add(line("by-interface", "lo 0")))
 	testenv.Contains(t, listing(r), "by-interface iwarp0 1 [127.0.0.1")
@@ -71,7 +71,7 @@ off: its entry says nondefault
 	testenv.Fails(t, err, ErrProviderNotFound, "cannot open adapter no-device: there is no device or interface gone0")
 	testenv.Equal(t, "the errno", errno.Of(err), unix.ENODEV)
 	_, err = r.Open("nic0c", IAConfig{})
-	testenv.Fails(t, err, Code(0x800a0062), `no adapter "nic0c"; there is iwarp0a, nic0a, nic0b, by-port,`, "and 6 that cannot be used")
+	testenv.Fails(t, err, Code(0x800a0062), `no adapter "nic0c"; there is iwarp0a, nic0a, nic0b, by-port,`, "and 5 that cannot be used")
 }
 
 func TestConfAsPeopleWriteIt(t *testing.T) {
@@ -92,6 +92,29 @@ func TestConfAsPeopleWriteIt(t *testing.T) {
 	}
 }
 
+func TestFormsOfField7(t *testing.T) {
+	for params, want := range map[string]string{
+		"localhost 0": "iwarp0 1 [127.0.0.1", "127.3 0": "iwarp0 1 [127.0.0.3]", "0x7f000004": "iwarp0 1 [127.0.0.4]",
+		"0177.0.0.5 0": "iwarp0 1 [127.0.0.5]", "::ffff:127.0.0.6 0": "iwarp0 1 [127.0.0.6]", " lo  none ": "iwarp0 1 [127.0.0.1",
+		"nic0 0x2": "nic0 2 ", "nic0 2nd": "nic0 2 ", "nic0 2 and more": "nic0 2 ", "nic0": "nic0 1 ",
+	} {
+		r := registryOf(iwarp.New(iwarp.Config{}), newNIC("nic0", nil))
+		testenv.Must(t, r.Add(line("x", params)))
+		testenv.Contains(t, listing(r), "\nx "+want)
+	}
+}
+
+func TestNondefaultEntryComesLast(t *testing.T) {
+	nondefault := func(name, params string) string {
+		return strings.Replace(line(name, params), " default", " nondefault", 1)
+	}
+	r := registryOf(iwarp.New(iwarp.Config{}))
+	conf := nondefault("both", "127.0.0.2") + line("both", "127.0.0.3") + nondefault("iwarp0a", "127.0.0.4") +
+		line("absent", "gone0") + nondefault("absent", "127.0.0.5")
+	testenv.Equal(t, "the number of problems", len(r.Load("dat.conf", strings.NewReader(conf))), 0)
+	testenv.Equal(t, "the registry", listing(r), "iwarp0a iwarp0 1 [0.0.0.0 ::]\nboth iwarp0 1 [127.0.0.3]\nabsent iwarp0 1 [127.0.0.5]\n")
+}
+
 func TestBadLineSpoilsNoOther(t *testing.T) {
 	for bad, want := range map[string]string{
 		`"" u2.0 threadsafe default l d.2.0 "lo 0" ""`:  "field 1 (ia_name)",
@@ -102,7 +125,7 @@ func TestBadLineSpoilsNoOther(t *testing.T) {
 		`b u2.0 threadsafe default`:                     "field 5 (lib_path): it is missing",
 		`b u2.0 threadsafe default l dapl "lo 0" ""`:    "field 6 (provider_ver)",
 		`b u2.0 threadsafe default l d.2.0 "" ""`:       "field 7 (ia_params)",
-		`b u2.0 threadsafe default l d.2.0 "lo one" ""`: "field 7 (ia_params)",
+		`b u2.0 threadsafe default l d.2.0 "lo 256" ""`: "field 7 (ia_params)",
 		`b u2.0 threadsafe default l d.2.0 "lo 0`:       "field 7 (ia_params): its quote is not closed",
 		`b u2.0 threadsafe default l d.2.0 "lo 0"`:      "field 8 (platform_params): it is missing",
 		`b u2.0 threadsafe default l d.2.0 lo 0 ""`:     "field 9 (past the last)",

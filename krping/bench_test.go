@@ -69,7 +69,7 @@ func TestEndsThatDisagreeSaySo(t *testing.T) {
 	testenv.Fails(t, server.wait(), unix.EPROTO, "the peer's size is 64 and this end's is 65")
 	testenv.Fails(t, client.wait(), unix.ECONNRESET)
 	server, client = startOldPair(t, "", "rlat")
-	testenv.Fails(t, client.wait(), unix.EPROTO, "give both rlat and the same size=")
+	testenv.Fails(t, client.wait(), unix.EPROTO, "is it running the same test of krping or rping?")
 	testenv.Fails(t, server.wait(), unix.ECONNRESET)
 	server, client = startOldPair(t, "rlat", "count=1")
 	testenv.Fails(t, server.wait(), unix.EPROTO, "out of turn")

@@ -81,7 +81,7 @@ func TestBadMessages(t *testing.T) {
 	}{
 		"short":        {0, func(r *verbs.SendRequest) { r.Local[0].Bytes = r.Local[0].Bytes[:15] }, "Received bogus data, size 15"},
 		"bad key":      {0, func(r *verbs.SendRequest) { r.Local[0].Bytes[11]++ }, "remote access error"},
-		"no length":    {0, func(r *verbs.SendRequest) { r.Local[0].Bytes[15] = 0 }, "client's size is 0"},
+		"no length":    {0, func(r *verbs.SendRequest) { r.Local[0].Bytes[15] = 0 }, "offers 0 bytes and so is no advert"},
 		"smaller sink": {1, func(r *verbs.SendRequest) { r.Local[0].Bytes[15] = 9 }, "sink has 9 bytes and its source has 64"},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -39,6 +39,13 @@ func TestSpellingsThatMeanTheSame(t *testing.T) {
 		", SIZE = 100 ,,\tValidate,\r\n": "size=100,validate",
 		"size=0x10,count=010,tos=":       "size=16,count=8",
 		"size=4k":                        "size=4096",
+		"size=4KiB":                      "size=4096",
+		"size=2 MB":                      "size=2M",
+		"size=100B":                      "size=100",
+		"size=0x1b":                      "size=27",
+		"duration=1s":                    "duration=1",
+		"interval=100ms,wait=2m":         "interval=0.1,wait=120",
+		"timeout=1m30s,interval=500us":   "timeout=90,interval=0.0005",
 		"size=64M":                       "size=67108864",
 		"size=1,size=2":                  "size=2",
 		"server,client":                  "",
@@ -56,13 +63,14 @@ func TestSpellingsThatMeanTheSame(t *testing.T) {
 		}
 	}
 	testenv.Equal(t, "a tiny timeout", mustParse(t, someClient+"timeout=0.0000000001").Timeout, time.Nanosecond)
+	testenv.Equal(t, "an address in brackets", mustParse(t, someClient+"addr=[::1]").addr, netip.IPv6Loopback())
+	testenv.Equal(t, "a source in brackets", mustParse(t, someClient+"addr=::1,src=[::1]").source, netip.IPv6Loopback())
 	testenv.Equal(t, "a zone", mustParse(t, someClient+"addr6=fe80::1%eth0").addr.Zone(), "eth0")
 }
 
 func TestBadCommands(t *testing.T) {
 	for command, want := range map[string]string{
 		"":                                  "must be either client or server",
-		"server,fr,addr=::":                 "must be client to run frtest",
 		"server":                            "addr= is missing",
 		"client,port=1":                     "addr= is missing",
 		"client,addr=::1":                   "port= is missing",
@@ -86,7 +94,12 @@ func TestBadCommands(t *testing.T) {
 		someClient + "fr=0":                 "Invalid fr 0",
 		someClient + "bw,bw":                "Pick only one test",
 		someClient + "addr=10.0.0.256":      "neither an IP address nor a host name",
-		someClient + "addr=10.0.0.1:9999":   "neither an IP address nor a host name",
+		someClient + "addr=10.0.0.1:9999":   "give 10.0.0.1 and the port apart",
+		someClient + "addr=[::1]:9999":      "give ::1 and the port apart",
+		someClient + "duration=1d":          "a number and us, ms, s, m or h",
+		someClient + "duration=-1s":         "give seconds",
+		someClient + "size=4kk":             "invalid numeric value in size=4kk",
+		someClient + "size=1G":              "Invalid size 1073741824",
 		someClient + "addr=":                "neither an IP address nor a host name",
 		someClient + "addr6=10.0.0.1":       "not an IPv6 address",
 		someClient + "mem_mode=phys":        "use fastreg, mr, mw or dma",

@@ -22,8 +22,15 @@ has "$mnt/sessions/endless/log" "^krping: rlat: [0-9]* of 64 bytes in .* round t
 if grep -E ' error| failed' "$tmp/log"; then fail "a pass looks like a failure"; fi
 
 krpingd run --sweep "client,$at,wlat,size=100,count=10" >"$tmp/table"
-same "$(awk '!/^#/ && NF == 9 && $2 == 10 && $3 > 0 { print $1 }' "$tmp/table" | xargs)" "1 2 4 8 16 32 64 100"
+same "$(awk '!/^#/ && NF == 10 && $2 == 10 && $3 > 0 { print $1 }' "$tmp/table" | xargs)" "1 2 4 8 16 32 64 100"
 has "$tmp/table" '^#bytes  *#iterations  *t_min\[usec\] '
+has "$tmp/table" ' BW\[MB/sec\] .* BW\[Gb/sec\]$'
+awk '!/^#/ && ($8 * 8 - $10 * 1000 > 0.2 || $8 * 8 - $10 * 1000 < -0.2) { exit 1 }' "$tmp/table"
+krpingd run "client,$at,bw,count=100" >"$tmp/said"
+has "$tmp/said" '^[0-9.]* Gb/s, [0-9.]* million messages a second$'
+has "$tmp/said" '^With 64 bytes this measures the message rate'
+krpingd run "client,$at,bw,count=10,size=64KiB" >"$tmp/said"
+if grep 'message rate' "$tmp/said"; then fail "a hint that is not called for"; fi
 krpingd run --sweep --json "client,$at,bw,size=4" >"$tmp/lines"
 same "$(sed 's/.*"size":\([0-9]*\),.*"iterations":\([0-9]*\),.*/\1:\2/' "$tmp/lines" | xargs)" "1:1000 2:1000 4:1000"
 exits 2 krpingd run --sweep "server,$at"

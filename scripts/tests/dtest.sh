@@ -36,6 +36,15 @@ sed -E '/^dtest: /d; s/^[0-9]+:? //; s/ +/ /g; s/(0x|ctx=|va=)[0-9a-f]{3,}/\1A/g
 exits 2 krpingd dtest --background
 exits 1 krpingd --device iwarp0 dtest -h "$ip" --wait=0 --json >"$tmp/result"
 has "$tmp/result" '^{"id":1,"tool":"dtest",.*"errno":"ECONNREFUSED"'
-krpingd dtest -U | grep -q -e '-B COUNT'
+krpingd dtest --help | grep -q -e '-B COUNT'
+
+# What DAPL's dtest_suite.sh looks for: one line about the data check, and one that says that the server is ready.
+same "$(krpingd dtest -U | grep -c 'validate data')" 1
+dtest -P own -b 64 --background --name server
+same "$(grep -c waiting "$mnt/sessions/server/log")" 1
+dtest -h "$ip" -b 64
+ctl server wait
+same "$(grep -c waiting "$mnt/sessions/server/log")" 2
+
 ln -s "$(command -v krpingd)" "$tmp/dapltest"
 "$tmp/dapltest" -T F -f pz | grep -q 'Result: PASS'

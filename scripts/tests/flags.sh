@@ -27,3 +27,7 @@ refused ETIMEDOUT "" "server,$at,wait=0.01"
 same "$(grep -c rdma_listen "$mnt/kmsg")" 1
 refused ETIMEDOUT "" "server,$at,wait=0.01,debug"
 same "$(grep -c rdma_listen "$mnt/kmsg")" 2
+
+exits 2 krpingd help nosuch 2>"$tmp/said"
+has "$tmp/said" 'there is no command "nosuch"'
+krpingd help run >/dev/null

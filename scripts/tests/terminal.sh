@@ -12,3 +12,11 @@ server=$!
 } | TERM=xterm SHELL=/bin/sh /usr/bin/script -qefc "exec krpingd run client,$at,wait=60" "$tmp/screen" >/dev/null
 has "$tmp/screen" "^--- $ip:9999 ping statistics"
 wait "$server"
+
+# There, too, absent adapters take one line between them.
+for n in 1 2 3; do echo "absent$n u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 \"gone$n 0\" \"\""; done >"$tmp/dat.conf"
+export DAT_OVERRIDE="$tmp/dat.conf"
+on_terminal() { SHELL=/bin/sh /usr/bin/script -qefc "$*" /dev/null </dev/null; }
+same "$(on_terminal krpingd devices | grep absent | cut -d ' ' -f 1-3)" "3 more adapters"
+same "$(on_terminal krpingd devices --all | grep -c '^absent')" 3
+same "$(krpingd devices | grep -c '^absent')" 3

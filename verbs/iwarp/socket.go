@@ -16,10 +16,12 @@ const leastMSS = 52
 
 // deadAfter is how long the peer's host may leave data or keepalives unanswered. TCP itself would go on
 // for a quarter of an hour. It also ends a connection whose peer has read nothing for that long.
-const deadAfter = 40 * time.Second
+// It is just above the tools' usual timeout, whose error says more. Where only one way is dead, one end may
+// start to count only when the other has given up.
+const deadAfter = 32 * time.Second
 
 func keepAlive() net.KeepAliveConfig {
-	return net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interval: 5 * time.Second, Count: 5}
+	return net.KeepAliveConfig{Enable: true, Idle: 12 * time.Second, Interval: 5 * time.Second, Count: 4}
 }
 
 func setDeadAfter(conn *net.TCPConn) {
