@@ -11,7 +11,7 @@ dead_path() {
 	}
 	local device=$2
 	start_daemon
-	for test in interval=1000 rlat,interval=1000 bw,interval=1000; do
+	for test in interval=1000 rlat,interval=1000 wlat,interval=1000; do
 		port=$((port + 1))
 		in_guest_runs "server,$test" "server,addr=$LAB_GUEST,port=$port"
 		krping "client,dev=$1,addr=$LAB_GUEST,port=$port,wait=60,background,$test"
