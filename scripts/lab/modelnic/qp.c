@@ -1,0 +1,148 @@
+// The life of queue pairs, and their receive queues.
+#include "model.h"
+
+static uint32_t create_receive_queue(uint32_t depth)
+{
+	uint32_t index = CLAIM(nic->receives);
+	struct receive_queue *queue = &nic->receives[index];
+	queue->head = queue->tail = 0;
+	queue->depth = depth ?: 1;
+	return index;
+}
+
+static int add_receives(struct receive_queue *queue, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+	lock(&queue->lock);
+	for (; wr && queue->tail - queue->head < queue->depth && (uint32_t)wr->num_sge <= profile.sges; wr = wr->next) {
+		struct receive *receive = &queue->ring[queue->tail++ % queue->depth];
+		receive->id = wr->wr_id;
+		receive->sges = wr->num_sge;
+		memcpy(receive->sge, wr->sg_list, wr->num_sge * sizeof *receive->sge);
+	}
+	unlock(&queue->lock);
+	*bad = wr;
+	return wr ? post_error(ENOMEM) : 0;
+}
+
+void fail_qp(uint32_t number)
+{
+	struct queue_pair *pair = &nic->qps[number];
+	struct receive_queue *queue = &nic->receives[pair->receives];
+	lock(&queue->lock);
+	pair->state = IBV_QPS_ERR;
+	for (; !pair->shares_receives && queue->head != queue->tail; queue->head++) {
+		struct ibv_wc wc = { .wr_id = queue->ring[queue->head % queue->depth].id, .status = IBV_WC_WR_FLUSH_ERR, .qp_num = number };
+		complete(pair->recv_cq, (struct completion){ .wc = wc });
+	}
+	unlock(&queue->lock);
+}
+
+int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+	struct queue_pair *pair = &nic->qps[qp->qp_num];
+	if (pair->state == IBV_QPS_ERR && profile.refuses_after_close) {
+		*bad = wr;
+		return post_error(EINVAL);
+	}
+	int result = add_receives(&nic->receives[pair->receives], wr, bad);
+	if (pair->state == IBV_QPS_ERR)
+		fail_qp(qp->qp_num);
+	return result;
+}
+
+struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *init)
+{
+	if (!profile.has_srq)
+		return fail_with(EOPNOTSUPP);
+	if (init->attr.max_wr >= profile.depth || init->attr.max_sge >= profile.sges)
+		return fail_with(EINVAL);
+	uint32_t index = create_receive_queue(init->attr.max_wr);
+	return index ? MAKE(struct ibv_srq, .context = pd->context, .pd = pd, .handle = index) : fail_with(ENOMEM);
+}
+
+int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
+{
+	return add_receives(&nic->receives[srq->handle], wr, bad);
+}
+
+int ibv_destroy_srq(struct ibv_srq *srq)
+{
+	nic->receives[srq->handle].used = 0;
+	free(srq);
+	return 0;
+}
+
+static bool fits(const struct ibv_qp_cap *cap)
+{
+	if (cap->max_send_wr > profile.depth || cap->max_recv_wr > profile.depth || cap->max_inline_data > profile.inline_data ||
+	    cap->max_send_sge > profile.sges || cap->max_recv_sge > profile.sges)
+		return false;
+	// Each request has room for a window bind, and then its SGEs or its inline data.
+	uint32_t sges = 16 * cap->max_send_sge, data = 4 + cap->max_inline_data;
+	uint32_t blocks = (192 + (sges > data ? sges : data) + 63) / 64;
+	return !profile.counts_blocks || cap->max_send_wr * blocks <= profile.depth;
+}
+
+struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
+{
+	if (init->qp_type != IBV_QPT_RC || profile.transport == IBV_TRANSPORT_UNSPECIFIED)
+		return fail_with(EOPNOTSUPP);
+	if (!fits(&init->cap))
+		return fail_with(EINVAL);
+	uint32_t number = CLAIM(nic->qps), receives = init->srq ? init->srq->handle : create_receive_queue(init->cap.max_recv_wr);
+	if (!number || !receives)
+		return fail_with(ENOMEM);
+	struct qp *qp = MAKE(struct qp, .cap = init->cap, .signals_all = init->sq_sig_all, .public = {
+		.context = pd->context, .qp_context = init->qp_context, .pd = pd, .send_cq = init->send_cq, .recv_cq = init->recv_cq,
+		.srq = init->srq, .qp_num = number, .qp_type = IBV_QPT_RC,
+	});
+	nic->qps[number] = (struct queue_pair){
+		.used = 1, .pd = pd->handle, .send_cq = init->send_cq->handle, .recv_cq = init->recv_cq->handle,
+		.receives = receives, .shares_receives = init->srq, .async = async_mailbox(pd->context), .owner = &qp->public,
+	};
+	return &qp->public;
+}
+
+int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
+{
+	struct queue_pair *pair = &nic->qps[qp->qp_num];
+	if ((mask & IBV_QP_MAX_QP_RD_ATOMIC && attr->max_rd_atomic > profile.reads) ||
+	    (mask & IBV_QP_MAX_DEST_RD_ATOMIC && attr->max_dest_rd_atomic > profile.reads))
+		return EINVAL;
+	if (mask & IBV_QP_DEST_QPN)
+		pair->peer = attr->dest_qp_num % MAX_OBJECTS;
+	if (mask & IBV_QP_PATH_MTU) {
+		pair->mtu = attr->path_mtu;
+		trace("path mtu=%d class=%d", 128 << attr->path_mtu, attr->ah_attr.grh.traffic_class);
+	}
+	if (!(mask & IBV_QP_STATE))
+		return 0;
+	pair->state = qp->state = attr->qp_state;
+	if (attr->qp_state == IBV_QPS_ERR) {
+		if (pair->connection_open && profile.resets_on_error)
+			trace("reset a connection");
+		fail_qp(qp->qp_num);
+	}
+	return 0;
+}
+
+int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struct ibv_qp_init_attr *init)
+{
+	struct queue_pair *pair = &nic->qps[qp->qp_num];
+	*attr = (struct ibv_qp_attr){ .qp_state = pair->state, .path_mtu = pair->mtu, .cap = ((struct qp *)qp)->cap };
+	*init = (struct ibv_qp_init_attr){ .cap = attr->cap, .qp_type = IBV_QPT_RC };
+	return 0;
+}
+
+int ibv_destroy_qp(struct ibv_qp *public)
+{
+	struct qp *qp = (struct qp *)public;
+	struct queue_pair *pair = &nic->qps[public->qp_num];
+	if (getenv("MODELNIC_REPORT"))
+		fprintf(stderr, "modelnic: posts=%lu requests=%lu signaled=%lu inline=%lu\n", qp->posts, qp->requests, qp->signaled, qp->inlined);
+	pair->state = IBV_QPS_ERR;
+	if (!pair->shares_receives)
+		nic->receives[pair->receives].used = 0;
+	pair->used = 0;
+	return 0;
+}

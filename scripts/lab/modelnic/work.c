@@ -1,0 +1,240 @@
+// Send queue work, which is done before its post returns.
+#include "model.h"
+
+// A job is one request of one QP.
+struct job {
+	const struct ibv_send_wr *wr;
+	uint32_t qp, peer, length;
+};
+
+static int late_microseconds;
+
+__attribute__((constructor)) static void read_settings(void) { late_microseconds = setting("MODELNIC_OUT_OF_ORDER", 0); }
+
+// violate ends the responder's QP, as a request that it must refuse does.
+static enum ibv_wc_status violate(const struct job *job, enum ibv_wc_status status)
+{
+	struct queue_pair *peer = &nic->qps[job->peer];
+	struct ibv_async_event event = { .element.qp = peer->owner, .event_type = IBV_EVENT_QP_ACCESS_ERR };
+	post(peer->async, &event, sizeof event);
+	fail_qp(job->peer);
+	return status;
+}
+
+static enum ibv_wc_status scatter(const struct job *job, const struct receive *receive)
+{
+	uint32_t room = 0, written = 0;
+	const struct ibv_sge *sink = receive->sge;
+	for (int i = 0; i < receive->sges; i++)
+		room += sink[i].length;
+	if (job->length > room)
+		return IBV_WC_LOC_LEN_ERR;
+	for (const struct ibv_sge *source = job->wr->sg_list; source < job->wr->sg_list + job->wr->num_sge; source++) {
+		for (uint32_t read = 0, step; read < source->length; read += step, written += step) {
+			for (; written == sink->length; written = 0)
+				sink++;
+			step = source->length - read < sink->length - written ? source->length - read : sink->length - written;
+			char *into = reach(job->peer, sink->lkey, sink->addr + written, step, IBV_ACCESS_LOCAL_WRITE);
+			if (!into)
+				return IBV_WC_LOC_PROT_ERR;
+			memcpy(into, (char *)source->addr + read, step);
+		}
+	}
+	return IBV_WC_SUCCESS;
+}
+
+// lock_with_receive waits for the peer to have a receive, as endless RNR retries would, but for 5 s. iWARP has no such wait.
+static bool lock_with_receive(const struct job *job, struct receive_queue *queue)
+{
+	for (int tries = 0;; tries++) {
+		lock(&queue->lock);
+		if (queue->head != queue->tail)
+			return true;
+		unlock(&queue->lock);
+		if (tries == 50000 || is_iwarp() || nic->qps[job->peer].state == IBV_QPS_ERR)
+			return false;
+		usleep(100);
+	}
+}
+
+// deliver completes the peer's oldest receive.
+static enum ibv_wc_status deliver(const struct job *job)
+{
+	const struct ibv_send_wr *wr = job->wr;
+	struct queue_pair *peer = &nic->qps[job->peer];
+	struct receive_queue *queue = &nic->receives[peer->receives];
+	if (!lock_with_receive(job, queue)) {
+		if (peer->state == IBV_QPS_ERR)
+			return IBV_WC_RETRY_EXC_ERR;
+		return is_iwarp() ? violate(job, IBV_WC_REM_INV_REQ_ERR) : IBV_WC_RNR_RETRY_EXC_ERR;
+	}
+	struct receive *receive = &queue->ring[queue->head++ % queue->depth];
+	struct ibv_wc wc = { .wr_id = receive->id, .opcode = IBV_WC_RECV, .byte_len = job->length, .qp_num = job->peer };
+	if (wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
+		wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
+	else
+		wc.status = scatter(job, receive);
+	if (wr->opcode == IBV_WR_SEND_WITH_INV) {
+		wc.wc_flags = IBV_WC_WITH_INV;
+		wc.invalidated_rkey = wr->invalidate_rkey;
+		if (!wc.status && !invalidate(job->peer, wr->invalidate_rkey))
+			wc.status = IBV_WC_LOC_ACCESS_ERR;
+	} else if (wr->opcode != IBV_WR_SEND) {
+		wc.wc_flags = IBV_WC_WITH_IMM;
+		wc.imm_data = wr->imm_data;
+	}
+	complete(peer->recv_cq, (struct completion){ .wc = wc });
+	unlock(&queue->lock);
+	if (wc.status)
+		fail_qp(job->peer);
+	return wc.status ? IBV_WC_REM_INV_REQ_ERR : IBV_WC_SUCCESS;
+}
+
+static void place(char *target, const char *source, uint32_t length)
+{
+	if (late_microseconds && length > 1) { // as adaptive routing may
+		target[length - 1] = source[length - 1];
+		usleep(late_microseconds);
+	}
+	memcpy(target, source, length);
+}
+
+static enum ibv_wc_status copy(const struct job *job, bool reads)
+{
+	const struct ibv_send_wr *wr = job->wr;
+	if (job->length == 0)
+		return IBV_WC_SUCCESS;
+	char *remote = reach(job->peer, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, job->length,
+			     reads ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE);
+	if (!remote)
+		return violate(job, IBV_WC_REM_ACCESS_ERR);
+	for (const struct ibv_sge *sge = wr->sg_list; sge < wr->sg_list + wr->num_sge; sge++) {
+		if (reads)
+			memcpy((char *)sge->addr, remote, sge->length);
+		else
+			place(remote, (char *)sge->addr, sge->length);
+		remote += sge->length;
+	}
+	return IBV_WC_SUCCESS;
+}
+
+static enum ibv_wc_status change_word(const struct job *job)
+{
+	const struct ibv_send_wr *wr = job->wr;
+	_Atomic uint64_t *word = (void *)reach(job->peer, wr->wr.atomic.rkey, wr->wr.atomic.remote_addr, 8, IBV_ACCESS_REMOTE_ATOMIC);
+	uint64_t original = wr->wr.atomic.compare_add;
+	if (!word)
+		return violate(job, IBV_WC_REM_ACCESS_ERR);
+	if (job->length != 8 || wr->wr.atomic.remote_addr % 8)
+		return violate(job, IBV_WC_REM_INV_REQ_ERR);
+	if (wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
+		original = atomic_fetch_add(word, original);
+	else
+		atomic_compare_exchange_strong(word, &original, wr->wr.atomic.swap);
+	memcpy((char *)wr->sg_list->addr, &original, 8);
+	return IBV_WC_SUCCESS;
+}
+
+static bool may_use_local_memory(const struct job *job)
+{
+	const struct ibv_send_wr *wr = job->wr;
+	uint32_t access = 0;
+	if (wr->opcode == IBV_WR_RDMA_READ) // whose data comes as a Write does, on iWARP
+		access = IBV_ACCESS_LOCAL_WRITE | (is_iwarp() ? IBV_ACCESS_REMOTE_WRITE : 0);
+	else if (wr->send_flags & IBV_SEND_INLINE)
+		return true;
+	for (const struct ibv_sge *sge = wr->sg_list; sge < wr->sg_list + wr->num_sge; sge++)
+		if (!reach(job->qp, sge->lkey, sge->addr, sge->length, access))
+			return false;
+	return true;
+}
+
+static enum ibv_wc_status perform(const struct job *job, enum ibv_wc_opcode *done)
+{
+	const struct ibv_send_wr *wr = job->wr;
+	if (nic->qps[job->qp].state == IBV_QPS_ERR)
+		return IBV_WC_WR_FLUSH_ERR;
+	if (!may_use_local_memory(job))
+		return IBV_WC_LOC_PROT_ERR;
+	if (wr->opcode == IBV_WR_BIND_MW) {
+		*done = IBV_WC_BIND_MW;
+		return bind_window(job->qp, wr) ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR;
+	}
+	if (wr->opcode == IBV_WR_LOCAL_INV) {
+		*done = IBV_WC_LOCAL_INV;
+		return invalidate(job->qp, wr->invalidate_rkey) ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR;
+	}
+	// A real peer's disconnect comes long before the retries run out, and the flush with it.
+	if (nic->qps[job->peer].state == IBV_QPS_ERR)
+		return IBV_WC_WR_FLUSH_ERR;
+
+	switch (wr->opcode) {
+	case IBV_WR_SEND:
+	case IBV_WR_SEND_WITH_IMM:
+	case IBV_WR_SEND_WITH_INV:
+		*done = IBV_WC_SEND;
+		return deliver(job);
+	case IBV_WR_RDMA_WRITE:
+		*done = IBV_WC_RDMA_WRITE;
+		return copy(job, false);
+	case IBV_WR_RDMA_WRITE_WITH_IMM:
+		*done = IBV_WC_RDMA_WRITE;
+		return copy(job, false) ?: deliver(job);
+	case IBV_WR_RDMA_READ:
+		*done = IBV_WC_RDMA_READ;
+		return copy(job, true);
+	case IBV_WR_ATOMIC_FETCH_AND_ADD:
+		*done = IBV_WC_FETCH_ADD;
+		return change_word(job);
+	case IBV_WR_ATOMIC_CMP_AND_SWP:
+		*done = IBV_WC_COMP_SWAP;
+		return change_word(job);
+	default:
+		return IBV_WC_LOC_QP_OP_ERR;
+	}
+}
+
+// refusal gives the errno with which the library turns a request away, or 0.
+static int refusal(const struct qp *qp, const struct queue_pair *pair, const struct job *job)
+{
+	const struct ibv_send_wr *wr = job->wr;
+	if (pair->state < IBV_QPS_RTS || (profile.refuses_after_close && pair->state == IBV_QPS_ERR))
+		return EINVAL;
+	if (wr->opcode >= IBV_WR_LOCAL_INV && !(wr->opcode == IBV_WR_SEND_WITH_INV ? profile.sends_invalidate : profile.has_windows))
+		return EINVAL;
+	if (qp->posted - pair->retired >= qp->cap.max_send_wr || (uint32_t)wr->num_sge > qp->cap.max_send_sge)
+		return ENOMEM;
+	return wr->send_flags & IBV_SEND_INLINE && job->length > qp->cap.max_inline_data ? ENOMEM : 0;
+}
+
+int post_send(struct ibv_qp *public, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+{
+	struct qp *qp = (struct qp *)public;
+	struct queue_pair *pair = &nic->qps[public->qp_num];
+	qp->posts++;
+	for (; wr; wr = wr->next) {
+		struct job job = { .wr = wr, .qp = public->qp_num, .peer = pair->peer };
+		for (int i = 0; i < wr->num_sge; i++)
+			job.length += wr->sg_list[i].length;
+		int code = refusal(qp, pair, &job);
+		if (code) {
+			*bad = wr;
+			return post_error(code);
+		}
+		bool signaled = qp->signals_all || wr->send_flags & IBV_SEND_SIGNALED;
+		qp->posted++;
+		qp->requests++;
+		qp->signaled += signaled;
+		qp->inlined += !!(wr->send_flags & IBV_SEND_INLINE);
+
+		enum ibv_wc_opcode done = 0;
+		enum ibv_wc_status status = perform(&job, &done);
+		if (signaled || status) {
+			struct ibv_wc wc = { .wr_id = wr->wr_id, .status = status, .opcode = done, .byte_len = job.length, .qp_num = job.qp };
+			complete(pair->send_cq, (struct completion){ .wc = wc, .retires = qp->posted });
+		}
+		if (status)
+			fail_qp(job.qp);
+	}
+	return 0;
+}
