@@ -25,6 +25,11 @@ type ConnParams struct {
 	IRD, ORD int
 	// TOS is the IP type of service of the packets that this end sends.
 	TOS uint8
+	// ZeroTOS makes a TOS of 0 count, where it would leave the choice to the host or the peer.
+	ZeroTOS bool
+	// MTU, unless 0, is the path MTU to use: a power of two from 256 to 4096. An end that cannot gives
+	// EOPNOTSUPP, as iWARP always does. Unless it is the [ConnInfo.RequestMTU], the peer must give the same.
+	MTU int
 	// CRC asks for MPA CRCs. They are used both ways if either end asks.
 	CRC bool
 }
@@ -37,6 +42,24 @@ type ConnInfo struct {
 	// IRD and ORD are this end's: as agreed or, in a request, those that would match the peer's.
 	IRD, ORD int
 	CRC      bool
+	// RequestMTU is the path MTU that the connection request has named, or 0 on iWARP.
+	RequestMTU int
+	// Path is empty in a request.
+	Path Path
+}
+
+// A Path is how a connection leaves its device. What the device does not tell is left at zero.
+type Path struct {
+	Port, MTU int
+	// Gbps is the rate of the port, in 10^9 bits a second.
+	Gbps float64
+	GID  GID
+}
+
+// ListenParams is what a device must know of a listener's connections before they come.
+type ListenParams struct {
+	// TOS is that of the acceptances to come. An iWARP NIC takes it from here, and not from them.
+	TOS uint8
 }
 
 // A Listener takes connection requests.

@@ -27,6 +27,8 @@ type Device interface {
 	// Listen takes connection requests at local. Port 0 picks a free port. A wildcard address
 	// covers its own family.
 	Listen(local netip.AddrPort) (Listener, error)
+	// ListenWith is Listen with parameters.
+	ListenWith(local netip.AddrPort, params ListenParams) (Listener, error)
 
 	seal.Interface
 }

@@ -17,6 +17,7 @@ const (
 	SharedReceiveQueue                      // [PD.CreateSRQ]
 	MPACRC                                  // [ConnParams.CRC]
 	ImmediateData                           // [OpWriteImmediate]
+	SendInvalidation                        // [OpSendInvalidate] alone, which a device with Invalidation has too
 )
 
 // Has reports whether f includes all of wanted.
@@ -27,7 +28,7 @@ func (f Features) String() string {
 	var names []string
 	for bit, name := range []string{
 		"fast-registration", "memory-windows", "invalidation", "read-invalidation",
-		"local-dma-key", "shared-receive-queue", "mpa-crc", "immediate-data",
+		"local-dma-key", "shared-receive-queue", "mpa-crc", "immediate-data", "send-invalidation",
 	} {
 		if f.Has(1 << bit) {
 			names = append(names, name)

@@ -16,6 +16,9 @@ type DeviceInfo struct {
 	Limits   Limits
 	// ReadSinkAccess is the least that the local buffer of a Read must be registered with.
 	ReadSinkAccess Access
+	// Firmware and GUID are those of a kernel device that has them.
+	Firmware string
+	GUID     uint64
 }
 
 // Require returns nil if the device has all the wanted features. Otherwise its error, an

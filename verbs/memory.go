@@ -81,4 +81,7 @@ const (
 	RemoteWrite
 	RemoteRead
 	Bindable // windows may be bound to the region
+	// RelaxedOrdering is no right. It lets a NIC place a region's bytes in any order, which on some
+	// machines it needs for its full rate. It does not go with [QP.AwaitByte].
+	RelaxedOrdering
 )

@@ -2,6 +2,9 @@ package verbs
 
 import (
 	"context"
+	"fmt"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
@@ -43,7 +46,23 @@ type QPConfig struct {
 	SendDepth, RecvDepth int
 	// MaxSGEs is the longest Local list of any request. Zero means 1.
 	MaxSGEs int
+	// MaxInline asks that Sends and Writes of up to so many bytes go to the device within their
+	// request, which saves it a trip to memory. Their keys are then not checked. [QP.MaxInline] tells what was granted.
+	MaxInline int
 }
+
+// A DepthError says that a device cannot have so deep a send queue, though its [Limits] allow it. It matches EINVAL.
+type DepthError struct {
+	Asked, Most int
+}
+
+// Error gives both depths.
+func (e *DepthError) Error() string {
+	return fmt.Sprintf("a send queue of %d is too deep: the most that it takes is %d", e.Asked, e.Most)
+}
+
+// Unwrap returns EINVAL.
+func (*DepthError) Unwrap() error { return unix.EINVAL }
 
 // A ByteWait is what [QP.AwaitByte] waits for.
 type ByteWait struct {
@@ -57,6 +76,8 @@ type ByteWait struct {
 type QP interface {
 	// Number tells this QP's completions from those of others on the device.
 	Number() uint32
+	// MaxInline is as much of [QPConfig.MaxInline] as the device has. Software has none, and needs none.
+	MaxInline() int
 	// Connect asks the listener at the end of route for a connection. It gives ECONNREFUSED if
 	// nobody listens, and a [*RejectError] if the listener says no. On a NIC, a rejection with
 	// no private data cannot be told from the first. A failure ends the QP.

@@ -38,14 +38,15 @@ const (
 // the interfaces, so a new method compiles and skips the limits, the faults and the counters. List
 // it here once that is known to be right, or has been mended.
 var methods = map[string][len(wrappers)]treatment{
-	"Device.Info":     {passes, passes, passes},
-	"Device.Ports":    {passes, passes, passes},
-	"Device.Alloc":    {wrapped, passes, passes},
-	"Device.CreatePD": {passes, wrapped, passes},
-	"Device.CreateCQ": {passes, wrapped, passes},
-	"Device.CreateQP": {wrapped, wrapped, wrapped},
-	"Device.Resolve":  {wrapped, passes, passes},
-	"Device.Listen":   {wrapped, wrapped, passes},
+	"Device.Info":       {passes, passes, passes},
+	"Device.Ports":      {passes, passes, passes},
+	"Device.Alloc":      {wrapped, passes, passes},
+	"Device.CreatePD":   {passes, wrapped, passes},
+	"Device.CreateCQ":   {passes, wrapped, passes},
+	"Device.CreateQP":   {wrapped, wrapped, wrapped},
+	"Device.Resolve":    {wrapped, passes, passes},
+	"Device.ListenWith": {wrapped, wrapped, passes},
+	"Device.Listen":     {wrapped, wrapped, passes},
 
 	"Listener.Addr":  {passes, passes, passes},
 	"Listener.Next":  {wrapped, wrapped, passes},
@@ -57,6 +58,7 @@ var methods = map[string][len(wrappers)]treatment{
 	"Request.Reject": {wrapped, passes, passes},
 
 	"QP.Number":     {passes, passes, passes},
+	"QP.MaxInline":  {passes, passes, passes},
 	"QP.Connect":    {wrapped, wrapped, passes},
 	"QP.PostSend":   {passes, wrapped, passes},
 	"QP.PostRecv":   {passes, passes, passes},

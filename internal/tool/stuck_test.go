@@ -45,9 +45,9 @@ func (d stuckDevice) hangIn(call string) {
 	}
 }
 
-func (d stuckDevice) Listen(local netip.AddrPort) (verbs.Listener, error) {
+func (d stuckDevice) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
 	d.hangIn("listening")
-	listener, err := d.Device.Listen(local)
+	listener, err := d.Device.ListenWith(local, params)
 	return stuckListener{listener, d}, err
 }
 

@@ -42,7 +42,11 @@ func (p *pd) Register(memory []byte, access verbs.Access) (verbs.MR, error) {
 }
 
 func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	inner, err := d.Device.Listen(local)
+	return d.ListenWith(local, verbs.ListenParams{})
+}
+
+func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
+	inner, err := d.Device.ListenWith(local, params)
 	if err != nil {
 		return nil, err
 	}

@@ -94,10 +94,16 @@ func (in *Injector) Before(iteration uint64, payload []byte) {
 // Arrived is for a test that may have reaped a completion before it could call Before, as one with
 // event queues of its own may. It is called between an iteration's last step and the check of payload.
 func (in *Injector) Arrived(iteration uint64, payload []byte) {
-	if in != nil && in.fault.Kind == Corrupt {
-		in.Before(iteration, payload)
-		in.delivered()
+	if in == nil || in.fault.Kind != Corrupt || iteration != in.fault.Iteration {
+		return
 	}
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if len(in.payload) == 0 {
+		in.payload = payload
+	}
+	in.armed.Store(true)
+	in.corrupt()
 }
 
 // happens reports whether the fault is of this kind, and if so notes that it has happened.
@@ -122,6 +128,11 @@ func (in *Injector) delivered() {
 	}
 	in.mu.Lock()
 	defer in.mu.Unlock()
+	in.corrupt()
+}
+
+// corrupt needs the lock.
+func (in *Injector) corrupt() {
 	if len(in.payload) > 0 && !in.happened.Swap(true) {
 		in.payload[len(in.payload)/2] ^= 0x10
 	}

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -20,7 +21,7 @@ type Provider struct{}
 // Devices lists the devices that the kernel has now, by name.
 func (*Provider) Devices() []Entry {
 	var entries []Entry
-	for _, name := range kernelDevices() {
+	for _, name := range sysfs.Devices() {
 		entries = append(entries, Entry{Name: name, Err: errNotBuilt})
 	}
 	return entries

@@ -4,6 +4,7 @@ package ibverbs
 
 import (
 	"fmt"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -19,12 +20,27 @@ type buffer struct {
 	usage provider.Usage
 }
 
-func (*device) Alloc(size int) (verbs.Buffer, error) {
+func (d *device) Alloc(size int) (verbs.Buffer, error) {
 	bytes, err := unix.Mmap(-1, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return nil, fmt.Errorf("cannot allocate %d bytes: %w", size, err)
 	}
+	if d.numaNode >= 0 {
+		preferNode(bytes, d.numaNode)
+	}
 	return &buffer{bytes: bytes}, nil
+}
+
+// preferNode asks for pages on a NUMA node, unless the user has set a policy, as numactl does.
+func preferNode(bytes []byte, node int) {
+	var mode int32
+	if _, _, code := unix.Syscall6(unix.SYS_GET_MEMPOLICY, uintptr(unsafe.Pointer(&mode)), 0, 0, 0, 0, 0); code != 0 || mode != unix.MPOL_DEFAULT {
+		return
+	}
+	var nodes unix.CPUSet // which is a mask of the same form
+	nodes.Set(node)
+	_, _, _ = unix.Syscall6(unix.SYS_MBIND, provider.AddressOf(bytes), uintptr(len(bytes)), unix.MPOL_PREFERRED,
+		uintptr(unsafe.Pointer(&nodes)), 8*unsafe.Sizeof(nodes), 0) // a node that the process may not use changes nothing
 }
 
 func (b *buffer) Bytes() []byte { return b.bytes }

@@ -6,7 +6,9 @@ package ibverbs
 import "C"
 
 import (
+	"cmp"
 	"errors"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -16,7 +18,28 @@ import (
 
 func (q *qp) Disconnect() {
 	q.awaitFINGap()
+	if q.beginOrderlyClose() {
+		select {
+		case <-q.Done():
+		case <-time.After(closeLimit):
+		}
+	}
 	q.end(verbs.ErrDisconnected)
+}
+
+// closeLimit is how long an iWARP NIC gets to close its TCP connection.
+const closeLimit = 100 * time.Millisecond
+
+// beginOrderlyClose reports whether to wait for the event that ends the QP. Intel's NIC resets a
+// connection that is still open when its QP goes to the error state.
+func (q *qp) beginOrderlyClose() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.device.info.Transport != verbs.IWARP || q.device.isSiw() || !q.connected || q.halted {
+		return false
+	}
+	q.pendingCause = cmp.Or(q.pendingCause, verbs.ErrDisconnected)
+	return C.rdma_disconnect(q.id.c) == 0
 }
 
 func (q *qp) Close() error {

@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
@@ -217,6 +218,14 @@ func callError(result C.int, err error) error {
 func (id *cmID) setOption(name C.int, value []byte) error {
 	result, err := C.rdma_set_option(id.c, C.RDMA_OPTION_ID, name, unsafe.Pointer(&value[0]), C.size_t(len(value)))
 	return callError(result, err)
+}
+
+// setTOS leaves the host's default alone, unless params has another.
+func (id *cmID) setTOS(params verbs.ConnParams) error {
+	if params.TOS == 0 && !params.ZeroTOS {
+		return nil
+	}
+	return id.setOption(C.RDMA_OPTION_ID_TOS, []byte{params.TOS})
 }
 
 func (id *cmID) bind(local netip.AddrPort) error {

@@ -32,6 +32,10 @@ func (q *qp) complete(c *cq, wc *C.struct_ibv_wc, out *verbs.Completion) bool {
 	if flushed || kind == idNudge {
 		q.endSoonLocked(nil)
 	}
+	if uint64(wc.wr_id)&idLoop != 0 {
+		q.loop.complete(wc)
+		return false
+	}
 	if kind == idKeepalive {
 		q.keepalive.complete(q, wc)
 		return false

@@ -9,7 +9,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"net/netip"
 	"slices"
 	"syscall"
 	"unsafe"
@@ -22,9 +21,6 @@ import (
 )
 
 const (
-	// resolveMillis is what the kernel gets for each step of finding a peer.
-	resolveMillis = 5000
-
 	// The reasons of an InfiniBand REJ.
 	reasonNoListener = 8
 	reasonConsumer   = 28
@@ -32,14 +28,18 @@ const (
 
 // await returns the id's next event, which must be one of wanted.
 func (id *cmID) await(ctx context.Context, wanted ...uint32) (cmEvent, error) {
-	select {
-	case <-ctx.Done():
-		return cmEvent{}, context.Cause(ctx)
-	case event := <-id.events:
-		if !slices.Contains(wanted, event.kind) {
-			return event, handshakeError(event)
+	for {
+		select {
+		case <-ctx.Done():
+			return cmEvent{}, context.Cause(ctx)
+		case event := <-id.events:
+			if slices.Contains(wanted, event.kind) {
+				return event, nil
+			}
+			if event.kind != C.RDMA_CM_EVENT_ADDR_CHANGE { // after which the handshake goes on, or times out
+				return event, handshakeError(event)
+			}
 		}
-		return event, nil
 	}
 }
 
@@ -71,68 +71,6 @@ func handshakeError(event cmEvent) error {
 		return fmt.Errorf("%w (%v)", code, event)
 	}
 	return errno.Errorf(unix.EPROTO, "the handshake failed (%v)", event)
-}
-
-// resolve returns an id with a route to remote that leaves by this device, and by no other.
-func (d *device) resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort, tos uint8) (*cmID, error) {
-	if !remote.IsValid() || remote.Port() == 0 {
-		return nil, errno.Errorf(unix.EINVAL, "%v is not an address and port to connect to", remote)
-	}
-	if remote.Addr().IsLoopback() || remote.Addr().IsUnspecified() {
-		return nil, d.doesNotServe(remote.Addr())
-	}
-	id, err := d.provider.cm.newID()
-	if err != nil {
-		return nil, err
-	}
-	if err := d.findRoute(ctx, id, source, remote, tos); err != nil {
-		id.destroy()
-		if ctx.Err() != nil {
-			return nil, provider.Stalled(context.Cause(ctx), "the kernel was still looking for the route to "+remote.Addr().String())
-		}
-		return nil, cmp.Or(d.checkAnyPort(), fmt.Errorf("cannot reach %v: %w", remote, err))
-	}
-	return id, nil
-}
-
-func (d *device) findRoute(ctx context.Context, id *cmID, source netip.Addr, remote netip.AddrPort, tos uint8) error {
-	if tos != 0 {
-		if err := id.setOption(C.RDMA_OPTION_ID_TOS, []byte{tos}); err != nil {
-			return err
-		}
-	}
-	result, err := C.rdma_resolve_addr(id.c, sockaddrOf(netip.AddrPortFrom(source, 0)), sockaddrOf(remote), resolveMillis)
-	if err := callError(result, err); err != nil {
-		return err
-	}
-	event, err := id.await(ctx, C.RDMA_CM_EVENT_ADDR_RESOLVED)
-	if event.status == -int(unix.ENODEV) || err == nil && id.deviceName() != d.info.Name {
-		return d.doesNotServe(remote.Addr())
-	}
-	if err == nil {
-		err = d.checkPort(max(id.port(), 1))
-	}
-	if err != nil {
-		return err
-	}
-	result, err = C.rdma_resolve_route(id.c, resolveMillis)
-	if err = callError(result, err); err == nil {
-		_, err = id.await(ctx, C.RDMA_CM_EVENT_ROUTE_RESOLVED)
-	}
-	return err
-}
-
-func (d *device) doesNotServe(addr netip.Addr) error {
-	return errno.Errorf(unix.ENODEV, "device %s does not serve %v: 'krpingd devices' lists what it does", d.info.Name, addr)
-}
-
-func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort) (verbs.Route, error) {
-	id, err := d.resolve(ctx, source, remote, 0)
-	if err != nil {
-		return verbs.Route{}, err
-	}
-	defer id.destroy()
-	return verbs.Route{Source: id.local().Addr(), Remote: remote}, nil
 }
 
 func (d *device) checkParams(params verbs.ConnParams, maxData int) error {
@@ -173,14 +111,18 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	}
 	ctx, cancel := q.untilEnded(ctx)
 	defer cancel()
-	id, err := q.device.resolve(ctx, route.Source, route.Remote, params.TOS)
+	id, err := q.device.resolve(ctx, route.Source, route.Remote, params)
+	if err == nil {
+		err = q.device.checkMTU(params.MTU, id.port())
+	}
 	if err != nil {
+		id.destroy()
 		q.end(err)
 		return verbs.ConnInfo{}, err
 	}
 
 	info := verbs.ConnInfo{IRD: max(params.IRD, 1), ORD: max(params.ORD, 1)}
-	err = q.handshake(id, false, info, params.PrivateData)
+	err = q.handshake(id, false, info, params)
 	var reply cmEvent
 	if err == nil {
 		reply, err = id.await(ctx, C.RDMA_CM_EVENT_CONNECT_RESPONSE, C.RDMA_CM_EVENT_ESTABLISHED)
@@ -188,7 +130,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	if err == nil && reply.kind == C.RDMA_CM_EVENT_CONNECT_RESPONSE { // which iWARP has not
 		info.IRD, info.ORD = reply.ird, reply.ord
 		err = q.whileAlive(func() error {
-			if err := codeError(C.krp_advance(id.c, q.c, -1, -1)); err != nil {
+			if err := codeError(C.krp_advance(id.c, q.c, q.device.changes(params))); err != nil {
 				return err
 			}
 			result, err := C.rdma_establish(id.c)
@@ -201,7 +143,16 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 		err = provider.Stalled(err, "the route was found, but the connection request got no answer")
 	}
 	info.PrivateData = reply.data
-	return q.finishHandshake(id, info, err)
+	return q.finishHandshake(id, info, params, err)
+}
+
+// changes returns those of both ends.
+func (d *device) changes(params verbs.ConnParams) C.struct_krp_connection {
+	change := C.struct_krp_connection{ird: -1, ord: -1, mtu: C.int(cmp.Or(params.MTU, -1)), tos: -1, retries: -1}
+	if d.vendor == vendorRxe {
+		change.retries = 6 // to rxe alone the usual 7 means forever
+	}
+	return change
 }
 
 // whileAlive calls act with the lock held, unless the QP has ended.
@@ -216,7 +167,7 @@ func (q *qp) whileAlive(act func() error) error {
 
 // handshake sends the request or the acceptance. It holds the QP's lock only to prepare, because siw
 // makes its TCP connection inside the call, and events must not wait for that.
-func (q *qp) handshake(id *cmID, passive bool, depths verbs.ConnInfo, data []byte) error {
+func (q *qp) handshake(id *cmID, passive bool, depths verbs.ConnInfo, params verbs.ConnParams) error {
 	q.handshaking.Lock()
 	defer q.handshaking.Unlock()
 	ird, ord, role := C.int(depths.IRD), C.int(depths.ORD), C.int(0)
@@ -226,10 +177,16 @@ func (q *qp) handshake(id *cmID, passive bool, depths verbs.ConnInfo, data []byt
 			return nil
 		}
 		role, q.accepting = 1, id
-		return codeError(C.krp_advance(id.c, q.c, ird, ord))
+		change := q.device.changes(params)
+		change.ird, change.ord = ird, ord
+		if q.device.info.Transport == verbs.RoCE && (params.TOS != 0 || params.ZeroTOS) { // or else it has the request's
+			change.tos = C.int(params.TOS)
+		}
+		return codeError(C.krp_advance(id.c, q.c, change))
 	}); err != nil {
 		return err
 	}
+	data := params.PrivateData
 	return codeError(C.krp_handshake(id.c, q.c, role, ird, ord, unsafe.Pointer(unsafe.SliceData(data)), C.int(len(data))))
 }
 
@@ -244,7 +201,11 @@ func (q *qp) notifyEstablished() {
 }
 
 // finishHandshake gives the id to the QP if the handshake went well, and otherwise ends both.
-func (q *qp) finishHandshake(id *cmID, info verbs.ConnInfo, err error) (verbs.ConnInfo, error) {
+func (q *qp) finishHandshake(id *cmID, info verbs.ConnInfo, params verbs.ConnParams, err error) (verbs.ConnInfo, error) {
+	if err == nil {
+		info.Path = q.device.pathOf(id)
+		info.RequestMTU, info.Path.MTU = info.Path.MTU, cmp.Or(params.MTU, info.Path.MTU)
+	}
 	q.mu.Lock()
 	accepted := q.accepting != nil
 	q.accepting = nil

@@ -56,7 +56,9 @@ func (d *device) CreateCQ(depth int) (verbs.CQ, error) {
 	if err := d.acquire(); err != nil {
 		return nil, err
 	}
-	created, err := C.ibv_create_cq(d.context, C.int(d.withRoomForKeepalives(depth)), nil, d.channel, 0)
+	// Each vector has an interrupt of its own, so the waiters of many CQs wake on many cores.
+	vector := C.int((d.lastVector.Add(1) - 1) % uint32(max(d.context.num_comp_vectors, 1)))
+	created, err := C.ibv_create_cq(d.context, C.int(d.withRoomForKeepalives(depth)), nil, d.channel, vector)
 	if created == nil {
 		d.usage.Release()
 		return nil, d.cannot("create a CQ", err)
@@ -130,6 +132,9 @@ func (c *cq) Poll(out []verbs.Completion) (int, error) {
 	}
 	return 0, c.err
 }
+
+// hasNews reports whether a Poll has more to tell than the device has. It needs the lock.
+func (c *cq) hasNews() bool { return len(c.prefetched) > 0 || c.recordsDue.Load() || c.err != nil }
 
 // prefetch polls ahead of the application, which gets the completions from its next Poll.
 func (c *cq) prefetch() {

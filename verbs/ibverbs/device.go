@@ -8,13 +8,17 @@ import "C"
 import (
 	"cmp"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"syscall"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
@@ -39,7 +43,14 @@ type device struct {
 	usage    provider.Usage
 	spinners spin.Spinners
 
-	resizesSRQs bool
+	lastVector atomic.Uint32
+	// steps has a token for each loop that is in C.
+	steps chan struct{}
+
+	// numaNode is negative if it is not known.
+	numaNode          int
+	srqDepth, srqSGEs int
+	resizesSRQs       bool
 
 	context           *C.struct_ibv_context
 	channel           *C.struct_ibv_comp_channel
@@ -55,9 +66,15 @@ type device struct {
 	qps map[uint32]*qp
 }
 
+var errNoConnections = errors.New("it has no reliable connections, as is so of EFA and usNIC")
+
 func openDevice(p *Provider, name string, found *C.struct_ibv_device) (*device, error) {
 	d := &device{provider: p, index: C.ibv_get_device_index(found), cqs: make(map[uintptr]*cq), qps: make(map[uint32]*qp)}
 	d.alive, d.die = context.WithCancelCause(context.Background())
+	d.steps = make(chan struct{}, maxSteps)
+	if found.transport_type != C.IBV_TRANSPORT_IB && found.transport_type != C.IBV_TRANSPORT_IWARP {
+		return nil, errNoConnections
+	}
 	var err error
 	d.context, err = C.ibv_open_device(found)
 	if d.context == nil {
@@ -87,6 +104,7 @@ func (d *device) describe(name string, iwarp bool) error {
 	d.vendor, d.ports = uint32(attr.vendor_id), int(attr.phys_port_cnt)
 	d.info = verbs.DeviceInfo{
 		Name: name, Provider: "ibverbs", Transport: verbs.InfiniBand, ReadSinkAccess: verbs.LocalWrite,
+		Firmware: C.GoString(&attr.fw_ver[0]), GUID: binary.BigEndian.Uint64((*[8]byte)(unsafe.Pointer(&attr.node_guid))[:]),
 		Limits: verbs.Limits{
 			QueueDepth: int(attr.max_qp_wr), CQDepth: int(attr.max_cqe), SGEs: int(attr.max_sge),
 			ReadSGEs:    max(int(attr.max_sge_rd), 1),
@@ -101,19 +119,44 @@ func (d *device) describe(name string, iwarp bool) error {
 	case port.link_layer == C.IBV_LINK_LAYER_ETHERNET:
 		d.info.Transport = verbs.RoCE
 	}
-	// MEM_MGT_EXTENSIONS promises a user program nothing.
-	if attr.device_cap_flags&(C.IBV_DEVICE_MEM_WINDOW_TYPE_2A|C.IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0 {
-		d.info.Features |= verbs.MemoryWindows | verbs.Invalidation
+	if d.hasWindows() {
+		d.info.Features |= verbs.MemoryWindows | verbs.Invalidation | verbs.SendInvalidation
+	}
+	// Of these extensions a user program gets no more than this.
+	if attr.device_cap_flags&C.IBV_DEVICE_MEM_MGT_EXTENSIONS != 0 {
+		d.info.Features |= verbs.SendInvalidation
 	}
 	if !iwarp {
 		d.info.Features |= verbs.ImmediateData
 	}
+	d.numaNode = -1
+	if node, known := sysfs.Device(name).NUMANode(); known {
+		d.numaNode = node
+	}
+	d.srqDepth, d.srqSGEs = int(attr.max_srq_wr), int(attr.max_srq_sge)
 	d.resizesSRQs = attr.device_cap_flags&C.IBV_DEVICE_SRQ_RESIZE != 0
 	if attr.max_srq > 0 {
 		d.info.Features |= verbs.SharedReceiveQueue
 	}
 	return nil
 }
+
+// hasWindows tries one, since the kernel's flag is set for bnxt_re, which has none, and clear for irdma, which has.
+func (d *device) hasWindows() bool {
+	domain := C.ibv_alloc_pd(d.context)
+	if domain == nil {
+		return false
+	}
+	defer C.ibv_dealloc_pd(domain)
+	trial := C.ibv_alloc_mw(domain, C.IBV_MW_TYPE_2)
+	if trial != nil {
+		C.ibv_dealloc_mw(trial)
+	}
+	return trial != nil
+}
+
+// isSoftware reports whether the device is one of Linux's own, which send no event when they are removed.
+func (d *device) isSoftware() bool { return d.vendor == vendorSiw || d.vendor == vendorRxe }
 
 // close gives EBUSY while the device has objects.
 func (d *device) close() error {

@@ -32,7 +32,10 @@ func (q *qp) endSoonLocked(cause error) {
 	q.pendingCause = cmp.Or(q.pendingCause, cause)
 	if q.timer == nil && q.alive.Err() == nil {
 		q.timer = q.afterFunc(causeDelay, func() {
-			q.endByPeer(errno.Errorf(unix.EPROTO, "%s put the QP in its error state, and gave no cause", q.device.info.Name))
+			q.mu.Lock()
+			cause := cmp.Or(q.refusal, errno.Errorf(unix.EPROTO, "%s put the QP in its error state, and gave no cause", q.device.info.Name))
+			q.mu.Unlock()
+			q.endByPeer(cause)
 		})
 	}
 }

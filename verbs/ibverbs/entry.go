@@ -1,8 +1,6 @@
 package ibverbs
 
 import (
-	"os"
-
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -11,14 +9,4 @@ type Entry struct {
 	Name   string
 	Device verbs.Device
 	Err    error
-}
-
-// kernelDevices returns the names of the devices, whether or not user space can reach them.
-func kernelDevices() []string {
-	entries, _ := os.ReadDir("/sys/class/infiniband") // absent until a driver loads
-	var names []string
-	for _, entry := range entries {
-		names = append(names, entry.Name())
-	}
-	return names
 }

@@ -1,5 +1,6 @@
 // What cgo cannot reach: macros and unions. Also each pair of calls that would otherwise cross
 // into C twice. An int result is 0 or a positive errno, unless its comment says otherwise.
+#pragma once
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -31,8 +32,8 @@ struct krp_posted {
 	int count, code;
 };
 
-static inline struct krp_posted krp_post_send(struct ibv_qp *qp, struct krp_work *work, int count,
-					      struct ibv_sge *sges, struct ibv_send_wr *wrs)
+// krp_build_sends makes a list in wrs.
+static inline void krp_build_sends(struct krp_work *work, int count, struct ibv_sge *sges, struct ibv_send_wr *wrs)
 {
 	for (int i = 0; i < count; sges += work[i++].sges) {
 		struct ibv_send_wr *wr = &wrs[i];
@@ -52,6 +53,12 @@ static inline struct krp_posted krp_post_send(struct ibv_qp *qp, struct krp_work
 			};
 		}
 	}
+}
+
+static inline struct krp_posted krp_post_send(struct ibv_qp *qp, struct krp_work *work, int count,
+					      struct ibv_sge *sges, struct ibv_send_wr *wrs)
+{
+	krp_build_sends(work, count, sges, wrs);
 	struct ibv_send_wr *bad = NULL;
 	struct krp_posted posted = { count, krp_code(ibv_post_send(qp, wrs, &bad)) };
 	if (posted.code)
@@ -163,19 +170,43 @@ static inline int krp_next_cm_event(struct rdma_event_channel *channel, struct k
 	return 0;
 }
 
-// krp_advance takes a QP that the id does not own to ready-to-send, as librdmacm does one that it
-// does. A negative depth stays as the handshake agreed it.
-static inline int krp_advance(struct rdma_cm_id *id, struct ibv_qp *qp, int ird, int ord)
+// A krp_connection is what to change in the handshake's attributes. A negative value stays as it is.
+struct krp_connection {
+	int ird, ord, mtu, tos, retries;
+};
+
+// A krp_path is what the handshake has agreed, or zeros on iWARP.
+struct krp_path {
+	int mtu, gid_index;
+};
+
+static inline struct krp_path krp_path_of(struct rdma_cm_id *id)
+{
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_RTR };
+	int mask;
+	if (rdma_init_qp_attr(id, &attr, &mask) || !(mask & IBV_QP_PATH_MTU))
+		return (struct krp_path){};
+	return (struct krp_path){ 128 << attr.path_mtu, attr.ah_attr.is_global ? attr.ah_attr.grh.sgid_index : 0 };
+}
+
+// krp_advance takes a QP that the id does not own to ready-to-send, as librdmacm does one that it does.
+static inline int krp_advance(struct rdma_cm_id *id, struct ibv_qp *qp, struct krp_connection change)
 {
 	for (enum ibv_qp_state state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++) {
 		struct ibv_qp_attr attr = { .qp_state = state };
 		int mask, result;
 		if (rdma_init_qp_attr(id, &attr, &mask))
 			return errno;
-		if (ird >= 0)
-			attr.max_dest_rd_atomic = ird;
-		if (ord >= 0)
-			attr.max_rd_atomic = ord;
+		if (change.ird >= 0)
+			attr.max_dest_rd_atomic = change.ird;
+		if (change.ord >= 0)
+			attr.max_rd_atomic = change.ord;
+		if (change.mtu >= 0)
+			attr.path_mtu = __builtin_ctz(change.mtu) - 7;
+		if (change.tos >= 0)
+			attr.ah_attr.grh.traffic_class = change.tos;
+		if (change.retries >= 0)
+			attr.retry_cnt = change.retries;
 		attr.min_rnr_timer = 12; // 0.64 ms, where the default is 655 ms
 		if ((result = ibv_modify_qp(qp, &attr, mask)))
 			return krp_code(result);

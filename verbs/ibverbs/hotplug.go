@@ -40,6 +40,7 @@ type opening struct {
 
 // withDeviceList calls use with libibverbs's devices, by name, unless it cannot tell what there is.
 func withDeviceList(use func(present map[string]*C.struct_ibv_device)) {
+	prepareProcess()
 	var count C.int
 	list, err := C.ibv_get_device_list(&count)
 	if list == nil && !errors.Is(err, unix.ENOSYS) {
@@ -95,6 +96,10 @@ func (p *Provider) scan() (names []string) {
 
 func (p *Provider) scanUntilStopped() {
 	for p.pause() {
+		// A listing is netlink and sysfs traffic, which a NIC's test is spared.
+		if !slices.ContainsFunc(p.openDevices(), func(d *device) bool { return d.isSoftware() || d.alive.Err() != nil }) {
+			continue
+		}
 		if err := provider.Catch(func() { p.scan() }); err != nil {
 			for _, d := range p.openDevices() {
 				d.die(err) // and the next scan retires it

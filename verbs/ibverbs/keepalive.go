@@ -28,6 +28,8 @@ type keepalive struct {
 	// mayStart is false in an iWARP server until it has heard from its client.
 	mayStart bool
 	inFlight atomic.Bool
+	// busy says that a loop has completed work since the last look.
+	busy bool
 	// completed is the number of the send queue's oldest record at the last look.
 	completed     uint32
 	local, remote netip.AddrPort
@@ -55,8 +57,8 @@ func (k *keepalive) look(q *qp) {
 		q.endLocked(errno.Errorf(unix.ETIMEDOUT, "the peer's host stopped answering %v ago", silent.Round(time.Second)))
 		return
 	}
-	idle := q.sends.oldest == k.completed
-	k.completed = q.sends.oldest
+	idle := q.sends.oldest == k.completed && !k.busy
+	k.completed, k.busy = q.sends.oldest, false
 	// The device may have no more room than was asked of it. Work that fills the queue does the same job.
 	if idle && k.mayStart && !k.inFlight.Load() && q.sends.records.Len() < q.device.info.Limits.QueueDepth {
 		k.inFlight.Store(C.krp_post_empty_write(q.c, idKeepalive, C.IBV_SEND_SIGNALED) == 0) // or else the QP is about to fail

@@ -6,6 +6,7 @@ package ibverbs
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,13 +35,17 @@ type listener struct {
 }
 
 func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
+	return d.ListenWith(local, verbs.ListenParams{})
+}
+
+func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
 	if err := d.checkAnyPort(); err != nil {
 		return nil, err
 	}
-	return d.provider.listen(d, local)
+	return d.provider.listen(d, local, params)
 }
 
-func (p *Provider) listen(only *device, local netip.AddrPort) (verbs.Listener, error) {
+func (p *Provider) listen(only *device, local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
 	if !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")
 	}
@@ -54,18 +59,21 @@ func (p *Provider) listen(only *device, local netip.AddrPort) (verbs.Listener, e
 		life = only.alive
 	}
 	l := &listener{provider: p, only: only, requests: provider.NewBacklog[cmEvent](life, backlog)}
-	if err := l.start(local); err != nil {
+	if err := l.start(local, params); err != nil {
 		_ = l.Close()
 		return nil, fmt.Errorf("cannot listen on %v: %w", local, err)
 	}
 	return l, nil
 }
 
-func (l *listener) start(local netip.AddrPort) (err error) {
+func (l *listener) start(local netip.AddrPort, params verbs.ListenParams) (err error) {
 	if l.id, err = l.provider.cm.newID(); err != nil {
 		return err
 	}
 	l.id.handOver(l.handleEvent)
+	if err := l.id.setTOS(verbs.ConnParams{TOS: params.TOS}); err != nil {
+		return err
+	}
 	err = l.id.bind(local)
 	if d := l.only; d != nil && !local.Addr().IsUnspecified() {
 		if errors.Is(err, unix.ENODEV) || err == nil && l.id.deviceName() != d.info.Name {
@@ -84,8 +92,11 @@ func (l *listener) start(local netip.AddrPort) (err error) {
 }
 
 func (l *listener) handleEvent(event cmEvent) (keptChild bool) {
-	if event.kind == C.RDMA_CM_EVENT_DEVICE_REMOVAL || event.kind == eventPanic {
+	switch event.kind {
+	case C.RDMA_CM_EVENT_DEVICE_REMOVAL, eventPanic:
 		l.requests.Fail(handshakeError(event))
+	case C.RDMA_CM_EVENT_ADDR_CHANGE: // it would hear only the device that had the address
+		l.requests.Fail(errno.New(unix.ENETRESET, "the listener's address has moved to another port, as in a bond's failover"))
 	}
 	return event.child != nil && l.requests.Offer(event)
 }
@@ -103,8 +114,8 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 			event.child.destroy()
 			continue
 		}
-		return &request{device: d, id: event.child, info: verbs.ConnInfo{
-			Local: event.child.local(), Remote: event.child.remote(), PrivateData: event.data,
+		return &request{device: d, id: event.child, port: event.child.port(), info: verbs.ConnInfo{
+			Local: event.child.local(), Remote: event.child.remote(), PrivateData: event.data, RequestMTU: d.pathOf(event.child).MTU,
 			IRD: min(event.ird, d.info.Limits.Reads), ORD: min(event.ord, d.info.Limits.Reads),
 		}}, nil
 	}
@@ -130,6 +141,7 @@ type request struct {
 	device *device
 	info   verbs.ConnInfo
 	id     *cmID
+	port   int
 	answer provider.Answer
 }
 
@@ -138,7 +150,7 @@ func (r *request) Info() verbs.ConnInfo { return r.info }
 
 func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
 	q, _ := with.(*qp)
-	badParams := r.device.checkParams(params, r.device.info.Limits.AcceptData)
+	badParams := cmp.Or(r.device.checkParams(params, r.device.info.Limits.AcceptData), r.device.checkMTU(params.MTU, r.port))
 	if err := r.answer.Accept(q != nil && q.device == r.device, badParams, q.claim); err != nil {
 		return verbs.ConnInfo{}, err
 	}
@@ -148,10 +160,13 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 
 	id, info := r.id, r.info
 	info.IRD, info.ORD = max(params.IRD, info.IRD, 1), max(params.ORD, 1)
+	if r.info.IRD == 0 && r.device.info.Transport == verbs.IWARP { // irdma does not tell what the peer wants
+		info.IRD = r.device.info.Limits.Reads
+	}
 	if r.info.ORD > 0 || r.device.info.Transport != verbs.IWARP { // a revision 1 request names no depths
 		info.ORD = min(info.ORD, r.info.ORD)
 	}
-	err := q.handshake(id, true, info, params.PrivateData)
+	err := q.handshake(id, true, info, params)
 	if err == nil {
 		_, err = id.await(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
 		err = provider.Stalled(err, "the client did not confirm the acceptance")
@@ -167,7 +182,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 			err = r.device.cannot("accept the connection", err)
 		}
 	}
-	return q.finishHandshake(id, info, err)
+	return q.finishHandshake(id, info, params, err)
 }
 
 func (r *request) Reject(privateData []byte) error {

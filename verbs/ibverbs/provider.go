@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
@@ -49,7 +50,7 @@ type Provider struct {
 
 // Devices lists the devices that the kernel has now, by name.
 func (p *Provider) Devices() []Entry {
-	names := kernelDevices()
+	names := sysfs.Devices()
 	if p.isClosed() || len(names) == 0 {
 		return nil
 	}
@@ -81,8 +82,13 @@ func (p *Provider) named(name string) *device {
 // explainUnusable finds why a device is missing from libibverbs's list, or could not be opened.
 func explainUnusable(name string, failure error) error {
 	cure := "its user-space driver is missing (package ibverbs-providers), it is being removed, or it was renamed and krpingd needs a restart"
-	if nodes, _ := os.ReadDir("/dev/infiniband"); len(nodes) == 0 {
+	node := sysfs.Device(name).Node()
+	if errors.Is(failure, errNoConnections) {
+		cure = failure.Error()
+	} else if nodes, _ := os.ReadDir("/dev/infiniband"); len(nodes) == 0 {
 		cure = "/dev/infiniband is missing: load ib_uverbs and rdma_ucm or, in a container, add --device /dev/infiniband"
+	} else if node != "" && errors.Is(unix.Access("/dev/infiniband/"+node, unix.F_OK), unix.ENOENT) {
+		cure = "/dev/infiniband/" + node + " is missing, as in a container that was given other devices"
 	} else if err := unix.Access("/dev/infiniband/rdma_cm", unix.R_OK|unix.W_OK); errors.Is(err, unix.ENOENT) {
 		cure = "/dev/infiniband/rdma_cm is missing: load the module rdma_ucm"
 	} else if err != nil || errors.Is(failure, unix.EACCES) {
@@ -123,7 +129,7 @@ func (p *Provider) Serving(local netip.Addr) (verbs.Device, error) {
 		}
 	}
 	for _, d := range usable {
-		if err := d.checkAnyPort(); err != nil {
+		if err := d.checkAnyAddress(); err != nil {
 			notes = append(notes, err.Error())
 		}
 	}

@@ -6,13 +6,10 @@ package ibverbs
 import "C"
 
 import (
-	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
@@ -28,6 +25,7 @@ type qp struct {
 	sendCQ, recvCQ *cq
 	srq            *srq
 	number         uint32
+	maxInline      int
 	port           atomic.Uint32 // once it is connecting
 	// alive ends with the QP, and has the cause.
 	alive context.Context
@@ -48,10 +46,13 @@ type qp struct {
 	sends, receives            workQueue
 	// pendingCause is the cause so far of a QP that has failed and is yet to end.
 	pendingCause error
-	timer        *time.Timer
-	nudges       nudger
-	keepalive    keepalive
-	held         hold
+	// refusal is that of a post, which is the cause only if no other comes.
+	refusal   error
+	loop      *nativeLoop
+	timer     *time.Timer
+	nudges    nudger
+	keepalive keepalive
+	held      hold
 	// lastReceive is kept only on siw.
 	lastReceive time.Time
 }
@@ -73,7 +74,7 @@ func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 		return nil, err
 	}
 	sges := max(config.MaxSGEs, 1)
-	if err := q.create(config.SendDepth, config.RecvDepth, sges); err != nil {
+	if err := q.create(queueSizes{sends: config.SendDepth, receives: config.RecvDepth, sges: sges, inline: max(config.MaxInline, 0)}); err != nil {
 		provider.ReleaseAll(q.dependencies())
 		return nil, d.cannot("create a QP", err)
 	}
@@ -85,36 +86,6 @@ func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 		q.end(err)
 	}
 	return q, nil
-}
-
-func (q *qp) create(sendDepth, recvDepth, sges int) error {
-	d := q.device
-	sendDepth = d.withRoomForEmptyWrites(sendDepth)
-	attr := C.struct_ibv_qp_init_attr{send_cq: q.sendCQ.c, recv_cq: q.recvCQ.c, qp_type: C.IBV_QPT_RC}
-	attr.cap = C.struct_ibv_qp_cap{
-		max_send_wr: C.uint32_t(sendDepth), max_recv_wr: C.uint32_t(max(recvDepth, 1)),
-		max_send_sge: C.uint32_t(sges), max_recv_sge: C.uint32_t(sges),
-	}
-	if q.srq != nil {
-		attr.srq = q.srq.c
-	}
-	var err error
-	q.c, err = C.ibv_create_qp(q.pd.c, &attr)
-	if q.c == nil {
-		return cmp.Or(err, error(unix.EIO))
-	}
-	q.number = uint32(q.c.qp_num)
-
-	// Receives can be posted from state INIT on. Connecting sets the real port and rights.
-	state := C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_INIT, port_num: 1}
-	mask := C.int(C.IBV_QP_STATE | C.IBV_QP_ACCESS_FLAGS)
-	if d.info.Transport != verbs.IWARP {
-		mask |= C.IBV_QP_PORT | C.IBV_QP_PKEY_INDEX
-	}
-	if err = codeError(C.ibv_modify_qp(q.c, &state, mask)); err != nil {
-		C.ibv_destroy_qp(q.c)
-	}
-	return err
 }
 
 func (q *qp) dependencies() []*provider.Usage {
@@ -139,6 +110,7 @@ func (q *qp) setListed(as *qp) {
 }
 
 func (q *qp) Number() uint32        { return q.number }
+func (q *qp) MaxInline() int        { return q.maxInline }
 func (q *qp) Done() <-chan struct{} { return q.alive.Done() }
 func (q *qp) Err() error            { return context.Cause(q.alive) }
 

@@ -6,7 +6,7 @@ package ibverbs
 import "C"
 
 import (
-	"errors"
+	"cmp"
 	"sync"
 	"unsafe"
 
@@ -32,10 +32,10 @@ type srq struct {
 
 func (p *pd) CreateSRQ(depth, sges int) (verbs.SRQ, error) {
 	d := p.device
-	if err := errors.Join(
+	if err := cmp.Or(
 		d.info.Require(verbs.SharedReceiveQueue),
-		provider.CheckRange("SRQ depth", depth, 1, d.info.Limits.QueueDepth),
-		provider.CheckRange("SGE count", sges, 1, d.info.Limits.SGEs),
+		provider.CheckRange("SRQ depth", depth, 1, d.srqDepth),
+		provider.CheckRange("SGE count", sges, 1, d.srqSGEs),
 	); err != nil {
 		return nil, err
 	}
@@ -88,7 +88,7 @@ func (s *srq) PostRecv(requests []verbs.RecvRequest) (int, error) {
 
 func (s *srq) Grow(depth int) error {
 	d := s.pd.device
-	if err := provider.CheckRange("SRQ depth", depth, 1, d.info.Limits.QueueDepth); err != nil {
+	if err := provider.CheckRange("SRQ depth", depth, 1, d.srqDepth); err != nil {
 		return err
 	}
 	s.mu.Lock()

@@ -41,10 +41,14 @@ func newWildcardDevice(devices []*device) wildcardDevice {
 func (w wildcardDevice) Info() verbs.DeviceInfo { return w.info }
 
 func (w wildcardDevice) Listen(local netip.AddrPort) (verbs.Listener, error) {
+	return w.ListenWith(local, verbs.ListenParams{})
+}
+
+func (w wildcardDevice) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
 	var err error
 	for _, d := range w.devices {
 		if err = d.checkAnyPort(); err == nil {
-			return w.provider.listen(nil, local)
+			return w.provider.listen(nil, local, params)
 		}
 	}
 	return nil, err

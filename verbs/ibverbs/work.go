@@ -15,6 +15,7 @@ package ibverbs
 import "C"
 
 import (
+	"cmp"
 	"encoding/binary"
 	"unsafe"
 
@@ -32,6 +33,8 @@ const (
 	idSharedRecv
 	idNudge
 	idKeepalive
+	// idLoop is KRP_LOOP_ID.
+	idLoop = 1 << 63
 )
 
 type record struct {
@@ -153,22 +156,35 @@ func (q *qp) postBatch() C.struct_krp_posted {
 }
 
 func (q *qp) prepareSend(request *verbs.SendRequest) error {
-	w, info := &q.sends, &q.device.info
-	if err := provider.CheckShape(request); err != nil {
+	w := &q.sends
+	work, err := q.translate(request)
+	if err != nil {
 		return err
 	}
+	if w.full() {
+		return provider.ErrSendQueueFull
+	}
+	work.id = w.nextID(idSend)
+	w.add(work, request.Local)
+	return nil
+}
+
+// translate checks a request, and returns it with no ID and no SGEs.
+func (q *qp) translate(request *verbs.SendRequest) (work C.struct_krp_work, err error) {
+	info := &q.device.info
+	if err := provider.CheckShape(request); err != nil {
+		return work, err
+	}
 	op := provider.Op(request.Op)
-	if err := info.Require(op.Needs); err != nil {
-		return err
+	if !info.Features.Has(op.Needs) {
+		return work, info.Require(op.Needs)
 	}
 	opcode, found := deviceOpcode(request.Op)
 	if !found {
-		return provider.ErrUnimplemented(request.Op)
+		return work, provider.ErrUnimplemented(request.Op)
 	}
-	work := C.struct_krp_work{
-		id: w.nextID(idSend), opcode: opcode, remote_addr: C.uint64_t(request.Remote.Addr), key: C.uint32_t(request.Remote.Key),
-	}
-	maxSGEs := w.maxSGEs
+	work.opcode, work.remote_addr, work.key = opcode, C.uint64_t(request.Remote.Addr), C.uint32_t(request.Remote.Key)
+	maxSGEs := q.sends.maxSGEs
 	if op.HasResponse {
 		maxSGEs = min(maxSGEs, info.Limits.ReadSGEs)
 	}
@@ -177,7 +193,7 @@ func (q *qp) prepareSend(request *verbs.SendRequest) error {
 	}
 	if request.Op == verbs.OpBind {
 		if err := q.pd.prepareBind(q, request, &work); err != nil {
-			return err
+			return work, err
 		}
 	}
 	if request.Flags&verbs.Unsignaled == 0 || q.device.mustSignal(op) {
@@ -186,14 +202,11 @@ func (q *qp) prepareSend(request *verbs.SendRequest) error {
 	if request.Flags&verbs.Fence != 0 {
 		work.flags |= C.IBV_SEND_FENCE
 	}
-	if _, err := provider.Measure(request.Local, maxSGEs, info.Limits.MessageSize); err != nil {
-		return err
+	length, err := provider.Measure(request.Local, maxSGEs, info.Limits.MessageSize)
+	if op.IsTransfer && !op.HasResponse && length > 0 && length <= q.maxInline {
+		work.flags |= C.IBV_SEND_INLINE
 	}
-	if w.full() {
-		return provider.ErrSendQueueFull
-	}
-	w.add(work, request.Local)
-	return nil
+	return work, err
 }
 
 // deviceOpcode returns rdma-core's number for op.
@@ -226,12 +239,16 @@ func (q *qp) postResult(posted C.struct_krp_posted, prepared int, refusal error,
 	case err == nil:
 	case errno.Of(err) == unix.ENOMEM:
 		return int(posted.count), q.device.cannot("take the work", err)
-	case errno.Of(err) == unix.ENOTCONN || errno.Of(err) == unix.ECONNRESET: // the cause is on its way
-		q.endSoonLocked(nil)
 	default:
-		q.endSoonLocked(errno.Errorf(unix.EPROTO, "%s refused the work: %v", q.device.info.Name, err))
+		q.postFailed(err)
 	}
 	return prepared, refusal
+}
+
+// postFailed leaves time for a better cause, since siw and cxgb4 refuse work as soon as the peer has closed.
+func (q *qp) postFailed(err error) {
+	q.refusal = cmp.Or(q.refusal, errno.Errorf(unix.EPROTO, "%s refused the work: %v", q.device.info.Name, err))
+	q.endSoonLocked(nil)
 }
 
 func (q *qp) PostRecv(requests []verbs.RecvRequest) (int, error) {

@@ -38,7 +38,7 @@ func (r *request) Info() verbs.ConnInfo {
 
 func (r *request) Accept(_ context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
 	q, _ := with.(*qp)
-	badParams := provider.CheckParams(params, maxPrivateData, soft.MaxReads)
+	badParams := checkParams(params)
 	if err := r.answer.Accept(q != nil && q.device == r.device, badParams, func() error { return q.claim(nil) }); err != nil {
 		return verbs.ConnInfo{}, err
 	}

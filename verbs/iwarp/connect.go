@@ -1,6 +1,7 @@
 package iwarp
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -17,8 +18,12 @@ import (
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
 
+func checkParams(params verbs.ConnParams) error {
+	return cmp.Or(provider.CheckParams(params, maxPrivateData, soft.MaxReads), provider.CheckMTU(params.MTU, 0))
+}
+
 func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
-	if err := provider.CheckParams(params, maxPrivateData, soft.MaxReads); err != nil {
+	if err := checkParams(params); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
@@ -27,16 +32,33 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 		return verbs.ConnInfo{}, err
 	}
 
-	kind := q.device.config.Handshake
-	conn, agreed, err := initiate(ctx, route, requestFor(kind, params), params.TOS)
-	if errors.Is(err, errNoHandshake) && kind != Revision1 {
-		// That is how a responder says that it knows only revision 1.
-		conn, agreed, err = initiate(ctx, route, requestFor(Revision1, params), params.TOS)
+	conn, agreed, err := q.device.initiateAny(ctx, route, params)
+	if errors.Is(err, unix.ECONNREFUSED) && !errors.Is(err, errNoHandshake) && !isRejection(err) {
+		if mapped, found := askPortMapper(ctx, route); found && mapped != route.Remote.Port() {
+			route.Remote = netip.AddrPortFrom(route.Remote.Addr(), mapped)
+			conn, agreed, err = q.device.initiateAny(ctx, route, params)
+		}
 	}
 	if err != nil {
 		return verbs.ConnInfo{}, q.abandon(err)
 	}
 	return q.establish(conn, agreed)
+}
+
+func isRejection(err error) bool {
+	_, is := errors.AsType[*verbs.RejectError](err)
+	return is
+}
+
+// initiateAny goes on to the next kind of request while the responder closes the connection. Intel's does
+// that unless it is peer-to-peer, and an old one unless it is of revision 1.
+func (d *device) initiateAny(ctx context.Context, route verbs.Route, params verbs.ConnParams) (conn *net.TCPConn, agreed negotiated, err error) {
+	for kind := d.config.Handshake; ; kind++ {
+		conn, agreed, err = initiate(ctx, route, requestFor(kind, params), params.TOS)
+		if !errors.Is(err, errNoHandshake) || kind >= Revision1 {
+			return conn, agreed, err
+		}
+	}
 }
 
 // initiate opens a TCP connection and does the initiator's half of the handshake on it.

@@ -1,7 +1,7 @@
 // Package iwarp is a software iWARP device: RDMAP over DDP over MPA, on ordinary TCP sockets. It
 // needs no privilege and no kernel module, and interoperates with Linux's Soft-iWARP (siw).
 //
-// The RDMA port is the TCP port. MPA revisions 1 and 2, peer-to-peer mode and CRCs are supported.
+// The RDMA port is the TCP port, unless a server's port mapper has moved it. MPA revisions 1 and 2, peer-to-peer mode and CRCs are supported.
 // Markers, atomics and immediate data are not.
 //
 // Posting writes to the socket, and waiting on a CQ reads from it, both on the caller's goroutine.
@@ -18,7 +18,7 @@ import (
 // maxPrivateData is what siw can take. MPA itself allows 512 bytes.
 const maxPrivateData = 251
 
-// Config describes a device. The zero value suits every known peer.
+// Config describes a device. The zero value is the usual one.
 type Config struct {
 	// Name is "iwarp0" by default.
 	Name string
@@ -37,7 +37,7 @@ type Handshake uint8
 
 const (
 	// Revision2 agrees IRD and ORD with the peer. If the peer closes the connection on seeing
-	// it, the device tries Revision1.
+	// it, the device tries PeerToPeer, and then Revision1.
 	Revision2 Handshake = iota
 	// PeerToPeer is Revision2 in which the responder waits for a ready-to-receive message.
 	PeerToPeer

@@ -34,7 +34,7 @@ func requestFor(kind Handshake, params verbs.ConnParams) wire.Handshake {
 	case Revision1:
 		request.Revision, request.Enhanced = 1, false
 	case PeerToPeer:
-		request.PeerToPeer, request.RTR = true, wire.RTRWrite|wire.RTRRead
+		request.PeerToPeer, request.RTR = true, wire.RTRRead // offered a Write too, cxgb4 names the Read and awaits the Write
 	case Revision2:
 	}
 	return request

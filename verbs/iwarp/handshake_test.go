@@ -27,7 +27,7 @@ func TestRequests(t *testing.T) {
 	}{
 		{Revision2, verbs.ConnParams{}, "1002000400010001"},
 		{Revision2, verbs.ConnParams{CRC: true, IRD: 4, ORD: 2, PrivateData: []byte("A")}, "500200050004000241"},
-		{PeerToPeer, verbs.ConnParams{}, "100200048001c001"},
+		{PeerToPeer, verbs.ConnParams{}, "1002000480014001"},
 		{Revision1, verbs.ConnParams{}, "00010000"},
 	} {
 		_, request, err := newSubject(t, Config{Handshake: c.kind}).connect(c.params, usualReply())
@@ -62,13 +62,35 @@ func TestRepliesAreInKind(t *testing.T) {
 
 func TestFallsBackToRevision1(t *testing.T) {
 	next, result := newSubject(t, Config{}).startConnect(verbs.ConnParams{})
-	first := next()
-	testenv.Equal(t, "the first revision", first.handshake(false).Revision, 2)
-	testenv.Must(t, first.conn.Close())
-	second := next()
-	testenv.Equal(t, "the second revision", second.handshake(false).Revision, 1)
-	second.write(wire.Handshake{Reply: true, Revision: 1}.Append(nil))
+	for _, peerToPeer := range []bool{false, true} {
+		p := next()
+		request := p.handshake(false)
+		testenv.Equal(t, "the revision", request.Revision, 2)
+		testenv.Equal(t, "being peer-to-peer", request.PeerToPeer, peerToPeer)
+		testenv.Must(t, p.conn.Close())
+	}
+	last := next()
+	testenv.Equal(t, "the last revision", last.handshake(false).Revision, 1)
+	last.write(wire.Handshake{Reply: true, Revision: 1}.Append(nil))
 	testenv.Must(t, <-result)
+}
+
+// Intel's driver resets a request that is not peer-to-peer, and sends nothing until it has an FPDU. Chelsio's
+// answers "Read" to an offer of both, and then expects a Write.
+func TestMeetsTheRulesOfIntelAndChelsio(t *testing.T) {
+	next, result := newSubject(t, Config{}).startConnect(verbs.ConnParams{})
+	first := next()
+	first.handshake(false)
+	testenv.Must(t, first.conn.SetLinger(0))
+	testenv.Must(t, first.conn.Close())
+
+	p, reply := next(), usualReply()
+	testenv.Equal(t, "the RTR on offer", p.handshake(false).RTR, wire.RTRRead)
+	reply.PeerToPeer, reply.RTR = true, wire.RTRRead
+	p.write(reply.Append(nil))
+	testenv.Must(t, <-result)
+	h, _ := p.frame()
+	testenv.Equal(t, "the first FPDU", h.Opcode, wire.OpReadRequest)
 }
 
 func TestRepliesThatCannotBeAgreed(t *testing.T) {

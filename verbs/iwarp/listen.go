@@ -41,6 +41,10 @@ type listener struct {
 	pending []*net.TCPConn
 }
 
+func (d *device) ListenWith(local netip.AddrPort, _ verbs.ListenParams) (verbs.Listener, error) {
+	return d.Listen(local) // each acceptance sets its own TOS
+}
+
 func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 	local = soft.Unmapped(local)
 	if !local.IsValid() {

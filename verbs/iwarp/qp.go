@@ -61,6 +61,7 @@ func (q *qp) abandon(cause error) error {
 
 // establish takes over a connection whose handshake is done.
 func (q *qp) establish(conn *net.TCPConn, t negotiated) (verbs.ConnInfo, error) {
+	t.Path.Port = 1
 	t.Local, t.Remote = soft.AddrPortOf(conn.LocalAddr()), soft.AddrPortOf(conn.RemoteAddr())
 	s, err := detach(conn)
 	if err != nil {

@@ -35,6 +35,8 @@ type request struct {
 	key     requestKey
 	path    path
 	message wire.Message
+	// largestMTU is what the route back carries, from Next on.
+	largestMTU int
 
 	// The device's lock guards these. A request that has ended has no qp.
 	withdrawn, ended bool
@@ -64,18 +66,22 @@ func (r *request) Device() verbs.Device { return r.device }
 func (r *request) Info() verbs.ConnInfo {
 	m := &r.message
 	return verbs.ConnInfo{
-		Local: r.path.link.named(m.Dest), Remote: r.path.link.named(m.Source), PrivateData: m.PrivateData, IRD: min(int(m.ORD), soft.MaxReads), ORD: min(int(m.IRD), soft.MaxReads),
+		Local: r.path.link.named(m.Dest), Remote: r.path.link.named(m.Source), PrivateData: m.PrivateData, RequestMTU: m.MTU,
+		IRD: min(int(m.ORD), soft.MaxReads), ORD: min(int(m.IRD), soft.MaxReads),
 	}
 }
 
 func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
 	q, _ := with.(*qp)
-	badParams := provider.CheckParams(params, wire.AcceptData, soft.MaxReads)
+	badParams := cmp.Or(provider.CheckParams(params, wire.AcceptData, soft.MaxReads), provider.CheckMTU(params.MTU, r.largestMTU))
 	if err := r.answer.Accept(q != nil && q.device == r.device, badParams, q.claim); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	p, replied := r.path, false
-	p.tos = cmp.Or(params.TOS, r.message.TOS)
+	p.tos = params.TOS
+	if !params.ZeroTOS {
+		p.tos = cmp.Or(params.TOS, r.message.TOS)
+	}
 	info, err := q.begin(ctx, p, func() {
 		replied = true
 		q.sendReply(r, params)
@@ -93,7 +99,7 @@ func (q *qp) sendReply(r *request, params verbs.ConnParams) {
 	q.request, q.remoteID, q.transaction = r, asked.LocalID, asked.Transaction
 	q.info = r.Info()
 	q.info.IRD, q.info.ORD = min(q.info.IRD, max(params.IRD, 1)), min(q.info.ORD, max(params.ORD, 1))
-	q.rcConfig.PeerQPN, q.rcConfig.SendPSN, q.rcConfig.MTU = asked.QPN, asked.PSN, asked.MTU
+	q.rcConfig.PeerQPN, q.rcConfig.SendPSN, q.rcConfig.MTU = asked.QPN, asked.PSN, cmp.Or(params.MTU, asked.MTU)
 	q.rcConfig.AckTimeout = min(max(cmp.Or(asked.AckTimeout, mostAckTimeout), leastAckTimeout), mostAckTimeout).Duration()
 
 	m := q.newMessage(wire.REP)

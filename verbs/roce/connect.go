@@ -2,6 +2,7 @@ package roce
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"net/netip"
@@ -33,6 +34,9 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	if err == nil {
 		mtu, err = p.mtu(ctx)
 	}
+	if err == nil {
+		err = provider.CheckMTU(params.MTU, mtu)
+	}
 	if err != nil {
 		q.abandon(err)
 		return verbs.ConnInfo{}, q.Err()
@@ -41,13 +45,14 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 		q.info = verbs.ConnInfo{
 			Local: netip.AddrPortFrom(route.Source, ephemeralPort()), Remote: route.Remote, IRD: max(params.IRD, 1), ORD: max(params.ORD, 1),
 		}
-		q.rcConfig.MTU, q.rcConfig.AckTimeout = mtu, ackTimeout.Duration()
+		q.rcConfig.MTU, q.rcConfig.AckTimeout = cmp.Or(params.MTU, mtu), ackTimeout.Duration()
+		q.mtuIsFixed = params.MTU != 0
 		q.sendRequest(bytes.Clone(params.PrivateData))
 	})
 }
 
 func (q *qp) sendRequest(privateData []byte) {
-	q.transaction = soft.Unpredictable()
+	q.transaction, q.info.RequestMTU = soft.Unpredictable(), q.rcConfig.MTU
 	m := q.newMessage(wire.REQ)
 	m.QPN, m.PSN, m.IRD, m.ORD = q.qpn, q.rcConfig.ReceivePSN, uint8(q.info.IRD), uint8(q.info.ORD)
 	m.Path = wire.Path{Source: q.info.Local, Dest: q.info.Remote, MTU: q.rcConfig.MTU, TOS: q.path.tos, AckTimeout: ackTimeout}
@@ -64,6 +69,8 @@ func (q *qp) handleReply(m *wire.Message) {
 
 func (q *qp) handleRefusal(m *wire.Message) {
 	switch {
+	case m.Reason == wire.ReasonMTU && q.mtuIsFixed:
+		q.finish(errno.Errorf(unix.EOPNOTSUPP, "cannot connect to %v: its link cannot carry a path MTU of %d", q.info.Remote, q.rcConfig.MTU))
 	case m.Reason == wire.ReasonMTU && q.rcConfig.MTU > wire.MinMTU:
 		q.rcConfig.MTU /= 2
 		q.renewID()

@@ -3,6 +3,7 @@ package roce
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -47,7 +48,9 @@ type handshake struct {
 	// request is set at a passive end.
 	request  *request
 	rcConfig rc.Config
-	info     verbs.ConnInfo
+	// mtuIsFixed keeps a refused request from being sent again with a lower one.
+	mtuIsFixed bool
+	info       verbs.ConnInfo
 	// connected is closed once the QP has been established.
 	connected chan struct{}
 
@@ -158,6 +161,7 @@ func (q *qp) repeatIfDue() {
 func (q *qp) establish() {
 	q.phase, q.message = established, nil
 	q.rcConfig.IRD, q.rcConfig.ORD = q.info.IRD, q.info.ORD
+	q.info.Path = verbs.Path{Port: 1, MTU: q.rcConfig.MTU, GID: verbs.GID{Addr: netip.AddrFrom16(q.path.local.As16()), Type: "RoCE v2"}}
 	q.Establish(q.info.ORD)
 	q.Attach(q.socket.polled)
 	q.conn = rc.New(q.QP, q.rcConfig, &q.counters, q.device.now())

@@ -32,6 +32,10 @@ type listener struct {
 	closed chan struct{}
 }
 
+func (d *device) ListenWith(local netip.AddrPort, _ verbs.ListenParams) (verbs.Listener, error) {
+	return d.Listen(local) // each acceptance sets its own TOS
+}
+
 func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 	local = soft.Unmapped(local)
 	if !local.IsValid() {
@@ -150,6 +154,7 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 		} else if mtu < r.message.MTU {
 			r.refuse(wire.ReasonMTU, nil)
 		} else {
+			r.largestMTU = mtu
 			return r, nil
 		}
 	}

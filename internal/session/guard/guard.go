@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -126,6 +127,9 @@ func (q *qp) Close() error {
 	return q.QP.Close()
 }
 
+// NewLoop lets the provider's own loop be found, since no limit concerns it.
+func (q *qp) NewLoop(config loop.Config) (loop.Loop, error) { return loop.New(q.QP, config) }
+
 // firstOpenPort is the lowest that any user may listen on.
 func firstOpenPort() (port uint16) {
 	text, _ := os.ReadFile("/proc/sys/net/ipv4/ip_unprivileged_port_start")
@@ -136,6 +140,10 @@ func firstOpenPort() (port uint16) {
 }
 
 func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
+	return d.ListenWith(local, verbs.ListenParams{})
+}
+
+func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
 	if err := checkPort(local.Port(), d.session.IsGuest()); err != nil {
 		return nil, err
 	}
@@ -144,7 +152,7 @@ func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 		return nil, errno.Errorf(unix.EAGAIN, "the daemon has its limit of %d listeners (--max-sessions sets this)", d.guard.listeners.most)
 	}
 	defer d.watch("listening")()
-	inner, err := d.Device.Listen(local)
+	inner, err := d.Device.ListenWith(local, params)
 	if err != nil {
 		giveBack()
 		return nil, err

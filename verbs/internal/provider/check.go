@@ -87,3 +87,18 @@ var (
 	ErrListenerClosed = ErrClosed("listener")
 	ErrNoRoom         = errno.New(unix.EINVAL, "there is no room for a completion to wait for")
 )
+
+// CheckMTU is for [verbs.ConnParams.MTU], at an end that can have up to most, or 0 if its transport has no path MTU.
+func CheckMTU(mtu, most int) error {
+	switch {
+	case mtu == 0:
+		return nil
+	case most == 0:
+		return errno.New(unix.EOPNOTSUPP, "iWARP has no path MTU, since TCP chooses its segments")
+	case mtu < 256 || mtu > 4096 || mtu&(mtu-1) != 0:
+		return errno.Errorf(unix.EINVAL, "a path MTU is 256, 512, 1024, 2048 or 4096, not %d", mtu)
+	case mtu > most:
+		return errno.Errorf(unix.EOPNOTSUPP, "the path MTU cannot be %d: the most that this end's link carries is %d", mtu, most)
+	}
+	return nil
+}

@@ -35,7 +35,7 @@ type OpInfo struct {
 // opcodes has a row for every value, so that a look-up needs no check.
 var opcodes = [256]OpInfo{
 	verbs.OpSend:           {IsTransfer: true, UsesReceive: true},
-	verbs.OpSendInvalidate: {IsTransfer: true, UsesReceive: true, Needs: verbs.Invalidation},
+	verbs.OpSendInvalidate: {IsTransfer: true, UsesReceive: true, Needs: verbs.SendInvalidation},
 	verbs.OpWrite:          {IsTransfer: true, RemoteAccess: verbs.RemoteWrite},
 	verbs.OpWriteImmediate: {
 		IsTransfer: true, RemoteAccess: verbs.RemoteWrite, UsesReceive: true, HasImmediate: true, Needs: verbs.ImmediateData,

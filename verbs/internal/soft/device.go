@@ -12,7 +12,7 @@ import (
 )
 
 // Features are those that this package gives every software provider.
-const Features = verbs.FastRegistration | verbs.MemoryWindows | verbs.Invalidation |
+const Features = verbs.FastRegistration | verbs.MemoryWindows | verbs.Invalidation | verbs.SendInvalidation |
 	verbs.ReadInvalidation | verbs.LocalDMAKey | verbs.SharedReceiveQueue
 
 const (

@@ -90,6 +90,9 @@ func (q *QP) dependencies() []*provider.Usage {
 // Number implements [verbs.QP].
 func (q *QP) Number() uint32 { return q.number }
 
+// MaxInline implements [verbs.QP].
+func (*QP) MaxInline() int { return 0 }
+
 // Done implements [verbs.QP].
 func (q *QP) Done() <-chan struct{} { return q.done }
 

@@ -58,7 +58,7 @@ func (p *Policy) Close() { p.shared.policies.Add(-1) }
 
 // Due reports whether the next wait would spin. If not, it counts as one that did without.
 func (p *Policy) Due() bool {
-	return p.cores > 1 && (p.skip.Load() <= 0 || p.skip.Add(-1) < 0)
+	return p.skip.Load() <= 0 || p.skip.Add(-1) < 0
 }
 
 // Begin reports whether to spin. If so, the caller must call End.
@@ -110,12 +110,35 @@ func (p *Policy) End(paid bool) {
 	p.busy.Store(false)
 }
 
-// Until waits for something that nothing announces, unless ctx ends or ended gives an error.
-// Once look has long seen nothing move, it looks less and less often, unless neverSleep.
-func Until(ctx context.Context, neverSleep bool, ended func() error, look func() (reached, moved bool)) error {
+// A Backoff paces the looks of one goroutine at something that nothing announces. Its zero value is ready for use.
+type Backoff struct {
+	// NeverSleep keeps it spinning. Otherwise it looks less and less often once it has long seen nothing move.
+	NeverSleep bool
+
+	stillSince time.Time
+	turns      int
+}
+
+// Pause comes after a look that has seen something move, or has not.
+func (b *Backoff) Pause(moved bool) {
 	const turnsPerYield, patience, longestNap = 256, 5 * time.Millisecond, 10 * time.Millisecond
-	stillSince := time.Now()
-	for turn := 1; ; turn++ {
+	if moved || b.stillSince.IsZero() {
+		b.stillSince = time.Now()
+	} else if waited := time.Since(b.stillSince); waited > patience && !b.NeverSleep {
+		time.Sleep(min(waited/50, longestNap))
+	} else if waited > shortSpin {
+		giveWay()
+	}
+	b.turns++
+	if b.turns%turnsPerYield == 0 {
+		runtime.Gosched() // the peer may be a goroutine that needs this core
+	}
+}
+
+// Until looks until it has reached what it waits for, ctx ends or ended gives an error.
+func Until(ctx context.Context, neverSleep bool, ended func() error, look func() (reached, moved bool)) error {
+	backoff := Backoff{NeverSleep: neverSleep}
+	for {
 		err := ended() // first, since what came before the end counts
 		reached, moved := look()
 		switch {
@@ -125,16 +148,7 @@ func Until(ctx context.Context, neverSleep bool, ended func() error, look func()
 			return err
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		case moved:
-			stillSince = time.Now()
 		}
-		if waited := time.Since(stillSince); waited > patience && !neverSleep {
-			time.Sleep(min(waited/50, longestNap))
-		} else if waited > shortSpin {
-			giveWay()
-		}
-		if turn%turnsPerYield == 0 {
-			runtime.Gosched() // the peer may be a goroutine that needs this core
-		}
+		backoff.Pause(moved)
 	}
 }

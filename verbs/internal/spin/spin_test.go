@@ -60,7 +60,7 @@ func TestASpinThatServesThePeerPays(t *testing.T) {
 }
 
 func TestSpinnersAreLimited(t *testing.T) {
-	testenv.Equal(t, "spinning on the only core", policyOn(1, new(Spinners)).Begin(), false)
+	testenv.Equal(t, "spinning under taskset", policyOn(1, new(Spinners)).Begin(), true)
 
 	shared := new(Spinners)
 	first, second, third := policyOn(2, shared), policyOn(2, shared), policyOn(2, shared)

@@ -1,0 +1,144 @@
+// Package sysfs reads what Linux tells of an RDMA device only in /sys. What a device does not have is left out.
+package sysfs
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+const class = "/sys/class/infiniband"
+
+// A Device is the name of a kernel RDMA device.
+type Device string
+
+// Devices lists them, whether or not user space can reach them.
+func Devices() (names []string) {
+	entries, _ := os.ReadDir(class) // absent until a driver loads
+	for _, entry := range entries {
+		names = append(names, entry.Name())
+	}
+	return names
+}
+
+func read(path string) string {
+	text, _ := os.ReadFile(path)
+	return strings.TrimSpace(string(text))
+}
+
+func (d Device) path(below string) string { return filepath.Join(class, string(d), below) }
+
+func (d Device) portPath(port int, below string) string {
+	return filepath.Join(class, string(d), "ports", strconv.Itoa(port), below)
+}
+
+// NUMANode returns the node to which the device is attached.
+func (d Device) NUMANode() (node int, known bool) {
+	node, err := strconv.Atoi(read(d.path("device/numa_node")))
+	return node, err == nil && node >= 0
+}
+
+// LocalCPUs lists the CPUs of that node, as in "0-15,32-47", or is empty.
+func (d Device) LocalCPUs() string {
+	node, known := d.NUMANode()
+	if !known {
+		return ""
+	}
+	return cmp.Or(read(d.path("device/local_cpulist")), read(fmt.Sprintf("/sys/devices/system/node/node%d/cpulist", node)))
+}
+
+// ParseCPUs reads a list as LocalCPUs gives it.
+func ParseCPUs(list string) (set unix.CPUSet) {
+	for part := range strings.SplitSeq(list, ",") {
+		from, to, _ := strings.Cut(part, "-")
+		first, err := strconv.Atoi(from)
+		last, _ := strconv.Atoi(cmp.Or(to, from))
+		for cpu := first; err == nil && cpu <= min(last, 1<<16); cpu++ {
+			set.Set(cpu)
+		}
+	}
+	return set
+}
+
+// PCIe is the slot of a device. A speed is in GT/s, and a width in lanes.
+type PCIe struct {
+	Address  string  `json:"address,omitempty"`
+	Speed    float64 `json:"speed_gts,omitempty"`
+	Width    int     `json:"width,omitempty"`
+	MaxSpeed float64 `json:"max_speed_gts,omitempty"`
+	MaxWidth int     `json:"max_width,omitempty"`
+}
+
+// PCIe is zero for a device that has no such link.
+func (d Device) PCIe() (p PCIe) {
+	_, _ = fmt.Sscan(read(d.path("device/current_link_speed")), &p.Speed)
+	_, _ = fmt.Sscan(read(d.path("device/current_link_width")), &p.Width)
+	_, _ = fmt.Sscan(read(d.path("device/max_link_speed")), &p.MaxSpeed)
+	_, _ = fmt.Sscan(read(d.path("device/max_link_width")), &p.MaxWidth)
+	if target, err := os.Readlink(d.path("device")); err == nil && strings.Contains(filepath.Base(target), ":") {
+		p.Address = filepath.Base(target)
+	}
+	return p
+}
+
+// Node returns the name of the device's file in /dev/infiniband, or "".
+func (d Device) Node() string {
+	owners, _ := filepath.Glob("/sys/class/infiniband_verbs/*/ibdev")
+	for _, owner := range owners {
+		if read(owner) == string(d) {
+			return filepath.Base(filepath.Dir(owner))
+		}
+	}
+	return ""
+}
+
+// Gbps is the rate of a port, or 0.
+func (d Device) Gbps(port int) (rate float64) {
+	_, _ = fmt.Sscan(read(d.portPath(port, "rate")), &rate)
+	return rate
+}
+
+// GIDAttributes returns the type of an entry of a port's GID table, as "IB/RoCE v1" or "RoCE v2", and its interface.
+func (d Device) GIDAttributes(port, index int) (kind, netdev string) {
+	return read(d.portPath(port, "gid_attrs/types/"+strconv.Itoa(index))), read(d.portPath(port, "gid_attrs/ndevs/"+strconv.Itoa(index)))
+}
+
+// Interfaces lists the network interfaces of a port, whether or not they have an address.
+func (d Device) Interfaces(port int) (names []string) {
+	entries, _ := os.ReadDir(d.path("device/net"))
+	for _, entry := range entries {
+		if read(d.path("device/net/"+entry.Name()+"/dev_port")) == strconv.Itoa(port-1) {
+			names = append(names, entry.Name())
+		}
+	}
+	return names
+}
+
+// Counters reads those of a port, by name. On some NICs each takes a command to the firmware.
+func (d Device) Counters(port int) map[string]uint64 {
+	counters := make(map[string]uint64)
+	for _, folder := range []string{"counters", "hw_counters"} {
+		entries, _ := os.ReadDir(d.portPath(port, folder))
+		for _, entry := range entries {
+			value, err := strconv.ParseUint(read(d.portPath(port, folder+"/"+entry.Name())), 10, 64)
+			if err == nil && entry.Name() != "lifespan" { // which is a setting
+				counters[entry.Name()] = value
+			}
+		}
+	}
+	return counters
+}
+
+// InterfaceDriver returns the name of the kernel driver of a network interface, or "".
+func InterfaceDriver(name string) string {
+	target, err := os.Readlink("/sys/class/net/" + name + "/device/driver")
+	if err != nil {
+		return ""
+	}
+	return filepath.Base(target)
+}

@@ -1,0 +1,85 @@
+//go:build ibverbs
+
+package ibverbs
+
+// What a port and a connection tell of their link.
+
+// #include "glue.h"
+import "C"
+
+import (
+	"cmp"
+	"net/netip"
+	"strings"
+
+	"github.com/krpingd/krpingd/internal/base/sysfs"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
+)
+
+func (d *device) mtuOf(attr *C.struct_ibv_port_attr) int {
+	if d.info.Transport == verbs.IWARP || attr.active_mtu == 0 {
+		return 0
+	}
+	return 128 << attr.active_mtu
+}
+
+// gbpsOf leaves out the rate that a port with no link reports, and the made-up one of a software device.
+func (d *device) gbpsOf(port int, attr *C.struct_ibv_port_attr) float64 {
+	if stateOf(attr) == "down" || d.isSoftware() {
+		return 0
+	}
+	lanes := map[C.uint8_t]float64{1: 1, 16: 2, 2: 4, 4: 8, 8: 12}[attr.active_width]
+	perLane := map[C.uint8_t]float64{1: 2.5, 2: 5, 4: 10, 8: 10, 16: 14, 32: 25, 64: 50, 128: 100}[attr.active_speed]
+	return cmp.Or(sysfs.Device(d.info.Name).Gbps(port), lanes*perLane) // the field has no room for speeds above NDR
+}
+
+func (d *device) gidsOf(port int, attr *C.struct_ibv_port_attr) (gids []verbs.GID) {
+	for index := 0; index < int(attr.gid_tbl_len) && d.info.Transport != verbs.IWARP; index++ {
+		if gid := d.gidAt(port, index); gid.Addr.IsValid() {
+			gids = append(gids, gid)
+		}
+	}
+	return gids
+}
+
+// gidAt is zero for an entry that is not in use.
+func (d *device) gidAt(port, index int) verbs.GID {
+	if d.acquire() != nil {
+		return verbs.GID{}
+	}
+	defer d.usage.Release()
+	var raw C.union_ibv_gid
+	if C.ibv_query_gid(d.context, C.uint8_t(port), C.int(index), &raw) != 0 || [8]byte(raw[8:]) == [8]byte{} {
+		return verbs.GID{}
+	}
+	gid := verbs.GID{Index: index, Addr: netip.AddrFrom16(raw), Type: "IB"}
+	if d.info.Transport == verbs.RoCE {
+		gid.Type, gid.Interface = sysfs.Device(d.info.Name).GIDAttributes(port, index)
+		gid.Type = strings.TrimPrefix(gid.Type, "IB/")
+	}
+	return gid
+}
+
+func (d *device) checkMTU(mtu, port int) error {
+	if mtu == 0 {
+		return nil
+	}
+	attr, err := d.queryPort(port)
+	return cmp.Or(err, provider.CheckMTU(mtu, d.mtuOf(&attr)))
+}
+
+// pathOf has the MTU of the connection request.
+func (d *device) pathOf(id *cmID) verbs.Path {
+	path := verbs.Path{Port: id.port()}
+	attr, err := d.queryPort(path.Port)
+	if err != nil {
+		return path
+	}
+	path.Gbps = d.gbpsOf(path.Port, &attr)
+	if d.info.Transport != verbs.IWARP {
+		agreed := C.krp_path_of(id.c)
+		path.MTU, path.GID = cmp.Or(int(agreed.mtu), d.mtuOf(&attr)), d.gidAt(path.Port, int(agreed.gid_index))
+	}
+	return path
+}
