@@ -4,18 +4,20 @@ package krping
 //
 //  1. The client sends an advert of a buffer that is open to Reads and Writes, and the server answers
 //     with one of its own.
-//  2. The timed part follows, with no Send.
+//  2. The timed part follows, with no Send but those of op=send.
 //  3. The test ends as ending.go says.
 
 import (
 	"errors"
 	"fmt"
+	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -28,60 +30,83 @@ type benchmark struct {
 	sourceKey    verbs.Key
 	// remote is the peer's offered buffer.
 	remote verbs.Remote
-	// streamed is how long this end's own Writes of a bw took.
+	// streamed is how long this end's own stream of a bw took.
 	streamed time.Duration
+	profile  loop.Profile
+
+	// These outlast a warm-up: wlat's number, and the Sends of op=send with the credits that they have earned.
+	lastRound       byte
+	sends, credited uint64
+	sawDisorder     bool
 }
 
 func (b *benchmark) run() error {
-	c := b.config
-	switch kind := c.kind(); {
-	case kind == FastRegLoop && c.role == Server:
-		return b.runPassive()
-	case kind == FastRegLoop:
-		return b.timed(b.runFastReg)
+	if c := b.config; c.kind() != FastRegLoop {
+		if err := b.swapAdverts(); err != nil {
+			return err
+		}
+	} else if c.role == Client {
+		b.offered.access = verbs.LocalWrite | verbs.RemoteWrite
+		if err := b.memory.openBuffers(c.size, b.memory.mode, &b.offered); err != nil {
+			return fmt.Errorf("cannot register memory: %w", err)
+		}
 	}
-	if err := b.swapAdverts(); err != nil {
-		return err
-	}
-	switch {
-	case c.kind() == WriteLatency && c.role == Server:
-		return b.timed(writeLatency{b}.runServer)
-	case c.kind() == WriteLatency:
-		return b.timed(writeLatency{b}.runClient)
-	case c.kind() == Bandwidth && (c.role == Client || c.duplex):
-		return b.timed(newStream(b).run)
-	case c.role == Client:
-		return b.timed(func() error { return b.iterate(b.readOnce) })
-	}
-	return b.runPassive()
+	return b.afterWarmup(b.measure)
 }
 
-// slots is how many Writes of a validated bw have a place of their own, to be read back from. A peer
-// that is not krpingd has only one.
-func (b *benchmark) slots() int {
-	if b.config.kind() != Bandwidth || !b.config.validate || !b.messages.peerIsKrpingd() {
-		return 1
+func (b *benchmark) measure() error {
+	switch c := b.config; {
+	case c.kind() == WriteLatency:
+		return b.runWriteLatency()
+	case c.kind() == Bandwidth && (c.role == Client || c.duplex):
+		return b.runStream()
+	case c.op == verbs.OpSend:
+		return b.runSink()
+	case c.role == Server:
+		return b.runPassive()
+	case c.kind() == FastRegLoop:
+		return b.timed(b.runFastReg)
 	}
-	return min(max((1<<20)/b.config.size, 1), 64)
+	return b.runReadLatency()
+}
+
+// slots returns how many places the operations take in turn, and the distance between those. A validated bw
+// reads its slots back. Otherwise small messages step through a page, since a NIC waits for one cache line
+// at a time. A peer that is not krpingd has only one.
+func (b *benchmark) slots() (count, stride int) {
+	const page = 4096
+	switch c := b.config; {
+	case c.kind() != Bandwidth || !b.messages.peerIsKrpingd():
+	case c.validate:
+		return min(max((1<<20)/c.size, 1), 64), c.size
+	case c.peerHasPage:
+		return max(page/roundUp(c.size, cacheLine), 1), roundUp(c.size, cacheLine)
+	}
+	return 1, b.config.size
 }
 
 // openBuffers waits until both ends' options are known, since the sizes depend on them.
 func (b *benchmark) openBuffers() error {
 	c, m := b.config, b.memory
-	size := b.slots() * c.size
+	count, stride := b.slots()
+	size := (count-1)*stride + c.size
 	ownSize := size
 	if c.kind() == Bandwidth && c.validate {
 		ownSize += size
 	} else if c.kind() == Bandwidth {
 		ownSize++ // for a probe
 	}
-	all, err := m.alloc(size + ownSize)
+	ownAt := roundUp(size, os.Getpagesize())
+	all, err := m.alloc(ownAt + ownSize)
 	if err != nil {
 		return err
 	}
-	const open = verbs.LocalWrite | verbs.RemoteRead | verbs.RemoteWrite
+	open := verbs.LocalWrite | verbs.RemoteRead | verbs.RemoteWrite
+	if m.mode == MR || m.mode == DMA {
+		open |= c.ordering()
+	}
 	b.offered = dataBuffer{local: verbs.SGE{Bytes: all[:size]}, access: open}
-	b.own = dataBuffer{local: verbs.SGE{Bytes: all[size:]}, access: m.info.ReadSinkAccess}
+	b.own = dataBuffer{local: verbs.SGE{Bytes: all[ownAt:]}, access: m.info.ReadSinkAccess | c.ordering()}
 	if m.mode == DMA {
 		err = m.registerTogether(all, open, &b.offered, &b.own)
 	} else if err = m.registerTogether(b.own.local.Bytes, b.own.access, &b.own); err == nil {
@@ -94,9 +119,18 @@ func (b *benchmark) openBuffers() error {
 	return err
 }
 
-// source is the memory of the Write in a slot.
+// ordering lets PCIe reorder the data of a benchmark that does not look at it.
+func (c *config) ordering() verbs.Access {
+	if c.kind() == WriteLatency || c.validate {
+		return 0
+	}
+	return verbs.RelaxedOrdering
+}
+
+// source is the memory of the Write or Send in a slot.
 func (b *benchmark) source(slot int) verbs.SGE {
-	return verbs.SGE{Bytes: b.own.local.Bytes[slot*b.config.size:][:b.config.size], Key: b.sourceKey}
+	_, stride := b.slots()
+	return verbs.SGE{Bytes: b.own.local.Bytes[slot*stride:][:b.config.size], Key: b.sourceKey}
 }
 
 // swapAdverts opens the buffers too, which a server may be able to do only when it has its client's advert.
@@ -110,11 +144,15 @@ func (b *benchmark) swapAdverts() error {
 	if err := b.openBuffers(); err != nil {
 		return fmt.Errorf("cannot register memory: %w", err)
 	}
-	if c := b.config; c.kind() == ReadLatency && c.role == Server && c.validate && b.messages.peerIsKrpingd() {
-		fillPayload(b.offered.local.Bytes, 0)
+	if c := b.config; (c.kind() == ReadLatency || c.op == verbs.OpRead) && c.validate && b.messages.peerIsKrpingd() {
+		for slot := range len(b.offered.local.Bytes) / c.size {
+			fillPayload(b.offered.local.Bytes[slot*c.size:][:c.size], uint64(slot))
+		}
 	}
 	b.queueAdvert()
-	if b.config.role == Server {
+	if b.config.role == Server && b.config.op == verbs.OpSend { // whose data may come in ahead of the completion
+		return harness.During(swapping, b.messages.post())
+	} else if b.config.role == Server {
 		return harness.During(swapping, b.messages.postAndAwaitWork())
 	}
 	if err := b.messages.post(); err != nil {
@@ -149,7 +187,6 @@ func (b *benchmark) queueAdvert() {
 
 // timed runs the timed part, and logs its figures unless it failed.
 func (b *benchmark) timed(part func() error) error {
-	b.work.sampler = sampler{on: b.config.kind() == WriteLatency || b.config.kind() == Bandwidth}
 	b.meter.StartClock()
 	err := part()
 	b.meter.StopClock()

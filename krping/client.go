@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net/netip"
 	"time"
 
@@ -30,27 +31,36 @@ func (r *run) runClient() (err error) {
 	if err != nil {
 		return err
 	}
-	e, err := r.newEndpoint(device)
+	mode, err := r.modeOn(device)
 	if err != nil {
 		return err
 	}
 	r.log.trace("rdma_resolve_addr - rdma_resolve_route successful")
-	defer e.close(&err)
-	if err := e.open(); err != nil {
+	var g group
+	defer g.close(&err)
+	if err := g.open(r, device, mode); err != nil {
 		return err
 	}
-	conn, err := r.connect(e, route, addrs)
+	member := membership{Group: rand.Uint64(), Count: uint16(len(g.endpoints))}
+	conn, route, err := r.connect(g.endpoints[0], member, route, addrs)
 	if err != nil {
 		return pingstep.Mark(pingstep.Connect, err)
 	}
 	peer := peerKindOf(conn.PrivateData, welcomeLen)
 	if peer != foreignPeer {
 		r.config.adoptWelcome(conn.PrivateData)
+	} else if err := cmp.Or(r.config.errNeedsKrpingd(), r.config.checkMTU(conn)); err != nil {
+		return err
+	}
+	for _, e := range g.endpoints[1:] {
+		if _, err := r.connectOnce(e, member, route, r.config.Timeout); err != nil {
+			return fmt.Errorf("connection %d of %d: %w", e.index+1, member.Count, err)
+		}
 	}
 	r.noteEstablished(conn, peer, nil)
 	r.log.trace("rdma_connect successful")
 	r.ready()
-	return e.run(r.stop, peer, nil)
+	return g.run(r.stop, *r.config, peer)
 }
 
 func (r *run) locate(server netip.Addr) (verbs.Device, verbs.Route, error) {
@@ -80,9 +90,9 @@ func (r *run) resolve(device verbs.Device, server netip.AddrPort) (verbs.Route, 
 }
 
 // connect tries again while nobody listens. A rejection is final. first is the route to the first of addrs.
-func (r *run) connect(e *endpoint, first verbs.Route, addrs []netip.Addr) (conn verbs.ConnInfo, err error) {
+func (r *run) connect(e *endpoint, member membership, first verbs.Route, addrs []netip.Addr) (conn verbs.ConnInfo, route verbs.Route, err error) {
 	err = r.config.RetryRefusedAt(r.stop, addrs, func(addr netip.Addr, limit time.Duration) (refused bool, err error) {
-		route := first
+		route = first
 		if addr != addrs[0] {
 			if route, err = r.resolveOther(e.memory.device, addr); err != nil {
 				return false, err
@@ -93,14 +103,11 @@ func (r *run) connect(e *endpoint, first verbs.Route, addrs []netip.Addr) (conn 
 				return false, err
 			}
 		}
-		conn, err = r.connectOnce(e, route, cmp.Or(limit, r.config.Timeout))
-		rejection, isRejection := errors.AsType[*verbs.RejectError](err)
-		if isRejection && reasonIn(rejection.PrivateData) != "" {
-			return false, fmt.Errorf("%w: %s", err, reasonIn(rejection.PrivateData))
-		}
+		conn, err = r.connectOnce(e, member, route, cmp.Or(limit, r.config.Timeout))
+		_, isRejection := errors.AsType[*verbs.RejectError](err)
 		return !isRejection && errors.Is(err, unix.ECONNREFUSED), err
 	})
-	return conn, err
+	return conn, route, err
 }
 
 // resolveOther is for a name's second address, which counts only if it leads to a test of the same device.
@@ -111,15 +118,19 @@ func (r *run) resolveOther(device verbs.Device, addr netip.Addr) (verbs.Route, e
 	return r.resolve(device, netip.AddrPortFrom(addr, uint16(r.config.port)))
 }
 
-func (r *run) connectOnce(e *endpoint, route verbs.Route, limit time.Duration) (verbs.ConnInfo, error) {
+func (r *run) connectOnce(e *endpoint, member membership, route verbs.Route, limit time.Duration) (verbs.ConnInfo, error) {
 	ctx, cancel := timeout.Limited(r.stop, limit, fmt.Errorf("cannot connect to %v: %w", route.Remote, r.config.ErrTimeout()))
 	defer cancel()
-	conn, err := e.work.qp.Connect(ctx, route, r.connParams(r.config.hello(e.memory.mode)))
+	member.Index = uint16(e.index)
+	conn, err := e.work.qp.Connect(ctx, route, e.connParams(e.config.hello(e.memory.mode, member)))
 	switch {
 	case errors.Is(err, unix.ECONNREFUSED):
 		r.log.traceEvent(rejected, nil)
 	case errors.Is(err, unix.ETIMEDOUT):
 		r.log.traceEvent(unreachable, nil)
+	}
+	if rejection, ok := errors.AsType[*verbs.RejectError](err); ok && reasonIn(rejection.PrivateData) != "" {
+		return conn, fmt.Errorf("%w: %s", err, reasonIn(rejection.PrivateData))
 	}
 	return conn, errno.NormalizeUnreachable(err)
 }

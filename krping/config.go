@@ -1,16 +1,23 @@
 package krping
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/fault"
 )
 
-const maxSize = 64 << 20
+const (
+	maxSize = 64 << 20
+	maxQPs  = 1024
+	// unset is the value of an option for which 0 means something.
+	unset = -1
+)
 
 type config struct {
 	harness.Options
@@ -29,14 +36,23 @@ type config struct {
 	count, size, txDepth, tos int
 	memMode                   MemMode // empty for the device's default
 	duration, interval        time.Duration
-	sizeGiven                 bool
+	sizeGiven, tosGiven       bool
+
+	// op and qps are 0 unless they are given or learnt.
+	op          verbs.Opcode
+	qps, mtu    int
+	inline, cpu int
+	warmup      time.Duration
 
 	validate, verbose, debug, poll, crc bool
 	serverInv, readInv, localDMAKey     bool
 	duplex                              bool
 
-	// clientCount is the count in the hello that a server got.
-	clientCount int
+	// These are what a server has from a hello. It takes the client's inline as far as its device does.
+	clientCount, clientInline int
+	clientWarmsUp             bool
+	// peerHasPage says that the buffer that the peer offers to bw is a page at least.
+	peerHasPage bool
 	// trace is what the module logs as it parses.
 	trace []string
 	// warnings name the options that do nothing.
@@ -44,7 +60,7 @@ type config struct {
 }
 
 func defaults() config {
-	return config{Options: harness.NewOptions(harness.Assignment), size: 64, txDepth: 64}
+	return config{Options: harness.NewOptions(harness.Assignment), size: 64, txDepth: 64, inline: unset, clientInline: unset, cpu: unset}
 }
 
 // check compares the options with each other, and fills in what they imply.
@@ -64,6 +80,8 @@ func (c *config) check() error {
 		return fmt.Errorf("src=%v and addr=%v are not of one address family", c.source, c.addr)
 	case c.count > 0 && c.role == Client && c.Fault.Iteration >= uint64(c.count):
 		return fmt.Errorf("fault=%v would come after the last of count=%d, since iterations count from 0", c.Fault, c.count)
+	case c.count > 0 && c.role == Client && c.count < c.qps:
+		return fmt.Errorf("count=%d is for all connections together, and so is too few for qps=%d", c.count, c.qps)
 	case c.role == Client && c.Fault.Kind == fault.LoseDisconnect:
 		return errors.New("fault=lose_disconnect is for a server, since a client waits for none")
 	}
@@ -74,7 +92,13 @@ func (c *config) check() error {
 
 // fitToKind checks the options of the test, and drops those that concern another, as the module does.
 func (c *config) fitToKind() error {
-	switch kind := c.kind(); {
+	switch kind, known := c.kind(), c.role == Client || len(c.kinds) > 0; {
+	case known && kind != Bandwidth && c.op != 0:
+		return fmt.Errorf("op= is for bw, and this test is %s", kind)
+	case known && kind != Bandwidth && c.qps > 1:
+		return fmt.Errorf("qps= is for bw, and this test is %s", kind)
+	case c.op == verbs.OpSend && c.duplex:
+		return errors.New("op=send goes one way, so it takes no duplex")
 	case kind == Ping:
 		return c.checkKeys()
 	case c.role == Client && c.interval > 0 && (kind == Bandwidth || kind == FastRegLoop):
@@ -131,4 +155,33 @@ func (c *config) kind() Kind {
 		return Ping
 	}
 	return c.kinds[0]
+}
+
+// streamOp is what bw streams.
+func (c *config) streamOp() verbs.Opcode { return cmp.Or(c.op, verbs.OpWrite) }
+
+func (c *config) connections() int { return max(c.qps, 1) }
+
+func (c *config) warmsUp() bool { return c.role == Client && c.warmup > 0 || c.clientWarmsUp }
+
+// shareOf returns c as it is for one of its connections, which take the iterations in turn.
+func (c config) shareOf(index int) config {
+	share := func(count int) int { return (count + c.connections() - 1 - index) / c.connections() }
+	c.count, c.clientCount = share(c.count), share(c.clientCount)
+	return c
+}
+
+// inlineWanted is the largest payload to send inline.
+func (c *config) inlineWanted() int {
+	// A NIC then need not fetch the payload. In a stream that pays only while the request is no longer for it.
+	const forLatency, forRate = 220, 60
+	switch {
+	case c.inline != unset:
+		return c.inline
+	case c.clientInline != unset:
+		return c.clientInline
+	case c.kind() == WriteLatency && c.size <= forLatency, c.kind() == Bandwidth && c.size <= forRate:
+		return max(c.size, messageSize)
+	}
+	return messageSize
 }

@@ -3,13 +3,15 @@ package krping
 // What a client and a server do alike on their way to a connection.
 
 import (
+	"fmt"
 	"net/netip"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/verbs"
-	"golang.org/x/sys/unix"
 )
 
 // lookUp returns the addresses that the command's host stands for, the usual one first.
@@ -32,11 +34,16 @@ func (r *run) deviceFor(addr netip.Addr) (verbs.Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	if name := device.Info().Name; c.device != "" && name != c.device {
-		return nil, errno.Errorf(unix.ENODEV, "the command says dev=%s, but the program's Env.Device gave %s", c.device, name)
+	switch info := device.Info(); {
+	case c.device != "" && info.Name != c.device:
+		return nil, errno.Errorf(unix.ENODEV, "the command says dev=%s, but the program's Env.Device gave %s", c.device, info.Name)
+	case r.kernelDevice != "" && info.Provider != kernelProvider:
+		return nil, errno.Errorf(unix.ENODEV, "device %s has gone, and %s would not test it", r.kernelDevice, info.Name)
 	}
 	return device, nil
 }
+
+const kernelProvider = "ibverbs"
 
 // open readies the device that deviceFor chooses.
 func (r *run) open(addr netip.Addr) (verbs.Device, error) {
@@ -44,11 +51,32 @@ func (r *run) open(addr netip.Addr) (verbs.Device, error) {
 	if err != nil {
 		return nil, err
 	}
+	if info := device.Info(); info.Provider == kernelProvider {
+		r.kernelDevice = info.Name
+	}
 	return r.faults.Open(device)
 }
 
-func (r *run) connParams(privateData []byte) verbs.ConnParams {
-	return verbs.ConnParams{PrivateData: privateData, IRD: 1, ORD: 1, TOS: uint8(r.config.tos), CRC: r.config.crc}
+// modeOn checks that the device can do the test.
+func (r *run) modeOn(device verbs.Device) (MemMode, error) {
+	info := device.Info()
+	mode, err := r.config.modeOn(info)
+	if err != nil {
+		return "", err
+	}
+	r.progress.update(func(s *Status) { s.Device, s.MemMode = info.Name, mode })
+	if mode == FastReg {
+		r.log.trace(fmt.Sprintf("Fastreg supported - device_cap_flags %#x", uint32(info.Features)))
+	}
+	return mode, nil
+}
+
+func (e *endpoint) connParams(privateData []byte) verbs.ConnParams {
+	c, reads := e.config, 1
+	if c.op == verbs.OpRead {
+		reads = e.memory.info.Limits.Reads
+	}
+	return verbs.ConnParams{PrivateData: privateData, IRD: reads, ORD: reads, TOS: uint8(c.tos), ZeroTOS: c.tosGiven, MTU: c.mtu, CRC: c.crc}
 }
 
 // noteEstablished takes the request that a server has accepted, or nil.

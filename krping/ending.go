@@ -5,7 +5,7 @@ package krping
 //  1. The client finishes an iteration, and finds that it has done enough, that its server has asked it
 //     to stop, or that it was stopped before the iteration began.
 //  2. To a krpingd server it says goodbye.
-//  3. A server that has worked on its own (duplex), or has not yet been heard (fr), answers with its own.
+//  3. A server that has worked on its own (duplex, op=send), or has not yet been heard (fr), answers with its own.
 //     An fr client waits for that only if it was stopped.
 //  4. The client disconnects.
 //
@@ -29,10 +29,12 @@ import (
 type ending struct {
 	config   *config
 	messages *mailbox
-	meter    *stats.Meter
+	meter    *stats.Part
 	// requested ends when the user wants the test to.
 	requested context.Context
 	stop      *harness.Stop
+	// lastRound is set for a client whose server looks at its messages only in an iteration, and does one.
+	lastRound func() error
 }
 
 // watch is called once the test has a peer. The caller must close the result.
@@ -60,14 +62,20 @@ func (e *ending) isDuplex() bool {
 	return e.config.kind() == Bandwidth && e.config.duplex && e.messages.peerIsKrpingd()
 }
 
-// answersGoodbye reports whether the test has step 3.
+// needsAnswer reports whether the client's result depends on step 3.
+func (e *ending) needsAnswer() bool { return e.isDuplex() || e.config.op == verbs.OpSend }
+
+// answersGoodbye reports whether the test has that step.
 func (e *ending) answersGoodbye() bool {
-	return e.isDuplex() || e.config.kind() == FastRegLoop && e.messages.peer == stoppableKrpingd
+	return e.needsAnswer() || e.config.kind() == FastRegLoop && e.messages.peer == stoppableKrpingd
 }
 
 // finish ends a client that has done all that it was to do.
 func (e *ending) finish(iterations uint64) error {
-	return e.sayGoodbye(notice{kind: goodbye, iterations: iterations}, e.isDuplex())
+	if e.messages.warming {
+		return e.finishWarmup(iterations)
+	}
+	return e.sayGoodbye(notice{kind: goodbye, iterations: iterations}, e.needsAnswer())
 }
 
 // finishEarly ends a client because of a stop at either end.
@@ -99,6 +107,11 @@ func (e *ending) sayGoodbye(n notice, needsAnswer bool) error {
 	if !needsAnswer {
 		return nil
 	}
+	return e.awaitAnswer()
+}
+
+func (e *ending) awaitAnswer() error {
+	m := e.messages
 	m.work.watch.Arm()
 	if m.work.receivesEnded && !m.gotGoodbye() {
 		return harness.During("waiting for the server to finish", m.work.qp.Err())
@@ -110,6 +123,9 @@ func (e *ending) sayGoodbye(n notice, needsAnswer bool) error {
 // those that the server has started by itself.
 func (e *ending) afterGoodbye(iterations, own uint64) error {
 	m := e.messages
+	if m.peerGoodbye.kind == warmedUp {
+		return e.answerWarmup()
+	}
 	e.meter.StopClock()
 	if e.answersGoodbye() {
 		m.sendGoodbye(notice{kind: goodbye, iterations: own})

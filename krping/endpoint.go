@@ -2,8 +2,12 @@ package krping
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
@@ -13,9 +17,15 @@ import (
 // An endpoint is what the protocol of any test works with, at one end of one connection. Each part
 // owns its state, and a test keeps its own in a type of its own.
 type endpoint struct {
-	config   *config
+	// config is the test's, with this connection's share of the count.
+	config *config
+	// index is its place among the test's connections.
+	index int
+	// request is the one that a server has accepted.
+	request  verbs.Request
 	progress *progress
-	meter    *stats.Meter
+	meter    *stats.Part
+	reporter *reporter
 	log      *logger
 	faults   *fault.Injector
 
@@ -28,23 +38,14 @@ type endpoint struct {
 	test func() error
 }
 
-// newEndpoint checks that the device can do the test, and takes no resources yet.
-func (r *run) newEndpoint(device verbs.Device) (*endpoint, error) {
-	info := device.Info()
-	mode, err := r.config.modeOn(info)
-	if err != nil {
-		return nil, err
-	}
-	r.progress.update(func(s *Status) { s.Device, s.MemMode = info.Name, mode })
-	if mode == FastReg {
-		r.log.trace(fmt.Sprintf("Fastreg supported - device_cap_flags %#x", uint32(info.Features)))
-	}
-	e := &endpoint{config: r.config, progress: r.progress, meter: &r.progress.meter, log: r.log, faults: r.faults}
+// newEndpoint takes no resources yet.
+func (r *run) newEndpoint(device verbs.Device, mode MemMode, index int) *endpoint {
+	e := &endpoint{config: new(*r.config), index: index, progress: r.progress, meter: r.progress.meter.NewPart(), log: r.log, faults: r.faults}
 	e.work = &workQueue{poll: r.config.poll, log: r.log}
-	e.memory = &memory{device: device, info: info, mode: mode, work: e.work, log: r.log}
+	e.memory = &memory{device: device, info: device.Info(), mode: mode, work: e.work, log: r.log}
 	e.messages = &mailbox{work: e.work, meter: e.meter, log: e.log}
-	e.ending = &ending{config: r.config, messages: e.messages, meter: e.meter}
-	return e, nil
+	e.ending = &ending{config: e.config, messages: e.messages, meter: e.meter}
+	return e
 }
 
 // open makes all that the endpoint needs to connect. The caller calls close, whatever this returns.
@@ -56,7 +57,7 @@ func (e *endpoint) open() error {
 		return err
 	}
 	e.log.trace("krping: krping_setup_buffers called on cb " + pointer(e))
-	err := e.messages.open(e.memory)
+	err := e.messages.open(e.memory, e.config)
 	if err == nil {
 		e.test, err = e.newTest()
 	}
@@ -71,25 +72,31 @@ func (e *endpoint) newTest() (func() error, error) {
 	switch kind, role := e.config.kind(), e.config.role; {
 	case kind == Ping && role == Client:
 		client, err := newPingClient(e)
-		return client.run, err
+		return func() error { return e.afterWarmup(client.run) }, err
 	case kind == Ping:
 		server, err := newPingServer(e)
-		return server.run, err
+		return func() error { return e.afterWarmup(server.run) }, err
 	}
 	return (&benchmark{endpoint: e}).run, nil
 }
 
 func (e *endpoint) openQueues() error {
-	sendDepth, signaled := max(e.config.txDepth, pingDepth), pingDepth
-	if kind := e.config.kind(); kind == Bandwidth || kind == FastRegLoop {
-		sendDepth++ // for a probe
+	c, info := e.config, e.memory.info
+	sendDepth, signaled := min(max(c.txDepth, pingDepth)+otherSends, info.Limits.QueueDepth), pingDepth
+	if kind := c.kind(); kind == Bandwidth || kind == FastRegLoop {
 		signaled = sendDepth
 	}
-	sendDepth = min(sendDepth+1, e.memory.info.Limits.QueueDepth) // with a stop request
-	if err := e.work.open(e.memory.device, e.memory.pd, sendDepth, signaled+pingDepth); err != nil {
+	queues := verbs.QPConfig{PD: e.memory.pd, SendDepth: sendDepth, RecvDepth: c.inboxes(), MaxInline: c.inlineWanted()}
+	err := e.work.open(e.memory.device, queues, min(signaled+c.inboxes()+otherSends, info.Limits.CQDepth))
+	if deep, ok := errors.AsType[*verbs.DepthError](err); ok {
+		return errno.Errorf(unix.EOPNOTSUPP, "cannot do txdepth=%d: the limit of device %s is %d", c.txDepth, info.Name, deep.Most-otherSends)
+	} else if err != nil {
 		return err
 	}
-	e.meter.Packets.Watch(e.work.qp)
+	if most := e.work.qp.MaxInline(); most > 0 && c.inline > most {
+		return errno.Errorf(unix.EOPNOTSUPP, "cannot do inline=%d: the limit of device %s is %d", c.inline, info.Name, most)
+	}
+	e.progress.meter.Packets.Watch(e.work.qp)
 	return nil
 }
 
@@ -111,12 +118,16 @@ func (e *endpoint) close(result *error) {
 	e.memory.scope.Close(result)
 }
 
-// run runs the test on a connected endpoint, disconnects, and returns the verdict. request is the
-// one that a server has accepted.
-func (e *endpoint) run(requested context.Context, peer peerKind, request verbs.Request) (err error) {
+// run runs the test on a connected endpoint, disconnects, and returns the verdict.
+func (e *endpoint) run(requested context.Context, peer peerKind) (err error) {
 	if err := e.messages.connected(peer, e.config.role); err != nil {
 		return err
 	}
+	unpin, err := e.pin()
+	if err != nil {
+		return err
+	}
+	defer unpin()
 	var scope harness.Scope
 	defer scope.Close(&err)
 	stop := e.ending.watch(requested)
@@ -125,14 +136,29 @@ func (e *endpoint) run(requested context.Context, peer peerKind, request verbs.R
 
 	err = e.test()
 	e.meter.StopClock()
-	iterations, _ := e.progress.attempt()
-	err = e.ending.verdict(err, iterations)
+	err = e.ending.verdict(err, e.meter.Iterations())
 
 	e.work.qp.Disconnect()
-	e.log.traceEvent(disconnected, request)
+	e.log.traceEvent(disconnected, e.request)
 	e.log.trace("krping: DISCONNECT EVENT...")
 	e.work.traceRest()
 	return err
+}
+
+// pin leaves alone, unless it is told, an end that is not worth a thread: it measures nothing, or only waits.
+func (e *endpoint) pin() (unpin func(), err error) {
+	switch c := e.config; {
+	case c.cpu != unset:
+		return c.pinToCPU()
+	case c.kind() == Ping, c.role == Server && c.kind() != WriteLatency && !c.duplex && c.op != verbs.OpSend:
+		return func() {}, nil
+	}
+	return harness.PinNear(e.memory.info.Name), nil
+}
+
+func (c *config) pinToCPU() (unpin func(), err error) {
+	unpin, err = harness.PinTo(c.cpu)
+	return unpin, harness.During(fmt.Sprint("cannot do cpu=", c.cpu), err)
 }
 
 // takesSizeFromAdvert reports whether this is a server that has had no other word of the size.

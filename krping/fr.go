@@ -2,7 +2,6 @@ package krping
 
 import (
 	"cmp"
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"time"
@@ -15,10 +14,6 @@ import (
 // nothing meanwhile, so any server will do.
 func (b *benchmark) runFastReg() error {
 	c := b.config
-	b.offered.access = verbs.LocalWrite | verbs.RemoteWrite
-	if err := b.memory.openBuffers(c.size, b.memory.mode, &b.offered); err != nil {
-		return fmt.Errorf("cannot register memory: %w", err)
-	}
 	completions := make([]verbs.Completion, max(c.txDepth/2, 1))
 	goal, finish := uint64(cmp.Or(c.count, math.MaxInt)), b.ending.finish
 	for posted, done, start := uint64(0), uint64(0), time.Now(); done < goal; {
@@ -37,7 +32,7 @@ func (b *benchmark) runFastReg() error {
 		case posted == goal:
 		case c.duration > 0 && time.Since(start) >= c.duration:
 			goal = posted
-		case b.ending.isRequested():
+		case b.ending.isRequested(), b.messages.askedToStop:
 			goal, finish = posted, b.ending.finishEarly
 		}
 	}
@@ -54,15 +49,14 @@ func (b *benchmark) postRegistration() error {
 }
 
 // reapRegistrations returns how many have completed, even with an error.
-func (b *benchmark) reapRegistrations(completions []verbs.Completion) (uint64, error) {
+func (b *benchmark) reapRegistrations(completions []verbs.Completion) (done uint64, err error) {
 	n, err := b.work.next(completions)
-	for i := range completions[:n] {
-		switch c := &completions[i]; {
-		case c.Status != verbs.Success:
-			return uint64(i), b.work.completionError(c)
-		case c.Op == verbs.OpRecv:
-			return uint64(i), errOutOfTurn
+	for i := 0; i < n && err == nil; i++ {
+		if c := &completions[i]; c.Status == verbs.Success && c.Op != verbs.OpRecv {
+			done++
+		} else {
+			err = b.messages.handleOthers(completions[i : i+1])
 		}
 	}
-	return uint64(n), err
+	return done, err
 }

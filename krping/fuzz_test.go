@@ -30,7 +30,7 @@ func FuzzHello(f *testing.F) {
 	for _, options := range []string{"size=1M,count=3,validate", "bw,duplex", "server_inv,read_inv", "fr"} {
 		c, err := parse("client,addr=192.0.2.1,port=1," + options)
 		testenv.Must(f, err)
-		f.Add(c.hello(FastReg), "size=2M")
+		f.Add(c.hello(FastReg, membership{}), "size=2M")
 	}
 	f.Add([]byte(magic+"\x1b[2J failed\n"), "wlat")
 	f.Fuzz(func(t *testing.T, data []byte, options string) {

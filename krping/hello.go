@@ -7,10 +7,14 @@ package krping
 //  2. The server's private data is the magic, and then its flags or, in a rejection, the reason as text.
 //  3. A client that ends well sends a goodbye, so that its server can tell it from one that died.
 //  4. A server that is stopped asks its client to end, so that it learns whether the client was well.
+//
+// warmup.go, join.go and sink.go have what warmup=, qps= and op=send add to that.
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -19,6 +23,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/base/pingstep"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 // A hello is the magic, and then these, big-endian. Later releases may append fields that are safe
@@ -30,7 +35,8 @@ import (
 //	6       2      flags
 //	8       4      size
 //	12      4      count, or 0
-//	16      1      abilities; the first release has none
+//	16      1      abilities; the first release has none, and ends here
+//	17      16     a helloTail
 const (
 	magic        = "KRPD"
 	helloVersion = 1
@@ -38,6 +44,29 @@ const (
 	helloLen   = 16
 	welcomeLen = len(magic) + 2
 )
+
+// A helloTail is safe to ignore unless a flag says otherwise.
+type helloTail struct {
+	membership
+	MTU uint16
+	// Inline is 1 more than inline=, or 0.
+	Inline uint16
+}
+
+// A membership says which of a client's connections this is.
+type membership struct {
+	// Group is a random number that they share.
+	Group        uint64
+	Index, Count uint16
+}
+
+// tailOf is zero for a hello that has none.
+func tailOf(hello []byte) (tail helloTail) {
+	if fromKrpingd(hello) && len(hello) > helloLen {
+		_, _ = binary.Decode(hello[helloLen+1:], binary.BigEndian, &tail)
+	}
+	return tail
+}
 
 // helloKinds has each test at its number.
 var helloKinds = []Kind{1: Ping, ReadLatency, WriteLatency, Bandwidth, FastRegLoop}
@@ -51,16 +80,25 @@ const (
 	stoppableKrpingd                 // it also knows the other notices
 )
 
-// knowsStop is the bit, in the byte of abilities, for an end that knows all notices. A welcome has it
-// only if the hello had.
-const knowsStop = 1
+// The bits of the abilities. A welcome has them only if the hello had.
+const (
+	knowsStop = 1 << iota // it knows the notices of a stop
+	hasPage               // it offers bw a page at least
+)
+
+func abilitiesOf(privateData []byte, offset int) byte {
+	if len(privateData) <= offset {
+		return 0
+	}
+	return privateData[offset]
+}
 
 // peerKindOf reads a hello or a welcome, which has its abilities at that offset if it has any.
 func peerKindOf(privateData []byte, abilities int) peerKind {
 	switch {
 	case !fromKrpingd(privateData):
 		return foreignPeer
-	case len(privateData) > abilities && privateData[abilities]&knowsStop != 0:
+	case abilitiesOf(privateData, abilities)&knowsStop != 0:
 		return stoppableKrpingd
 	}
 	return firstKrpingd
@@ -75,7 +113,11 @@ const (
 	wantsLocalDMAKey
 	hasFixedKeys // which the server must not invalidate
 	wantsDuplex
-	knownFlags = wantsDuplex<<1 - 1
+	wantsReads
+	wantsSends
+	wantsWarmup
+	needsTail  // for its connections or its MTU
+	knownFlags = needsTail<<1 - 1
 )
 
 // sharedOptions are those that a client passes on to its server.
@@ -95,15 +137,22 @@ func (c *config) flags() (flags helloFlags) {
 	return flags
 }
 
-func (c *config) hello(mode MemMode) []byte {
+func (c *config) hello(mode MemMode, member membership) []byte {
 	flags := c.flags()
-	if mode == MR || mode == DMA {
-		flags |= hasFixedKeys
+	for flag, applies := range map[helloFlags]bool{
+		hasFixedKeys: mode == MR || mode == DMA, wantsReads: c.op == verbs.OpRead, wantsSends: c.op == verbs.OpSend,
+		wantsWarmup: c.warmsUp(), needsTail: c.qps > 1 || c.mtu != 0,
+	} {
+		if applies {
+			flags |= flag
+		}
 	}
 	b := append([]byte(magic), helloVersion, byte(slices.Index(helloKinds, c.kind())))
 	b = binary.BigEndian.AppendUint16(b, uint16(flags))
 	b = binary.BigEndian.AppendUint32(b, uint32(c.size))
-	return append(binary.BigEndian.AppendUint32(b, uint32(c.count)), knowsStop)
+	b = append(binary.BigEndian.AppendUint32(b, uint32(c.count)), knowsStop|hasPage)
+	b, _ = binary.Append(b, binary.BigEndian, helloTail{membership: member, MTU: uint16(c.mtu), Inline: uint16(c.inline + 1)}) // it has a fixed size
+	return b
 }
 
 func fromKrpingd(privateData []byte) bool { return bytes.HasPrefix(privateData, []byte(magic)) }
@@ -140,10 +189,14 @@ func (c *config) adopt(hello []byte) error {
 		return errno.New(unix.EPROTO, conflict)
 	}
 
+	if err := c.adoptTail(tailOf(hello), flags, kind); err != nil {
+		return errno.Wrap(unix.EPROTO, err)
+	}
+
 	if !c.sizeGiven {
 		c.size = size
 	}
-	c.clientCount = count
+	c.clientCount, c.clientWarmsUp, c.peerHasPage = count, flags&wantsWarmup != 0, abilitiesOf(hello, helloLen)&hasPage != 0
 	if kind != Ping {
 		c.kinds = []Kind{kind}
 	}
@@ -156,6 +209,32 @@ func (c *config) adopt(hello []byte) error {
 	return nil
 }
 
+func (c *config) adoptTail(tail helloTail, flags helloFlags, kind Kind) error {
+	op, qps, mtu := verbs.OpWrite, max(int(tail.Count), 1), int(tail.MTU)
+	if flags&wantsReads != 0 {
+		op = verbs.OpRead
+	} else if flags&wantsSends != 0 {
+		op = verbs.OpSend
+	}
+	switch {
+	case qps > maxQPs || kind != Bandwidth && (qps > 1 || op != verbs.OpWrite):
+		return errors.New("the client asks for something that the server does not know: upgrade the server")
+	case tail.Index != 0:
+		return errors.New("the client's other connections have gone")
+	case c.op != 0 && c.op != op:
+		return fmt.Errorf("the client's op is %s and the server's is %s: leave op= off the server", opNames[op], opNames[c.op])
+	case c.qps != 0 && c.qps != qps:
+		return fmt.Errorf("the client's qps is %d and the server's is %d: leave qps= off the server", qps, c.qps)
+	case c.mtu != 0 && mtu != 0 && c.mtu != mtu:
+		return fmt.Errorf("the client's mtu is %d and the server's is %d: leave mtu= off the server", mtu, c.mtu)
+	}
+	if kind == Bandwidth {
+		c.op, c.qps = op, qps
+	}
+	c.mtu, c.clientInline = cmp.Or(mtu, c.mtu), int(tail.Inline)-1
+	return nil
+}
+
 // welcome is a server's answer to a hello.
 func (c *config) welcome(client peerKind) []byte {
 	if client == foreignPeer {
@@ -163,7 +242,7 @@ func (c *config) welcome(client peerKind) []byte {
 	}
 	welcome := binary.BigEndian.AppendUint16([]byte(magic), uint16(c.flags()))
 	if client == stoppableKrpingd {
-		welcome = append(welcome, knowsStop)
+		welcome = append(welcome, knowsStop|hasPage)
 	}
 	return welcome
 }
@@ -173,6 +252,7 @@ func (c *config) adoptWelcome(welcome []byte) {
 	if len(welcome) >= welcomeLen && c.kind() != Ping {
 		flags := helloFlags(binary.BigEndian.Uint16(welcome[len(magic):]))
 		c.validate, c.duplex = c.validate || flags&wantsValidate != 0, c.duplex || flags&wantsDuplex != 0
+		c.peerHasPage = abilitiesOf(welcome, welcomeLen)&hasPage != 0
 	}
 }
 

@@ -14,10 +14,14 @@ import (
 // Servers of every release read these bytes.
 func TestHelloOnTheWire(t *testing.T) {
 	c := mustParse(t, someClient+"size=4k,count=258,validate,local_dma_lkey")
-	testenv.Equal(t, "the hello", hex.EncodeToString(c.hello(MR)), "4b525044"+"01"+"01"+"0019"+"00001000"+"00000102"+"01")
+	testenv.Equal(t, "the hello", hex.EncodeToString(c.hello(MR, membership{Group: 7, Count: 1})),
+		"4b525044"+"01"+"01"+"0019"+"00001000"+"00000102"+"03"+"0000000000000007"+"0000"+"0001"+"0000"+"0000")
+	wide := mustParse(t, someClient+"bw,op=read,qps=3,warmup=1,mtu=1k,inline=0")
+	testenv.Equal(t, "a hello with all", hex.EncodeToString(wide.hello(FastReg, membership{Group: 7, Index: 2, Count: 3})),
+		"4b525044"+"01"+"04"+"0340"+"00000040"+"00000000"+"03"+"0000000000000007"+"0002"+"0003"+"0400"+"0001")
 	testenv.Equal(t, "the welcome to the first release", hex.EncodeToString(c.welcome(firstKrpingd)), "4b525044"+"0009")
-	testenv.Equal(t, "the welcome to a later one", hex.EncodeToString(c.welcome(stoppableKrpingd)), "4b525044"+"0009"+"01")
-	for kind, tag := range map[noticeKind]string{goodbye: "KRPD", stopRequest: "KRPS", stoppedEndless: "KRPE", stoppedEarly: "KRPC"} {
+	testenv.Equal(t, "the welcome to a later one", hex.EncodeToString(c.welcome(stoppableKrpingd)), "4b525044"+"0009"+"03")
+	for kind, tag := range map[noticeKind]string{goodbye: "KRPD", stopRequest: "KRPS", stoppedEndless: "KRPE", stoppedEarly: "KRPC", warmedUp: "KRPW", credit: "KRPR"} {
 		message := make([]byte, messageSize)
 		notice{kind, 0x0102}.encode(message)
 		testenv.Equal(t, "the notice", string(message), tag+"\x00\x00\x00\x00\x00\x00\x01\x02\x00\x00\x00\x00")

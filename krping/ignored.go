@@ -1,5 +1,7 @@
 package krping
 
+import "github.com/krpingd/krpingd/verbs"
+
 // ignored has a line for each option that does nothing in this command. Such options are accepted, as the
 // module accepts them, so that a script can give both ends the same string.
 func (c *config) ignored() (lines []string) {
@@ -15,6 +17,7 @@ func (c *config) ignored() (lines []string) {
 		{server && c.source.IsValid(), "src=", "a client"},
 		{server && c.duration > 0, "duration=", "a client"},
 		{server && c.interval > 0, "interval=", "a client"},
+		{server && c.warmup > 0, "warmup=", "a client"},
 		{!server && c.persist, "persist", "a server"},
 		{!server && c.steady, "steady", "a server"},
 		{server && c.steady && benchmark && kind != WriteLatency, "steady", "the ping and wlat"},
@@ -22,6 +25,7 @@ func (c *config) ignored() (lines []string) {
 		{benchmark && c.serverInv, "server_inv", "the ping"},
 		{benchmark && c.readInv, "read_inv", "the ping"},
 		{benchmark && c.verbose, "verbose", "the ping"},
+		{c.inline > 0 && (kind == ReadLatency || kind == FastRegLoop || c.op == verbs.OpRead), "inline=", "a test that writes or sends"},
 		{kind == FastRegLoop && c.validate, "validate", "a test that moves data"},
 	} {
 		if o.applies {

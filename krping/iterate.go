@@ -1,17 +1,20 @@
 package krping
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"time"
 
-	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/base/timeout"
 )
 
-// iterate runs a client that does one thing at a time, for as long as the command says. once returns
-// the time of iteration n.
-func (e *endpoint) iterate(once func(n uint64) (time.Duration, error)) error {
+// A step does the iterations that follow so many done: one at least, and until limit at most. It counts them,
+// and returns how many there have been.
+type step func(done, limit uint64) (uint64, error)
+
+// iterate runs a client that does one thing at a time, for as long as the command says.
+func (e *endpoint) iterate(next step) (err error) {
 	c, start := e.config, time.Now()
 	timeLeft := func() time.Duration {
 		if c.duration == 0 {
@@ -26,12 +29,13 @@ func (e *endpoint) iterate(once func(n uint64) (time.Duration, error)) error {
 		} else if isLast {
 			e.ending.stop.Renew()
 		}
-		took, err := once(done)
-		if err != nil {
+		limit := uint64(cmp.Or(c.count, math.MaxInt))
+		if isLast || c.interval > 0 {
+			limit = done + 1
+		}
+		if done, err = next(done, limit); err != nil {
 			return err
 		}
-		done++
-		e.meter.Add(stats.Work{Iterations: 1, Payload: c.payload(), Took: took})
 		switch {
 		case done == uint64(c.count):
 			return e.ending.finish(done)

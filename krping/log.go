@@ -96,3 +96,10 @@ func (l *logger) traceCompletion(c *verbs.Completion) {
 		l.trace("rdma read completion")
 	}
 }
+
+// traceCompletions is for good ones that a loop has taken.
+func (l *logger) traceCompletions(op verbs.Opcode, count uint64) {
+	for i := uint64(0); i < count && l.tracing(); i++ {
+		l.traceCompletion(&verbs.Completion{Op: op})
+	}
+}

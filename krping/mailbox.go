@@ -13,8 +13,8 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// maxReceives allows for a stop request, which is the one message that may come out of turn.
-const maxReceives = 2
+// usualInboxes allows for a stop request, which is the one message that may come out of turn.
+const usualInboxes = 2
 
 var errOutOfTurn = errno.New(unix.EPROTO, "the peer sent a message out of turn")
 
@@ -22,14 +22,16 @@ var errOutOfTurn = errno.New(unix.EPROTO, "the peer sent a message out of turn")
 // all other work, it also does the waiting for that.
 type mailbox struct {
 	work  *workQueue
-	meter *stats.Meter
+	meter *stats.Part
 	log   *logger
 
 	peer peerKind
 	role Role
 
-	inboxes     [maxReceives]verbs.SGE
-	outbox      verbs.SGE
+	inboxes []verbs.SGE
+	outbox  verbs.SGE
+	// notices are those that never change, so that any number can be in flight.
+	notices     map[noticeKind]verbs.SGE
 	receive     [1]verbs.RecvRequest
 	completions [1]verbs.Completion
 
@@ -44,6 +46,11 @@ type mailbox struct {
 	// askedToStop is set in a client that has had a stop request.
 	askedToStop bool
 	stop        stopRequester
+	// warming is set until a warm-up has ended.
+	warming bool
+	// takesCredits is set in a client with op=send, and credits counts them.
+	takesCredits bool
+	credits      uint64
 }
 
 // A stopRequester sends a server's stop request, on whichever goroutine finds it due. iWARP lets a
@@ -59,31 +66,48 @@ func (s *stopRequester) sendIfDue(qp verbs.QP) {
 	}
 }
 
-func (m *mailbox) open(memory *memory) error {
-	all, err := memory.allocRegistered((maxReceives+2)*messageSize, verbs.LocalWrite)
+func (m *mailbox) open(memory *memory, c *config) error {
+	constant, inboxes := []noticeKind{stopRequest, warmedUp, credit}, c.inboxes()
+	all, err := memory.allocRegistered((1+len(constant)+min(inboxes, creditInboxes))*cacheLine, verbs.LocalWrite)
 	if err != nil {
 		return err
 	}
-	slot := func(i int) verbs.SGE { return verbs.SGE{Bytes: all.Bytes[i*messageSize:][:messageSize], Key: all.Key} }
-	for i := range m.inboxes {
-		m.inboxes[i] = slot(i)
+	next := func() verbs.SGE {
+		slot := verbs.SGE{Bytes: all.Bytes[:messageSize], Key: all.Key}
+		all.Bytes = all.Bytes[cacheLine:]
+		return slot
 	}
-	m.outbox = slot(maxReceives)
-	request := slot(maxReceives + 1)
-	notice{kind: stopRequest}.encode(request.Bytes)
-	m.stop.request[0] = verbs.SendRequest{ID: workID(verbs.OpSend, 0), Op: verbs.OpSend, Flags: verbs.Unsignaled, Local: []verbs.SGE{request}}
+	m.outbox, m.notices = next(), make(map[noticeKind]verbs.SGE)
+	for _, kind := range constant {
+		m.notices[kind] = next()
+		notice{kind: kind}.encode(m.notices[kind].Bytes)
+	}
+	m.stop.request[0] = m.noticeRequest(stopRequest, verbs.Unsignaled)
+	m.takesCredits = c.op == verbs.OpSend && c.role == Client
+	if c.op == verbs.OpSend && c.role == Server {
+		m.inboxes, err = sinkInboxes(memory, c)
+		return err
+	}
+	for range inboxes {
+		m.inboxes = append(m.inboxes, next())
+	}
 	return nil
+}
+
+func (m *mailbox) noticeRequest(kind noticeKind, flags verbs.SendFlags) verbs.SendRequest {
+	return verbs.SendRequest{ID: workID(verbs.OpSend, 0), Op: verbs.OpSend, Flags: flags, Local: []verbs.SGE{m.notices[kind]}}
 }
 
 func (m *mailbox) postFirstReceive() error { return m.postReceive(0) }
 
 // connected is called before this end sends anything.
-func (m *mailbox) connected(peer peerKind, role Role) error {
+func (m *mailbox) connected(peer peerKind, role Role) (err error) {
 	m.peer, m.role = peer, role
-	if peer == stoppableKrpingd && role == Client {
-		return m.postReceive(1)
+	wantsAll := peer == stoppableKrpingd && role == Client || len(m.inboxes) > usualInboxes
+	for inbox := 1; wantsAll && inbox < len(m.inboxes) && err == nil; inbox++ {
+		err = m.postReceive(inbox)
 	}
-	return nil
+	return err
 }
 
 func (m *mailbox) postReceive(inbox int) error {
@@ -200,6 +224,19 @@ func (m *mailbox) collect() error {
 	return m.handle(&m.completions[0])
 }
 
+// handleOthers takes what a loop has met, where the peer may send only notices.
+func (m *mailbox) handleOthers(others []verbs.Completion) error {
+	for i := range others {
+		if err := m.handle(&others[i]); err != nil {
+			return err
+		}
+	}
+	if m.hasMessage && (!m.gotGoodbye() || m.role == Client && !m.warming) {
+		return errOutOfTurn
+	}
+	return nil
+}
+
 func (m *mailbox) handle(c *verbs.Completion) error {
 	switch {
 	case c.Status != verbs.Success:
@@ -208,7 +245,7 @@ func (m *mailbox) handle(c *verbs.Completion) error {
 		return m.take(c)
 	}
 	m.work.outstanding--
-	if _, length := splitWorkID(c.ID); c.Op != verbs.OpSend || !m.sentGoodbye {
+	if _, length := splitWorkID(c.ID); c.Op != verbs.OpSend || length > 0 && !m.sentGoodbye {
 		m.count(c, length)
 	}
 	return nil
@@ -222,7 +259,11 @@ func (m *mailbox) take(c *verbs.Completion) error {
 	case n.kind == stopRequest && m.role == Client && m.peer == stoppableKrpingd && !m.askedToStop:
 		m.askedToStop = true
 		return m.postReceive(inbox)
-	case n.kind == goodbye && m.peerIsKrpingd(), (n.kind == stoppedEndless || n.kind == stoppedEarly) && m.stop.sent.Load():
+	case n.kind == credit && m.takesCredits:
+		m.credits++
+		return m.postReceive(inbox)
+	case n.kind == goodbye && m.peerIsKrpingd(), n.kind == warmedUp && m.peerIsKrpingd() && m.warming,
+		(n.kind == stoppedEndless || n.kind == stoppedEarly) && m.stop.sent.Load():
 		m.peerGoodbye = n
 	default:
 		m.count(c, c.Length)

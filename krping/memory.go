@@ -26,6 +26,11 @@ type keySlot struct {
 // this one tells nothing about the process.
 const fastRegBase = 0x10000000
 
+// A cacheLine is the unit in which a NIC and a CPU take memory from each other.
+const cacheLine = 64
+
+func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
+
 // A memory is the PD of one end, with its buffers and their keys.
 type memory struct {
 	device verbs.Device
@@ -69,19 +74,20 @@ func (m *memory) allocRegistered(size int, access verbs.Access) (_ verbs.SGE, er
 
 // openBuffers gives each buffer size bytes, and registers them as mode says. Their access must be set.
 func (m *memory) openBuffers(size int, mode MemMode, buffers ...*dataBuffer) error {
-	all, err := m.alloc(len(buffers) * size)
+	stride := roundUp(size, cacheLine)
+	all, err := m.alloc(len(buffers) * stride)
 	if err != nil {
 		return err
 	}
 	for i, b := range buffers {
-		b.local.Bytes = all[i*size:][:size]
+		b.local.Bytes = all[i*stride:][:size]
 	}
 	return m.register(all, mode, buffers...)
 }
 
-// register registers buffers of one size, which fill all in order, as mode says.
+// register registers buffers of one size, which lie in all, as mode says.
 func (m *memory) register(all []byte, mode MemMode, buffers ...*dataBuffer) error {
-	size := len(all) / len(buffers)
+	size := len(buffers[0].local.Bytes)
 	switch mode {
 	case FastReg:
 		for i, b := range buffers {
@@ -110,17 +116,15 @@ func (m *memory) register(all []byte, mode MemMode, buffers ...*dataBuffer) erro
 	return fmt.Errorf("there is no mem_mode %q", mode)
 }
 
-// registerTogether makes one region of all, which the buffers fill in order.
+// registerTogether makes one region of all, in which the buffers lie.
 func (m *memory) registerTogether(all []byte, access verbs.Access, buffers ...*dataBuffer) error {
 	mr, err := m.pd.Register(all, access)
 	if err != nil {
 		return err
 	}
 	m.scope.Add(mr.Close)
-	remote := mr.Remote()
 	for _, b := range buffers {
-		b.local.Key, b.remote = mr.LocalKey(), remote
-		remote = remote.Add(len(b.local.Bytes))
+		b.local.Key, b.remote = mr.LocalKey(), mr.Remote().Add(cap(all)-cap(b.local.Bytes))
 	}
 	return nil
 }

@@ -4,9 +4,10 @@ import (
 	"encoding/binary"
 	"regexp"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"golang.org/x/sys/unix"
 )
 
 // messageSize is the length of every message: the module's advert and go-ahead, and a notice.
@@ -52,7 +53,7 @@ func checkNotPerftest(message []byte) error {
 	return nil
 }
 
-// A notice is a message about the end of a test, which only krpingd ends exchange. It is "KRP", its
+// A notice is a message about the course of a test, which only krpingd ends exchange. It is "KRP", its
 // kind, the number of iterations, and four zeros. So it cannot be an advert, which ends in a length that
 // is never 0.
 type notice struct {
@@ -70,6 +71,10 @@ const (
 	// These answer it in the place of a goodbye: the client was endless, or had more to do.
 	stoppedEndless noticeKind = 'E'
 	stoppedEarly   noticeKind = 'C'
+	// warmedUp is the goodbye of a warm-up, and the answer to that.
+	warmedUp noticeKind = 'W'
+	// credit lets a client with op=send go on.
+	credit noticeKind = 'R'
 )
 
 const noticePrefix = "KRP"

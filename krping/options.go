@@ -79,6 +79,11 @@ func options() []option {
 			help: "A client ends, and passes, after this long, unless count ends it first.",
 		},
 		{
+			names: []string{"warmup"}, value: "SECONDS",
+			set:  seconds(func(c *config, d time.Duration) { c.warmup = d }),
+			help: "A client runs this long before the figures of both ends start, and with them count, duration and a fault's iterations.",
+		},
+		{
 			names: []string{"interval"}, value: "SECONDS",
 			set:  seconds(func(c *config, d time.Duration) { c.interval = d }),
 			help: "A client's pause between pings, or between the operations of rlat and wlat.",
@@ -123,12 +128,26 @@ func options() []option {
 		{
 			names: []string{"txdepth", "tx-depth"}, value: "N", trace: "txdepth %s",
 			set:  integer("txdepth", 1, 32768, func(c *config) *int { return &c.txDepth }),
-			help: "The depth of the send queue, 64 by default. bw keeps that many Writes in flight, within 64 MiB, and fr half as many registrations.",
+			help: "The depth of the send queue, 64 by default. bw keeps that many operations in flight on each connection, within 64 MiB, and fr half as many registrations.",
 		},
 		{
 			names: []string{"tos"}, value: "N",
-			set:  integer("tos", 0, math.MaxUint8, func(c *config) *int { return &c.tos }),
-			help: "The IP type of service of this end's packets. On a kernel device a server's has no effect.",
+			set:  setTOS,
+			help: "The IP type of service of this end's packets. Without it, a server on a RoCE NIC takes its client's.",
+		},
+		{
+			names: []string{"mtu"}, value: "BYTES", set: setMTU,
+			help: "The path MTU on RoCE and InfiniBand: 256, 512, 1024, 2048 or 4096. The test fails if either end cannot use it.",
+		},
+		{
+			names: []string{"inline"}, value: "BYTES",
+			set:  integer("inline", 0, math.MaxInt16, func(c *config) *int { return &c.inline }),
+			help: "The largest payload that a NIC gets within the request, which saves it a trip to memory. By default that is the data of wlat up to 220 bytes and of bw up to 60, and messages of 16.",
+		},
+		{
+			names: []string{"cpu"}, value: "N",
+			set:  integer("cpu", 0, 1023, func(c *config) *int { return &c.cpu }),
+			help: "Keep this end's test on one CPU. By default a benchmark keeps to the NUMA node of its NIC.",
 		},
 		{
 			names: []string{"poll"}, set: do(func(c *config) { c.poll = true }),
@@ -170,8 +189,17 @@ func options() []option {
 			help: "Measure the bandwidth of RDMA Writes, with txdepth of them in flight.",
 		},
 		{
+			names: []string{"op"}, value: "OP", set: setOp,
+			help: "What bw streams: write (the default), read or send. send needs a krpingd server.",
+		},
+		{
+			names: []string{"qps"}, value: "N",
+			set:  integer("qps", 1, maxQPs, func(c *config) *int { return &c.qps }),
+			help: "Run bw over N connections at once, up to 1024, on as many cores as are free. They share count, and have one result. It needs a krpingd server.",
+		},
+		{
 			names: []string{"duplex"}, set: do(func(c *config) { c.duplex = true }),
-			help: "In bw, the server writes too. As in the module, the other tests ignore it.",
+			help: "In bw, the server writes or reads too. As in the module, the other tests ignore it.",
 		},
 		{
 			names: []string{"fr"}, value: "N", optional: true, set: setFR,

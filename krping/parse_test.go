@@ -26,7 +26,7 @@ func TestDefaults(t *testing.T) {
 	got := mustParse(t, someClient)
 	want := config{
 		role: Client, addr: netip.MustParseAddr("192.0.2.1"), host: "192.0.2.1", port: 9999,
-		size: 64, txDepth: 64, Options: harness.NewOptions(harness.Assignment),
+		size: 64, txDepth: 64, inline: unset, clientInline: unset, cpu: unset, Options: harness.NewOptions(harness.Assignment),
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Fatalf("got %+v, want %+v", got, want)
@@ -37,7 +37,8 @@ func TestDefaults(t *testing.T) {
 func TestSpellingsThatMeanTheSame(t *testing.T) {
 	for spelling, plain := range map[string]string{
 		", SIZE = 100 ,,\tValidate,\r\n": "size=100,validate",
-		"size=0x10,count=010,tos=":       "size=16,count=8",
+		"size=0x10,count=010,tos=":       "size=16,count=8,tos=0",
+		"bw,op=READ,mtu=4k": "bw,op=read,mtu=4096",
 		"size=4k":                        "size=4096",
 		"size=4KiB":                      "size=4096",
 		"size=2 MB":                      "size=2M",

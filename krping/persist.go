@@ -8,26 +8,33 @@ import (
 )
 
 // servePersistent serves clients until it is stopped.
-func (r *run) servePersistent(listener verbs.Listener) error {
+func (r *run) servePersistent(l *listening) error {
 	r.progress.meter.StartClock()
 	defer r.progress.meter.StopClock()
 
-	request, err := r.awaitClient(listener)
-	for err == nil {
-		child := r.newChild(request)
-		r.progress.clients.Go(r.stop, func() error { return r.serveChild(child) })
-		request, err = listener.Next(r.stop)
+	var joins joinTable
+	request, err := l.awaitFirst()
+	for ; err == nil; request, err = l.next(r.stop) {
+		if joins.hand(request) {
+			continue
+		}
+		join, forget := joins.expect(membershipOf(request))
+		child := r.newChild(request, join)
+		r.progress.clients.Go(r.stop, func() error {
+			defer forget()
+			return r.serveChild(child)
+		})
 	}
-	_ = listener.Close()
+	l.close()
 	return r.progress.clients.Wait(r.stop, err)
 }
 
 // newChild returns the test for one client.
-func (r *run) newChild(request verbs.Request) *Test {
+func (r *run) newChild(request verbs.Request, join joiner) *Test {
 	c := *r.config
 	c.Name, c.Background, c.persist, c.trace, c.warnings = "", false, false, nil, nil
 	child := newTest(c)
-	child.request, child.serverFaults = request, r.faults
+	child.request, child.join, child.serverFaults = request, join, r.faults
 	return child
 }
 

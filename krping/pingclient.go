@@ -9,6 +9,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/pingstep"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -29,7 +30,7 @@ func (p *pingClient) run() error {
 	return p.iterate(p.ping)
 }
 
-func (p *pingClient) ping(n uint64) (time.Duration, error) {
+func (p *pingClient) ping(n, _ uint64) (uint64, error) {
 	source, sink := p.source.local.Bytes, p.sink.local.Bytes
 	fillPayload(source, n)
 	if p.config.validate {
@@ -56,7 +57,8 @@ func (p *pingClient) ping(n uint64) (time.Duration, error) {
 		}
 	}
 	p.log.data("ping data: ", sink)
-	return took, nil
+	p.meter.Add(stats.Work{Iterations: 1, Payload: p.config.payload(), Took: took})
+	return n + 1, nil
 }
 
 // advertise offers a buffer to the server, and waits for the go-ahead that says it is done with it.

@@ -41,6 +41,7 @@ func (r *run) runClientWithRetry() error {
 		*r.config, pause = asked, min(2*pause, longestRetryPause)
 		if asked.count > 0 {
 			r.config.count -= int(done)
+			r.config.qps = min(asked.qps, r.config.count)
 		}
 		if asked.duration > 0 {
 			r.config.duration = max(asked.duration-time.Since(start), time.Nanosecond)

@@ -1,31 +1,31 @@
 package krping
 
 import (
-	"time"
-
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// readOnce is an iteration of rlat: one Read.
-func (b *benchmark) readOnce(n uint64) (time.Duration, error) {
+// runReadLatency is the client of rlat, whose iteration is one Read.
+func (b *benchmark) runReadLatency() error {
 	sink := b.own.local
-	if b.config.validate {
+	sink.Bytes = sink.Bytes[:b.config.size]
+	r, err := b.newRepeater(verbs.OpRead, sink, loop.Config{})
+	if err != nil {
+		return err
+	}
+	defer r.loop.Close()
+	prepare := func(n uint64) {
 		poison(sink.Bytes)
+		b.faults.Before(n, sink.Bytes)
 	}
-	b.faults.Before(n, sink.Bytes)
-	start := time.Now()
-	b.work.queue(verbs.SendRequest{Op: verbs.OpRead, Remote: b.remote}, sink)
-	if err := b.messages.postAndAwaitWork(); err != nil {
-		return 0, b.during(n, "reading", err)
-	}
-	took := time.Since(start)
-	b.work.watch.Disarm()
+	check := func(n uint64) error { return b.checkRead(sink.Bytes, 0, n) }
+	return b.timed(func() error { return b.iterate(r.clientStep("reading", prepare, check)) })
+}
 
-	switch {
-	case !b.config.validate:
-		return took, nil
-	case b.messages.peerIsKrpingd():
-		return took, checkPayload(sink.Bytes, 0, n)
+// checkRead checks what iteration n has read from a slot of the peer's.
+func (b *benchmark) checkRead(data []byte, slot int, n uint64) error {
+	if b.messages.peerIsKrpingd() {
+		return checkPayload(data, uint64(slot), n)
 	}
-	return took, compare(sink.Bytes, b.offered.local.Bytes, n) // the module's buffer is zeroed, as this one is
+	return compare(data, b.offered.local.Bytes[:len(data)], n) // the module's buffer is zeroed, as this one is
 }

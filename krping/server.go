@@ -1,11 +1,7 @@
 package krping
 
 import (
-	"errors"
 	"fmt"
-	"net/netip"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/verbs"
@@ -13,91 +9,84 @@ import (
 
 // runServer is the whole life of a server.
 func (r *run) runServer() error {
-	listener, err := r.listen()
-	if err != nil {
+	l := &listening{run: r}
+	if err := l.open(); err != nil {
 		return err
 	}
+	defer l.close()
 	if r.config.persist {
-		return r.servePersistent(listener)
+		return r.servePersistent(l)
 	}
-	request, err := r.awaitClient(listener)
-	// From here on a second client is refused at once, and the next server can have the port.
-	_ = listener.Close()
+	request, err := l.awaitFirst()
 	if err != nil {
 		return err
 	}
-	return r.serveClient(request)
-}
-
-func (r *run) listen() (verbs.Listener, error) {
-	addrs, err := r.lookUp()
-	if err != nil {
-		return nil, err
-	}
-	local := netip.AddrPortFrom(addrs[0], uint16(r.config.port))
-	device, err := r.open(local.Addr())
-	if err != nil {
-		return nil, err
-	}
-	info := device.Info()
-	if _, err := r.config.modeOn(info); err != nil {
-		return nil, err
-	}
-	r.progress.update(func(s *Status) { s.Device = info.Name })
-	listener, err := device.Listen(local)
-	if errors.Is(err, unix.EADDRNOTAVAIL) {
-		err = fmt.Errorf("%w; a server's addr= must be one of this machine's, or 0.0.0.0", err)
-	}
-	if err != nil {
-		return nil, pingstep.Mark(pingstep.Bind, err)
-	}
-	r.log.trace("rdma_bind_addr successful")
-	r.log.trace("rdma_listen")
-	r.progress.update(func(s *Status) { s.Local = listener.Addr() })
-	if local.Port() == 0 {
-		r.log.print(fmt.Sprintf("listening on %v", listener.Addr()))
-	}
-	r.ready()
-	return listener, nil
-}
-
-func (r *run) awaitClient(listener verbs.Listener) (verbs.Request, error) {
-	ctx, cancel := r.config.UntilFirstClient(r.stop, listener.Addr())
-	defer cancel()
-	return listener.Next(ctx)
+	return r.serveClient(request, joinFrom(l.listener, membershipOf(request)))
 }
 
 // serveClient answers a request, one way or the other, and runs the test with its client.
-func (r *run) serveClient(request verbs.Request) (err error) {
-	conn := request.Info()
-	r.progress.update(func(s *Status) { s.Local, s.Peer = conn.Local, conn.Remote })
+func (r *run) serveClient(request verbs.Request, join joiner) (err error) {
+	asked := request.Info()
+	r.progress.update(func(s *Status) { s.Local, s.Peer = asked.Local, asked.Remote })
 	r.log.traceEvent(connectRequest, request)
 	r.log.trace("child cma " + pointer(request))
 
-	peer := peerKindOf(conn.PrivateData, helloLen)
-	if peer != foreignPeer {
-		if err := r.config.adopt(conn.PrivateData); err != nil {
-			return reject(request, err)
-		}
-		r.progress.update(func(s *Status) { s.Kind, s.Size = r.config.kind(), r.config.size })
+	peer := peerKindOf(asked.PrivateData, helloLen)
+	if err := r.adopt(asked, peer); err != nil {
+		return reject(request, err)
 	}
-	e, err := r.newEndpoint(request.Device())
+	mode, err := r.modeOn(request.Device())
 	if err != nil {
 		return reject(request, err)
 	}
-	defer e.close(&err)
-	if err := e.open(); err != nil {
+	var g group
+	defer g.close(&err)
+	if err := g.open(r, request.Device(), mode); err != nil {
 		return reject(request, err)
 	}
 
 	r.log.trace("accepting client connection request")
-	ctx, cancel := r.config.UntilTimeout(r.stop)
-	defer cancel()
-	if conn, err = request.Accept(ctx, e.work.qp, r.connParams(r.config.welcome(peer))); err != nil {
-		return pingstep.Mark(pingstep.Connect, reject(request, err))
+	conn, err := r.accept(g.endpoints[0], request, peer)
+	if err != nil {
+		return pingstep.Mark(pingstep.Connect, err)
+	}
+	for _, e := range g.endpoints[1:] {
+		further, err := r.awaitJoin(join, g.endpoints[0].work.qp)
+		if err == nil {
+			_, err = r.accept(e, further, peer)
+		}
+		if err != nil {
+			return fmt.Errorf("connection %d of %d: %w", e.index+1, len(g.endpoints), err)
+		}
 	}
 	r.noteEstablished(conn, peer, request)
-	return e.run(r.stop, peer, request)
+	return g.run(r.stop, *r.config, peer)
+}
+
+// adopt fits the test to the client, or returns why it cannot.
+func (r *run) adopt(asked verbs.ConnInfo, peer peerKind) (err error) {
+	c := r.config
+	if peer == foreignPeer {
+		err = c.errNeedsKrpingd()
+	} else {
+		err = c.adopt(asked.PrivateData)
+	}
+	if err == nil && tailOf(asked.PrivateData).MTU == 0 && asked.RequestMTU != 0 {
+		err = c.checkMTU(asked)
+	}
+	r.progress.update(func(s *Status) { s.describe(c) })
+	return err
+}
+
+func (r *run) accept(e *endpoint, request verbs.Request, peer peerKind) (verbs.ConnInfo, error) {
+	ctx, cancel := r.config.UntilTimeout(r.stop)
+	defer cancel()
+	e.request = request
+	conn, err := request.Accept(ctx, e.work.qp, e.connParams(r.config.welcome(peer)))
+	if err != nil {
+		return conn, reject(request, err)
+	}
+	return conn, nil
 }
 
 // reject turns a client away, unless a failed Accept has done so, and returns why.

@@ -27,7 +27,12 @@ type Status struct {
 	MemMode  MemMode
 	Validate bool
 
-	// Failures counts the attempts that a client with retry has lost.
+	// Op and QPs are set for bw: "write", "read" or "send", and the number of connections.
+	Op  string
+	QPs int
+
+	// Retries marks a client with retry, and Failures counts the attempts that it has lost.
+	Retries  bool
 	Failures int
 	// Connected is false while a server listens or a client connects. After a failure it is false until
 	// an iteration has completed, since a link may connect and carry nothing.
@@ -84,6 +89,14 @@ func (t *Test) Status() Status {
 func (t *Test) Latency() (Latency, bool) {
 	latency := t.progress.meter.Latency()
 	return Latency(latency), latency.Max > 0
+}
+
+// describe shows what test c is.
+func (s *Status) describe(c *config) {
+	s.Kind, s.Size = c.kind(), c.size
+	if s.Kind == Bandwidth {
+		s.Op, s.QPs = opNames[c.streamOp()], c.connections()
+	}
 }
 
 // progress is the part of a test that other goroutines read.

@@ -134,7 +134,7 @@ func TestAStopDoesNotHideAClientThatHasEnded(t *testing.T) {
 func TestAClientThatCannotBeAskedMustFinishAnIteration(t *testing.T) {
 	firstHello := func(options string) []byte {
 		c := mustParse(t, someClient+options)
-		return c.hello(FastReg)[:helloLen]
+		return c.hello(FastReg, membership{})[:helloLen]
 	}
 	for name, hello := range map[string]func(string) []byte{"the module": func(string) []byte { return []byte{} }, "the first release": firstHello} {
 		t.Run(name, func(t *testing.T) {

@@ -16,8 +16,9 @@ import (
 // A Test is one end of one test. It runs once.
 type Test struct {
 	config config
-	// request and serverFaults are set in a test that a standing server made for one client.
+	// request, join and serverFaults are set in a test that a standing server made for one client.
 	request      verbs.Request
+	join         joiner
 	serverFaults *fault.Injector
 	begun        atomic.Bool
 
@@ -56,9 +57,10 @@ type Env struct {
 func newTest(c config) *Test {
 	t := &Test{config: c}
 	t.progress.status = Status{
-		Name: c.Name, Background: c.Background, Standing: c.persist,
-		Role: c.role, Kind: c.kind(), Size: c.size, MemMode: c.memMode, Validate: c.validate,
+		Name: c.Name, Background: c.Background, Standing: c.persist, Retries: c.retry,
+		Role: c.role, MemMode: c.memMode, Validate: c.validate,
 	}
+	t.progress.status.describe(&c)
 	return t
 }
 
@@ -83,7 +85,7 @@ func (t *Test) Run(ctx context.Context, env Env) error {
 	defer cancel()
 	t.progress.meter.Timed = env.Timed
 	r := &run{config: &t.config, progress: &t.progress, env: env, stop: ctx, faults: faults, log: newLogger(env, &t.config)}
-	return faults.Verdict(r.run(t.request))
+	return faults.Verdict(r.run(t.request, t.join))
 }
 
 func (t *Test) newFaults() *fault.Injector {
@@ -105,10 +107,12 @@ type run struct {
 	faults   *fault.Injector
 	// stop ends when the user wants the test to.
 	stop context.Context
+	// kernelDevice is the last that the test has had, if any. It never goes on in software after that.
+	kernelDevice string
 }
 
 // run takes the request of a standing server's client, or nil.
-func (r *run) run(request verbs.Request) error {
+func (r *run) run(request verbs.Request, join joiner) error {
 	for _, line := range r.config.trace {
 		r.log.trace(line)
 	}
@@ -116,10 +120,20 @@ func (r *run) run(request verbs.Request) error {
 		r.log.warn(line)
 	}
 	if request != nil {
-		if r.env.Admit != nil {
-			request = r.env.Admit(request)
+		return r.serveClient(r.admit(request), func(ctx context.Context) (verbs.Request, error) {
+			request, err := join(ctx)
+			if err != nil {
+				return nil, err
+			}
+			return r.admit(request), nil
+		})
+	}
+	if r.config.cpu != unset { // so that a bad one fails now, and not when a peer comes
+		unpin, err := r.config.pinToCPU()
+		if err != nil {
+			return err
 		}
-		return r.serveClient(r.faults.Admit(request))
+		unpin()
 	}
 	r.log.trace("created cm_id " + pointer(r.log))
 	defer r.log.trace("destroy cm_id " + pointer(r.log))
@@ -130,6 +144,14 @@ func (r *run) run(request verbs.Request) error {
 		return r.runClientWithRetry()
 	}
 	return r.runClient()
+}
+
+// admit makes a standing server's request this test's own.
+func (r *run) admit(request verbs.Request) verbs.Request {
+	if r.env.Admit != nil {
+		request = r.env.Admit(request)
+	}
+	return r.faults.Admit(request)
 }
 
 func (r *run) ready() {

@@ -4,12 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/base/inet"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 type setter = func(c *config, value string) error
@@ -125,4 +127,32 @@ func setDevice(c *config, value string) error {
 		return errors.New("dev= needs the name of a device")
 	}
 	return nil
+}
+
+func setTOS(c *config, value string) (err error) {
+	c.tos, err = number("tos", value, 1, 0, math.MaxUint8)
+	c.tosGiven = true
+	return err
+}
+
+func setMTU(c *config, value string) (err error) {
+	value, unit := cmdline.CutUnit(value)
+	c.mtu, err = number("mtu", value, unit, 0, math.MaxInt32)
+	if err == nil && !slices.Contains([]int{256, 512, 1024, 2048, 4096}, c.mtu) {
+		return fmt.Errorf("mtu=%d is no path MTU: use 256, 512, 1024 (for Ethernet's 1500), 2048 or 4096 (for 9000)", c.mtu)
+	}
+	return err
+}
+
+// opNames are the values of op=.
+var opNames = map[verbs.Opcode]string{verbs.OpWrite: "write", verbs.OpRead: "read", verbs.OpSend: "send"}
+
+func setOp(c *config, value string) error {
+	for op, name := range opNames {
+		if strings.EqualFold(value, name) {
+			c.op = op
+			return nil
+		}
+	}
+	return fmt.Errorf("unknown op %q: use write, read or send", value)
 }

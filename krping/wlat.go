@@ -5,106 +5,129 @@ package krping
 // one, so that a round covers the whole of both Writes.
 
 import (
+	"bytes"
 	"errors"
-	"time"
+	"math"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
 
 // A writeLatency is one end of wlat.
-type writeLatency struct{ *benchmark }
+type writeLatency struct {
+	*repeater
+	echo loop.Echo
+	// target is where the peer's Writes land.
+	target []byte
+}
 
-func (w writeLatency) runClient() error { return w.iterate(w.clientRound) }
+func (b *benchmark) runWriteLatency() (err error) {
+	w := writeLatency{target: b.offered.local.Bytes[:b.config.size]}
+	w.echo = loop.Echo{Watched: &w.target[0], Last: b.lastRound, Responds: b.config.role == Server}
+	if b.messages.peerIsKrpingd() {
+		w.echo.Watched = &w.target[len(w.target)-1]
+	}
+	if w.repeater, err = b.newRepeater(verbs.OpWrite, b.source(0), loop.Config{Echo: &w.echo, Profiled: profiledOps}); err != nil {
+		return err
+	}
+	defer w.loop.Close()
+	defer func() { b.lastRound += byte(w.seen.Done) }()
+	if w.echo.Responds {
+		return b.timed(w.runServer)
+	}
+	return b.timed(w.runClient)
+}
 
-func (w writeLatency) clientRound(n uint64) (time.Duration, error) {
-	w.prepare(n)
-	start := time.Now()
-	err := w.write()
-	if err == nil {
-		err = w.await(n)
+func (w writeLatency) runClient() error {
+	next := w.clientStep("waiting for the server to write", w.prepare, w.check)
+	w.ending.lastRound = func() error {
+		_, err := next(w.seen.Done, w.seen.Done+1)
+		return err
 	}
-	if err != nil {
-		return 0, w.during(n, "waiting for the server to write", err)
-	}
-	took := time.Since(start)
-	w.work.watch.Disarm()
-	w.work.sampler.after(n + 1)
-	return took, w.check(n)
+	return w.iterate(next)
 }
 
 func (w writeLatency) runServer() error {
-	w.work.watch.Arm()
-	echoedSinceStop := false
-	for n := uint64(0); ; n++ {
-		w.prepare(n)
-		if err := w.await(n); err != nil {
-			return w.endOfRounds(n, false, err)
+	m, answeredAt := w.messages, uint64(math.MaxUint64)
+	for !m.gotGoodbye() || w.seen.Done < m.peerGoodbye.iterations {
+		w.work.watch.Arm()
+		if w.seen.Done > 0 && w.seen.Started == w.seen.Done {
+			w.allowPause()
 		}
-		if err := w.check(n); err != nil {
-			return err
+		limit := uint64(math.MaxInt)
+		if n := w.seen.Done; w.isCareful() {
+			limit = n + 1
+			if err := w.awaitCarefully(n); errors.Is(err, unix.EBADMSG) {
+				return err
+			} else if err != nil {
+				return w.endOfRounds(err)
+			}
 		}
-		isRequested := w.ending.isRequested()
-		if isRequested && echoedSinceStop {
+		before := w.seen.Done
+		err := w.advance(limit)
+		w.countRounds(before)
+		switch {
+		case err != nil:
+			return w.endOfRounds(err)
+		case !w.ending.isRequested():
+		case w.seen.Started >= answeredAt:
 			return harness.ErrAnswered
+		default: // the next echo follows the stop, and the round after that answers it
+			answeredAt = min(answeredAt, w.seen.Started+2)
 		}
-		echoedSinceStop = isRequested
-		if err := w.write(); err != nil {
-			// The client may leave as soon as it has seen this Write, before its completion comes.
-			return w.endOfRounds(n+1, true, err)
-		}
-		w.allowPause()
-		w.countRound()
-		w.work.sampler.after(n + 1)
 	}
+	m.hasMessage = false
+	return w.endOfRounds(nil)
 }
 
-func (w writeLatency) countRound() {
-	w.meter.Add(stats.Work{Iterations: 1, Payload: w.config.payload()})
-}
-
-// prepare makes the source what both ends write in the round after n others.
-func (w writeLatency) prepare(n uint64) {
-	data := w.source(0).Bytes
-	if w.config.validate {
-		fillPayload(data, n)
+// awaitCarefully checks the client's Write before the loop answers it, since the next may then replace it.
+func (w writeLatency) awaitCarefully(n uint64) error {
+	if w.seen.Started > n {
+		return nil
 	}
-	data[0], data[len(data)-1] = byte(n+1), byte(n+1)
-	w.faults.Before(n, w.offered.local.Bytes)
-}
-
-func (w writeLatency) write() error {
-	w.work.queue(verbs.SendRequest{Op: verbs.OpWrite, Remote: w.remote}, w.source(0))
-	return w.messages.postAndAwaitWork()
-}
-
-func (w writeLatency) await(n uint64) error {
-	target := w.offered.local.Bytes
-	watched := &target[0]
-	if w.messages.peerIsKrpingd() {
-		watched = &target[len(target)-1]
-	}
-	return w.work.qp.AwaitByte(w.work.watch.Context, verbs.ByteWait{At: watched, Want: byte(n + 1), NeverSleep: w.config.poll})
-}
-
-func (w writeLatency) check(n uint64) error {
+	w.prepare(n)
 	if !w.config.validate {
 		return nil
 	}
-	return compare(w.offered.local.Bytes, w.source(0).Bytes, n)
+	wait := verbs.ByteWait{At: w.echo.Watched, Want: w.number(n), NeverSleep: w.config.poll}
+	if err := w.work.qp.AwaitByte(w.work.watch.Context, wait); err != nil {
+		return err
+	}
+	w.work.watch.Arm()
+	return w.check(n)
 }
 
-// endOfRounds looks for the goodbye, which a server that spins on memory has not seen come.
-// lastIsUncounted says that cause ended the Write of the last round.
-func (w writeLatency) endOfRounds(rounds uint64, lastIsUncounted bool, cause error) error {
-	m := w.messages
+// number is the byte of the round after n others.
+func (w writeLatency) number(n uint64) byte { return w.echo.Last + byte(n+1) }
+
+// prepare makes the source what both ends write in that round.
+func (w writeLatency) prepare(n uint64) {
+	if data := w.source(0).Bytes; w.config.validate {
+		fillPayload(data, n)
+		data[0], data[len(data)-1] = w.number(n), w.number(n)
+	}
+	w.faults.Before(n, w.target)
+}
+
+func (w writeLatency) check(n uint64) error {
+	want := w.source(0).Bytes
+	if !bytes.Equal(w.target, want) && harness.Settles(w.target, want) && !w.sawDisorder {
+		w.sawDisorder = true
+		w.log.warn(harness.OutOfOrder)
+	}
+	return compare(w.target, want, n)
+}
+
+// endOfRounds looks for the goodbye, which a server that spins on memory may not have seen come.
+func (w writeLatency) endOfRounds(cause error) error {
+	m, rounds := w.messages, w.seen.Started
 	w.meter.StopClock()
 	if w.work.qp.Err() != nil && !m.gotGoodbye() && !w.work.receivesEnded {
-		w.work.outstanding = 0
 		if err := m.awaitGoodbye(); errors.Is(err, errOutOfTurn) {
 			return err
 		}
@@ -114,8 +137,8 @@ func (w writeLatency) endOfRounds(rounds uint64, lastIsUncounted bool, cause err
 		return errno.Errorf(unix.EPROTO, "the client counted %d rounds, and the server %d", m.peerGoodbye.iterations, rounds)
 	case !m.gotGoodbye() && !errors.Is(cause, verbs.ErrPeerDisconnected):
 		return w.during(rounds, "waiting for the client to write", cause)
-	case lastIsUncounted:
-		w.countRound()
+	case rounds > w.seen.Done: // the client may leave as soon as it has seen a Write, before its completion comes
+		w.meter.Add(stats.Work{Iterations: 1, Payload: w.config.payload()})
 	}
 	if m.gotGoodbye() {
 		return w.ending.afterGoodbye(rounds, 0)

@@ -5,19 +5,22 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// pingDepth is the most work that a ping posts at once.
-const pingDepth = 4
+const (
+	// pingDepth is the most work that a ping posts at once.
+	pingDepth = 4
+	// otherSends is the room beside a test's own work: for a probe, a stop request and the answer to a warm-up.
+	otherSends = 3
+)
 
 // A workQueue is a QP with its CQ, and the work that is in flight on them. Its arrays are reused, so
 // that a ping allocates nothing.
@@ -26,8 +29,7 @@ type workQueue struct {
 	cq  verbs.CQ
 	log *logger
 	// watch bounds every wait, from the connection on.
-	watch   harness.Watch
-	sampler sampler
+	watch harness.Watch
 
 	requests [pingDepth]verbs.SendRequest
 	lists    [pingDepth][1]verbs.SGE
@@ -35,8 +37,8 @@ type workQueue struct {
 	// outstanding counts the signalled work that has been queued and has not completed.
 	outstanding int
 
-	poll       bool
-	idleYields int
+	poll    bool
+	yielder loop.Yielder
 	// sawFlush says that the test ended on a flush, which the trace shows after the
 	// disconnect that caused it.
 	sawFlush bool
@@ -49,14 +51,15 @@ func workID(op verbs.Opcode, number int) uint64 { return uint64(number)<<8 | uin
 
 func splitWorkID(id uint64) (op verbs.Opcode, number int) { return verbs.Opcode(id), int(id >> 8) }
 
-func (w *workQueue) open(device verbs.Device, pd verbs.PD, sendDepth, cqDepth int) error {
+func (w *workQueue) open(device verbs.Device, config verbs.QPConfig, cqDepth int) error {
 	cq, err := device.CreateCQ(cqDepth)
 	if err != nil {
 		return fmt.Errorf("cannot create a CQ: %w", err)
 	}
 	w.cq = cq
 	w.log.trace("created cq " + pointer(cq))
-	qp, err := device.CreateQP(verbs.QPConfig{PD: pd, SendCQ: cq, RecvCQ: cq, SendDepth: sendDepth, RecvDepth: maxReceives})
+	config.SendCQ, config.RecvCQ = cq, cq
+	qp, err := device.CreateQP(config)
 	if err != nil {
 		return fmt.Errorf("cannot create a QP: %w", err)
 	}
@@ -95,14 +98,7 @@ func (w *workQueue) post() error {
 	w.watch.Arm()
 	requests := w.requests[:w.queued]
 	w.queued = 0
-	return w.postList(requests)
-}
-
-// postList is for a test that builds and counts its own requests.
-func (w *workQueue) postList(requests []verbs.SendRequest) error {
-	start := w.sampler.now()
 	_, err := w.qp.PostSend(requests)
-	w.sampler.add(&w.sampler.posting, start)
 	return w.postError(err)
 }
 
@@ -115,39 +111,27 @@ func (w *workQueue) postError(err error) error {
 
 // next waits for at least one completion.
 func (w *workQueue) next(out []verbs.Completion) (int, error) {
-	s := &w.sampler
-	start := s.now()
-	defer s.add(&s.waiting, start)
 	if !w.poll {
-		defer s.add(&s.lastPoll, start)
 		return w.cq.Wait(w.watch.Context, out)
 	}
-	for spins := 1; ; spins++ {
-		start := s.now()
+	for w.yielder.Reset(); ; w.yielder.Idle() {
 		if n, err := w.cq.Poll(out); n > 0 || err != nil {
-			s.add(&s.lastPoll, start)
 			return n, err
 		}
 		if w.watch.Err() != nil {
 			return 0, context.Cause(w.watch)
 		}
-		if spins >= 256<<w.idleYields {
-			w.yield()
-			spins = 0
-		}
 	}
 }
 
-// yield is for another end that is a goroutine, and needs this core. It also wakes a thread, which
-// disturbs the measurement, so it is done less often while nobody takes the offer.
-func (w *workQueue) yield() {
-	start := time.Now()
-	runtime.Gosched()
-	if time.Since(start) < 50*time.Microsecond {
-		w.idleYields = min(w.idleYields+1, 4)
-	} else {
-		w.idleYields = 0
-	}
+// profiledOps is how many operations the module's cycle counts cover.
+const profiledOps = 1000
+
+// newLoop readies requests to be repeated. The caller must close the loop.
+func (w *workQueue) newLoop(config loop.Config) (loop.Loop, error) {
+	config.CQ, config.Spin = w.cq, w.poll
+	l, err := loop.New(w.qp, config)
+	return l, w.postError(err)
 }
 
 // completionError returns why the connection ended. The completion may be a mere flush, so the QP

@@ -1,7 +1,10 @@
 package harness
 
 import (
+	"bytes"
 	"fmt"
+	"runtime"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -35,4 +38,16 @@ func Fill(data []byte, value byte) {
 	for filled := copy(data, []byte{value}); filled < len(data); {
 		filled += copy(data[filled:], data[:filled])
 	}
+}
+
+// OutOfOrder is the warning for a Write whose other bytes came after the last, which was watched.
+const OutOfOrder = "this device places Writes out of order: the data is right, but a time may end before all of it has come"
+
+// Settles reports whether got, which a Write has been seen to end, becomes want in a moment. Adaptive
+// routing and relaxed ordering let the last byte overtake the others.
+func Settles(got, want []byte) bool {
+	for start := time.Now(); time.Since(start) < 20*time.Millisecond && !bytes.Equal(got, want); {
+		runtime.Gosched()
+	}
+	return bytes.Equal(got, want)
 }

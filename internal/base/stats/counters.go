@@ -30,6 +30,14 @@ func (c *Counters) Add(more Counters, times uint64) {
 	c.ReadMsgs += times * more.ReadMsgs
 }
 
+// Repeated returns the counters of so many work requests of one length.
+func Repeated(op verbs.Opcode, length int, times uint64) (all Counters) {
+	var one Counters
+	one.count(op, uint64(length))
+	all.Add(one, times)
+	return all
+}
+
 func (c *Counters) count(op verbs.Opcode, length uint64) {
 	var bytes, messages *uint64
 	switch op {

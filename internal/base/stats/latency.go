@@ -14,9 +14,9 @@ type Latency struct {
 // Microseconds is the unit in which every tool shows a latency.
 func Microseconds(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }
 
-// With these a histogram takes 32 KiB, so a thousand clients can each have one.
+// With these a histogram takes 36 KiB, so a thousand clients can each have one.
 const (
-	resolution        = 8 * time.Nanosecond
+	resolution        = time.Nanosecond
 	longestTime       = time.Hour
 	significantDigits = 2
 )

@@ -37,6 +37,7 @@ type Meter struct {
 	mu           sync.Mutex
 	figures      Figures
 	runningSince time.Time
+	runningParts int
 	latencies    histogram
 }
 
@@ -52,6 +53,18 @@ func (m *Meter) Add(w Work) {
 	m.mu.Unlock()
 	if w.Took > 0 && m.Timed != nil {
 		m.Timed(w.Took)
+	}
+}
+
+// AddTimes records the times of iterations that Add has counted.
+func (m *Meter) AddTimes(times []time.Duration) {
+	m.mu.Lock()
+	for _, took := range times {
+		m.latencies.record(took)
+	}
+	m.mu.Unlock()
+	for i := 0; i < len(times) && m.Timed != nil; i++ {
+		m.Timed(times[i])
 	}
 }
 
@@ -81,9 +94,10 @@ func (m *Meter) StartClock() {
 func (m *Meter) StopClock() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.figures.Elapsed = m.elapsed()
-	m.runningSince = time.Time{}
+	m.stopClock()
 }
+
+func (m *Meter) stopClock() { m.figures.Elapsed, m.runningSince = m.elapsed(), time.Time{} }
 
 func (m *Meter) elapsed() time.Duration {
 	if m.runningSince.IsZero() {

@@ -1,0 +1,71 @@
+package harness
+
+import (
+	"runtime"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/sysfs"
+)
+
+// Each pinned goroutine takes a thread, and Go ends a process that has 10,000. So the count is the process's.
+const maxPinned = 2048
+
+var pinned atomic.Int32
+
+// PinTo keeps the calling goroutine on one CPU, until it calls unpin.
+func PinTo(cpu int) (unpin func(), err error) {
+	var only unix.CPUSet
+	only.Set(cpu)
+	return pin(only)
+}
+
+// PinNear keeps the calling goroutine on the NUMA node of a device, until it calls unpin. It does
+// nothing unless the process may run both on that node and elsewhere.
+func PinNear(device string) (unpin func()) {
+	var allowed, near unix.CPUSet
+	if unix.SchedGetaffinity(0, &allowed) != nil {
+		return func() {}
+	}
+	local := sysfs.ParseCPUs(sysfs.Device(device).LocalCPUs())
+	for i := range near {
+		near[i] = allowed[i] & local[i]
+	}
+	if near.Count() > 0 && near != allowed {
+		if unpin, err := pin(near); err == nil {
+			return unpin
+		}
+	}
+	return func() {}
+}
+
+func pin(cpus unix.CPUSet) (unpin func(), err error) {
+	if pinned.Add(1) > maxPinned {
+		pinned.Add(-1)
+		return nil, errno.Errorf(unix.EAGAIN, "this process has its limit of %d pinned threads", maxPinned)
+	}
+	runtime.LockOSThread()
+	var before unix.CPUSet
+	if unix.SchedGetaffinity(0, &before) != nil || unix.SchedSetaffinity(0, &cpus) != nil {
+		runtime.UnlockOSThread()
+		pinned.Add(-1)
+		return nil, errno.Errorf(unix.EINVAL, "this process cannot run there: the last CPU that it has is %d", lastCPU(before))
+	}
+	return func() {
+		if unix.SchedSetaffinity(0, &before) == nil { // or else the thread ends with the goroutine
+			runtime.UnlockOSThread()
+		}
+		pinned.Add(-1)
+	}, nil
+}
+
+func lastCPU(cpus unix.CPUSet) (cpu int) {
+	for seen := 0; seen < cpus.Count(); cpu++ {
+		if cpus.IsSet(cpu) {
+			seen++
+		}
+	}
+	return cpu - 1
+}

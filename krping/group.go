@@ -1,0 +1,93 @@
+package krping
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// A group is the endpoints of one test: one for each connection.
+type group struct {
+	endpoints []*endpoint
+
+	mu     sync.Mutex
+	result error
+}
+
+// open makes every endpoint before any connects, so that a device's limit costs the peer nothing. The
+// caller calls close, whatever this returns.
+func (g *group) open(r *run, device verbs.Device, mode MemMode) error {
+	c, shared := r.config, new(reporter)
+	shared.left.Store(int32(c.connections()))
+	for index := range c.connections() {
+		e := r.newEndpoint(device, mode, index)
+		e.reporter, g.endpoints = shared, append(g.endpoints, e)
+		if err := e.open(); err != nil && index > 0 {
+			return fmt.Errorf("cannot do qps=%d: there is room for %d on device %s: %w", c.qps, index, e.memory.info.Name, err)
+		} else if err != nil {
+			return err
+		}
+	}
+	if first := g.endpoints[0]; c.inline > 0 && first.work.qp.MaxInline() == 0 {
+		r.log.warn(fmt.Sprintf("inline= does nothing here: it is for a NIC, and %s takes no data inline", first.memory.info.Name))
+	}
+	return nil
+}
+
+func (g *group) close(result *error) {
+	for _, e := range g.endpoints {
+		e.close(result)
+	}
+}
+
+// run runs the test on all connections at once, with the options that the ends have agreed.
+func (g *group) run(stop context.Context, agreed config, peer peerKind) error {
+	for i, e := range g.endpoints {
+		*e.config = agreed.shareOf(i)
+	}
+	if len(g.endpoints) == 1 {
+		return g.endpoints[0].run(stop, peer)
+	}
+	var running sync.WaitGroup
+	for _, e := range g.endpoints {
+		running.Go(func() {
+			if err := errno.Catch(func() error { return e.run(stop, peer) }); err != nil {
+				g.ended(stop, fmt.Errorf("connection %d of %d: %w", e.index+1, len(g.endpoints), err))
+			}
+		})
+	}
+	running.Wait()
+	return g.result
+}
+
+// ended keeps the result that says most. A failure ends the other connections, at this end and so at the peer.
+func (g *group) ended(stop context.Context, err error) {
+	weight := func(err error) int {
+		switch {
+		case err == nil:
+			return 0
+		case errors.Is(err, context.Cause(stop)):
+			return 1
+		case errors.Is(err, verbs.ErrDisconnected):
+			return 2
+		case errno.Of(err) == unix.ECONNRESET:
+			return 3
+		}
+		return 4
+	}
+	g.mu.Lock()
+	isFirstFailure := weight(g.result) <= 1 && weight(err) > 1
+	if weight(err) > weight(g.result) {
+		g.result = err
+	}
+	g.mu.Unlock()
+	for i := 0; isFirstFailure && i < len(g.endpoints); i++ {
+		g.endpoints[i].work.qp.Disconnect()
+	}
+}
