@@ -3,8 +3,10 @@ package kdapl
 import (
 	"fmt"
 	"maps"
+	"math"
 	"net/netip"
 	"slices"
+	"strconv"
 
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -50,7 +52,13 @@ func portsOf(device verbs.Device) []Adapter {
 	return adapters
 }
 
-func portName(device string, port int) string { return device + string(rune('a'+port-1)) }
+// portName has a number where the letters end. A NIC in switchdev mode has hundreds of ports.
+func portName(device string, port int) string {
+	if port > 'z'-'a'+1 {
+		return device + "p" + strconv.Itoa(port)
+	}
+	return device + string(rune('a'+port-1))
+}
 
 // list returns the adapters with the wanted names. It looks into no others, since asking a kernel
 // device takes milliseconds. The caller does not hold the lock.
@@ -61,8 +69,8 @@ func (r *Registry) list(wanted func(name string) bool) (adapters []Adapter) {
 	devices := r.config.Devices()
 	for _, device := range devices {
 		name, someWanted := device.Info().Name, false
-		for port := 1; port <= 'z'-'a'+1; port++ {
-			someWanted = someWanted || wanted(portName(name, port))
+		for port := 1; port <= math.MaxUint8 && !someWanted; port++ {
+			someWanted = wanted(portName(name, port))
 		}
 		if someWanted {
 			adapters = append(adapters, r.adaptersOf(device)...)

@@ -39,9 +39,11 @@ type EPAttr struct {
 	Segments int
 	// How many RDMA Reads the peer, and this end, may have in flight: 4.
 	ReadsIn, ReadsOut int
+	// Inline is not DAT's. It is [verbs.QPConfig.MaxInline]: 0.
+	Inline int
 }
 
-// EPInfo describes an EP. Its Attr has no zeros.
+// EPInfo describes an EP. Its Attr has the defaults filled in.
 type EPInfo struct {
 	EPConfig
 	State EPState
@@ -105,12 +107,12 @@ func (ia *IA) applyDefaults(c EPConfig, badAttr Code) (EPConfig, error) {
 	asked, limits := cmp.Or(c.Attr, new(EPAttr)), ia.info.Limits
 	c.Attr = &EPAttr{
 		RecvDTOs: cmp.Or(asked.RecvDTOs, min(16, ia.maxDTOs())), RequestDTOs: cmp.Or(asked.RequestDTOs, min(16, ia.maxDTOs())),
-		Segments: cmp.Or(asked.Segments, min(4, limits.SGEs)),
-		ReadsIn:  cmp.Or(asked.ReadsIn, min(4, limits.Reads)), ReadsOut: cmp.Or(asked.ReadsOut, min(4, limits.Reads)),
+		Segments: cmp.Or(asked.Segments, min(4, limits.SGEs)), Inline: asked.Inline,
+		ReadsIn: cmp.Or(asked.ReadsIn, min(4, limits.Reads)), ReadsOut: cmp.Or(asked.ReadsOut, min(4, limits.Reads)),
 	}
 	if err := firstOutOfRange(
 		bounded{"RecvDTOs", asked.RecvDTOs, 0, ia.maxDTOs()}, bounded{"RequestDTOs", asked.RequestDTOs, 0, ia.maxDTOs()},
-		bounded{"Segments", asked.Segments, 0, limits.SGEs},
+		bounded{"Segments", asked.Segments, 0, limits.SGEs}, bounded{"Inline", asked.Inline, 0, limits.MessageSize},
 		bounded{"ReadsIn", asked.ReadsIn, 0, limits.Reads}, bounded{"ReadsOut", asked.ReadsOut, 0, limits.Reads},
 	); err != nil {
 		return c, badAttr.because("%w on adapter %s", err, ia.adapter.Name)

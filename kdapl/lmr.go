@@ -17,6 +17,9 @@ const (
 	LocalWrite    Privileges = 0x10
 	RemoteWrite   Privileges = 0x20
 	AllPrivileges            = LocalRead | RemoteRead | LocalWrite | RemoteWrite
+
+	// RelaxedOrdering is not DAT's, and is no right. It is [verbs.RelaxedOrdering], for memory in which no byte is watched.
+	RelaxedOrdering Privileges = 0x80
 )
 
 func (p Privileges) access() (access verbs.Access) {
@@ -25,6 +28,9 @@ func (p Privileges) access() (access verbs.Access) {
 	}
 	if p&LocalWrite != 0 {
 		access |= verbs.LocalWrite
+	}
+	if p&RelaxedOrdering != 0 {
+		access |= verbs.RelaxedOrdering
 	}
 	if p&RemoteWrite != 0 {
 		access |= verbs.RemoteWrite | verbs.LocalWrite // which devices insist on
@@ -101,7 +107,7 @@ func (pz *PZ) ShareLMR(other *LMR, privileges Privileges) (*LMR, error) {
 }
 
 func (pz *PZ) register(m *memory, privileges Privileges) (*LMR, error) {
-	if privileges&^AllPrivileges != 0 {
+	if privileges&^(AllPrivileges|RelaxedOrdering) != 0 {
 		return nil, badArgument(6).because("%#x is not a set of privileges", privileges)
 	}
 	ia, access := pz.ia, privileges.access()

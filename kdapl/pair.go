@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"sync/atomic"
 
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -28,6 +29,8 @@ type queuePair struct {
 
 	// unsignaledLast says that no completion will tell when the last request is done.
 	unsignaledLast bool
+	// closing keeps Repeat from the QP.
+	closing atomic.Bool
 	// early has the receives that were posted before any connection, for Modify to post again.
 	early []earlyReceive
 
@@ -83,7 +86,7 @@ func (ep *EP) newPair(config EPConfig) (_ *queuePair, err error) {
 	}
 	qpConfig := verbs.QPConfig{
 		PD: config.PZ.pd, SendCQ: p.requests.evd.cq, RecvCQ: p.receives.evd.cq,
-		SendDepth: attr.RequestDTOs + 1, RecvDepth: attr.RecvDTOs, MaxSGEs: attr.Segments,
+		SendDepth: attr.RequestDTOs + 1, RecvDepth: attr.RecvDTOs, MaxSGEs: attr.Segments, MaxInline: attr.Inline,
 	}
 	if p.srq != nil {
 		qpConfig.SRQ, qpConfig.RecvDepth = p.srq.queue, 0
@@ -248,6 +251,7 @@ func (p *queuePair) detachEVDs() {
 
 // close leaves the flushed DTOs on their EVDs. It may wait for the peer.
 func (p *queuePair) close() error {
+	p.closing.Store(true)
 	p.qp.Disconnect()
 	p.eachQueue(func(q *workQueue) {
 		q.evd.collect()

@@ -89,7 +89,8 @@ func (evd *EVD) mayPoll() bool {
 	return evd.cq != nil && !evd.polling && evd.dead == nil && evd.events.len() < evd.length+2*cqSlack
 }
 
-func (w *waiter) waitOnCQ(ctx context.Context) {
+// enterCQ makes the waiter the poller, and lets go of the lock. It returns ctx, made interruptible.
+func (w *waiter) enterCQ(ctx context.Context) context.Context {
 	evd := w.evd
 	if evd.waitCtx == nil || evd.waitCtx.Err() != nil || evd.waitDone != ctx.Done() {
 		evd.stopPolling()
@@ -99,6 +100,11 @@ func (w *waiter) waitOnCQ(ctx context.Context) {
 	interruptible := evd.waitCtx
 	evd.polling, w.inCQ = true, true
 	evd.mu.Unlock()
+	return interruptible
+}
+
+func (w *waiter) waitOnCQ(ctx context.Context) {
+	evd, interruptible := w.evd, w.enterCQ(ctx)
 	n, err := evd.cq.Wait(interruptible, evd.polled[:])
 	w.relock()
 	if interruptible.Err() != nil {

@@ -70,31 +70,39 @@ func (ep *EP) PostRead(local []Segment, remote RemoteSegment, cookie uint64, fla
 	return ep.post(OpRead, local, remote, nil, cookie, flags)
 }
 
-func (ep *EP) post(op Op, local []Segment, remote RemoteSegment, immediate *[4]byte, cookie uint64, flags CompletionFlags) (err error) {
+func (ep *EP) post(op Op, local []Segment, remote RemoteSegment, immediate *[4]byte, cookie uint64, flags CompletionFlags) error {
 	if err := checkLive(ep); err != nil {
 		return err
 	}
 	ep.mu.Lock()
 	defer ep.mu.Unlock()
-	p := ep.pair
-	if p == nil || ep.state != Connected && ep.state != Disconnected {
-		return epUnconnected.because("cannot post a %v in state %v", op, ep.state)
-	}
-	var length int
-	if p.list, length, err = p.pz.gather(p.list[:0], op, local, p.attr.Segments); err != nil {
+	request, length, err := ep.newRequest(op, local, remote, flags)
+	if err != nil {
 		return err
 	}
-	switch {
-	case flags&^allCompletionFlags != 0:
-		return ErrInvalidParameter.because("%#x is not a set of completion flags", flags)
-	case op != OpSend && length > remote.Length:
-		return ErrLength.because("the %v has %d bytes, and the remote segment only %d", op, length, remote.Length)
-	}
-	request := verbs.SendRequest{Op: op.verb(), Flags: flags.sendFlags(), Local: p.list, Remote: verbs.Remote{Addr: remote.Address, Key: verbs.Key(remote.Context)}}
 	if immediate != nil {
 		request.Op, request.Immediate = verbs.OpWriteImmediate, *immediate
 	}
-	return p.postRequest(request, record{cookie: cookie, op: op, length: length, suppressed: flags&Suppress != 0})
+	return ep.pair.postRequest(request, record{cookie: cookie, op: op, length: length, suppressed: flags&Suppress != 0})
+}
+
+// newRequest checks a DTO, with the EP's lock held. The request's list is valid until the next.
+func (ep *EP) newRequest(op Op, local []Segment, remote RemoteSegment, flags CompletionFlags) (request verbs.SendRequest, length int, err error) {
+	p := ep.pair
+	if p == nil || ep.state != Connected && ep.state != Disconnected {
+		return request, 0, epUnconnected.because("cannot post a %v in state %v", op, ep.state)
+	}
+	if p.list, length, err = p.pz.gather(p.list[:0], op, local, p.attr.Segments); err != nil {
+		return request, 0, err
+	}
+	switch {
+	case flags&^allCompletionFlags != 0:
+		return request, 0, ErrInvalidParameter.because("%#x is not a set of completion flags", flags)
+	case op != OpSend && length > remote.Length:
+		return request, 0, ErrLength.because("the %v has %d bytes, and the remote segment only %d", op, length, remote.Length)
+	}
+	target := verbs.Remote{Addr: remote.Address, Key: verbs.Key(remote.Context)}
+	return verbs.SendRequest{Op: op.verb(), Flags: flags.sendFlags(), Local: p.list, Remote: target}, length, nil
 }
 
 // gather checks the memory of a DTO, appends it to list, and returns its length too.

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
@@ -27,7 +28,11 @@ func (l *listening) open() error {
 		return err
 	}
 	l.local = netip.AddrPortFrom(addrs[0], uint16(l.config.port))
-	if err := l.listen(); err != nil {
+	err = l.listen()
+	if errors.Is(err, harness.ErrNoDriver) && l.config.persist {
+		l.ready()
+		return l.listenAgain(l.stop, err)
+	} else if err != nil {
 		return err
 	}
 	if l.config.port == 0 {
@@ -76,7 +81,6 @@ func (l *listening) awaitFirst() (verbs.Request, error) {
 // next listens anew when a bond has moved the address to another device. A standing server also waits for
 // a device that has gone, as in a reload of its driver.
 func (l *listening) next(ctx context.Context) (verbs.Request, error) {
-	const pause = 250 * time.Millisecond
 	for {
 		request, lost := l.listener.Next(ctx)
 		if !errors.Is(lost, unix.ENETRESET) && (!errors.Is(lost, unix.ENODEV) || !l.config.persist) {
@@ -84,12 +88,21 @@ func (l *listening) next(ctx context.Context) (verbs.Request, error) {
 		}
 		l.close()
 		l.progress.update(func(s *Status) { s.Local = netip.AddrPort{} })
-		l.log.warn(fmt.Sprintf("%v; waiting to listen on %v again", lost, l.local))
-		for err := l.listen(); err != nil; err = l.listen() {
-			if timeout.Sleep(ctx, pause) != nil {
-				return nil, fmt.Errorf("%w, and the server could not listen again: %s", lost, err.Error())
-			}
+		if err := l.listenAgain(ctx, lost); err != nil {
+			return nil, err
 		}
-		l.log.print(fmt.Sprintf("listening on %v again", l.local))
 	}
+}
+
+// listenAgain tries until ctx ends, and then fails with the reason why the server is not listening.
+func (l *listening) listenAgain(ctx context.Context, why error) error {
+	const pause = 250 * time.Millisecond
+	l.log.warn(fmt.Sprintf("%v; waiting to listen on %v", why, l.local))
+	for err := l.listen(); err != nil; err = l.listen() {
+		if timeout.Sleep(ctx, pause) != nil {
+			return fmt.Errorf("%w; the last attempt to listen gave: %s", why, err.Error())
+		}
+	}
+	l.log.print(fmt.Sprintf("listening on %v", l.local))
+	return nil
 }

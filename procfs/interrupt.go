@@ -27,7 +27,7 @@ const (
 )
 
 var errUnknownSignal = errno.New(unix.ECANCELED,
-	"the writer was interrupted, and its signals cannot be read from the daemon's PID namespace")
+	"the writer was interrupted, and its signals cannot be read: it is outside the daemon's PID namespace, or /proc is mounted with hidepid and the daemon is not in the group of its gid=")
 
 // runInterruptible runs the commands of one write, with a context that ends when they should.
 func (s *Server) runInterruptible(request context.Context, run func(context.Context) syscall.Errno) syscall.Errno {

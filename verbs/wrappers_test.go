@@ -110,8 +110,9 @@ var wrappers = [...]struct {
 // An owner is a session that has the daemon's rights, and watches nothing.
 type owner struct{}
 
-func (owner) IsGuest() bool                        { return false }
-func (owner) Watch(context.Context, string) func() { return func() {} }
+func (owner) IsGuest() bool                          { return false }
+func (owner) Connected(verbs.Device, verbs.ConnInfo) {}
+func (owner) Watch(context.Context, string) func()   { return func() {} }
 
 func must[T any](value T, err error) T {
 	if err != nil {

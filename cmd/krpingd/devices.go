@@ -1,6 +1,7 @@
 package main
 
 import (
+	"encoding/json"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -10,7 +11,7 @@ import (
 )
 
 func newDevices(shared *sharedFlags) *cobra.Command {
-	var all bool
+	var all, asJSON bool
 	command := &cobra.Command{
 		Use:   "devices",
 		Short: "List the devices and the DAT adapters that tests can use",
@@ -20,14 +21,21 @@ func newDevices(shared *sharedFlags) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			listing := adapters.Listing
-			if !all && term.IsTerminal(int(os.Stdout.Fd())) {
-				listing = adapters.BriefListing
+			out, forPeople := command.OutOrStdout(), term.IsTerminal(int(os.Stdout.Fd()))
+			switch {
+			case asJSON:
+				err = json.NewEncoder(out).Encode(adapters.Set.Describe())
+			case forPeople && all:
+				_, err = out.Write(append(adapters.Set.LongListing(), adapters.Listing()...))
+			case forPeople:
+				_, err = out.Write(append(adapters.Set.LongListing(), adapters.BriefListing()...))
+			default:
+				_, err = out.Write(append(adapters.Set.Listing(), adapters.Listing()...))
 			}
-			_, err = command.OutOrStdout().Write(append(adapters.Set.Listing(), listing()...))
 			return err
 		}),
 	}
 	command.Flags().BoolVar(&all, "all", false, "give each absent adapter a line on a terminal too")
+	command.Flags().BoolVar(&asJSON, "json", false, "print the devices as a JSON array")
 	return command
 }

@@ -4,16 +4,17 @@ import (
 	"runtime/debug"
 	"slices"
 	"strings"
+
+	"github.com/krpingd/krpingd/internal/base/build"
 )
 
-// version is also that of the packages.
-const version = "0.1.0"
+const version = build.Version
 
 // describeBuild is what follows the program's name in --version.
 func describeBuild() string {
 	commit, providers := "", "iwarp roce"
-	if build, ok := debug.ReadBuildInfo(); ok {
-		for _, setting := range build.Settings {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		for _, setting := range info.Settings {
 			switch {
 			case setting.Key == "vcs.revision":
 				commit = " (commit " + setting.Value[:min(len(setting.Value), 12)] + ")"

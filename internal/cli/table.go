@@ -24,5 +24,5 @@ func tableRow(r session.Result) string {
 	if r.Test == "bw" { // which with duplex has the server's Writes too
 		rate = float64(r.BytesPerSecond) / float64(r.Size)
 	}
-	return row + fmt.Sprintf(" %12.2f %14.6f %12.4f\n", float64(r.BytesPerSecond)/1e6, rate/1e6, gbps(r))
+	return row + fmt.Sprintf(" %12.2f %14.6f %12.4f\n", float64(r.BytesPerSecond)/1e6, rate/1e6, r.Gbps)
 }

@@ -20,7 +20,7 @@ func progressLine(r session.Result) string {
 	case r.State == session.Connecting:
 		return "starting"
 	case r.Latency != nil:
-		return fmt.Sprintf("%s, p50 %.1f us, p99 %.1f us", totals(r), r.Latency.P50, r.Latency.P99)
+		return fmt.Sprintf("%s, p50 %.2f us, p99 %.2f us", totals(r), r.Latency.P50, r.Latency.P99)
 	}
 	return totals(r)
 }
@@ -43,7 +43,7 @@ func summary(r session.Result) string {
 		text.WriteString(bandwidth(r))
 	}
 	if l := r.Latency; l != nil {
-		fmt.Fprintf(&text, "rtt min/p50/p99/p99.9/max = %.1f/%.1f/%.1f/%.1f/%.1f us\n", l.Min, l.P50, l.P99, l.P999, l.Max)
+		fmt.Fprintf(&text, "rtt min/p50/p99/p99.9/max = %.2f/%.2f/%.2f/%.2f/%.2f us\n", l.Min, l.P50, l.P99, l.P999, l.Max)
 	}
 	if r.Failures > 0 {
 		fmt.Fprintln(&text, count(r.Failures, "attempt"), "failed")
@@ -51,16 +51,40 @@ func summary(r session.Result) string {
 	if r.Transport != nil {
 		fmt.Fprintln(&text, transport(r.Transport))
 	}
+	if r.Path != nil {
+		fmt.Fprintln(&text, path(r.Path))
+	}
+	if names := r.PortCounters.Troubles(); len(names) > 0 {
+		for i, name := range names {
+			names[i] += fmt.Sprint(" +", r.PortCounters[name])
+		}
+		fmt.Fprintln(&text, "the port's counters rose:", strings.Join(names, ", "))
+	}
 	return text.String()
+}
+
+func path(p *session.Path) string {
+	text := fmt.Sprint("by port ", p.Port)
+	if p.Interface != "" {
+		text += ", interface " + p.Interface
+	}
+	if p.Gbps > 0 {
+		text += fmt.Sprintf(", link %g Gb/s", p.Gbps)
+	}
+	if p.MTU > 0 {
+		text += fmt.Sprint(", path MTU ", p.MTU)
+	}
+	if p.GID != "" {
+		text += strings.TrimSuffix(fmt.Sprintf(", GID %s (%s)", p.GID, p.GIDType), " ()")
+	}
+	return text
 }
 
 // smallMessage is the size below which the cost of each message, and not the link, limits a NIC.
 const smallMessage = 4096
 
-func gbps(r session.Result) float64 { return float64(r.BytesPerSecond) * 8 / 1e9 }
-
 func bandwidth(r session.Result) string {
-	text := fmt.Sprintf("%.3f Gb/s, %.3f million messages a second\n", gbps(r), float64(r.BytesPerSecond)/float64(r.Size)/1e6)
+	text := fmt.Sprintf("%.3f Gb/s, %.3f million messages a second\n", r.Gbps, float64(r.BytesPerSecond)/float64(r.Size)/1e6)
 	if r.Size < smallMessage {
 		text += fmt.Sprintf("With %s this measures the message rate. For the link's bandwidth, give size=64k.\n", count(r.Size, "byte"))
 	}
@@ -85,6 +109,9 @@ func totals(r session.Result) string {
 	}
 	if r.Clients == nil && r.Size > 0 {
 		what += " of " + count(r.Size, "byte")
+	}
+	if r.QPs > 1 {
+		what += fmt.Sprintf(" over %d connections", r.QPs)
 	}
 	what += fmt.Sprintf(" in %.3f s", r.Seconds)
 	if r.Test == "fr" {

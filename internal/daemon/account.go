@@ -7,8 +7,12 @@ import (
 	"os"
 	"os/exec"
 	"os/user"
+	"slices"
 	"strconv"
+	"strings"
 	"syscall"
+
+	"github.com/moby/sys/mountinfo"
 )
 
 // lookUpGroup takes a name or a number, and returns nil for neither.
@@ -56,7 +60,23 @@ func lookUpAccount(name string) (*account, error) {
 	for _, id := range groups {
 		a.groups = append(a.groups, number(id))
 	}
+	if id, has := heldProcGroup(); has {
+		a.groups = append(a.groups, id)
+	}
 	return a, nil
+}
+
+// heldProcGroup returns the group to which hidepid still shows other users' processes, if this one has been given
+// it, as by SupplementaryGroups=. Without it the daemon cannot tell which signal a writer has.
+func heldProcGroup() (id int, has bool) {
+	mounts, _ := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Mountpoint != "/proc", false })
+	held, _ := os.Getgroups()
+	for _, mount := range mounts {
+		_, rest, _ := strings.Cut(mount.VFSOptions, "gid=")
+		_, err := fmt.Sscanf(rest, "%d", &id)
+		has = err == nil && slices.Contains(held, id)
+	}
+	return id, has
 }
 
 // tryToRun learns, while this process is still root, whether the account may run a krpingd.

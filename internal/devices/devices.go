@@ -11,7 +11,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/base/stats"
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/route"
+	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/ibverbs"
 	"github.com/krpingd/krpingd/verbs/iwarp"
@@ -88,49 +90,24 @@ func (s *Set) Choose(name string, addr netip.Addr) (verbs.Device, error) {
 // sourceFor returns the address from which this machine reaches addr. The device that has it is the
 // one that does the reaching.
 func (s *Set) sourceFor(addr netip.Addr) netip.Addr {
-	route, err := s.Software[0].Resolve(context.Background(), netip.Addr{}, netip.AddrPortFrom(addr, 1))
+	way, err := s.Software[0].Resolve(context.Background(), netip.Addr{}, netip.AddrPortFrom(addr, 1))
 	if err != nil || addr.IsUnspecified() {
 		return addr
 	}
-	return route.Source
+	return way.Source
 }
 
-func joined(addrs []netip.Addr) string {
-	var texts []string
-	for _, addr := range addrs {
-		texts = append(texts, addr.String())
+// CheckDrivers returns an error if Choose has fallen back to software on a NIC that should have had a device. It
+// knows only the drivers whose NICs always do.
+func (s *Set) CheckDrivers(name string, addr netip.Addr, chosen verbs.Device) error {
+	if name != "" || s.Default != "" || addr.IsLoopback() || !s.IsSoftware(chosen.Info().Name) {
+		return nil
 	}
-	return cmp.Or(strings.Join(texts, ","), "-")
-}
-
-// Listing has one line for each device, its name first.
-func (s *Set) Listing() []byte {
-	var text []byte
-	for _, entry := range append(s.software(), s.Kernel.Devices()...) {
-		text = fmt.Appendln(text, entry.Name, describe(entry))
-	}
-	return text
-}
-
-func describe(entry ibverbs.Entry) string {
-	if entry.Err != nil {
-		return "unusable: " + entry.Err.Error()
-	}
-	ports, err := entry.Device.Ports()
-	if err != nil {
-		return "unusable: " + err.Error()
-	}
-	info := entry.Device.Info()
-	fields := []string{"transport=" + string(info.Transport), "provider=" + info.Provider}
-	for _, port := range ports {
-		fields = append(fields, fmt.Sprintf("port%d=%s addrs%[1]d=%[3]s", port.Number, port.State, joined(port.Addrs)))
-		if port.Drops != nil {
-			var drops []string
-			for _, c := range stats.EachDrop(port.Drops) {
-				drops = append(drops, fmt.Sprint(c.Name, ":", *c.Value))
-			}
-			fields = append(fields, fmt.Sprintf("drops%d=%s", port.Number, strings.Join(drops, ",")))
+	for _, netdev := range route.Owners(s.sourceFor(addr)) {
+		if module := map[string]string{"mlx5_core": "mlx5_ib", "mlx4_core": "mlx4_ib"}[sysfs.InterfaceDriver(netdev)]; module != "" {
+			return fmt.Errorf("%w of interface %s: is %s loaded? %[4]s tests only the path, in software, and dev=%[4]s asks for that",
+				harness.ErrNoDriver, netdev, module, chosen.Info().Name)
 		}
 	}
-	return strings.Join(append(fields, "features="+cmp.Or(info.Features.String(), "-")), " ")
+	return nil
 }

@@ -35,10 +35,15 @@ type Result struct {
 	Command string    `json:"command"`
 	User    User      `json:"uid"`
 	Started time.Time `json:"started"`
+	Host    string    `json:"host,omitempty"`
+	Version string    `json:"version"`
 	Progress
 	Latency *Latency `json:"latency_us,omitempty"`
-	Errno   string   `json:"errno,omitempty"`
-	Error   string   `json:"error,omitempty"`
+	Path    *Path    `json:"path,omitempty"`
+	// PortCounters is set at the end, for a port that has any.
+	PortCounters PortCounters `json:"port_counters,omitzero"`
+	Errno        string       `json:"errno,omitempty"`
+	Error        string       `json:"error,omitempty"`
 }
 
 // Progress is the part of a result that its job knows.
@@ -51,12 +56,15 @@ type Progress struct {
 	Local    netip.AddrPort `json:"local,omitzero"`
 	Peer     netip.AddrPort `json:"peer,omitzero"`
 	Size     int            `json:"size,omitempty"`
+	Op       string         `json:"op,omitempty"`
+	QPs      int            `json:"qps,omitempty"`
 	MemMode  string         `json:"mem_mode,omitempty"`
 	Validate bool           `json:"validate"`
 
 	Seconds        float64        `json:"seconds"`
 	Iterations     uint64         `json:"iterations"`
 	BytesPerSecond uint64         `json:"bytes_per_second"`
+	Gbps           float64        `json:"gbps,omitempty"`
 	Counters       stats.Counters `json:"counters"`
 	// Failures counts the attempts that a client with retry has lost.
 	Failures int `json:"failures,omitempty"`
@@ -72,6 +80,7 @@ func (p *Progress) SetFigures(f stats.Figures) {
 	if f.Elapsed > 0 {
 		p.Seconds = float64(f.Elapsed) / float64(time.Second)
 		p.BytesPerSecond = uint64(math.Round(float64(f.Payload) / p.Seconds))
+		p.Gbps = float64(f.Payload) * 8 / float64(f.Elapsed) // bits a nanosecond
 	}
 }
 

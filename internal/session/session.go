@@ -57,6 +57,7 @@ type Session struct {
 	ready            chan struct{}
 	done             chan struct{}
 	onIteration      func(time.Duration)
+	port             portWatch
 
 	mu sync.Mutex
 	// job is dropped at the end, with all that it holds, and final takes its place.
@@ -138,6 +139,7 @@ func (s *Session) Result() Result {
 	}
 	result := s.identity
 	result.Progress, result.Latency = s.job.Progress(), s.job.Latency()
+	result.Path = s.port.current()
 	return result
 }
 
@@ -190,6 +192,7 @@ func (s *Session) conclude(err, stop error) {
 	result := s.identity
 	bug := errno.Catch(func() error {
 		result = s.Result()
+		result.PortCounters = s.port.risen()
 		return nil
 	})
 	if bug != nil {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/krpingd/krpingd/internal/base/build"
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/kmsg"
@@ -74,6 +76,8 @@ func (t *Table) Start(spec Spec) *Session {
 		ready: make(chan struct{}), done: make(chan struct{}),
 		identity: Result{Name: spec.Name, Tool: spec.Tool, Command: escape.Line(spec.Command), Started: time.Now().UTC(), User: spec.User},
 	}
+	s.identity.Host, _ = os.Hostname() // or it is left out
+	s.identity.Version = build.Version
 	if spec.Parent != nil {
 		s.identity.Parent = spec.Parent.ID()
 	}
@@ -81,7 +85,10 @@ func (t *Table) Start(spec Spec) *Session {
 	t.tell(Observer.Started, s)
 	go func() {
 		returned := s.watchStop(ctx)
-		err := errno.Catch(func() error { return job.Run(ctx, s) })
+		err := errno.Catch(func() error {
+			defer s.port.finish()
+			return job.Run(ctx, s)
+		})
 		returned()
 		t.makeRoom(s)
 		s.end(err)

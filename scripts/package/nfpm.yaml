@@ -20,8 +20,7 @@ contents:
   - {src: root/share/fish/vendor_completions.d/krpingd.fish, dst: /usr/share/fish/vendor_completions.d/krpingd.fish}
   - {src: root/share/zsh/site-functions/_krpingd, dst: /usr/share/zsh/vendor-completions/_krpingd, packager: deb}
   - {src: root/share/zsh/site-functions/_krpingd, dst: /usr/share/zsh/site-functions/_krpingd, packager: rpm}
-  - {src: krpingd.service, dst: /lib/systemd/system/krpingd.service, packager: deb}
-  - {src: krpingd.service, dst: /usr/lib/systemd/system/krpingd.service, packager: rpm}
+  - {src: krpingd.service, dst: /usr/lib/systemd/system/krpingd.service}
   - {src: start, dst: /etc/krpingd/start, type: config|noreplace}
   - {src: environment, dst: /etc/krpingd/environment, type: config|noreplace}
 scripts:
@@ -30,7 +29,7 @@ scripts:
 overrides:
   deb:
     depends: ["libc6 (>= ${GLIBC})", libibverbs1, librdmacm1, passwd]
-    recommends: [fuse3, ibverbs-providers]
+    recommends: [fuse3, ibverbs-providers, rdma-core]
   rpm:
     depends: ["glibc >= ${GLIBC}", "libibverbs.so.1()(64bit)", "librdmacm.so.1()(64bit)", /usr/sbin/useradd]
-    recommends: [fuse3]
+    recommends: [fuse3, rdma-core]

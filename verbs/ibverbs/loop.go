@@ -83,6 +83,7 @@ func (l *nativeLoop) build() error {
 	c := (*C.struct_krp_loop)(C.calloc(1, C.sizeof_struct_krp_loop))
 	c.qp, c.cq, c.requests, c.count = q.c, q.sendCQ.c, &wrs[0], C.uint32_t(count)
 	c.depth, c.signal_every, c.profiled = C.uint32_t(l.Depth), C.uint32_t(l.SignalEvery), C.uint64_t(l.Profiled)
+	c.times_posts = C.bool(l.TimesPosts)
 	if l.Echo != nil {
 		data := l.Requests[0].Local[0].Bytes
 		c.watched, c.first, c.last = (*C.uint8_t)(l.Echo.Watched), (*C.uint8_t)(&data[0]), (*C.uint8_t)(&data[len(data)-1])
@@ -122,6 +123,9 @@ func (l *nativeLoop) Run(ctx context.Context, limit uint64) (*loop.Progress, err
 	l.Others, l.c.timed = l.Others[:0], 0
 	err := l.run(ctx, limit)
 	l.Times = unsafe.Slice((*time.Duration)(unsafe.Pointer(&l.c.times)), l.c.timed)
+	if l.TimesPosts {
+		l.Posts = unsafe.Slice((*time.Duration)(unsafe.Pointer(&l.c.posts)), l.c.timed)
+	}
 	return &l.Progress, err
 }
 

@@ -17,16 +17,17 @@ struct krp_loop {
 	// These are set for an echo.
 	uint8_t *watched, *first, *last, offset;
 	bool responds;
+	bool times_posts;
 
 	uint64_t started, completed, done, profiled;
-	int64_t deadline, began;
+	int64_t deadline, began, posted;
 	int64_t posting, waiting, last_poll;
 
 	// What a step has met. The caller empties them.
 	int post_error, others, timed;
 	bool poll_failed;
 	struct ibv_wc other[KRP_LOOP_POLL];
-	int64_t times[KRP_LOOP_TIMES];
+	int64_t times[KRP_LOOP_TIMES], posts[KRP_LOOP_TIMES];
 };
 
 static inline int64_t krp_now(void)
@@ -158,6 +159,8 @@ static inline void krp_loop_time(struct krp_loop *loop, uint64_t limit, int64_t 
 			loop->began = now;
 			if (!krp_loop_start(loop))
 				return;
+			if (loop->times_posts)
+				loop->posted = krp_now();
 		}
 		if (loop->completed < loop->started && !krp_loop_reap(loop, 1, patience))
 			return;
@@ -165,6 +168,8 @@ static inline void krp_loop_time(struct krp_loop *loop, uint64_t limit, int64_t 
 			return;
 		now = krp_now();
 		loop->done++;
+		if (loop->times_posts)
+			loop->posts[loop->timed] = loop->posted - loop->began;
 		if (!loop->responds)
 			loop->times[loop->timed++] = now - loop->began;
 		if (now >= loop->deadline || loop->timed == KRP_LOOP_TIMES)

@@ -46,8 +46,10 @@ const OutOfOrder = "this device places Writes out of order: the data is right, b
 // Settles reports whether got, which a Write has been seen to end, becomes want in a moment. Adaptive
 // routing and relaxed ordering let the last byte overtake the others.
 func Settles(got, want []byte) bool {
-	for start := time.Now(); time.Since(start) < 20*time.Millisecond && !bytes.Equal(got, want); {
-		runtime.Gosched()
+	for start := time.Now(); !bytes.Equal(got, want); runtime.Gosched() {
+		if time.Since(start) > 50*time.Millisecond {
+			return bytes.Equal(got, want)
+		}
 	}
-	return bytes.Equal(got, want)
+	return true
 }

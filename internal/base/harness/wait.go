@@ -91,3 +91,6 @@ func (o *Options) Watch(ctx context.Context, scope *Scope) Watch {
 	})
 	return w
 }
+
+// ErrNoDriver is for a NIC whose RDMA driver has not loaded. A standing test waits for that.
+var ErrNoDriver = errno.New(unix.ENODEV, "there is no RDMA device for the NIC")

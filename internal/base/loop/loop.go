@@ -38,6 +38,8 @@ type Config struct {
 	Spin bool
 	// Profiled is how many of the first repetitions count in [Progress.Profile].
 	Profiled uint64
+	// TimesPosts asks a timed loop for [Progress.Posts], at the cost of one more reading of the clock.
+	TimesPosts bool
 }
 
 // An Echo has repetitions in which both ends put a number in the first and the last byte of their one Write.
@@ -68,8 +70,8 @@ type Loop interface {
 type Progress struct {
 	// These count repetitions. Done is behind Completed only while an echo is due.
 	Started, Completed, Done uint64
-	// Times are those of the repetitions that the last Run has ended.
-	Times []time.Duration
+	// Times are those of the repetitions that the last Run has ended, and Posts the part of each that posting took.
+	Times, Posts []time.Duration
 	// Others are the completions of other work that it has met. A request of the loop that has failed, or
 	// that the end of the QP has flushed, is among them.
 	Others  []verbs.Completion

@@ -23,9 +23,9 @@ type portable struct {
 	list    []verbs.SendRequest
 	polled  []verbs.Completion
 	yielder Yielder
-	// The clock counts from epoch. began is when the repetition in hand did.
-	epoch time.Time
-	began time.Duration
+	// The clock counts from epoch. The others are moments of the repetition in hand.
+	epoch         time.Time
+	began, posted time.Duration
 }
 
 // NewPortable is for a provider that does without its own loop on some device.
@@ -48,7 +48,7 @@ func (l *portable) Close() {}
 func (l *portable) now() time.Duration { return time.Since(l.epoch) }
 
 func (l *portable) Run(ctx context.Context, limit uint64) (_ *Progress, err error) {
-	l.Times, l.Others = l.Times[:0], l.Others[:0]
+	l.Times, l.Posts, l.Others = l.Times[:0], l.Posts[:0], l.Others[:0]
 	switch {
 	case l.Depth > 0:
 		err = l.stream(ctx, limit)
@@ -96,6 +96,7 @@ func (l *portable) time(ctx context.Context, limit uint64) error {
 			if err := l.start(); err != nil {
 				return err
 			}
+			l.posted = l.stamp(l.TimesPosts)
 		}
 		if err := l.complete(ctx); err != nil || len(l.Others) > 0 {
 			return err
@@ -107,6 +108,9 @@ func (l *portable) time(ctx context.Context, limit uint64) error {
 		}
 		now, l.Done = l.now(), l.Started
 		l.Times = append(l.Times, now-l.began)
+		if l.TimesPosts {
+			l.Posts = append(l.Posts, l.posted-l.began)
+		}
 	}
 	return nil
 }

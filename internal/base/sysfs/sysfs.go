@@ -142,3 +142,12 @@ func InterfaceDriver(name string) string {
 	}
 	return filepath.Base(target)
 }
+
+// InterfaceGbps is the rate of a network interface that is hardware, or 0.
+func InterfaceGbps(name string) float64 {
+	mbps, err := strconv.Atoi(read("/sys/class/net/" + name + "/speed"))
+	if err != nil || mbps < 0 || InterfaceDriver(name) == "" {
+		return 0
+	}
+	return float64(mbps) / 1000
+}

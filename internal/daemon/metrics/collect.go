@@ -26,7 +26,9 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 	for label, name := range now.names {
 		values[m.families.iterations.with(label)] = name.iterations
 		values[m.families.failures.with(label)] = name.failures
-		values[m.families.retransmitted.with(label)] = name.retransmitted
+		if name.hasTransport {
+			values[m.families.retransmitted.with(label)] = name.retransmitted
+		}
 		out <- name.latency
 	}
 	for s, value := range values {
@@ -81,6 +83,9 @@ func (m *Metrics) addGauges(values map[series]uint64, live map[*session.Session]
 		values[m.families.live.with(s.Tool(), deviceOf(t.counted), string(state))]++
 		if t.name == nil {
 			continue
+		}
+		if device := t.counted.Device; device != "" {
+			values[m.families.device.with(s.Name(), device)] = 1
 		}
 		up := m.families.up.with(s.Name())
 		if _, seen := values[up]; state == session.Connecting {

@@ -23,6 +23,8 @@ type name struct {
 
 	latency                             prometheus.Histogram
 	iterations, failures, retransmitted uint64
+	// hasTransport says that a device has counted packets for it.
+	hasTransport bool
 }
 
 func newNames(most int) names { return names{most: most, byLabel: make(map[string]*name)} }
@@ -70,6 +72,7 @@ func (n *names) dropOldest() bool {
 func (n *name) count(before, now *session.Progress) {
 	n.iterations += growth(before.Iterations, now.Iterations)
 	n.failures += growth(failuresIn(before), failuresIn(now))
+	n.hasTransport = n.hasTransport || now.Transport != nil
 	n.retransmitted += growth(transportOf(before).Retransmitted, transportOf(now).Retransmitted)
 }
 

@@ -21,8 +21,8 @@ func gauge(name, help string, labels ...string) *family {
 
 // families are all but the histogram, which each name has for itself.
 type families struct {
-	build, ended, live, bytes, transport, drops      *family
-	iterations, failures, retransmitted, up, leftOut *family
+	build, ended, live, bytes, transport, drops              *family
+	iterations, failures, retransmitted, up, device, leftOut *family
 }
 
 func newFamilies() families {
@@ -36,8 +36,9 @@ func newFamilies() families {
 		iterations: counter("session_iterations_total", "Completed iterations.", "name"),
 		failures: counter("session_failures_total",
 			"Failed sessions, failed attempts of a client with retry, and failed clients of a standing server.", "name"),
-		retransmitted: counter("session_retransmitted_total", "RoCE packets that were sent again.", "name"),
+		retransmitted: counter("session_retransmitted_total", "Packets that were sent again. Absent on a device that does not count them for a connection.", "name"),
 		up:            gauge("session_up", "1 if every live session of the name is listening or running. Absent if none is live.", "name"),
+		device:        gauge("session_device_info", "1 for the device of each live session of the name.", "name", "device"),
 		leftOut:       counter("sessions_without_series_total", "Named sessions for which --max-metric-names left no room."),
 	}
 }

@@ -51,6 +51,8 @@ type Session interface {
 	IsGuest() bool
 	// Watch is told of a call that should return once ctx has ended.
 	Watch(ctx context.Context, doing string) (returned func())
+	// Connected is told of each connection that has been made.
+	Connected(device verbs.Device, conn verbs.ConnInfo)
 }
 
 // Wrap returns d as one session may use it.
@@ -213,5 +215,12 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 		with = q.QP
 	}
 	defer r.device.session.Watch(ctx, "accepting")()
-	return r.Request.Accept(ctx, with, params)
+	return r.device.note(r.Request.Accept(ctx, with, params))
+}
+
+func (d *device) note(conn verbs.ConnInfo, err error) (verbs.ConnInfo, error) {
+	if err == nil {
+		d.session.Connected(d.Device, conn)
+	}
+	return conn, err
 }

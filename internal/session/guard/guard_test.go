@@ -25,6 +25,8 @@ type recorder struct {
 
 func (r *recorder) IsGuest() bool { return r.guest }
 
+func (*recorder) Connected(verbs.Device, verbs.ConnInfo) {}
+
 func (r *recorder) Watch(_ context.Context, doing string) func() {
 	return func() { r.watched = append(r.watched, doing) }
 }

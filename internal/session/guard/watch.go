@@ -23,7 +23,7 @@ func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.Ad
 
 func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
 	defer q.device.session.Watch(ctx, "connecting")()
-	return q.QP.Connect(ctx, route, params)
+	return q.device.note(q.QP.Connect(ctx, route, params))
 }
 
 func (q *qp) Disconnect() {

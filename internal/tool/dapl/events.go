@@ -5,12 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/kdapl"
 )
 
@@ -30,7 +30,8 @@ type Events struct {
 	// EmptyPolls counts the dequeues that found nothing.
 	EmptyPolls int
 
-	mode Mode
+	mode    Mode
+	yielder loop.Yielder
 	// An upcall waits until its event is taken from handed, so the EVD remains the only queue.
 	handed chan kdapl.Event
 	freed  chan struct{}
@@ -84,15 +85,12 @@ func (e *Events) Next(ctx context.Context) (event kdapl.Event, err error) {
 }
 
 func (e *Events) poll(ctx context.Context) (kdapl.Event, error) {
-	for {
+	for e.yielder.Reset(); ; e.yielder.Idle() {
 		event, err := e.EVD.Dequeue()
 		if !errors.Is(err, kdapl.ErrQueueEmpty) || ctx.Err() != nil {
 			return event, err
 		}
 		e.EmptyPolls++
-		if e.EmptyPolls%8 == 0 {
-			runtime.Gosched() // the other end may be a goroutine that needs this core
-		}
 	}
 }
 

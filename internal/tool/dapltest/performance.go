@@ -2,12 +2,18 @@ package dapltest
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 // A performance is one end of a performance test. The server sends the key of its buffer. The
@@ -34,13 +40,16 @@ func newPerformance(e testEnv) (_ dataTest, err error) {
 			p.pipeline = min(p.pipeline, e.info.MaxReads)
 			attr.ReadsOut = p.pipeline
 		}
-		attr.RequestDTOs, attr.Segments, privileges = p.pipeline+1, p.op.segments, e.privileges(p.op)
+		attr.Segments, privileges = p.op.segments, e.privileges(p.op)
+		if p.op.transfer == rdmaWrite && p.op.length() <= maxInline {
+			attr.Inline = p.op.length()
+		}
 	}
 	pz, err := e.scope.CreatePZ(e.ia)
 	if err != nil {
 		return nil, err
 	}
-	if p.data, err = e.scope.CreateBuffer(pz, p.op.length(), privileges); err != nil {
+	if p.data, err = e.scope.CreateBuffer(pz, p.op.length(), privileges|kdapl.RelaxedOrdering); err != nil {
 		return nil, err
 	}
 	if p.inbox, err = e.scope.CreateBuffer(pz, keyLen, e.info.ReadSink); err != nil {
@@ -49,11 +58,31 @@ func newPerformance(e testEnv) (_ dataTest, err error) {
 	if p.outbox, err = e.scope.CreateBuffer(pz, keyLen, kdapl.LocalRead); err != nil {
 		return nil, err
 	}
-	if p.connection, err = e.createConnection(pz, attr); err != nil {
+	if err := p.createEP(pz, attr); err != nil {
 		return nil, err
 	}
 	p.local = p.data.Segments(0, p.op.size, p.op.segments)
 	return p, p.PostEarly(p.inbox.All())
+}
+
+// maxInline is as much as makes a stream no slower.
+const maxInline = 60
+
+// createEP shortens a pipeline that the user has not chosen, if the device takes less than it says.
+func (p *performance) createEP(pz *kdapl.PZ, attr *kdapl.EPAttr) (err error) {
+	if !p.isServer {
+		attr.RequestDTOs = p.pipeline + 1 // with a probe
+	}
+	p.connection, err = p.createConnection(pz, attr)
+	deep, isTooDeep := errors.AsType[*verbs.DepthError](err)
+	if !isTooDeep || p.isServer {
+		return err
+	}
+	p.pipeline -= deep.Asked - deep.Most
+	if p.depth > 0 || p.pipeline < 1 {
+		return errno.Errorf(unix.EOPNOTSUPP, "cannot do -p %d: the limit of adapter %s is %d for this OP", p.depth, p.info.Name, p.pipeline)
+	}
+	return p.createEP(pz, attr)
 }
 
 func (p *performance) listen(first int) (int, error) {
@@ -72,6 +101,7 @@ func (p *performance) run(w dapl.Watch, peer peer) error {
 		return harness.During("waiting for the server's key", err)
 	}
 	p.target = decodeKey(p.inbox.Bytes, p.op.length())
+	defer harness.PinNear(p.info.Device)()
 	var f perfStats
 	if err := p.stream(w, &f); err != nil {
 		return harness.During("measuring the throughput", err)
@@ -100,63 +130,84 @@ func (p *performance) serveBuffer(w dapl.Watch, client peer) error {
 	return p.Disconnect(w)
 }
 
-func (p *performance) stream(w dapl.Watch, f *perfStats) error {
-	tally := stats.Work{Counters: p.counters(p.op), Iterations: 1}
-	flags := kdapl.More // since a probe ends the Writes
+// repeat does the OP as many times as the test has iterations. count is told of each few, and limit
+// says how many may have been started by then.
+func (p *performance) repeat(w dapl.Watch, r kdapl.Repetition, count func(more uint64, now kdapl.Repeated) (limit int)) error {
+	r.Op, r.Local, r.Remote, r.Spin = kdapl.OpWrite, p.local, p.target, p.poll
 	if p.op.transfer == rdmaRead {
-		tally.Payload, flags = uint64(p.op.length()), 0
+		r.Op = kdapl.OpRead
+	}
+	defer w.Disarm()
+	done := 0
+	event, err := p.EP.Repeat(w.Context, r, func(now kdapl.Repeated) int {
+		more := now.Done - done
+		done = now.Done
+		w.Arm()
+		return count(uint64(more), now)
+	})
+	if err != nil {
+		return cmp.Or(context.Cause(w), err)
+	}
+	return dapl.DTOError(event)
+}
+
+func (p *performance) tally(count uint64) (w stats.Work) {
+	w.Counters.Add(p.counters(p.op), count)
+	return w
+}
+
+func (p *performance) stream(w dapl.Watch, f *perfStats) error {
+	r, ready := kdapl.Repetition{Depth: p.pipeline}, 0
+	if p.op.transfer == rdmaWrite {
+		r.Flags = kdapl.More // since a probe ends them
 	}
 	cpu, start := processCPU(), time.Now()
 	p.Meter.StartClock()
-	for posted, done := 0, 0; done < p.iterations; done++ {
-		for ; posted < p.iterations && posted-done < p.pipeline && w.Err() == nil; posted++ {
-			p.Before(posted)
-			if err := post(p.EP, p.op.transfer, p.local, p.target, flags); err != nil {
-				return err
-			}
-		}
-		if err := w.Complete(p.Requests); err != nil {
-			return err
+	err := p.repeat(w, r, func(more uint64, now kdapl.Repeated) int {
+		tally := p.tally(more)
+		tally.Iterations = more
+		if p.op.transfer == rdmaRead {
+			tally.Payload = more * uint64(p.op.length())
 		}
 		p.Meter.Add(tally)
-	}
-	if p.op.transfer == rdmaWrite {
-		if err := p.PostProbe(p.inbox, p.target); err != nil {
-			return err
+		if p.Faults == nil {
+			return p.iterations
 		}
-		if err := w.Complete(p.Requests); err != nil {
-			return err
+		for ; ready < min(p.iterations, now.Done+p.pipeline); ready++ {
+			p.Before(ready)
 		}
-		p.Meter.Add(stats.Work{Payload: uint64(p.iterations) * uint64(p.op.length())})
+		return ready
+	})
+	if err == nil && p.op.transfer == rdmaWrite {
+		err = p.confirm(w)
 	}
 	p.Meter.StopClock()
 	f.took, f.cpu = time.Since(start), processCPU()-cpu
+	return err
+}
+
+func (p *performance) confirm(w dapl.Watch) error {
+	if err := p.PostProbe(p.inbox, p.target); err != nil {
+		return err
+	}
+	if err := w.Complete(p.Requests); err != nil {
+		return err
+	}
+	p.Meter.Add(stats.Work{Payload: uint64(p.iterations) * uint64(p.op.length())})
 	return nil
 }
 
 func (p *performance) oneByOne(w dapl.Watch, f *perfStats) error {
-	// On iWARP a Write completes when TCP takes it, which is no latency of the link.
-	needsConfirming := p.op.transfer == rdmaWrite && p.info.Transport == "iWARP"
-	tally := stats.Work{Counters: p.counters(p.op)}
-	for range p.iterations {
-		switches, start := contextSwitches(), time.Now()
-		err := post(p.EP, p.op.transfer, p.local, p.target, 0)
-		if err == nil && needsConfirming {
-			err = p.PostProbe(p.inbox, p.target)
-		}
-		posted := time.Now()
-		if err == nil {
-			err = w.Complete(p.Requests)
-		}
-		if err == nil && needsConfirming {
-			err = w.Complete(p.Requests)
-		}
-		if err != nil {
-			return err
-		}
-		tally.Took = time.Since(start)
-		f.record(posted.Sub(start), tally.Took, contextSwitches() != switches)
-		p.Meter.Add(tally)
+	var r kdapl.Repetition
+	if p.op.transfer == rdmaWrite && p.info.Transport == "iWARP" { // where it completes when TCP takes it, which is no latency of the link
+		r.Probe = p.inbox.Segments(0, min(p.op.length(), 1), 1)
 	}
-	return nil
+	last := contextSwitches()
+	return p.repeat(w, r, func(more uint64, now kdapl.Repeated) int {
+		f.record(now.Posts, now.Times, contextSwitches().since(last))
+		p.Meter.Add(p.tally(more))
+		p.Meter.AddTimes(now.Times)
+		last = contextSwitches()
+		return p.iterations
+	})
 }

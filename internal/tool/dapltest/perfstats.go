@@ -2,7 +2,9 @@ package dapltest
 
 import (
 	"fmt"
+	"math"
 	"runtime"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -27,14 +29,23 @@ type minMaxMean struct {
 // ctxSwitchStats tells the operations during which the thread kept its core from the others.
 type ctxSwitchStats struct{ without, with minMaxMean }
 
-func (f *perfStats) record(post, whole time.Duration, switched bool) {
-	f.latency.add(whole)
-	if switched {
-		f.posts.with.add(post)
-		f.reaps.with.add(whole - post)
-	} else {
-		f.posts.without.add(post)
-		f.reaps.without.add(whole - post)
+// record takes a run of operations. Asking the kernel between them would cost more than a NIC takes for one, so the
+// run's context switches are put down to its slowest.
+func (f *perfStats) record(posts, wholes []time.Duration, switches int) {
+	switches = min(switches, len(wholes))
+	slow := time.Duration(math.MaxInt64)
+	if switches > 0 {
+		slow = slices.Sorted(slices.Values(wholes))[len(wholes)-switches]
+	}
+	for i, whole := range wholes {
+		f.latency.add(whole)
+		if post := posts[i]; whole >= slow {
+			f.posts.with.add(post)
+			f.reaps.with.add(whole - post)
+		} else {
+			f.posts.without.add(post)
+			f.reaps.without.add(whole - post)
+		}
 	}
 }
 
@@ -73,10 +84,20 @@ func processCPU() time.Duration {
 	return time.Duration(u.Utime.Nano() + u.Stime.Nano())
 }
 
-// contextSwitches also differs if the goroutine has moved to another thread.
-func contextSwitches() [2]int64 {
+// A switchCount is the context switches that a thread has had.
+type switchCount struct{ thread, count int }
+
+func contextSwitches() switchCount {
 	u := usage(unix.RUSAGE_THREAD)
-	return [2]int64{int64(unix.Gettid()), int64(u.Nvcsw + u.Nivcsw)} //nolint:unconvert // they have 32 bits on some machines
+	return switchCount{thread: unix.Gettid(), count: int(u.Nvcsw + u.Nivcsw)}
+}
+
+// since counts one if the goroutine has moved to another thread.
+func (c switchCount) since(earlier switchCount) int {
+	if c.thread != earlier.thread {
+		return 1
+	}
+	return c.count - earlier.count
 }
 
 func (p *performance) report(f *perfStats) {

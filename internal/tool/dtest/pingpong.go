@@ -1,7 +1,6 @@
 package dtest
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
@@ -49,7 +48,7 @@ func (t *test) clientRound(w *writer, size, n int) error {
 		return err
 	}
 	took := time.Since(start)
-	if t.checkData && !bytes.Equal(echo, sent) {
+	if t.checkData && !harness.Settles(echo, sent) {
 		return harness.Mismatch("", echo, sent)
 	}
 	t.forget(size, n)

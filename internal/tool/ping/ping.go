@@ -63,6 +63,13 @@ func (j Job) device(s *session.Session, name string, addr netip.Addr) (verbs.Dev
 	if err != nil {
 		return nil, err
 	}
+	// What runs unattended must not go green in software. A test that somebody watches need only say so.
+	if err := j.Devices.CheckDrivers(name, addr, device); err != nil {
+		if status := j.Test.Status(); status.Standing || status.Retries {
+			return nil, err
+		}
+		s.Warn("krping: warning: " + err.Error())
+	}
 	return j.Guard.Wrap(device, s), nil
 }
 
@@ -72,7 +79,7 @@ func (j Job) Progress() session.Progress {
 	p := session.Progress{
 		State: session.Connecting, Test: string(status.Kind), Role: string(status.Role),
 		Device: status.Device, Local: status.Local, Peer: status.Peer,
-		Size: status.Size, MemMode: string(status.MemMode), Validate: status.Validate, Failures: status.Failures,
+		Size: status.Size, Op: status.Op, QPs: status.QPs, MemMode: string(status.MemMode), Validate: status.Validate, Failures: status.Failures,
 	}
 	p.SetFigures(stats.Figures{
 		Counters: stats.Counters(status.Counters), Iterations: status.Iterations, Payload: status.PayloadBytes,

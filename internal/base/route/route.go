@@ -1,0 +1,46 @@
+// Package route asks the kernel which network interface an address has or is reached by.
+package route
+
+import (
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+)
+
+// Interface returns the one by which packets from local leave for remote, or "". local may be the zero value.
+func Interface(local, remote netip.Addr) string {
+	if zone := remote.Zone(); zone != "" {
+		return zone
+	}
+	var options netlink.RouteGetOptions
+	if local.IsValid() && !local.IsUnspecified() {
+		options.SrcAddr = local.AsSlice()
+	}
+	routes, err := netlink.RouteGetWithOptions(remote.AsSlice(), &options)
+	if err != nil || len(routes) == 0 {
+		return ""
+	}
+	return nameOf(routes[0].LinkIndex)
+}
+
+// Owners returns those that have the address, or any address at all if it is a wildcard.
+func Owners(addr netip.Addr) (names []string) {
+	all, _ := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	for _, a := range all {
+		if addr.IsUnspecified() || a.IP.Equal(net.IP(addr.AsSlice())) {
+			names = append(names, nameOf(a.LinkIndex))
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+func nameOf(index int) string {
+	link, err := netlink.LinkByIndex(index)
+	if err != nil {
+		return ""
+	}
+	return link.Attrs().Name
+}

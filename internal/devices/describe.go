@@ -1,0 +1,106 @@
+package devices
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/krpingd/krpingd/internal/base/route"
+	"github.com/krpingd/krpingd/internal/base/stats"
+	"github.com/krpingd/krpingd/internal/base/sysfs"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/ibverbs"
+)
+
+// A Description is all that can be told of a device. Scripts depend on its JSON, so fields are only ever added.
+type Description struct {
+	Name string `json:"name"`
+	// Error says why it is unusable.
+	Error     string            `json:"error,omitempty"`
+	Transport verbs.Transport   `json:"transport,omitempty"`
+	Provider  string            `json:"provider,omitempty"`
+	Firmware  string            `json:"firmware,omitempty"`
+	GUID      string            `json:"guid,omitempty"`
+	PCIe      sysfs.PCIe        `json:"pcie,omitzero"`
+	NUMANode  *int              `json:"numa_node,omitempty"`
+	Features  []string          `json:"features,omitempty"`
+	Ports     []PortDescription `json:"ports"`
+}
+
+// A PortDescription is a [verbs.Port], with its network interface.
+type PortDescription struct {
+	Port      int               `json:"port"`
+	State     string            `json:"state"`
+	Gbps      float64           `json:"rate_gbps,omitempty"`
+	MTU       int               `json:"mtu,omitempty"`
+	LID       int               `json:"lid,omitempty"`
+	Interface string            `json:"interface,omitempty"`
+	Addrs     []netip.Addr      `json:"addrs,omitempty"`
+	GIDs      []GID             `json:"gids,omitempty"`
+	Drops     map[string]uint64 `json:"drops,omitempty"`
+
+	drops *verbs.Drops
+}
+
+// A GID is a [verbs.GID].
+type GID struct {
+	Index     int        `json:"index"`
+	Addr      netip.Addr `json:"gid"`
+	Type      string     `json:"type,omitempty"`
+	Interface string     `json:"interface,omitempty"`
+}
+
+// Describe has the software devices first.
+func (s *Set) Describe() (all []Description) {
+	for _, entry := range append(s.software(), s.Kernel.Devices()...) {
+		all = append(all, s.describe(entry))
+	}
+	return all
+}
+
+func (s *Set) describe(entry ibverbs.Entry) Description {
+	d, sys := Description{Name: entry.Name, Ports: []PortDescription{}}, sysfs.Device(entry.Name)
+	d.PCIe = sys.PCIe()
+	if node, known := sys.NUMANode(); known {
+		d.NUMANode = &node
+	}
+	var ports []verbs.Port
+	err := entry.Err
+	if err == nil {
+		ports, err = entry.Device.Ports()
+	}
+	if err != nil {
+		d.Error = err.Error()
+		return d
+	}
+	info := entry.Device.Info()
+	d.Transport, d.Provider, d.Firmware = info.Transport, info.Provider, info.Firmware
+	d.Features = strings.FieldsFunc(info.Features.String(), func(r rune) bool { return r == ',' })
+	if id := info.GUID; id != 0 {
+		d.GUID = fmt.Sprintf("%04x:%04x:%04x:%04x", id>>48, uint16(id>>32), uint16(id>>16), uint16(id))
+	}
+	for _, port := range ports {
+		d.Ports = append(d.Ports, describePort(port, sys))
+	}
+	return d
+}
+
+func describePort(port verbs.Port, sys sysfs.Device) PortDescription {
+	p := PortDescription{Port: port.Number, State: port.State, Gbps: port.Gbps, MTU: port.MTU, LID: port.LID, Addrs: port.Addrs, drops: port.Drops}
+	for _, gid := range port.GIDs {
+		p.GIDs, p.Interface = append(p.GIDs, GID(gid)), cmp.Or(p.Interface, gid.Interface)
+	}
+	if i := slices.IndexFunc(port.Addrs, netip.Addr.IsGlobalUnicast); i >= 0 && p.Interface == "" {
+		p.Interface = cmp.Or(route.Owners(port.Addrs[i])...)
+	}
+	p.Interface = cmp.Or(p.Interface, cmp.Or(sys.Interfaces(port.Number)...))
+	if port.Drops != nil {
+		p.Drops = make(map[string]uint64)
+		for _, c := range stats.EachDrop(port.Drops) {
+			p.Drops[c.Name] = *c.Value
+		}
+	}
+	return p
+}
