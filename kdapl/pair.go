@@ -9,10 +9,10 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// The ID of a work request has its queue in the top bits, since a failed completion has no opcode.
+// The ID of a work request has its queue in the bits below a loop's, since a failed completion has no opcode.
 // Below is its sequence number there, or its slot in the SRQ.
 const (
-	idRequest uint64 = iota << 62
+	idRequest uint64 = iota << 61
 	idReceive
 	idShared
 	idNumber = idReceive - 1

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -180,7 +181,7 @@ func (evd *EVD) collect() {
 func (evd *EVD) queueCompletions(n int, err error) {
 	for i := range n {
 		c := &evd.polled[i]
-		if pair := evd.pairs[c.QP]; pair != nil {
+		if pair := evd.pairs[c.QP]; pair != nil && c.ID&loop.OwnID == 0 {
 			if event, wanted := pair.complete(c); wanted && !evd.discards {
 				evd.events.push(event)
 			}

@@ -106,7 +106,7 @@ func TestBenchmarksFindWrongData(t *testing.T) {
 
 func TestBenchmarksEnd(t *testing.T) {
 	stop := errors.New("stop")
-	for _, test := range append(benchmarks, "fr") {
+	for _, test := range append(benchmarks, "fr", "bw,op=read", "bw,op=send") {
 		t.Run(test, func(t *testing.T) {
 			running := func(options string) (server, client *started) {
 				server, client = startPair(t, "", test+options)
@@ -189,7 +189,7 @@ func TestRegistrationLoop(t *testing.T) {
 
 func TestBenchmarksAllocateNothing(t *testing.T) {
 	testenv.NeedExactAllocations(t)
-	for _, test := range benchmarks {
+	for _, test := range append(benchmarks, "bw,op=read", "bw,op=send") {
 		t.Run(test, func(t *testing.T) {
 			server, client := startPair(t, "", test+",validate")
 			checkNoAllocations(server, client, 0)

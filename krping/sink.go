@@ -92,7 +92,7 @@ func (s *sink) receive() error {
 		c := &s.completions[i]
 		op, inbox := splitWorkID(c.ID)
 		if c.Status != verbs.Success || op != verbs.OpRecv || c.Length == messageSize && decodeNotice(m.inboxes[inbox].Bytes[:messageSize]).kind != 0 {
-			err = m.handleOthers(s.completions[i : i+1])
+			err = s.handleOther(i)
 		} else if err = s.check(m.inboxes[inbox].Bytes[:c.Length]); err == nil {
 			s.received++
 			s.receives = append(s.receives, verbs.RecvRequest{ID: c.ID, Local: m.inboxes[inbox : inbox+1]})
@@ -113,6 +113,13 @@ func (s *sink) receive() error {
 		_, err = s.work.qp.PostSend(s.credit[:])
 	}
 	return s.work.postError(err)
+}
+
+// handleOther counts the advert, though its completion may come in a warm-up.
+func (s *sink) handleOther(i int) error {
+	defer func(held bool) { s.meter.Held = held }(s.meter.Held)
+	s.meter.Held = false
+	return s.messages.handleOthers(s.completions[i : i+1])
 }
 
 func (s *sink) check(data []byte) error {

@@ -12,8 +12,9 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// ownID marks the ID of a loop's request. Below it is the number of repetitions that its completion proves.
-const ownID = 1 << 63
+// OwnID marks the ID of a loop's request, and no other may have it. Below it is the number of repetitions that its
+// completion proves. Such a completion may follow a loop that was closed early.
+const OwnID = 1 << 63
 
 // A portable loop needs only the methods that every QP has.
 type portable struct {
@@ -72,7 +73,7 @@ func (l *portable) stream(ctx context.Context, limit uint64) error {
 	list, next, unsignaled := l.list[:count], int(l.Started%uint64(len(l.Requests))), uint64(0)
 	for i := range list {
 		list[i] = l.Requests[next]
-		list[i].ID = ownID | (l.Started + uint64(i) + 1)
+		list[i].ID = OwnID | (l.Started + uint64(i) + 1)
 		next, unsignaled = next+1, unsignaled+1
 		if next == len(l.Requests) {
 			next = 0
@@ -134,7 +135,7 @@ func (l *portable) start() error {
 		data[0], data[len(data)-1] = l.number(), l.number()
 	}
 	for i := range l.list {
-		l.list[i].ID = ownID | (l.Started + 1)
+		l.list[i].ID = OwnID | (l.Started + 1)
 	}
 	return l.post(l.list, 1)
 }
@@ -194,9 +195,9 @@ func (l *portable) reap(ctx context.Context) (err error) {
 	l.Profile.LastPoll += end - last
 
 	for _, c := range l.polled[:n] {
-		switch isOwn := c.ID&ownID != 0 && c.QP == l.qp.Number(); {
+		switch isOwn := c.ID&OwnID != 0 && c.QP == l.qp.Number(); {
 		case isOwn && c.Status == verbs.Success:
-			l.Completed = c.ID &^ ownID
+			l.Completed = c.ID &^ OwnID
 			continue
 		case isOwn:
 			c.ID = l.Requests[0].ID
