@@ -166,6 +166,9 @@ func TestSRQ(t *testing.T) { srqs(newRig(t)) }
 
 func srqs(r *rig) {
 	t := r.T
+	if !must(r.ia.Query()).HasSRQs {
+		t.Skip("the device has no shared receive queues")
+	}
 	srq, shared, inbox := must(r.pz.CreateSRQ(SRQAttr{RecvDTOs: 3, Segments: 1, LowWatermark: 2})), r.evd(8, EVDDTO), r.blank(3)
 	r.must(srq.Resize(2))
 	for i := range 3 {

@@ -19,7 +19,7 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-// guestDevice is there only inside the lab's guest.
+// guestDevice has the address $LAB_GUEST: in the lab's guest, on the model NIC, or under scripts/check-nic.
 func guestDevice(t *testing.T) (*device, netip.Addr) {
 	t.Helper()
 	addr, err := netip.ParseAddr(os.Getenv("LAB_GUEST"))
@@ -68,7 +68,9 @@ func TestEveryThreadAllocatesFromOneHeap(t *testing.T) {
 }
 
 func quirks() map[uint32]map[string]string {
+	const vendorIntel = 0x8086
 	return map[uint32]map[string]string{
+		vendorIntel: {"PrivateDataAndAddresses": "irdma does not report the read depths of a connect request"},
 		vendorSiw: {"ErrorFlushesWhatFollows": "siw fails bad work at once, and flushes the Read ahead of it"},
 		vendorRxe: {
 			"SendTooLong":   "rxe reports a local QP operation error, not a length error",

@@ -189,6 +189,12 @@ func (l *nativeLoop) step(limit uint64, slice, wait, later time.Duration) error 
 		}
 		n, err := cq.Poll(room)
 		l.Others = append(l.Others, room[:n]...)
+		cq.mu.Lock()
+		defer cq.mu.Unlock()
+		l.Completed = uint64(l.c.completed) // the poll may have passed some of the loop's
+		if l.Depth > 0 {
+			l.Done = l.Completed
+		}
 		return err
 	}
 	switch {

@@ -19,6 +19,7 @@ func loopCases() []testCase {
 		{name: "LoopTimes", run: inBothWaits(loopTimes)},
 		{name: "LoopEchoes", run: inBothWaits(loopEchoes)},
 		{name: "LoopMeetsOtherWork", run: inBothWaits(loopMeetsOtherWork)},
+		{name: "LoopCountsWhatCameBefore", run: inBothWaits(loopCountsWhatCameBefore)},
 		{name: "LoopFails", run: inBothWaits(loopFails)},
 		{name: "InlineData", run: inlineData},
 		{name: "PathMTU", run: pathMTU},
@@ -121,6 +122,23 @@ func loopMeetsOtherWork(s *suite, spin bool) {
 	b.post(verbs.SendRequest{Op: verbs.OpSend})
 	c := a.runToOther(l)
 	testenv.Equal(s, "the completion", [2]uint64{c.ID, uint64(c.Status)}, [2]uint64{5, uint64(verbs.Success)})
+}
+
+// The loop's completions lie between two others, and are more than one poll takes.
+func loopCountsWhatCameBefore(s *suite, spin bool) {
+	const count, first, last = 24, 1, 2
+	a, b := s.newPair()
+	write := verbs.SendRequest{ID: first, Op: verbs.OpWrite, Local: a.register(8, 0).all(), Remote: b.register(8, allAccess).Remote()}
+	l := a.newLoop(loop.Config{Requests: []verbs.SendRequest{write}, Depth: count, SignalEvery: 1, Spin: spin})
+	a.post(write)
+	p, err := l.Run(s.ctx, count)
+	write.ID = last
+	a.post(write)
+	for err == nil && (len(p.Others) == 0 || p.Others[len(p.Others)-1].ID != last) {
+		p, err = l.Run(s.ctx, count)
+	}
+	s.must(err)
+	testenv.Equal(s, "the number completed", p.Completed, count)
 }
 
 func (e *end) runToOther(l loop.Loop) verbs.Completion {

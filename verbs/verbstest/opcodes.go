@@ -22,6 +22,7 @@ func everyOpcode(s *suite) {
 			a.cannotPost(request, unix.EINVAL)
 		case !s.info.Features.Has(row.Needs):
 			a.cannotPost(request, unix.EOPNOTSUPP)
+		case op == verbs.OpSendInvalidate && !s.info.Features.Has(verbs.Invalidation): // only another device has a key for it
 		default:
 			a.performs(op, b)
 		}

@@ -40,6 +40,9 @@ func newPerformance(e testEnv) (_ dataTest, err error) {
 			p.pipeline = min(p.pipeline, e.info.MaxReads)
 			attr.ReadsOut = p.pipeline
 		}
+		if p.pipeline < min(e.depth, e.iterations) {
+			e.Printf("Warning: -p %d is cut to %d, the limit of adapter %s", e.depth, p.pipeline, e.info.Name)
+		}
 		attr.Segments, privileges = p.op.segments, e.privileges(p.op)
 		if p.op.transfer == rdmaWrite && p.op.length() <= maxInline {
 			attr.Inline = p.op.length()
