@@ -161,7 +161,7 @@ func remoteOf(lmr *LMR) RemoteSegment { return must(lmr.Query()).Remote }
 // onDevice tries the calls that neither tool makes.
 func onDevice(t *testing.T, device verbs.Device, addr netip.Addr) {
 	for name, test := range map[string]func(*rig){
-		"Transfers": transfers, "RMR": rmrs, "SRQ": srqs, "Graceful": gracefulDisconnect, "Modify": modifyKeepsReceives,
+		"Transfers": transfers, "RMR": rmrs, "SRQ": srqs, "Graceful": gracefulDisconnect, "Modify": modifyKeepsReceives, "Repeat": repeats,
 	} {
 		t.Run(name, func(t *testing.T) { test(rigAt(t, device, addr, IAConfig{})) })
 	}

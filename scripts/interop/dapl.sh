@@ -63,6 +63,9 @@ real_passed() {
 	if grep -E 'Error|ERR|Warning|FAIL|\<bad\>|[Mm]ismatch' "$1"; then fail "the real tool complained"; fi
 }
 
+real_threads() { "$in_guest" "cat /proc/[0-9]*/task/*/comm 2>/dev/null | grep -cx dapltest" </dev/null; }
+has_real_threads() { (($(real_threads) <= $1)); }
+
 # we_passed NAME DEVICE
 we_passed() {
 	ctl "$1" wait
@@ -78,10 +81,13 @@ dapltest_both_ways() {
 
 	real dapltest -T S -D lab "$flag" >"$tmp/real" &
 	await grep -q 'Service Point Ready' "$tmp/real"
+	local idle
+	idle=$(real_threads)
 	echo "-T $type -s $LAB_GUEST $flag $* --name client" >"$mnt/kdapltest"
 	we_passed client "$device"
 	has "$mnt/sessions/client/log" "$banner"
-	await grep -q "$done" "$tmp/real" # or a quit may crash it
+	await grep -q "$done" "$tmp/real"
+	await has_real_threads "$idle" # a quit crashes it while a test's thread is cleaning up
 	echo "-T Q -s $LAB_GUEST $flag" >"$mnt/kdapltest"
 	wait $!
 	real_passed "$tmp/real" "$done"

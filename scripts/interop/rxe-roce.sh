@@ -46,6 +46,12 @@ for options in size=1M server_inv,mem_mode=mw rlat,size=100k wlat,size=9k bw,siz
 	echo "ok - roce0 and rxe0: $options"
 done
 
+# Linux takes whatever MTU a request names, so a client on a larger link must be told the server's.
+ip link set lab0 mtu 9000
+client_against_rping "$LAB_GUEST" 20000 3 mtu=1024,name=jumbo
+result_has jumbo '"mtu":1024'
+ip link set lab0 mtu 1500
+
 against_real_dapl roce0
 
 nft add table inet loss
@@ -54,6 +60,9 @@ for hook in prerouting postrouting; do
 	nft add rule inet loss "$hook" udp dport 4791 @th,64,8 != 0x64 numgen random mod 50 == 0 drop
 done
 client_against_rping "$LAB_GUEST" 20000 20 name=lossy
+krping "server,addr=$LAB_HOST,port=1234,background"
+guest "$there run client,addr=$LAB_HOST,port=1234,bw,size=20000,count=30" >"$tmp/there"
+has "$tmp/there" "counters rose.*\(retry\|seq\)"
 nft delete table inet loss
 result_has lossy '"retransmitted":[1-9]'
 has "$mnt/devices" '^roce0 .*malformed:0,.*icrc:0,'

@@ -29,4 +29,3 @@ holds() { jq -e "$2" "$1" >/dev/null || fail "$2 is not true of $(cat "$1")"; }
 
 traced() { has "$MODELNIC_TRACE" "$1"; }
 lacks() { if grep -e "$2" "$1"; then fail "$1 has '$2'"; fi; }
-offers() { krpingd devices --json | jq -e --arg f "$1" '.[] | select(.name == "model0") | .features | index($f)' >/dev/null; }

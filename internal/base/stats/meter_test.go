@@ -47,3 +47,15 @@ func TestTheClockCountsOnlyWhileItRuns(t *testing.T) {
 		testenv.Equal(t, "the time", meter.Figures().Elapsed, 3*time.Second)
 	})
 }
+
+func BenchmarkAddTimes(b *testing.B) {
+	var m Meter
+	times := make([]time.Duration, 4096)
+	for i := range times {
+		times[i] = time.Duration(100 + i)
+	}
+	for b.Loop() {
+		m.AddTimes(times)
+	}
+	b.ReportMetric(float64(b.Elapsed())/float64(b.N*len(times)), "ns/sample")
+}

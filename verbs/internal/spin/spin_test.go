@@ -3,6 +3,7 @@ package spin
 import (
 	"context"
 	"errors"
+	"runtime"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -100,4 +101,12 @@ func TestUntilPrefersWhatCameBeforeTheEnd(t *testing.T) {
 	testenv.Must(t, until(errEnded, true))
 	testenv.Fails(t, until(errEnded, false), errEnded)
 	testenv.Fails(t, until(nil, false), errCancelled)
+}
+
+func TestOneCoreSpins(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	p := NewPolicy(new(Spinners))
+	defer p.Close()
+	testenv.Equal(t, "spinning", p.Begin(), true)
+	p.End(true)
 }
