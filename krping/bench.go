@@ -30,6 +30,8 @@ type benchmark struct {
 	sourceKey    verbs.Key
 	// remote is the peer's offered buffer.
 	remote verbs.Remote
+	// start is that of all the test's connections.
+	start time.Time
 	// streamed is how long this end's own stream of a bw took.
 	streamed time.Duration
 	profile  loop.Profile
@@ -55,6 +57,9 @@ func (b *benchmark) run() error {
 }
 
 func (b *benchmark) measure() error {
+	b.work.watch.Disarm()
+	b.start = b.group.start.await()
+	b.work.watch.Arm()
 	switch c := b.config; {
 	case c.kind() == WriteLatency:
 		return b.runWriteLatency()
@@ -142,8 +147,12 @@ func (b *benchmark) swapAdverts() error {
 		}
 	}
 	if err := b.openBuffers(); err != nil {
+		if room := b.group.registered.Load(); room > 0 {
+			return fmt.Errorf("cannot do qps=%d: there is room to register the memory of %d: %w", b.config.qps, room, err)
+		}
 		return fmt.Errorf("cannot register memory: %w", err)
 	}
+	b.group.registered.Add(1)
 	if c := b.config; (c.kind() == ReadLatency || c.op == verbs.OpRead) && c.validate && b.messages.peerIsKrpingd() {
 		for slot := range len(b.offered.local.Bytes) / c.size {
 			fillPayload(b.offered.local.Bytes[slot*c.size:][:c.size], uint64(slot))

@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"runtime"
 	"strings"
 	"time"
 
@@ -37,7 +38,7 @@ type stream struct {
 
 	// Each counts operations. ready is those that may be posted, and probed those ahead of the latest probe.
 	goal, ready, posted, completed, probed, arrived uint64
-	start, lastProbe, goodbyeAt                     time.Time
+	lastProbe, goodbyeAt                            time.Time
 }
 
 func (b *benchmark) runStream() (err error) {
@@ -79,13 +80,18 @@ func (s *stream) buildRequests() {
 }
 
 func (s *stream) run() error {
-	s.start = time.Now()
-	s.lastProbe = s.start
-	stopped := false
+	s.lastProbe = time.Now()
+	stopped, isCrowded := false, s.config.connections() > runtime.GOMAXPROCS(0)
 	for s.arrived < s.goal {
 		now := time.Now()
 		switch {
 		case s.posted == s.goal, stopped, s.config.validate && s.posted < s.ready:
+		case s.posted == 0 && s.config.connections() > 1: // its turn has only now come, though the test has begun
+			if s.messages.askedToStop || s.ending.isRequested() {
+				s.goal, stopped = 1, true
+			} else if s.deadlineReached(now) {
+				s.goal = 1
+			}
 		case s.messages.askedToStop, s.ending.isRequested() && s.posted == 0:
 			s.goal, stopped = s.posted, true
 			continue
@@ -97,6 +103,9 @@ func (s *stream) run() error {
 		}
 		if err := s.advance(now); err != nil {
 			return fmt.Errorf("after %d %ss: %w", s.completed, strings.TrimPrefix(s.op.String(), "RDMA "), err)
+		}
+		if isCrowded {
+			runtime.Gosched()
 		}
 	}
 	s.streamed = time.Since(s.start)

@@ -130,6 +130,9 @@ func (e *ending) afterGoodbye(iterations, own uint64) error {
 	if e.answersGoodbye() {
 		m.sendGoodbye(notice{kind: goodbye, iterations: own})
 	}
+	if err := m.work.qp.Err(); e.needsAnswer() && m.goodbyeFailure != nil && err != nil && !errors.Is(err, verbs.ErrPeerDisconnected) {
+		return harness.During("answering the client's goodbye", err)
+	}
 	if err := e.awaitClose(); err != nil {
 		return err
 	}
@@ -156,6 +159,8 @@ func (e *ending) awaitClose() error {
 func (e *ending) clientLeft(iterations uint64) error {
 	unit := e.config.unit()
 	switch {
+	case e.messages.warming:
+		return errno.New(unix.ECONNRESET, "the client left in its warm-up")
 	case iterations < uint64(e.config.count):
 		return errno.Errorf(unix.ECONNRESET, "the client left after %d of %d %ss", iterations, e.config.count, unit)
 	case iterations == 0 && e.config.kind() == Ping && !e.messages.peerIsKrpingd():

@@ -25,7 +25,7 @@ type endpoint struct {
 	request  verbs.Request
 	progress *progress
 	meter    *stats.Part
-	reporter *reporter
+	group    *group
 	log      *logger
 	faults   *fault.Injector
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -15,19 +16,24 @@ import (
 // A group is the endpoints of one test: one for each connection.
 type group struct {
 	endpoints []*endpoint
+	start     barrier
+	// These count endpoints. The last to finish reports for all.
+	registered, unfinished atomic.Int32
 
 	mu     sync.Mutex
 	result error
+	isCut  bool
 }
 
 // open makes every endpoint before any connects, so that a device's limit costs the peer nothing. The
 // caller calls close, whatever this returns.
 func (g *group) open(r *run, device verbs.Device, mode MemMode) error {
-	c, shared := r.config, new(reporter)
-	shared.left.Store(int32(c.connections()))
+	c := r.config
+	g.unfinished.Store(int32(c.connections()))
+	g.start.members = c.connections()
 	for index := range c.connections() {
 		e := r.newEndpoint(device, mode, index)
-		e.reporter, g.endpoints = shared, append(g.endpoints, e)
+		e.group, g.endpoints = g, append(g.endpoints, e)
 		if err := e.open(); err != nil && index > 0 {
 			return fmt.Errorf("cannot do qps=%d: there is room for %d on device %s: %w", c.qps, index, e.memory.info.Name, err)
 		} else if err != nil {
@@ -57,8 +63,9 @@ func (g *group) run(stop context.Context, agreed config, peer peerKind) error {
 	var running sync.WaitGroup
 	for _, e := range g.endpoints {
 		running.Go(func() {
+			defer g.start.leave()
 			if err := errno.Catch(func() error { return e.run(stop, peer) }); err != nil {
-				g.ended(stop, fmt.Errorf("connection %d of %d: %w", e.index+1, len(g.endpoints), err))
+				g.ended(stop, fmt.Errorf("connection %d of %d: %w", e.index+1, len(g.endpoints), err), e.messages.gotGoodbye())
 			}
 		})
 	}
@@ -66,8 +73,9 @@ func (g *group) run(stop context.Context, agreed config, peer peerKind) error {
 	return g.result
 }
 
-// ended keeps the result that says most. A failure ends the other connections, at this end and so at the peer.
-func (g *group) ended(stop context.Context, err error) {
+// ended keeps the result that says most. A failure ends the other connections, at this end and so at the peer,
+// unless that is ending them anyway.
+func (g *group) ended(stop context.Context, err error, peerIsEnding bool) {
 	weight := func(err error) int {
 		switch {
 		case err == nil:
@@ -82,7 +90,8 @@ func (g *group) ended(stop context.Context, err error) {
 		return 4
 	}
 	g.mu.Lock()
-	isFirstFailure := weight(g.result) <= 1 && weight(err) > 1
+	isFirstFailure := !g.isCut && weight(err) > 1 && !peerIsEnding
+	g.isCut = g.isCut || isFirstFailure
 	if weight(err) > weight(g.result) {
 		g.result = err
 	}

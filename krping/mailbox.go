@@ -21,6 +21,9 @@ var errOutOfTurn = errno.New(unix.EPROTO, "the peer sent a message out of turn")
 // A mailbox sends and receives the messages of one end. Since they come in among the completions of
 // all other work, it also does the waiting for that.
 type mailbox struct {
+	// goodbyeFailure is why this end's goodbye may not have arrived.
+	goodbyeFailure error
+
 	work  *workQueue
 	meter *stats.Part
 	log   *logger
@@ -144,8 +147,9 @@ func (m *mailbox) sendGoodbye(n notice) {
 	m.sentGoodbye = true
 	n.encode(m.outbox.Bytes)
 	m.work.queue(verbs.SendRequest{Op: verbs.OpSend}, m.outbox)
-	if m.work.post() == nil {
-		_ = m.awaitWork()
+	m.goodbyeFailure = m.work.post()
+	if m.goodbyeFailure == nil {
+		m.goodbyeFailure = m.awaitWork()
 	}
 }
 

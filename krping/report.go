@@ -3,19 +3,15 @@ package krping
 import (
 	"cmp"
 	"fmt"
-	"sync/atomic"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/stats"
 )
 
-// A reporter counts the connections of a test that have not finished. The last reports for all.
-type reporter struct{ left atomic.Int32 }
-
 // report logs the module's older result line, which its awk scripts read, and then one for people.
 func (b *benchmark) report() {
 	kind, size, p := b.config.kind(), b.config.size, b.profile
-	isLast := b.reporter.left.Add(-1) == 0
+	isLast := b.group.unfinished.Add(-1) == 0
 	iterations, took := b.progress.attempt()
 	if b.config.duplex && b.config.qps <= 1 { // whose clock also runs while only the peer streams
 		took = cmp.Or(b.streamed, took)

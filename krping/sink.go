@@ -69,9 +69,9 @@ type sink struct {
 func (b *benchmark) runSink() error {
 	m := b.messages
 	s := &sink{benchmark: b, completions: make([]verbs.Completion, 64), credit: [1]verbs.SendRequest{m.noticeRequest(credit, 0)}}
-	b.work.watch.Disarm()
 	b.meter.StartClock()
 	for !m.gotGoodbye() {
+		b.work.watch.Arm()
 		if err := s.receive(); err != nil && !m.gotGoodbye() {
 			return b.ending.leftUnseen(err)
 		}

@@ -81,9 +81,27 @@ func TestAStopInTheWarmupIsNoPass(t *testing.T) {
 		client.until("a connection", func(s Status) bool { return s.Connected })
 		client.cancel(stop)
 		testenv.Fails(t, client.wait(), stop)
-		_ = server.wait()
+		testenv.Fails(t, server.wait(), unix.ECONNRESET, "the client left")
 		testenv.Equal(t, "the iterations", client.Status().Iterations, 0)
 	}
+}
+
+func TestAStopOfManyConnectionsPasses(t *testing.T) {
+	testenv.WithGrowingLimit(t, time.Second, func(time.Duration) error { // a busy machine may outlast the grace
+		server, client := startPair(t, "", "bw,qps=128")
+		client.until("an iteration", func(s Status) bool { return s.Iterations > 0 })
+		client.cancel(nil)
+		if err := client.wait(); err != nil {
+			return err
+		}
+		testenv.Must(t, server.wait())
+		return nil
+	})
+}
+
+func TestAServerOfSendsTimesOut(t *testing.T) {
+	server, _ := startPair(t, "timeout=0.2", "bw,op=send,fault=stall@5,timeout=0")
+	testenv.Fails(t, server.wait(), unix.ETIMEDOUT)
 }
 
 func TestAFaultOnOneConnectionEndsAll(t *testing.T) {

@@ -8,6 +8,9 @@ import (
 	"github.com/krpingd/krpingd/internal/base/osutil"
 )
 
+// smallestBlock is the size of dd's writes.
+const smallestBlock = 512
+
 // A splitter cuts the writes of one handle into lines.
 //
 // A short write ends its last line, newline or not, as printf's users expect. A long one may have
@@ -37,9 +40,10 @@ type script struct {
 
 func (s *splitter) split(data []byte) (out script) {
 	call, full := s.earlier+len(data), len(data) == maxTransfer
-	long := call >= MaxCommand
 	lines, _ := osutil.ReadLines(bytes.NewReader(data)) // it fails only far above maxTransfer
 	last := len(lines) - 1
+	isBlock := call%smallestBlock == 0 && (last > 0 || s.carried != "")
+	long := call >= MaxCommand || isBlock
 	out.open = full || lines[last] != "" && (long || s.skipping)
 	out.continues, lines[0] = s.skipping, s.carried+lines[0]
 	s.earlier, s.carried = 0, ""
@@ -56,7 +60,7 @@ func (s *splitter) split(data []byte) (out script) {
 		case len(line) >= MaxCommand:
 			out.tooLong = line[:MaxCommand]
 			return out
-		case i == last && long && (full || call%MaxCommand == 0):
+		case i == last && long && (full || isBlock || call%MaxCommand == 0):
 			s.carried = line
 		case trimmed == "":
 		case i == last && long:

@@ -34,7 +34,7 @@ func TestABlankWriteAfterACommandIsNothing(t *testing.T) {
 func TestALongWriteOfShortLinesRunsThemAll(t *testing.T) {
 	lines := numberedLines(1000)
 	text := []byte(strings.Join(lines, "\n") + "\n")
-	for _, size := range []int{len(text), 4096, 8192, 32768} {
+	for _, size := range []int{len(text), 512, 4096, 8192, 32768} {
 		f := mountFixture(t)
 		file := f.open(t, os.O_WRONLY)
 		for piece := range slices.Chunk(text, size) {

@@ -44,3 +44,8 @@ for fault in corrupt:EBADMSG bad_rkey:E disconnect:ECONNRESET; do
 		await result_shows server '"state":"failed"'
 	done
 done
+
+# Here all the Sends, and the goodbye, have come before the server cuts the connection.
+krping "server,addr=$nic,port=3,fault=disconnect@5,background,name=server"
+exits 1 krpingd run "client,addr=$nic,port=3,bw,op=send,count=100" >/dev/null 2>&1
+await result_shows server '"state":"failed"'

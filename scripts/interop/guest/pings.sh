@@ -18,7 +18,7 @@ result_has client "\"device\":\"$device\".*\"mem_mode\":\"mr\""
 if [[ $device == rxe0 ]]; then
 	pair "$LAB_GUEST" mem_mode=mw,count=200
 	pair "$LAB_GUEST" server_inv,count=200
-	result_has server '"mem_mode":"mw"'
+	result_has client '"mem_mode":"mw"'
 	client_against_rping "$LAB_GUEST" 64 5 mem_mode=mw
 	echo "ok - mem_mode=mw and server_inv pass on $device"
 fi
