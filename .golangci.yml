@@ -21,6 +21,11 @@ linters:
     - usestdlibvars
     - wastedassign
   settings:
+    revive:
+      enable-default-rules: true
+      rules:
+        - name: var-naming
+          arguments: [[QPS], []] # QPs is a plural here, and not queries a second
     depguard:
       rules:
         # The bottom layer, which public packages may import too.

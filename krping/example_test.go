@@ -11,10 +11,6 @@ import (
 
 // A server and a client in one process. The client retries until the server listens.
 func Example() {
-	set := devices.New()
-	defer set.Close()
-	env := krping.Env{Device: set.Choose}
-
 	server, err := krping.Parse("server,addr=127.0.7.2,port=9999,wait=10")
 	if err != nil {
 		log.Fatal(err)
@@ -24,6 +20,9 @@ func Example() {
 		log.Fatal(err)
 	}
 
+	set := devices.New()
+	defer set.Close()
+	env := krping.Env{Device: set.Choose}
 	served := make(chan error)
 	go func() { served <- server.Run(context.Background(), env) }()
 	fmt.Println("client:", client.Run(context.Background(), env), client.Status().Iterations)

@@ -42,7 +42,9 @@ func (r *repeater) advance(limit uint64) error {
 func (r *repeater) countRounds(before uint64) {
 	rounds := r.seen.Done - before
 	r.meter.Add(stats.Work{Iterations: rounds, Payload: rounds * r.config.payload()})
-	r.meter.AddTimes(r.seen.Times)
+	if r.config.role == Client {
+		r.meter.AddTimes(r.seen.Times)
+	}
 }
 
 // clientStep returns the step of a client. prepare and check go around each iteration of a careful one.

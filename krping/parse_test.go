@@ -38,7 +38,7 @@ func TestSpellingsThatMeanTheSame(t *testing.T) {
 	for spelling, plain := range map[string]string{
 		", SIZE = 100 ,,\tValidate,\r\n": "size=100,validate",
 		"size=0x10,count=010,tos=":       "size=16,count=8,tos=0",
-		"bw,op=READ,mtu=4k": "bw,op=read,mtu=4096",
+		"bw,op=READ,mtu=4k":              "bw,op=read,mtu=4096",
 		"size=4k":                        "size=4096",
 		"size=4KiB":                      "size=4096",
 		"size=2 MB":                      "size=2M",

@@ -3,6 +3,7 @@ package verbs
 import (
 	"context"
 	"net/netip"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -14,6 +15,8 @@ import (
 type Route struct {
 	Source netip.Addr
 	Remote netip.AddrPort
+	// MTU is the largest path MTU that the route carries, if the device has no [Port.MTU] but has one for each route.
+	MTU int
 }
 
 // ConnParams is what one end asks of a connection.
@@ -30,6 +33,9 @@ type ConnParams struct {
 	// MTU, unless 0, is the path MTU to use: a power of two from 256 to 4096. An end that cannot gives
 	// EOPNOTSUPP, as iWARP always does. Unless it is the [ConnInfo.RequestMTU], the peer must give the same.
 	MTU int
+	// AckTimeout, unless 0, is how long this end first waits for an acknowledgement, rounded up to 4.096 µs
+	// times a power of two. iWARP leaves that to TCP.
+	AckTimeout time.Duration
 	// CRC asks for MPA CRCs. They are used both ways if either end asks.
 	CRC bool
 }
@@ -44,6 +50,8 @@ type ConnInfo struct {
 	CRC      bool
 	// RequestMTU is the path MTU that the connection request has named, or 0 on iWARP.
 	RequestMTU int
+	// QPN is this end's number on the wire, which iWARP does not have.
+	QPN uint32
 	// Path is empty in a request.
 	Path Path
 }
@@ -60,6 +68,8 @@ type Path struct {
 type ListenParams struct {
 	// TOS is that of the acceptances to come. An iWARP NIC takes it from here, and not from them.
 	TOS uint8
+	// Datagram takes the requests of datagram QPs, whose ports are apart from those of connections.
+	Datagram bool
 }
 
 // A Listener takes connection requests.

@@ -13,7 +13,8 @@
 //
 // The active end calls [Device.Resolve] and [QP.Connect]. The passive end calls [Device.Listen],
 // takes a [Request] and accepts or rejects it. Post receives first: on iWARP a Send that finds no
-// receive ends the connection. A QP serves one connection, or one attempt at it.
+// receive ends the connection. A QP serves one connection, or one attempt at it. Ends that
+// have another way to talk can use [QP.Prepare] and [QP.ConnectTo] instead.
 //
 // # Ordering
 //

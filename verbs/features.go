@@ -16,8 +16,11 @@ const (
 	LocalDMAKey                             // [PD.LocalDMAKey]
 	SharedReceiveQueue                      // [PD.CreateSRQ]
 	MPACRC                                  // [ConnParams.CRC]
-	ImmediateData                           // [OpWriteImmediate]
+	ImmediateData                           // [OpWriteImmediate] and [OpSendImmediate]
 	SendInvalidation                        // [OpSendInvalidate] alone, which a device with Invalidation has too
+	Atomics                                 // [OpCompareSwap] and [OpFetchAdd]
+	ManualConnect                           // [QP.Prepare] and [QP.ConnectTo]
+	Datagrams                               // [QPConfig.Datagram]
 )
 
 // Has reports whether f includes all of wanted.
@@ -29,6 +32,7 @@ func (f Features) String() string {
 	for bit, name := range []string{
 		"fast-registration", "memory-windows", "invalidation", "read-invalidation",
 		"local-dma-key", "shared-receive-queue", "mpa-crc", "immediate-data", "send-invalidation",
+		"atomics", "manual-connect", "datagrams",
 	} {
 		if f.Has(1 << bit) {
 			names = append(names, name)

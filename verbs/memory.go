@@ -75,7 +75,7 @@ func (r Remote) Add(offset int) Remote {
 // Access is a set of rights to memory. Local work may always read it.
 type Access uint8
 
-// The rights to memory. RemoteWrite needs LocalWrite too.
+// The rights to memory. RemoteWrite and RemoteAtomic need LocalWrite too.
 const (
 	LocalWrite Access = 1 << iota
 	RemoteWrite
@@ -84,4 +84,5 @@ const (
 	// RelaxedOrdering is no right. It lets a NIC place a region's bytes in any order, which on some
 	// machines it needs for its full rate. It does not go with [QP.AwaitByte].
 	RelaxedOrdering
+	RemoteAtomic
 )

@@ -49,6 +49,11 @@ type QPConfig struct {
 	// MaxInline asks that Sends and Writes of up to so many bytes go to the device within their
 	// request, which saves it a trip to memory. Their keys are then not checked. [QP.MaxInline] tells what was granted.
 	MaxInline int
+	// Datagram makes a QP for Sends of one packet, which may be lost. Like a connected UDP socket it has one
+	// destination. It receives from anyone, and drops what finds no receive. [QP.Connect] and [Request.Accept]
+	// take no private data, and tell only the client where to send: the server learns that from a datagram,
+	// and calls [QP.ConnectTo]. Neither end hears of the other's leaving.
+	Datagram bool
 }
 
 // A DepthError says that a device cannot have so deep a send queue, though its [Limits] allow it. It matches EINVAL.
@@ -72,7 +77,7 @@ type ByteWait struct {
 	NeverSleep bool
 }
 
-// A QP is a reliable queue pair: one end of one connection.
+// A QP is a queue pair: one end of one connection, which is reliable unless it has [QPConfig.Datagram].
 type QP interface {
 	// Number tells this QP's completions from those of others on the device.
 	Number() uint32
@@ -82,6 +87,11 @@ type QP interface {
 	// nobody listens, and a [*RejectError] if the listener says no. On a NIC, a rejection with
 	// no private data cannot be told from the first. A failure ends the QP.
 	Connect(ctx context.Context, route Route, params ConnParams) (ConnInfo, error)
+	// Prepare takes the place of a connection manager's handshake, with ConnectTo. The caller brings its result
+	// to the peer. Such a QP sends nothing of its own accord, and does not hear of the peer's leaving.
+	Prepare(local LocalPath) (QPAddress, error)
+	// ConnectTo follows Prepare. params must have the MTU, and nothing for a handshake. What the peer sends before it is lost.
+	ConnectTo(peer QPAddress, params ConnParams) (ConnInfo, error)
 	// PostSend queues requests in order, up to the first bad one, and returns how many it took.
 	// It gives ENOMEM when the queue is full, and ENOTCONN before the QP has connected.
 	PostSend(requests []SendRequest) (int, error)

@@ -16,12 +16,14 @@ type SendRequest struct {
 	Flags SendFlags
 	// Access is the rights that OpFastRegister or OpBind grants.
 	Access Access
-	// Immediate is what OpWriteImmediate carries, in the order of the wire.
+	// Immediate is what OpWriteImmediate or OpSendImmediate carries, in the order of the wire.
 	Immediate [4]byte
 	// Local is the memory on this side. The list itself is copied by the post.
 	Local []SGE
 	// Remote has the meaning that Op gives it.
 	Remote Remote
+	// CompareAdd and Swap are the operands of an atomic operation.
+	CompareAdd, Swap uint64
 }
 
 // A RecvRequest is memory for one incoming Send.
@@ -59,12 +61,20 @@ const (
 	OpInvalidate
 	// OpRecv appears only in completions.
 	OpRecv
+	// OpSendImmediate is OpSend that also carries Immediate.
+	OpSendImmediate
+	// OpCompareSwap replaces the peer's 8 aligned bytes at Remote with Swap, if they are CompareAdd. What
+	// they were comes into its one Local element, of 8 bytes. Each host has the number in its own byte order.
+	OpCompareSwap
+	// OpFetchAdd is the same, but adds CompareAdd.
+	OpFetchAdd
 )
 
 // String returns the name of the operation.
 func (o Opcode) String() string {
 	return nameOf(uint8(o), "", "Send", "Send with Invalidate", "RDMA Write", "RDMA Write with Immediate", "RDMA Read",
-		"RDMA Read with Invalidate", "fast registration", "window bind", "local invalidation", "receive")
+		"RDMA Read with Invalidate", "fast registration", "window bind", "local invalidation", "receive", "Send with Immediate",
+		"Compare and Swap", "Fetch and Add")
 }
 
 // SendFlags modify a SendRequest.
@@ -94,7 +104,12 @@ type Completion struct {
 	Invalidated Key
 	// HasImmediate marks a receive that an OpWriteImmediate of Length bytes completed.
 	HasImmediate bool
-	Immediate    [4]byte
+	// SendImmediate marks one that an OpSendImmediate filled.
+	SendImmediate bool
+	Immediate     [4]byte
+	// SourceLID and SourceQPN tell who sent a datagram.
+	SourceLID uint16
+	SourceQPN uint32
 }
 
 // Status is how work ended. The numbers are those of rdma-core.

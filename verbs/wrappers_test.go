@@ -60,6 +60,8 @@ var methods = map[string][len(wrappers)]treatment{
 	"QP.Number":     {passes, passes, passes},
 	"QP.MaxInline":  {passes, passes, passes},
 	"QP.Connect":    {wrapped, wrapped, passes},
+	"QP.Prepare":    {passes, passes, passes},
+	"QP.ConnectTo":  {wrapped, wrapped, passes},
 	"QP.PostSend":   {passes, wrapped, passes},
 	"QP.PostRecv":   {passes, passes, passes},
 	"QP.AwaitByte":  {passes, wrapped, passes},

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# shellcheck disable=SC2154
+# shellcheck disable=SC2154,SC2034
 
 # dead_path OURS THEIRS: with the path cut, an idle or passive end on the guest's device fails in time, with no timeout=.
 dead_path() {

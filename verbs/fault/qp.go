@@ -110,6 +110,14 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	return info, err
 }
 
+func (q *qp) ConnectTo(peer verbs.QPAddress, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	if q.in.happens(Reject) {
+		q.Disconnect()
+		return verbs.ConnInfo{}, &verbs.RejectError{}
+	}
+	return q.QP.ConnectTo(peer, params)
+}
+
 func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	switch {
 	case q.in.stalled():

@@ -68,5 +68,8 @@ func (q *qp) Close() error {
 		q.pd.dropWindowsOf(q)
 		code = C.ibv_destroy_qp(destroyed)
 	}
+	if q.to.handle != nil {
+		C.ibv_destroy_ah(q.to.handle)
+	}
 	return q.device.destroyed("QP", code)
 }

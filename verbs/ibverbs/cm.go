@@ -66,7 +66,9 @@ type cmEvent struct {
 	child    *cmID // of a connect request
 	ird, ord int
 	data     []byte
-	panicked error // of an eventPanic
+	// destination is what the resolution of a datagram QP has found.
+	destination destination
+	panicked    error // of an eventPanic
 }
 
 func (e cmEvent) String() string {
@@ -114,7 +116,8 @@ func (cm *connectionManager) dispatch() syscall.Errno {
 
 	event := cmEvent{
 		kind: raw._type, status: int(raw.status), ird: int(raw.ird), ord: int(raw.ord),
-		data: C.GoBytes(unsafe.Pointer(&raw.data), C.int(raw.data_len)),
+		data:        C.GoBytes(unsafe.Pointer(&raw.data), C.int(raw.data_len)),
+		destination: destination{route: raw.ah, qpn: uint32(raw.qpn), qkey: uint32(raw.qkey)},
 	}
 	if raw.child != nil {
 		event.child, _ = cm.register()
@@ -171,13 +174,17 @@ func (cm *connectionManager) register() (*cmID, error) {
 	return id, nil
 }
 
-func (cm *connectionManager) newID() (*cmID, error) {
+func (cm *connectionManager) newID(datagram bool) (*cmID, error) {
 	id, err := cm.register()
 	if err != nil {
 		return nil, err
 	}
 	var created *C.struct_rdma_cm_id
-	if err := codeError(C.krp_create_id(cm.channel, &created, C.uintptr_t(id.serial))); err != nil {
+	space := uint32(C.RDMA_PS_TCP)
+	if datagram {
+		space = C.RDMA_PS_UDP
+	}
+	if err := codeError(C.krp_create_id(cm.channel, &created, C.uintptr_t(id.serial), space)); err != nil {
 		id.destroy()
 		return nil, err
 	}
@@ -246,6 +253,7 @@ func (id *cmID) deviceName() string {
 	return C.GoString(C.ibv_get_device_name(id.c.verbs.device))
 }
 
+func (id *cmID) isDatagram() bool       { return id.c.ps == C.RDMA_PS_UDP }
 func (id *cmID) port() int              { return int(id.c.port_num) }
 func (id *cmID) local() netip.AddrPort  { return addrPortOf(C.rdma_get_local_addr(id.c)) }
 func (id *cmID) remote() netip.AddrPort { return addrPortOf(C.rdma_get_peer_addr(id.c)) }

@@ -33,7 +33,7 @@ func (q *qp) complete(c *cq, wc *C.struct_ibv_wc, out *verbs.Completion) bool {
 		q.endSoonLocked(nil)
 	}
 	if uint64(wc.wr_id)&idLoop != 0 {
-		q.loop.complete(wc)
+		q.completeForLoop(wc)
 		return false
 	}
 	if kind == idKeepalive {
@@ -81,8 +81,12 @@ func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
 		q.keepalive.mayStart = true
 		r.length = int(wc.byte_len)
 		r.hasImmediate = wc.opcode == C.IBV_WC_RECV_RDMA_WITH_IMM
-		if r.hasImmediate {
+		r.sendImmediate = !r.hasImmediate && wc.wc_flags&C.IBV_WC_WITH_IMM != 0
+		if r.hasImmediate || r.sendImmediate {
 			r.immediate = wc.anon0
+		}
+		if q.isDatagram {
+			r.sourceLID, r.sourceQPN = uint16(wc.slid), uint32(wc.src_qp)
 		}
 		if wc.wc_flags&C.IBV_WC_WITH_INV != 0 || q.device.vendor == vendorRxe && wc.wc_flags&rxeWithInvalidate != 0 {
 			r.invalidated = *(*verbs.Key)(unsafe.Pointer(&wc.anon0))
@@ -93,7 +97,8 @@ func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
 func (q *qp) report(r *record) verbs.Completion {
 	return verbs.Completion{
 		ID: r.id, QP: q.number, Status: r.status, Op: r.op, Length: r.length,
-		Invalidated: r.invalidated, HasImmediate: r.hasImmediate, Immediate: r.immediate,
+		Invalidated: r.invalidated, HasImmediate: r.hasImmediate, SendImmediate: r.sendImmediate, Immediate: r.immediate,
+		SourceLID: r.sourceLID, SourceQPN: r.sourceQPN,
 	}
 }
 

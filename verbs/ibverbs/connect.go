@@ -103,7 +103,11 @@ func (q *qp) untilEnded(ctx context.Context) (context.Context, func()) {
 }
 
 func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
-	if err := q.device.checkParams(params, q.device.info.Limits.ConnectData); err != nil {
+	maxData := q.device.info.Limits.ConnectData
+	if q.isDatagram {
+		maxData = 0
+	}
+	if err := q.device.checkParams(params, maxData); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	if err := q.claim(); err != nil {
@@ -111,7 +115,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	}
 	ctx, cancel := q.untilEnded(ctx)
 	defer cancel()
-	id, err := q.device.resolve(ctx, route.Source, route.Remote, params)
+	id, err := q.device.resolve(ctx, route.Source, route.Remote, params, q.isDatagram)
 	if err == nil {
 		err = q.device.checkMTU(params.MTU, id.port())
 	}
@@ -119,6 +123,9 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 		id.destroy()
 		q.end(err)
 		return verbs.ConnInfo{}, err
+	}
+	if q.isDatagram {
+		return q.requestResolution(ctx, id, params)
 	}
 
 	info := verbs.ConnInfo{IRD: max(params.IRD, 1), ORD: max(params.ORD, 1)}
@@ -148,7 +155,10 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 
 // changes returns those of both ends.
 func (d *device) changes(params verbs.ConnParams) C.struct_krp_connection {
-	change := C.struct_krp_connection{ird: -1, ord: -1, mtu: C.int(cmp.Or(params.MTU, -1)), tos: -1, retries: -1}
+	change := C.struct_krp_connection{ird: -1, ord: -1, mtu: C.int(cmp.Or(params.MTU, -1)), tos: -1, retries: -1, timeout: -1}
+	if params.AckTimeout != 0 {
+		change.timeout = C.int(provider.TimeCode(params.AckTimeout))
+	}
 	if d.vendor == vendorRxe {
 		change.retries = 6 // to rxe alone the usual 7 means forever
 	}
@@ -220,6 +230,9 @@ func (q *qp) finishHandshake(id *cmID, info verbs.ConnInfo, params verbs.ConnPar
 		q.held.start(q)
 	}
 	info.Local, info.Remote = id.local(), id.remote()
+	if q.device.info.Transport != verbs.IWARP {
+		info.QPN = q.number
+	}
 	q.keepalive.start(q, info, accepted)
 	q.mu.Unlock()
 	id.handOver(q.handleEvent)

@@ -40,6 +40,9 @@ func (q *qp) create(sizes queueSizes) (err error) {
 	// Receives can be posted from state INIT on. Connecting sets the real port and rights.
 	state := C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_INIT, port_num: 1}
 	mask := C.int(C.IBV_QP_STATE | C.IBV_QP_ACCESS_FLAGS)
+	if q.isDatagram {
+		mask = C.IBV_QP_STATE | C.IBV_QP_QKEY
+	}
 	if q.device.info.Transport != verbs.IWARP {
 		mask |= C.IBV_QP_PORT | C.IBV_QP_PKEY_INDEX
 	}
@@ -66,6 +69,9 @@ func (q *qp) tryCreate(sizes queueSizes) (*C.struct_ibv_qp, error) {
 	attr.cap = C.struct_ibv_qp_cap{
 		max_send_wr: C.uint32_t(q.device.withRoomForEmptyWrites(sizes.sends)), max_recv_wr: C.uint32_t(max(sizes.receives, 1)),
 		max_send_sge: C.uint32_t(sizes.sges), max_recv_sge: C.uint32_t(sizes.sges), max_inline_data: C.uint32_t(sizes.inline),
+	}
+	if q.isDatagram {
+		attr.qp_type = C.IBV_QPT_UD
 	}
 	if q.srq != nil {
 		attr.srq = q.srq.c

@@ -127,7 +127,10 @@ func (d *device) describe(name string, iwarp bool) error {
 		d.info.Features |= verbs.SendInvalidation
 	}
 	if !iwarp {
-		d.info.Features |= verbs.ImmediateData
+		d.info.Features |= verbs.ImmediateData | verbs.ManualConnect | verbs.Datagrams
+	}
+	if !iwarp && attr.atomic_cap != C.IBV_ATOMIC_NONE {
+		d.info.Features |= verbs.Atomics
 	}
 	d.numaNode = -1
 	if node, known := sysfs.Device(name).NUMANode(); known {

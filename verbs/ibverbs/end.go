@@ -88,7 +88,7 @@ func (q *qp) afterFunc(delay time.Duration, act func()) *time.Timer {
 // halt stops the device's work. It disconnects on this side too, for until then an InfiniBand peer
 // waits. Both calls fail only if there is nothing left to stop.
 func (q *qp) halt() {
-	if q.connected && !q.halted {
+	if q.id != nil && !q.halted {
 		C.rdma_disconnect(q.id.c)
 	}
 	C.ibv_modify_qp(q.c, &C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_ERR}, C.IBV_QP_STATE)

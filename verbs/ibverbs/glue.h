@@ -23,8 +23,9 @@ static inline int krp_query_port(struct ibv_context *context, uint8_t port, stru
 
 // A krp_work is a work request with no union and no pointer. Its SGEs follow those of the one before.
 struct krp_work {
-	uint64_t id, remote_addr;
-	uintptr_t mw, mr;
+	uint64_t id, remote_addr, compare_add, swap;
+	// With an ah, remote_addr and key are the QPN and the Q_Key.
+	uintptr_t mw, mr, ah;
 	uint32_t opcode, flags, key, access, sges, immediate;
 };
 
@@ -42,8 +43,12 @@ static inline void krp_build_sends(struct krp_work *work, int count, struct ibv_
 			.sg_list = sges, .num_sge = work[i].sges, .opcode = work[i].opcode, .send_flags = work[i].flags,
 			.invalidate_rkey = work[i].key, .wr.rdma = { work[i].remote_addr, work[i].key },
 		};
-		if (wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
+		if (wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM || wr->opcode == IBV_WR_SEND_WITH_IMM)
 			wr->imm_data = work[i].immediate;
+		if (wr->opcode == IBV_WR_ATOMIC_CMP_AND_SWP || wr->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
+			wr->wr.atomic = (typeof(wr->wr.atomic)){ work[i].remote_addr, work[i].compare_add, work[i].swap, work[i].key };
+		if (work[i].ah)
+			wr->wr.ud = (typeof(wr->wr.ud)){ (struct ibv_ah *)work[i].ah, work[i].remote_addr, work[i].key };
 		if (wr->opcode == IBV_WR_BIND_MW) {
 			wr->num_sge = wr->invalidate_rkey = 0; // rxe insists
 			wr->bind_mw.mw = (struct ibv_mw *)work[i].mw;
@@ -143,11 +148,14 @@ struct krp_cm_event {
 	uintptr_t serial;
 	struct rdma_cm_id *child; // of a connect request, whose serial is the listener's
 	uint8_t ird, ord, data_len, data[256];
+	// These tell a datagram QP where to send.
+	struct ibv_ah_attr ah;
+	uint32_t qpn, qkey;
 };
 
-static inline int krp_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, uintptr_t serial)
+static inline int krp_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, uintptr_t serial, enum rdma_port_space space)
 {
-	return rdma_create_id(channel, id, (void *)serial, RDMA_PS_TCP) ? errno : 0;
+	return rdma_create_id(channel, id, (void *)serial, space) ? errno : 0;
 }
 
 static inline void krp_set_serial(struct rdma_cm_id *id, uintptr_t serial) { id->context = (void *)serial; }
@@ -163,6 +171,7 @@ static inline int krp_next_cm_event(struct rdma_event_channel *channel, struct k
 		.child = event->event == RDMA_CM_EVENT_CONNECT_REQUEST ? event->id : NULL,
 		.ird = conn->responder_resources, .ord = conn->initiator_depth,
 		.data_len = conn->private_data ? conn->private_data_len : 0,
+		.ah = event->param.ud.ah_attr, .qpn = event->param.ud.qp_num, .qkey = event->param.ud.qkey,
 	};
 	if (out->data_len)
 		memcpy(out->data, conn->private_data, out->data_len);
@@ -170,9 +179,11 @@ static inline int krp_next_cm_event(struct rdma_event_channel *channel, struct k
 	return 0;
 }
 
+enum { KRP_RNR_TIMER = 12 }; // 0.64 ms, where the default is 655 ms
+
 // A krp_connection is what to change in the handshake's attributes. A negative value stays as it is.
 struct krp_connection {
-	int ird, ord, mtu, tos, retries;
+	int ird, ord, mtu, tos, retries, timeout;
 };
 
 // A krp_path is what the handshake has agreed, or zeros on iWARP.
@@ -207,7 +218,9 @@ static inline int krp_advance(struct rdma_cm_id *id, struct ibv_qp *qp, struct k
 			attr.ah_attr.grh.traffic_class = change.tos;
 		if (change.retries >= 0)
 			attr.retry_cnt = change.retries;
-		attr.min_rnr_timer = 12; // 0.64 ms, where the default is 655 ms
+		if (change.timeout >= 0)
+			attr.timeout = change.timeout;
+		attr.min_rnr_timer = KRP_RNR_TIMER;
 		if ((result = ibv_modify_qp(qp, &attr, mask)))
 			return krp_code(result);
 	}

@@ -42,6 +42,9 @@ func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (ve
 	if err := d.checkAnyPort(); err != nil {
 		return nil, err
 	}
+	if err := d.info.Require(verbs.Datagrams); err != nil && params.Datagram {
+		return nil, err
+	}
 	return d.provider.listen(d, local, params)
 }
 
@@ -67,7 +70,7 @@ func (p *Provider) listen(only *device, local netip.AddrPort, params verbs.Liste
 }
 
 func (l *listener) start(local netip.AddrPort, params verbs.ListenParams) (err error) {
-	if l.id, err = l.provider.cm.newID(); err != nil {
+	if l.id, err = l.provider.cm.newID(params.Datagram); err != nil {
 		return err
 	}
 	l.id.handOver(l.handleEvent)
@@ -114,7 +117,7 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 			event.child.destroy()
 			continue
 		}
-		return &request{device: d, id: event.child, port: event.child.port(), info: verbs.ConnInfo{
+		return &request{device: d, id: event.child, port: event.child.port(), isDatagram: event.child.isDatagram(), info: verbs.ConnInfo{
 			Local: event.child.local(), Remote: event.child.remote(), PrivateData: event.data, RequestMTU: d.pathOf(event.child).MTU,
 			IRD: min(event.ird, d.info.Limits.Reads), ORD: min(event.ord, d.info.Limits.Reads),
 		}}, nil
@@ -138,11 +141,12 @@ func (l *listener) Close() error {
 
 type request struct {
 	seal.Provider
-	device *device
-	info   verbs.ConnInfo
-	id     *cmID
-	port   int
-	answer provider.Answer
+	device     *device
+	info       verbs.ConnInfo
+	id         *cmID
+	port       int
+	isDatagram bool
+	answer     provider.Answer
 }
 
 func (r *request) Device() verbs.Device { return r.device }
@@ -151,10 +155,18 @@ func (r *request) Info() verbs.ConnInfo { return r.info }
 func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
 	q, _ := with.(*qp)
 	badParams := cmp.Or(r.device.checkParams(params, r.device.info.Limits.AcceptData), r.device.checkMTU(params.MTU, r.port))
+	if q != nil && q.isDatagram != r.isDatagram {
+		badParams = provider.ErrWrongKindOfQP
+	} else if r.isDatagram {
+		badParams = cmp.Or(badParams, provider.CheckPrivateData(params.PrivateData, 0))
+	}
 	if err := r.answer.Accept(q != nil && q.device == r.device, badParams, q.claim); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	defer r.device.usage.Release()
+	if r.isDatagram {
+		return q.acceptResolution(r)
+	}
 	ctx, cancel := q.untilEnded(ctx)
 	defer cancel()
 

@@ -9,6 +9,7 @@ package ibverbs
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"time"
 	"unsafe"
@@ -32,9 +33,9 @@ const (
 type nativeLoop struct {
 	loop.Config
 	loop.Progress
-	qp       *qp
-	c        *C.struct_krp_loop
-	requests batch
+	qp                 *qp
+	c                  *C.struct_krp_loop
+	requests, receives batch
 	// failure is the status of the request that has failed. It and the counts in c are under the CQ's lock.
 	failure verbs.Status
 	polled  [C.KRP_LOOP_POLL]verbs.Completion
@@ -43,24 +44,28 @@ type nativeLoop struct {
 // NewLoop implements [loop.Provider].
 func (q *qp) NewLoop(config loop.Config) (loop.Loop, error) {
 	if q.device.isSiw() || config.CQ != verbs.CQ(q.sendCQ) { // the work-arounds for siw are in PostSend
-		return loop.NewPortable(q, config), nil
+		return loop.NewPortable(q, config)
 	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if !q.connected && q.alive.Err() == nil {
+	if !q.connected && q.alive.Err() == nil && len(config.Requests) > 0 {
 		return nil, provider.ErrNotConnected
 	}
-	l := &nativeLoop{Config: config, qp: q}
-	if err := l.build(); err != nil {
-		l.requests.free()
+	l := &nativeLoop{Config: config, qp: q, c: (*C.struct_krp_loop)(C.calloc(1, C.sizeof_struct_krp_loop))}
+	l.describe()
+	if err := cmp.Or(l.buildRequests(), l.buildReceives()); err != nil {
+		l.free()
 		return nil, err
 	}
 	q.loop = l
 	return l, nil
 }
 
-func (l *nativeLoop) build() error {
+func (l *nativeLoop) buildRequests() error {
 	q, distinct := l.qp, len(l.Requests)
+	if distinct == 0 {
+		return nil
+	}
 	count := (max(l.Depth, 1) + distinct - 1) / distinct * distinct // so that a list never meets its own start
 	l.requests = newBatch(count, q.sends.maxSGEs, C.sizeof_struct_ibv_send_wr)
 	for i := range count {
@@ -79,50 +84,94 @@ func (l *nativeLoop) build() error {
 	} else {
 		wrs[count-1].send_flags |= C.IBV_SEND_SIGNALED
 	}
+	l.c.requests, l.c.count = &wrs[0], C.uint32_t(count)
+	return nil
+}
 
-	c := (*C.struct_krp_loop)(C.calloc(1, C.sizeof_struct_krp_loop))
-	c.qp, c.cq, c.requests, c.count = q.c, q.sendCQ.c, &wrs[0], C.uint32_t(count)
+// buildReceives also posts the first.
+func (l *nativeLoop) buildReceives() error {
+	q, distinct := l.qp, len(l.Receives)
+	if distinct == 0 {
+		return nil
+	}
+	count := (C.KRP_LOOP_POLL + distinct - 1) / distinct * distinct
+	l.receives = newBatch(count, q.receives.maxSGEs, C.sizeof_struct_ibv_recv_wr)
+	wrs := unsafe.Slice((*C.struct_ibv_recv_wr)(l.receives.wrs), count)
+	for i := range wrs {
+		list, first := l.Receives[i%distinct].Local, len(l.receives.sges)
+		if _, err := provider.Measure(list, q.receives.maxSGEs, q.device.info.Limits.MessageSize); err != nil {
+			return err
+		}
+		l.receives.add(C.struct_krp_work{}, list)
+		sges := l.receives.sges[first:]
+		wrs[i] = C.struct_ibv_recv_wr{wr_id: loop.ReceiveID, next: &wrs[(i+1)%count], sg_list: unsafe.SliceData(sges), num_sge: C.int(len(sges))}
+	}
+	l.c.receives, l.c.next_receive, l.c.owed = &wrs[0], &wrs[0], C.uint32_t(l.FirstReceives)
+	if !q.halted && !bool(C.krp_loop_repost(l.c)) {
+		return q.device.cannot("take the receives", codeError(l.c.post_error))
+	}
+	return nil
+}
+
+func (l *nativeLoop) describe() {
+	c, now := l.c, C.krp_now()
+	c.qp, c.cq, c.post_list, c.began = l.qp.c, l.qp.sendCQ.c, C.uint32_t(l.PostList), now
+	if !l.Epoch.IsZero() {
+		c.marks, c.epoch = true, C.krp_now()-C.int64_t(time.Since(l.Epoch))
+	}
 	c.depth, c.signal_every, c.profiled = C.uint32_t(l.Depth), C.uint32_t(l.SignalEvery), C.uint64_t(l.Profiled)
 	c.times_posts = C.bool(l.TimesPosts)
-	if l.Echo != nil {
+	c.echoes, c.responds = C.bool(l.Echo != nil), C.bool(l.responds())
+	if l.Echo != nil && l.Echo.Watched != nil {
 		data := l.Requests[0].Local[0].Bytes
 		c.watched, c.first, c.last = (*C.uint8_t)(l.Echo.Watched), (*C.uint8_t)(&data[0]), (*C.uint8_t)(&data[len(data)-1])
-		c.responds, c.offset = C.bool(l.Echo.Responds), C.uint8_t(l.Echo.Last)
+		c.offset = C.uint8_t(l.Echo.Last)
 	}
-	l.c = c
-	return nil
 }
 
 func (l *nativeLoop) Close() {
 	l.qp.mu.Lock()
 	defer l.qp.mu.Unlock()
 	l.qp.loop = nil
+	l.free()
+}
+
+func (l *nativeLoop) free() {
 	l.requests.free()
+	l.receives.free()
 	C.free(unsafe.Pointer(l.c))
 }
 
-// complete takes a completion that another poll has found, with the QP's lock held. l may be nil.
-func (l *nativeLoop) complete(wc *C.struct_ibv_wc) {
-	switch {
+// completeForLoop takes a completion that another poll has found, with the QP's lock held.
+func (q *qp) completeForLoop(wc *C.struct_ibv_wc) {
+	switch l, isReceive := q.loop, wc.wr_id == loop.ReceiveID; {
+	case isReceive && wc.status == C.IBV_WC_SUCCESS:
+		q.unclaimed.messages++
+		q.unclaimed.bytes += uint64(wc.byte_len)
 	case l == nil || wc.status == C.IBV_WC_WR_FLUSH_ERR:
 	case wc.status == C.IBV_WC_SUCCESS:
 		l.c.completed = wc.wr_id &^ C.KRP_LOOP_ID
+	case isReceive || len(l.Requests) == 0:
+		l.failure = verbs.Status(wc.status)
+		q.endLocked(q.completionError(verbs.OpRecv, wc))
 	default:
 		l.failure = verbs.Status(wc.status)
-		l.qp.endLocked(l.qp.completionError(l.Requests[0].Op, wc))
+		q.endLocked(q.completionError(l.Requests[0].Op, wc))
 	}
 }
 
 func (l *nativeLoop) responds() bool { return l.Echo != nil && l.Echo.Responds }
 
+// awaitsEcho reports whether it is watching a byte.
 func (l *nativeLoop) awaitsEcho() bool {
-	return l.Echo != nil && (l.Completed > l.Done || l.responds() && l.Started == l.Done)
+	return l.Echo != nil && l.Echo.Watched != nil && (l.Completed > l.Done || l.responds() && l.Started == l.Done)
 }
 
 func (l *nativeLoop) Run(ctx context.Context, limit uint64) (*loop.Progress, error) {
-	l.Others, l.c.timed = l.Others[:0], 0
+	l.Others, l.c.timed, l.c.marked = l.Others[:0], 0, 0
 	err := l.run(ctx, limit)
 	l.Times = unsafe.Slice((*time.Duration)(unsafe.Pointer(&l.c.times)), l.c.timed)
+	l.Marks = unsafe.Slice((*loop.Mark)(unsafe.Pointer(&l.c.mark)), l.c.marked)
 	if l.TimesPosts {
 		l.Posts = unsafe.Slice((*time.Duration)(unsafe.Pointer(&l.c.posts)), l.c.timed)
 	}
@@ -130,16 +179,19 @@ func (l *nativeLoop) Run(ctx context.Context, limit uint64) (*loop.Progress, err
 }
 
 func (l *nativeLoop) run(ctx context.Context, limit uint64) error {
+	if l.Shares {
+		return l.step(limit, loop.Slice, 0, 0)
+	}
 	cq, backoff := l.qp.sendCQ, spin.Backoff{NeverSleep: l.Spin}
-	moves := func() uint64 { return l.Started + l.Completed + l.Done }
+	moves := func() uint64 { return l.Started + l.Completed + l.Done + l.Received }
 	// An echo announces nothing, so it is spun for. A completion is while that pays.
 	maySpin, armed := true, false
 	for slice, first := loop.Slice, moves(); ; slice = 0 {
 		before, completed := moves(), l.Completed
 		mustSpin := l.Spin || l.awaitsEcho()
-		spins := !mustSpin && maySpin && cq.spin.Begin()
+		spins := !mustSpin && !l.Sleep && maySpin && cq.spin.Begin()
 		wait, later := time.Duration(0), time.Duration(0)
-		if mustSpin || spins || l.Echo != nil {
+		if mustSpin || spins || l.Echo != nil && l.Echo.Watched != nil {
 			later = patience
 		}
 		if slice > 0 || !l.awaitsEcho() || l.Spin { // the looks between naps are short
@@ -176,10 +228,10 @@ func (l *nativeLoop) run(ctx context.Context, limit uint64) error {
 func (l *nativeLoop) step(limit uint64, slice, wait, later time.Duration) error {
 	q, cq := l.qp, l.qp.sendCQ
 	ended := q.Err() // first, since what came before the end counts
-	done := l.Done
+	done := l.Done + l.Received
 	hasOthers, failure := l.stepLocked(limit, slice, wait, later)
 	if failure != verbs.Success {
-		l.Others = append(l.Others, verbs.Completion{ID: l.Requests[0].ID, QP: q.number, Status: failure})
+		l.Others = append(l.Others, verbs.Completion{ID: l.FailureID(), QP: q.number, Status: failure})
 		return nil
 	}
 	if hasOthers {
@@ -198,11 +250,11 @@ func (l *nativeLoop) step(limit uint64, slice, wait, later time.Duration) error 
 		return err
 	}
 	switch {
-	case ended == nil || l.Done > done:
+	case ended == nil || l.Done+l.Received > done:
 	case l.awaitsEcho():
 		return ended
 	default:
-		l.Others = append(l.Others, verbs.Completion{ID: l.Requests[0].ID, QP: q.number, Status: verbs.Flushed})
+		l.Others = append(l.Others, verbs.Completion{ID: l.FailureID(), QP: q.number, Status: verbs.Flushed})
 	}
 	return nil
 }
@@ -214,6 +266,12 @@ func (l *nativeLoop) stepLocked(limit uint64, slice, wait, later time.Duration) 
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	q.mu.Lock()
+	if c.receives != nil {
+		c.received += C.uint64_t(q.unclaimed.messages)
+		c.received_bytes += C.uint64_t(q.unclaimed.bytes)
+		c.owed += C.uint32_t(q.unclaimed.messages)
+		q.unclaimed.messages, q.unclaimed.bytes = 0, 0
+	}
 	limit = max(limit, uint64(c.started))
 	if q.halted || q.timer != nil || cq.hasNews() { // it only finishes what has completed
 		limit, wait, later = uint64(c.started), 0, 0
@@ -223,7 +281,8 @@ func (l *nativeLoop) stepLocked(limit uint64, slice, wait, later time.Duration) 
 		q.postFailed(codeError(c.post_error))
 		c.post_error = 0
 	}
-	q.keepalive.busy = q.keepalive.busy || uint64(c.completed) > l.Completed
+	q.keepalive.busy = q.keepalive.busy || uint64(c.completed) > l.Completed || uint64(c.received) > l.Received
+	q.keepalive.mayStart = q.keepalive.mayStart || c.received > 0
 	q.mu.Unlock()
 
 	if c.poll_failed && cq.err == nil && q.device.alive.Err() == nil {
@@ -237,6 +296,7 @@ func (l *nativeLoop) stepLocked(limit uint64, slice, wait, later time.Duration) 
 	}
 	c.others = 0
 	l.Started, l.Completed, l.Done = uint64(c.started), uint64(c.completed), uint64(c.done)
+	l.Received, l.ReceivedBytes = uint64(c.received), uint64(c.received_bytes)
 	l.Profile = loop.Profile{Posting: time.Duration(c.posting), Waiting: time.Duration(c.waiting), LastPoll: time.Duration(c.last_poll)}
 	return cq.hasNews(), l.failure
 }

@@ -9,6 +9,7 @@ import "C"
 
 import (
 	"cmp"
+	"math/bits"
 	"net/netip"
 	"strings"
 
@@ -23,6 +24,8 @@ func (d *device) mtuOf(attr *C.struct_ibv_port_attr) int {
 	}
 	return 128 << attr.active_mtu
 }
+
+func mtuCode(mtu int) uint32 { return uint32(bits.Len(uint(mtu / 256))) }
 
 // gbpsOf leaves out the rate that a port with no link reports, and the made-up one of a software device.
 func (d *device) gbpsOf(port int, attr *C.struct_ibv_port_attr) float64 {
@@ -67,6 +70,18 @@ func (d *device) checkMTU(mtu, port int) error {
 	}
 	attr, err := d.queryPort(port)
 	return cmp.Or(err, provider.CheckMTU(mtu, d.mtuOf(&attr)))
+}
+
+// pathFrom has the port's MTU, if mtu is 0.
+func (d *device) pathFrom(local verbs.LocalPath, mtu int) verbs.Path {
+	path := verbs.Path{Port: local.Port, MTU: mtu}
+	if attr, err := d.queryPort(local.Port); err == nil {
+		path.Gbps, path.MTU = d.gbpsOf(local.Port, &attr), cmp.Or(mtu, d.mtuOf(&attr))
+	}
+	if local.GID.Addr.IsValid() {
+		path.GID = d.gidAt(local.Port, local.GID.Index)
+	}
+	return path
 }
 
 // pathOf has the MTU of the connection request.

@@ -139,7 +139,7 @@ func (p *Provider) Serving(local netip.Addr) (verbs.Device, error) {
 // probe asks the kernel which device and port serve an address. Nothing else knows for every
 // transport, with VLANs, bonds and IPoIB.
 func (p *Provider) probe(local netip.Addr) (*device, int) {
-	id, err := p.cm.newID()
+	id, err := p.cm.newID(false)
 	if err != nil {
 		return nil, 0
 	}

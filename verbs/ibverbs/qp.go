@@ -26,6 +26,7 @@ type qp struct {
 	srq            *srq
 	number         uint32
 	maxInline      int
+	isDatagram     bool
 	port           atomic.Uint32 // once it is connecting
 	// alive ends with the QP, and has the cause.
 	alive context.Context
@@ -47,8 +48,13 @@ type qp struct {
 	// pendingCause is the cause so far of a QP that has failed and is yet to end.
 	pendingCause error
 	// refusal is that of a post, which is the cause only if no other comes.
-	refusal   error
-	loop      *nativeLoop
+	refusal error
+	loop    *nativeLoop
+	// unclaimed is what has come for a loop's receives, and no loop has counted.
+	unclaimed struct{ messages, bytes uint64 }
+	// local is set from Prepare on, and to is where a datagram QP sends.
+	local     *localEnd
+	to        destination
 	timer     *time.Timer
 	nudges    nudger
 	keepalive keepalive
@@ -58,7 +64,10 @@ type qp struct {
 }
 
 func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
-	q := &qp{device: d}
+	if err := d.info.Require(verbs.Datagrams); err != nil && config.Datagram {
+		return nil, err
+	}
+	q := &qp{device: d, isDatagram: config.Datagram}
 	q.pd, _ = config.PD.(*pd)
 	q.sendCQ, _ = config.SendCQ.(*cq)
 	q.recvCQ, _ = config.RecvCQ.(*cq)

@@ -23,6 +23,7 @@ func accessFlags(access verbs.Access) (flags C.uint) {
 	}{
 		{verbs.LocalWrite, C.IBV_ACCESS_LOCAL_WRITE}, {verbs.RemoteWrite, C.IBV_ACCESS_REMOTE_WRITE},
 		{verbs.RemoteRead, C.IBV_ACCESS_REMOTE_READ}, {verbs.Bindable, C.IBV_ACCESS_MW_BIND},
+		{verbs.RemoteAtomic, C.IBV_ACCESS_REMOTE_ATOMIC},
 		{verbs.RelaxedOrdering, C.IBV_ACCESS_RELAXED_ORDERING}, // which a driver that lacks it ignores
 	} {
 		if access&pair.right != 0 {

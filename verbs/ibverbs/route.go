@@ -24,13 +24,13 @@ const resolveMillis = 5000
 
 // resolve returns an id with a route to remote that leaves by this device, and by no other. Where several
 // NICs are in one subnet, the kernel's own choice of source is that of one of them, so it tries the device's too.
-func (d *device) resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort, params verbs.ConnParams) (*cmID, error) {
-	id, err := d.resolveFrom(ctx, source, remote, params)
+func (d *device) resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort, params verbs.ConnParams, datagram bool) (*cmID, error) {
+	id, err := d.resolveFrom(ctx, source, remote, params, datagram)
 	if source.IsValid() || !errors.Is(err, unix.ENODEV) {
 		return id, err
 	}
 	for _, own := range d.sourcesFor(remote.Addr()) {
-		id, err = d.resolveFrom(ctx, own, remote, params)
+		id, err = d.resolveFrom(ctx, own, remote, params, datagram)
 		if err == nil || ctx.Err() != nil {
 			break
 		}
@@ -56,14 +56,14 @@ func (d *device) sourcesFor(remote netip.Addr) []netip.Addr {
 	return append(near, far...)
 }
 
-func (d *device) resolveFrom(ctx context.Context, source netip.Addr, remote netip.AddrPort, params verbs.ConnParams) (*cmID, error) {
+func (d *device) resolveFrom(ctx context.Context, source netip.Addr, remote netip.AddrPort, params verbs.ConnParams, datagram bool) (*cmID, error) {
 	if !remote.IsValid() || remote.Port() == 0 {
 		return nil, errno.Errorf(unix.EINVAL, "%v is not an address and port to connect to", remote)
 	}
 	if remote.Addr().IsLoopback() || remote.Addr().IsUnspecified() {
 		return nil, d.doesNotServe(remote.Addr())
 	}
-	id, err := d.provider.cm.newID()
+	id, err := d.provider.cm.newID(datagram)
 	if err != nil {
 		return nil, err
 	}
@@ -110,7 +110,7 @@ func (d *device) doesNotServe(addr netip.Addr) error {
 }
 
 func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort) (verbs.Route, error) {
-	id, err := d.resolve(ctx, source, remote, verbs.ConnParams{})
+	id, err := d.resolve(ctx, source, remote, verbs.ConnParams{}, false)
 	if err != nil {
 		return verbs.Route{}, err
 	}

@@ -42,12 +42,14 @@ type record struct {
 	op     verbs.Opcode
 	length int
 	// signaled work is reported to the application, and awaited work by the device.
-	signaled, awaited bool
-	invalidated       verbs.Key
-	immediate         [4]byte
-	hasImmediate      bool
-	finished          bool
-	status            verbs.Status
+	signaled, awaited           bool
+	invalidated                 verbs.Key
+	immediate                   [4]byte
+	hasImmediate, sendImmediate bool
+	sourceLID                   uint16
+	sourceQPN                   uint32
+	finished                    bool
+	status                      verbs.Status
 }
 
 // A workQueue is the record of one queue, and the room in which its posts are built.
@@ -184,6 +186,7 @@ func (q *qp) translate(request *verbs.SendRequest) (work C.struct_krp_work, err 
 		return work, provider.ErrUnimplemented(request.Op)
 	}
 	work.opcode, work.remote_addr, work.key = opcode, C.uint64_t(request.Remote.Addr), C.uint32_t(request.Remote.Key)
+	work.compare_add, work.swap = C.uint64_t(request.CompareAdd), C.uint64_t(request.Swap)
 	maxSGEs := q.sends.maxSGEs
 	if op.HasResponse {
 		maxSGEs = min(maxSGEs, info.Limits.ReadSGEs)
@@ -206,6 +209,10 @@ func (q *qp) translate(request *verbs.SendRequest) (work C.struct_krp_work, err 
 	if op.IsTransfer && !op.HasResponse && length > 0 && length <= q.maxInline {
 		work.flags |= C.IBV_SEND_INLINE
 	}
+	if to := &q.to; to.handle != nil && err == nil {
+		work.ah, work.remote_addr, work.key = C.uintptr_t(uintptr(unsafe.Pointer(to.handle))), C.uint64_t(to.qpn), C.uint32_t(to.qkey)
+		err = provider.CheckDatagram(request.Op, length, to.mtu)
+	}
 	return work, err
 }
 
@@ -222,6 +229,12 @@ func deviceOpcode(op verbs.Opcode) (opcode C.uint32_t, found bool) {
 		return C.IBV_WR_RDMA_WRITE_WITH_IMM, true
 	case verbs.OpRead:
 		return C.IBV_WR_RDMA_READ, true
+	case verbs.OpSendImmediate:
+		return C.IBV_WR_SEND_WITH_IMM, true
+	case verbs.OpCompareSwap:
+		return C.IBV_WR_ATOMIC_CMP_AND_SWP, true
+	case verbs.OpFetchAdd:
+		return C.IBV_WR_ATOMIC_FETCH_AND_ADD, true
 	case verbs.OpBind:
 		return C.IBV_WR_BIND_MW, true
 	case verbs.OpInvalidate:

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
@@ -32,7 +33,7 @@ func (r *request) Info() verbs.ConnInfo {
 		matching.ORD = soft.MaxReads
 	}
 	_, t := replyTo(r.frame, matching)
-	t.Local, t.Remote = soft.AddrPortOf(r.conn.LocalAddr()), soft.AddrPortOf(r.conn.RemoteAddr())
+	t.Local, t.Remote = inet.AddrPortOf(r.conn.LocalAddr()), inet.AddrPortOf(r.conn.RemoteAddr())
 	return t.ConnInfo
 }
 
@@ -64,7 +65,7 @@ func (r *request) send(reply wire.Handshake, tos uint8) error {
 	setDeadAfter(r.conn)
 	raw, err := r.conn.SyscallConn()
 	if err == nil {
-		err = setTOS(raw, soft.AddrPortOf(r.conn.RemoteAddr()).Addr(), tos)
+		err = setTOS(raw, inet.AddrPortOf(r.conn.RemoteAddr()).Addr(), tos)
 	}
 	if err == nil {
 		_, err = r.conn.Write(reply.Append(nil))

@@ -11,9 +11,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
 
@@ -136,7 +136,7 @@ func TestBadInitiatorsDoNotReachTheApplication(t *testing.T) {
 	}
 	r, err := l.Next(s.ctx)
 	testenv.Must(t, err)
-	testenv.Equal(t, "the initiator", r.Info().Remote, soft.AddrPortOf(slow.conn.LocalAddr()))
+	testenv.Equal(t, "the initiator", r.Info().Remote, inet.AddrPortOf(slow.conn.LocalAddr()))
 	testenv.Must(t, r.Reject(nil))
 	testenv.Equal(t, "the rejection", afterKey(slow.handshake(true)), "3002000400010001")
 	testenv.Must(t, silent.conn.Close())
@@ -151,7 +151,7 @@ func TestSilentConnectionsMakeWayForARealOne(t *testing.T) {
 	initiator.write(usualRequest().Append(nil))
 	r, err := l.Next(s.ctx)
 	testenv.Must(t, err)
-	testenv.Equal(t, "the initiator", r.Info().Remote, soft.AddrPortOf(initiator.conn.LocalAddr()))
+	testenv.Equal(t, "the initiator", r.Info().Remote, inet.AddrPortOf(initiator.conn.LocalAddr()))
 	testenv.Must(t, r.Reject(nil))
 	oldest.expectEOF()
 }

@@ -41,7 +41,10 @@ type listener struct {
 	pending []*net.TCPConn
 }
 
-func (d *device) ListenWith(local netip.AddrPort, _ verbs.ListenParams) (verbs.Listener, error) {
+func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
+	if params.Datagram {
+		return nil, d.Info().Require(verbs.Datagrams)
+	}
 	return d.Listen(local) // each acceptance sets its own TOS
 }
 
@@ -63,7 +66,7 @@ func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 	tcp, _ := generic.(*net.TCPListener)
 	l := &listener{
 		device: d, tcp: tcp, requests: provider.NewBacklog[*request](context.Background(), backlog),
-		addr: netip.AddrPortFrom(local.Addr(), soft.AddrPortOf(tcp.Addr()).Port()),
+		addr: netip.AddrPortFrom(local.Addr(), inet.AddrPortOf(tcp.Addr()).Port()),
 	}
 	l.workers.Go(l.acceptAll)
 	return l, nil

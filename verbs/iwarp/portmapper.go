@@ -14,6 +14,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 )
@@ -48,7 +49,7 @@ func askPortMapper(ctx context.Context, route verbs.Route) (port uint16, found b
 	defer func() { _ = conn.Close() }()
 	defer interruptOn(ctx, conn)()
 
-	local := soft.AddrPortOf(conn.LocalAddr())
+	local := inet.AddrPortOf(conn.LocalAddr())
 	request := mapMessage{
 		Kind: mapRequest | 6, ServerPort: route.Remote.Port(), ClientPort: local.Port(), MappedClientPort: local.Port(), Handle: soft.Unpredictable(),
 	}

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
@@ -34,11 +35,22 @@ type qp struct {
 }
 
 func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
+	if config.Datagram {
+		return nil, d.Info().Require(verbs.Datagrams)
+	}
 	queues, err := d.NewQP(config, 0)
 	if err != nil {
 		return nil, err
 	}
 	return &qp{QP: queues, device: d}, nil
+}
+
+func (q *qp) Prepare(verbs.LocalPath) (verbs.QPAddress, error) {
+	return verbs.QPAddress{}, q.device.Info().Require(verbs.ManualConnect)
+}
+
+func (q *qp) ConnectTo(verbs.QPAddress, verbs.ConnParams) (verbs.ConnInfo, error) {
+	return verbs.ConnInfo{}, q.device.Info().Require(verbs.ManualConnect)
 }
 
 func (q *qp) claim(cancelConnect context.CancelCauseFunc) error {
@@ -62,7 +74,7 @@ func (q *qp) abandon(cause error) error {
 // establish takes over a connection whose handshake is done.
 func (q *qp) establish(conn *net.TCPConn, t negotiated) (verbs.ConnInfo, error) {
 	t.Path.Port = 1
-	t.Local, t.Remote = soft.AddrPortOf(conn.LocalAddr()), soft.AddrPortOf(conn.RemoteAddr())
+	t.Local, t.Remote = inet.AddrPortOf(conn.LocalAddr()), inet.AddrPortOf(conn.RemoteAddr())
 	s, err := detach(conn)
 	if err != nil {
 		return verbs.ConnInfo{}, q.abandon(fmt.Errorf("cannot take over the socket: %w", err))

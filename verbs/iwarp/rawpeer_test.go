@@ -8,9 +8,9 @@ import (
 	"net/netip"
 	"testing"
 
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
 
@@ -133,7 +133,7 @@ func (s *subject) startConnect(params verbs.ConnParams) (next func() *rawPeer, r
 	testenv.CloseLater(s, l)
 	done := make(chan error, 1)
 	go func() {
-		_, err := s.qp.Connect(s.ctx, verbs.Route{Remote: soft.AddrPortOf(l.Addr())}, params)
+		_, err := s.qp.Connect(s.ctx, verbs.Route{Remote: inet.AddrPortOf(l.Addr())}, params)
 		done <- err
 	}()
 	return func() *rawPeer {

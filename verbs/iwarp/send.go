@@ -137,7 +137,8 @@ func (q *qp) beginWork() bool {
 		q.begin(wire.OpSend, verbs.Remote{}, work.Length)
 	case verbs.OpSendInvalidate:
 		q.begin(wire.OpSendInvalidate, verbs.Remote{Key: work.Remote.Key}, work.Length)
-	case verbs.OpWriteImmediate, verbs.OpFastRegister, verbs.OpBind, verbs.OpInvalidate, verbs.OpRecv:
+	case verbs.OpWriteImmediate, verbs.OpFastRegister, verbs.OpBind, verbs.OpInvalidate, verbs.OpRecv,
+		verbs.OpSendImmediate, verbs.OpCompareSwap, verbs.OpFetchAdd:
 		fallthrough
 	default:
 		work.Status = verbs.LocalOperationError

@@ -41,7 +41,8 @@ type request struct {
 	// The device's lock guards these. A request that has ended has no qp.
 	withdrawn, ended bool
 	qp               *qp
-	rejection        *wire.Message
+	// lastWord is what a repeat gets once it has ended.
+	lastWord *wire.Message
 
 	answer provider.Answer
 	// socket is held from Next until the answer.
@@ -74,8 +75,16 @@ func (r *request) Info() verbs.ConnInfo {
 func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnParams) (verbs.ConnInfo, error) {
 	q, _ := with.(*qp)
 	badParams := cmp.Or(provider.CheckParams(params, wire.AcceptData, soft.MaxReads), provider.CheckMTU(params.MTU, r.largestMTU))
+	if q != nil && q.isDatagram != (r.message.Attribute == wire.SIDRRequest) {
+		badParams = provider.ErrWrongKindOfQP
+	} else if q != nil && q.isDatagram {
+		badParams = cmp.Or(badParams, provider.CheckPrivateData(params.PrivateData, 0))
+	}
 	if err := r.answer.Accept(q != nil && q.device == r.device, badParams, q.claim); err != nil {
 		return verbs.ConnInfo{}, err
+	}
+	if q.isDatagram {
+		return q.acceptResolution(r)
 	}
 	p, replied := r.path, false
 	p.tos = params.TOS
@@ -101,6 +110,7 @@ func (q *qp) sendReply(r *request, params verbs.ConnParams) {
 	q.info.IRD, q.info.ORD = min(q.info.IRD, max(params.IRD, 1)), min(q.info.ORD, max(params.ORD, 1))
 	q.rcConfig.PeerQPN, q.rcConfig.SendPSN, q.rcConfig.MTU = asked.QPN, asked.PSN, cmp.Or(params.MTU, asked.MTU)
 	q.rcConfig.AckTimeout = min(max(cmp.Or(asked.AckTimeout, mostAckTimeout), leastAckTimeout), mostAckTimeout).Duration()
+	q.setAckTimeout(params)
 
 	m := q.newMessage(wire.REP)
 	m.QPN, m.PSN, m.IRD, m.ORD = q.qpn, q.rcConfig.ReceivePSN, uint8(q.info.IRD), uint8(q.info.ORD)
@@ -127,9 +137,16 @@ func (r *request) Reject(privateData []byte) error {
 
 func (r *request) refuse(reason wire.Reason, privateData []byte) {
 	m := rejection(&r.message, reason)
-	m.PrivateData = bytes.Clone(privateData)
+	if m.Attribute == wire.REJ {
+		m.PrivateData = bytes.Clone(privateData)
+	}
+	r.conclude(m)
+}
+
+// conclude sends an answer that needs no confirmation.
+func (r *request) conclude(m *wire.Message) {
 	r.device.mu.Lock()
-	r.rejection = m
+	r.lastWord = m
 	r.device.retire(r)
 	r.device.mu.Unlock()
 	_ = r.socket.sendMessage(r.path, m) // a repeat of the REQ gets it again
@@ -137,5 +154,8 @@ func (r *request) refuse(reason wire.Reason, privateData []byte) {
 }
 
 func rejection(of *wire.Message, reason wire.Reason) *wire.Message {
+	if of.Attribute == wire.SIDRRequest {
+		return &wire.Message{Attribute: wire.SIDRReply, Transaction: of.Transaction, RemoteID: of.LocalID, Path: of.Path, Reason: reason}
+	}
 	return &wire.Message{Attribute: wire.REJ, Transaction: of.Transaction, RemoteID: of.LocalID, Reason: reason}
 }

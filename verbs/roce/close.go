@@ -48,6 +48,10 @@ func (q *qp) unlockAndReleaseSocket() {
 
 // end flushes the QP and tells the peer. Only the first call counts.
 func (q *qp) end(cause error) {
+	if q.isDatagram {
+		q.finish(cause)
+		return
+	}
 	switch q.phase {
 	case requestSent:
 		m := q.newMessage(wire.REJ)
@@ -62,7 +66,7 @@ func (q *qp) end(cause error) {
 		return
 	case disconnectSent:
 		return
-	case idle, closed:
+	case idle, prepared, closed:
 	}
 	q.finish(cause)
 }
@@ -89,6 +93,11 @@ func (q *qp) disconnect(cause error) {
 		out.release()
 		q.counters.Sent++
 	}
+	if q.isManual {
+		q.finish(cause)
+		q.socket.polled.GiveBack()
+		return
+	}
 	m := q.newMessage(wire.DREQ)
 	m.QPN, m.PrivateData = q.rcConfig.PeerQPN, binary.BigEndian.AppendUint32([]byte(finalAckMark), uint32(ack.Syndrome)<<24|uint32(ack.PSN))
 	q.stopTransport()
@@ -100,7 +109,7 @@ func (q *qp) disconnect(cause error) {
 
 // finish is end for a peer that needs no telling.
 func (q *qp) finish(cause error) {
-	if q.phase == established {
+	if q.isAttached {
 		q.stopTransport()
 	}
 	if q.phase != idle && q.phase != closed {
@@ -117,6 +126,7 @@ func (q *qp) stopTransport() {
 	}
 	q.updateWindow(0, nil)
 	q.Detach(q.socket.polled)
+	q.isAttached = false
 }
 
 func (q *qp) stopLingering() {

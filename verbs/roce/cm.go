@@ -22,7 +22,7 @@ func (s *socket) handleCM(payload []byte, p path) {
 	switch {
 	case err != nil, m.Attribute == wire.REQ && (m.LocalID == 0 || !isQPN(m.QPN)), m.Attribute == wire.REP && !isQPN(m.QPN):
 		d.drops.malformed.Add(1)
-	case m.Attribute == wire.REQ:
+	case m.Attribute == wire.REQ, m.Attribute == wire.SIDRRequest:
 		s.handleRequest(&m, p)
 	case m.Attribute == wire.REJ && m.RemoteID == 0 && d.withdraw(&m, p):
 	case d.deliver(&m, p):
@@ -54,13 +54,14 @@ func (d *device) admit(m *wire.Message, p path) (answer *wire.Message, accepted 
 	key := requestKey{p.remote, m.GUID, m.LocalID}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	switch r, l := d.requests[key], d.listenerFor(p.link.keyWithPort(m.Dest)); {
+	switch r, l := d.requests[key], d.listenerFor(service{p.link.keyWithPort(m.Dest), m.Attribute == wire.SIDRRequest}); {
 	case m.Source.Addr() != p.remote || m.Dest.Addr() != p.local:
 		answer = rejection(m, wire.ReasonGID)
 	case m.Unfit != 0:
 		answer = rejection(m, m.Unfit)
 	case r != nil && (r.ended || r.qp != nil):
-		answer, accepted = r.rejection, r.qp
+		answer, accepted = r.lastWord, r.qp
+	case r != nil && m.Attribute == wire.SIDRRequest:
 	case r != nil:
 		answer = &wire.Message{Attribute: wire.MRA, Transaction: m.Transaction, RemoteID: m.LocalID, Timeout: mraTimeout}
 	case l == nil:
@@ -104,6 +105,10 @@ func (d *device) deliver(m *wire.Message, p path) bool {
 	switch waiting := q.phase == requestSent || q.phase == replySent; {
 	case q.phase == closed: // since it was looked up, and its socket may be too
 		return false
+	case q.isDatagram:
+		if m.Attribute == wire.SIDRReply && q.phase == requestSent {
+			q.handleResolution(m)
+		}
 	case m.Attribute == wire.MRA && waiting:
 		q.giveUpAt, q.pause, q.postponed = d.now()+min(m.Timeout, mraTimeout).Duration()+answerLimit, longestPause, true
 	case m.Attribute == wire.REP && q.phase == requestSent:

@@ -20,19 +20,20 @@ import (
 func ephemeralPort() uint16 { return 32768 + rand.N[uint16](28232) }
 
 func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
-	if err := provider.CheckParams(params, wire.ConnectData, soft.MaxReads); err != nil {
+	maxData := wire.ConnectData
+	if q.isDatagram {
+		maxData = 0
+	}
+	if err := provider.CheckParams(params, maxData, soft.MaxReads); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	if err := q.claim(); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	route, err := q.device.Resolve(ctx, route.Source, route.Remote)
-	p, mtu := path{}, 0
+	p, mtu := path{}, route.MTU
 	if err == nil {
 		p, err = newPath(route, params.TOS)
-	}
-	if err == nil {
-		mtu, err = p.mtu(ctx)
 	}
 	if err == nil {
 		err = provider.CheckMTU(params.MTU, mtu)
@@ -46,6 +47,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 			Local: netip.AddrPortFrom(route.Source, ephemeralPort()), Remote: route.Remote, IRD: max(params.IRD, 1), ORD: max(params.ORD, 1),
 		}
 		q.rcConfig.MTU, q.rcConfig.AckTimeout = cmp.Or(params.MTU, mtu), ackTimeout.Duration()
+		q.setAckTimeout(params)
 		q.mtuIsFixed = params.MTU != 0
 		q.sendRequest(bytes.Clone(params.PrivateData))
 	})
@@ -54,6 +56,9 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 func (q *qp) sendRequest(privateData []byte) {
 	q.transaction, q.info.RequestMTU = soft.Unpredictable(), q.rcConfig.MTU
 	m := q.newMessage(wire.REQ)
+	if q.isDatagram {
+		m.Attribute = wire.SIDRRequest
+	}
 	m.QPN, m.PSN, m.IRD, m.ORD = q.qpn, q.rcConfig.ReceivePSN, uint8(q.info.IRD), uint8(q.info.ORD)
 	m.Path = wire.Path{Source: q.info.Local, Dest: q.info.Remote, MTU: q.rcConfig.MTU, TOS: q.path.tos, AckTimeout: ackTimeout}
 	m.Timeout, m.PrivateData = peerResponseTimeout, privateData

@@ -4,7 +4,7 @@
 //
 // Every packet goes to UDP port 4791, so all the connections of an address share one socket, and
 // only one device on a machine can use an address at a time. The socket is bound while a listener
-// or a QP needs it. Atomics and datagram QPs are not supported.
+// or a QP needs it.
 //
 // Posting writes to the socket, and waiting on a CQ reads from it, both on the caller's goroutine.
 // When nobody waits, the device reads in the background.
@@ -24,6 +24,9 @@ import (
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
+
+// features are those beyond what every software device has.
+const features = verbs.ImmediateData | verbs.Atomics | verbs.ManualConnect | verbs.Datagrams
 
 // Config describes a device. The zero value suits every known peer.
 type Config struct {
@@ -47,7 +50,7 @@ type device struct {
 
 	mu        sync.Mutex
 	sockets   map[netip.Addr]*socket
-	listeners map[netip.AddrPort]*listener
+	listeners map[service]*listener
 	qps       map[uint32]*qp
 	// requests has those that are in hand, and the last that are not, whose keys are in past.
 	requests map[requestKey]*request
@@ -60,7 +63,7 @@ func New(config Config) verbs.Device {
 	config.MaxHandshakes = cmp.Or(max(config.MaxHandshakes, 0), 1024)
 	return &device{
 		config: config, guid: soft.Unpredictable(), epoch: time.Now(),
-		sockets: make(map[netip.Addr]*socket), listeners: make(map[netip.AddrPort]*listener),
+		sockets: make(map[netip.Addr]*socket), listeners: make(map[service]*listener),
 		qps: make(map[uint32]*qp), requests: make(map[requestKey]*request),
 	}
 }
@@ -72,7 +75,7 @@ func (d *device) Info() verbs.DeviceInfo {
 	limits.ConnectData, limits.AcceptData, limits.RejectData = wire.ConnectData, wire.AcceptData, wire.RejectData
 	return verbs.DeviceInfo{
 		Name: d.config.Name, Transport: verbs.RoCE, Provider: "roce",
-		Features: soft.Features | verbs.ImmediateData, Limits: limits, ReadSinkAccess: verbs.LocalWrite,
+		Features: soft.Features | features, Limits: limits, ReadSinkAccess: verbs.LocalWrite,
 	}
 }
 

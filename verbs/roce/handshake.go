@@ -21,6 +21,8 @@ type phase uint8
 
 const (
 	idle phase = iota
+	// prepared is for a QP that has a number, and waits to be told its peer.
+	prepared
 	requestSent
 	replySent
 	established
@@ -50,7 +52,9 @@ type handshake struct {
 	rcConfig rc.Config
 	// mtuIsFixed keeps a refused request from being sent again with a lower one.
 	mtuIsFixed bool
-	info       verbs.ConnInfo
+	// isManual says that the peer's connection manager does not know the QP.
+	isManual bool
+	info     verbs.ConnInfo
 	// connected is closed once the QP has been established.
 	connected chan struct{}
 
@@ -70,8 +74,8 @@ func (q *qp) begin(ctx context.Context, p path, start func()) (verbs.ConnInfo, e
 	}
 	begun := q.Err() == nil
 	if begun {
-		q.join(s, p)
-		q.connected, q.rcConfig.Retries = make(chan struct{}), wire.Retries
+		q.join(s)
+		q.setPath(p)
 		q.rcConfig.ReceivePSN = wire.PSN(soft.Unpredictable() >> 40)
 		q.renewID()
 		start()
@@ -91,7 +95,7 @@ func (q *qp) begin(ctx context.Context, p path, start func()) (verbs.ConnInfo, e
 	case <-ctx.Done():
 	}
 	q.Mu.Lock()
-	if q.conn != nil { // though the peer may have left since
+	if q.info.Path.Port != 0 { // it has been established, though the peer may have left since
 		defer q.unlock()
 		return q.info, nil
 	}
@@ -162,9 +166,21 @@ func (q *qp) establish() {
 	q.phase, q.message = established, nil
 	q.rcConfig.IRD, q.rcConfig.ORD = q.info.IRD, q.info.ORD
 	q.info.Path = verbs.Path{Port: 1, MTU: q.rcConfig.MTU, GID: verbs.GID{Addr: netip.AddrFrom16(q.path.local.As16()), Type: "RoCE v2"}}
+	q.info.QPN = q.qpn
 	q.Establish(q.info.ORD)
-	q.Attach(q.socket.polled)
-	q.conn = rc.New(q.QP, q.rcConfig, &q.counters, q.device.now())
-	q.setTimer(q.conn.Deadline())
+	q.attach()
+	if q.isDatagram {
+		q.DatagramMTU = q.rcConfig.MTU
+	} else {
+		q.rcConfig.Retries, q.rcConfig.NoKeepalive = wire.Retries, q.isManual
+		q.conn = rc.New(q.QP, q.rcConfig, &q.counters, q.device.now())
+		q.setTimer(q.conn.Deadline())
+	}
 	close(q.connected)
+}
+
+func (q *qp) setAckTimeout(params verbs.ConnParams) {
+	if params.AckTimeout != 0 {
+		q.rcConfig.AckTimeout = wire.TimeCode(provider.TimeCode(params.AckTimeout)).Duration()
+	}
 }

@@ -19,11 +19,17 @@ import (
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
+// A service is an RDMA port at an address. Datagram QPs have ports of their own.
+type service struct {
+	addr     netip.AddrPort
+	datagram bool
+}
+
 // A listener is an RDMA port, which is only an entry in the device's table.
 type listener struct {
 	seal.Provider
 	device *device
-	addr   netip.AddrPort
+	service
 	link   link
 	socket *socket
 	// queue is guarded by the device's lock. wake has a value when it may have a request.
@@ -32,16 +38,17 @@ type listener struct {
 	closed chan struct{}
 }
 
-func (d *device) ListenWith(local netip.AddrPort, _ verbs.ListenParams) (verbs.Listener, error) {
-	return d.Listen(local) // each acceptance sets its own TOS
+func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
+	return d.ListenWith(local, verbs.ListenParams{})
 }
 
-func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
+// ListenWith leaves the TOS to each acceptance.
+func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
 	local = soft.Unmapped(local)
 	if !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")
 	}
-	l := &listener{device: d, addr: local, wake: make(chan struct{}, 1), closed: make(chan struct{})}
+	l := &listener{device: d, service: service{local, params.Datagram}, wake: make(chan struct{}, 1), closed: make(chan struct{})}
 	if err := l.open(); err != nil {
 		return nil, fmt.Errorf("cannot listen on %v: %w", local, err)
 	}
@@ -91,8 +98,8 @@ func (l *listener) takePort() bool {
 		if addr.Port() == 0 {
 			addr = netip.AddrPortFrom(addr.Addr(), ephemeralPort())
 		}
-		if !d.portIsTaken(addr) {
-			l.addr, d.listeners[addr] = addr, l
+		if wanted := (service{addr, l.datagram}); !d.isTaken(wanted) {
+			l.service, d.listeners[wanted] = wanted, l
 			return true
 		} else if l.addr.Port() != 0 {
 			break
@@ -101,19 +108,19 @@ func (l *listener) takePort() bool {
 	return false
 }
 
-func (d *device) portIsTaken(addr netip.AddrPort) bool {
-	if addr.Addr().IsUnspecified() {
+func (d *device) isTaken(s service) bool {
+	if s.addr.Addr().IsUnspecified() {
 		for other := range d.listeners {
-			if other.Port() == addr.Port() && other.Addr().Is4() == addr.Addr().Is4() {
+			if other.addr.Port() == s.addr.Port() && other.addr.Addr().Is4() == s.addr.Addr().Is4() && other.datagram == s.datagram {
 				return true
 			}
 		}
 	}
-	return d.listenerFor(addr) != nil
+	return d.listenerFor(s) != nil
 }
 
-func (d *device) listenerFor(addr netip.AddrPort) *listener {
-	return cmp.Or(d.listeners[addr], d.listeners[netip.AddrPortFrom(wildcardOf(addr.Addr()), addr.Port())])
+func (d *device) listenerFor(s service) *listener {
+	return cmp.Or(d.listeners[s], d.listeners[service{netip.AddrPortFrom(wildcardOf(s.addr.Addr()), s.addr.Port()), s.datagram}])
 }
 
 func (l *listener) Addr() netip.AddrPort { return l.link.named(l.addr) }
@@ -184,10 +191,10 @@ func (l *listener) take() *request {
 func (l *listener) Close() error {
 	d := l.device
 	d.mu.Lock()
-	isOpen, waiting := d.listeners[l.addr] == l, l.queue
+	isOpen, waiting := d.listeners[l.service] == l, l.queue
 	l.queue = nil
 	if isOpen {
-		delete(d.listeners, l.addr)
+		delete(d.listeners, l.service)
 	}
 	for _, r := range waiting {
 		delete(d.requests, r.key)

@@ -54,7 +54,15 @@ func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.Ad
 		}
 		d.mu.Unlock()
 	}
-	return d.Device.Resolve(ctx, source, netip.AddrPortFrom(addr, remote.Port()))
+	route, err := d.Device.Resolve(ctx, source, netip.AddrPortFrom(addr, remote.Port()))
+	if err != nil {
+		return route, err
+	}
+	p, err := newPath(route, 0)
+	if err == nil {
+		route.MTU, err = p.mtu(ctx)
+	}
+	return route, err
 }
 
 // isAutoLoopback reports whether Resolve might have picked addr.

@@ -22,6 +22,7 @@ type qp struct {
 	*soft.QP
 	device   *device
 	counters verbs.PacketCounters
+	datagrams
 
 	// These are set once, when it starts to connect. qpn is its number on the wire.
 	socket *socket
@@ -29,8 +30,8 @@ type qp struct {
 	qpn    uint32
 	timer  *time.Timer
 
-	holdsSocket bool
-	path        path
+	holdsSocket, isAttached bool
+	path                    path
 	handshake
 	conn *rc.Conn
 	// timerDue is when the timer fires, or 0.
@@ -44,11 +45,11 @@ type qp struct {
 }
 
 func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
-	queues, err := d.NewQP(config, verbs.ImmediateData)
+	queues, err := d.NewQP(config, features)
 	if err != nil {
 		return nil, err
 	}
-	return &qp{QP: queues, device: d}, nil
+	return &qp{QP: queues, device: d, datagrams: datagrams{isDatagram: config.Datagram, qkey: provider.ResolvedQKey}}, nil
 }
 
 func (q *qp) Packets() (verbs.PacketCounters, bool) {
@@ -86,11 +87,9 @@ func (q *qp) recoverAndUnlock() {
 }
 
 // join puts the QP on a socket, under a number that an outsider cannot guess.
-func (q *qp) join(s *socket, p path) {
+func (q *qp) join(s *socket) {
 	d := q.device
-	// A NIC that cuts up a datagram may not number the IPv4 IDs as the ICRCs assume.
-	p.gso = s.hasGSO && (p.remote.Is6() || p.staysOnMachine())
-	q.socket, q.holdsSocket, q.path = s, true, p
+	q.socket, q.holdsSocket, q.connected = s, true, make(chan struct{})
 	q.timer = time.AfterFunc(time.Hour, q.onTimer)
 
 	d.mu.Lock()
@@ -98,7 +97,24 @@ func (q *qp) join(s *socket, p path) {
 	for !isQPN(q.qpn) || d.qps[q.qpn] != nil {
 		q.qpn = uint32(soft.Unpredictable() >> 40)
 	}
-	d.qps[q.qpn], q.window = q, s.joinWindow(p)
+	d.qps[q.qpn] = q
+}
+
+// setPath follows join.
+func (q *qp) setPath(p path) {
+	// A NIC that cuts up a datagram may not number the IPv4 IDs as the ICRCs assume.
+	p.gso = q.socket.hasGSO && (p.remote.Is6() || p.staysOnMachine())
+	q.device.mu.Lock()
+	defer q.device.mu.Unlock()
+	q.path, q.window = p, q.socket.joinWindow(p)
+}
+
+// attach lets the waiters on the QP's CQs read its socket.
+func (q *qp) attach() {
+	if !q.isAttached {
+		q.isAttached = true
+		q.Attach(q.socket.polled)
+	}
 }
 
 func isQPN(n uint32) bool { return n > wire.ManagerQPN && n < 1<<24-1 }
@@ -110,7 +126,9 @@ func (q *qp) leave() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	delete(d.qps, q.qpn)
-	q.socket.leaveWindow(q.path.remote)
+	if q.window != nil {
+		q.socket.leaveWindow(q.path.remote)
+	}
 	if q.request != nil {
 		d.retire(q.request)
 	}
@@ -136,11 +154,13 @@ func (q *qp) onTimer() {
 	q.timerDue = 0
 	switch q.phase {
 	case established:
-		q.conn.Expire(q.device.now())
+		if q.conn != nil {
+			q.conn.Expire(q.device.now())
+		}
 		q.transmit(false)
 	case requestSent, replySent, disconnectSent:
 		q.repeatIfDue()
-	case idle, closed:
+	case idle, prepared, closed:
 	}
 }
 

@@ -86,7 +86,7 @@ func (s *socket) route(packet []byte, a *datagram, now time.Duration) {
 	if !intact {
 		drops.icrcErrors.Add(1)
 	}
-	if h.Opcode == wire.Datagram {
+	if h.Opcode == wire.Datagram && h.QPN == wire.ManagerQPN {
 		s.finish()
 		if intact {
 			s.handleCM(payload, path{local: a.to, remote: a.from.Addr(), link: a.link})
@@ -94,6 +94,14 @@ func (s *socket) route(packet []byte, a *datagram, now time.Duration) {
 		return
 	}
 	q := s.lock(h.QPN, a)
+	if q != nil && (q.isDatagram || h.Opcode.Kind() == wire.KindDatagram) {
+		if !intact {
+			q.counters.ICRCErrors++
+		} else if !q.receiveDatagram(&h, payload, a) {
+			drops.stray.Add(1)
+		}
+		return
+	}
 	if q != nil && intact && q.phase == replySent {
 		q.establish() // the RTU is lost, or late
 	}
@@ -112,13 +120,13 @@ func (s *socket) route(packet []byte, a *datagram, now time.Duration) {
 	}
 }
 
-// lock returns the QP that a packet is for, if it comes from that QP's peer.
+// lock returns the QP that a packet is for, if it comes from that QP's peer, or may come from anyone.
 func (s *socket) lock(number uint32, a *datagram) *qp {
 	if s.current == nil || s.current.qpn != number {
 		s.finish()
 		s.current = s.device.lockQP(number)
 	}
-	if q := s.current; q != nil && q.path.remote == a.from.Addr() && q.path.local == a.to && q.path.link == a.link {
+	if q := s.current; q != nil && (q.isDatagram || q.path.remote == a.from.Addr()) && q.path.local == a.to && q.path.link == a.link {
 		return q
 	}
 	return nil
@@ -144,7 +152,7 @@ func (s *socket) readErrors() {
 		var h wire.Header
 		a := s.batch.datagram(i, &s.own)
 		payload, err := h.Parse(a.bytes)
-		if err != nil || h.Opcode != wire.Datagram {
+		if err != nil || h.Opcode != wire.Datagram || h.QPN != wire.ManagerQPN {
 			continue
 		}
 		if m, err := wire.ParseMessage(payload); err == nil {

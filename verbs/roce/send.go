@@ -40,13 +40,15 @@ func (q *qp) transmit(hasTurn bool) {
 			break
 		}
 	}
-	if err := q.conn.Err(); err != nil {
-		q.end(q.explain(err))
+	if q.conn != nil && q.conn.Err() != nil {
+		q.end(q.explain(q.conn.Err()))
 	}
 	if q.phase != established {
 		return
 	}
-	q.setTimer(q.conn.Deadline())
+	if q.conn != nil {
+		q.setTimer(q.conn.Deadline())
+	}
 	if more && !q.inBacklog {
 		q.inBacklog = true
 		q.socket.postpone(q)
@@ -57,6 +59,9 @@ func (q *qp) transmit(hasTurn bool) {
 func (q *qp) fill(hasTurn bool) bool {
 	if q.phase != established {
 		return false
+	}
+	if q.isDatagram {
+		return q.fillDatagrams()
 	}
 	hasRequests, probing := q.conn.HasRequests(), q.conn.IsProbing()
 	allowance, asked := 0, hasRequests && !probing && !q.awaitsWindow
@@ -97,7 +102,7 @@ func (q *qp) flush() bool {
 	case q.path.gso:
 		q.path.gso = false // not every interface can do it
 	case code == unix.EMSGSIZE:
-		q.end(errno.Errorf(code, "the path to %v no longer carries the connection's MTU of %d", q.path.remote, q.conn.MTU))
+		q.end(errno.Errorf(code, "the path to %v no longer carries the connection's MTU of %d", q.path.remote, q.rcConfig.MTU))
 	}
 	return true
 }

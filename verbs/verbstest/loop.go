@@ -1,9 +1,11 @@
 package verbstest
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -21,6 +23,8 @@ func loopCases() []testCase {
 		{name: "LoopMeetsOtherWork", run: inBothWaits(loopMeetsOtherWork)},
 		{name: "LoopCountsWhatCameBefore", run: inBothWaits(loopCountsWhatCameBefore)},
 		{name: "LoopFails", run: inBothWaits(loopFails)},
+		{name: "LoopReceives", run: inBothWaits(loopReceives)},
+		{name: "LoopEchoesSends", run: inBothWaits(loopEchoesSends)},
 		{name: "InlineData", run: inlineData},
 		{name: "PathMTU", run: pathMTU},
 	}
@@ -55,6 +59,63 @@ func runUntil(ctx context.Context, l loop.Loop, limit uint64) (timed int, err er
 		}
 	}
 	return timed, err
+}
+
+// The second receiver takes over the receives of the first.
+func loopReceives(s *suite, spin bool) {
+	const size, count = 10, 37
+	a, b := s.newPair()
+	source, inbox := a.register(size, 0).filled(1), b.register(size, verbs.LocalWrite)
+	for _, first := range []int{count + 1, 0} {
+		receiver, err := loop.New(b.qp, loop.Config{
+			CQ: b.cq, Depth: 1, SignalEvery: 1, Receives: []verbs.RecvRequest{{Local: inbox.all()}}, FirstReceives: first, Shares: spin,
+		})
+		s.must(err)
+		sender, err := loop.New(a.qp, loop.Config{
+			CQ: a.cq, Requests: []verbs.SendRequest{{Op: verbs.OpSend, Local: source.all()}}, Depth: 9, SignalEvery: 4, PostList: 2, Shares: spin, Epoch: time.Now(),
+		})
+		s.must(err)
+		var last loop.Mark
+		for p := new(loop.Progress); p.Done < count; {
+			p, err = sender.Run(s.ctx, count)
+			s.must(cmp.Or(err, s.ctx.Err()))
+			for _, mark := range p.Marks {
+				testenv.Equal(s, fmt.Sprint(mark, " following ", last), mark.At >= last.At && mark.Completed >= last.Completed && mark.Started >= mark.Completed, true)
+				last = mark
+			}
+		}
+		testenv.Equal(s, "the last mark", last.Completed, count)
+		p := new(loop.Progress)
+		for p.Received < count {
+			p, err = receiver.Run(s.ctx, 0)
+			s.must(cmp.Or(err, s.ctx.Err()))
+		}
+		testenv.Equal(s, "the bytes received", p.ReceivedBytes, count*size)
+		s.sameBytes(inbox.bytes, source.bytes)
+		sender.Close()
+		receiver.Close()
+	}
+}
+
+func loopEchoesSends(s *suite, spin bool) {
+	const rounds = 100 // more than there are receives
+	a, b := s.newPair()
+	newLoop := func(e *end) loop.Loop {
+		return e.newLoop(loop.Config{
+			Requests: []verbs.SendRequest{{Op: verbs.OpSend, Local: e.register(8, 0).all()}}, Echo: &loop.Echo{Responds: e == b}, Spin: spin, Sleep: !spin,
+			Receives: []verbs.RecvRequest{{Local: e.register(8, verbs.LocalWrite).all()}}, FirstReceives: 2,
+		})
+	}
+	first, second, answered := newLoop(a), newLoop(b), make(chan error, 1)
+	var answers int
+	go func() {
+		var err error
+		answers, err = runUntil(s.ctx, second, rounds)
+		answered <- err
+	}()
+	timed, err := runUntil(s.ctx, first, rounds)
+	s.must(cmp.Or(err, <-answered))
+	testenv.Equal(s, "the rounds that each end timed", [2]int{timed, answers}, [2]int{rounds, rounds})
 }
 
 // Neither the depth nor the limits are multiples of anything, so lists wrap and end unevenly.

@@ -16,7 +16,7 @@ func everyOpcode(s *suite) {
 	local := a.register(slotSize, allAccess)
 	for value := range math.MaxUint8 + 1 {
 		op := verbs.Opcode(value)
-		request := verbs.SendRequest{Op: op, Local: local.all()}
+		request := verbs.SendRequest{Op: op, Local: []verbs.SGE{local.part(0, provider.AtomicLen)}}
 		switch row := provider.Op(op); {
 		case !row.IsPostable():
 			a.cannotPost(request, unix.EINVAL)
@@ -45,7 +45,10 @@ func (e *end) performs(op verbs.Opcode, peer *end) {
 	local, remote := e.register(slotSize, allAccess).filled(1), peer.register(slotSize, allAccess).filled(2)
 	request := verbs.SendRequest{Op: op, Local: local.all(), Remote: remote.Remote(), Immediate: [4]byte{1, 2, 3, 4}}
 	switch op {
-	case verbs.OpSend, verbs.OpWrite, verbs.OpWriteImmediate, verbs.OpRead:
+	case verbs.OpSend, verbs.OpWrite, verbs.OpWriteImmediate, verbs.OpSendImmediate, verbs.OpRead:
+	case verbs.OpCompareSwap, verbs.OpFetchAdd: // with which the word stays as it is
+		local.bytes, remote = local.bytes[:provider.AtomicLen], peer.register(provider.AtomicLen, verbs.LocalWrite|verbs.RemoteAtomic).filled(2)
+		request.Local, request.Remote = local.all(), remote.Remote()
 	case verbs.OpSendInvalidate:
 		request.Remote = peer.newValidSlot().remote
 	case verbs.OpReadInvalidate:
@@ -68,7 +71,9 @@ func (e *end) performs(op verbs.Opcode, peer *end) {
 	}
 	e.do(request)
 	if row.UsesReceive {
-		testenv.Equal(e, "having immediate data after "+op.String(), peer.expect(1, verbs.Success).HasImmediate, row.HasImmediate)
+		c := peer.expect(1, verbs.Success)
+		testenv.Equal(e, "having immediate data after "+op.String(), [3]bool{c.HasImmediate, c.SendImmediate, c.Immediate == request.Immediate},
+			[3]bool{op == verbs.OpWriteImmediate, op == verbs.OpSendImmediate, row.HasImmediate})
 	}
 	if row.GrantsKey {
 		peer.do(verbs.SendRequest{Op: verbs.OpRead, Local: remote.all(), Remote: request.Remote})

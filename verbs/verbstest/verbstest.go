@@ -39,7 +39,7 @@ type testCase struct {
 // Run runs the suite as subtests. It skips those that need a feature which the device lacks.
 func Run(t *testing.T, target Target) {
 	root := t.Name() + "/"
-	for _, group := range [][]testCase{connectionCases(), transferCases(), keyCases(), queueCases(), failureCases(), loopCases()} {
+	for _, group := range [][]testCase{connectionCases(), transferCases(), keyCases(), queueCases(), failureCases(), loopCases(), atomicCases(), manualCases()} {
 		for _, c := range group {
 			t.Run(c.name, func(t *testing.T) {
 				s := &suite{T: t, Target: target, ctx: testenv.Context(t), info: target.Device.Info(), root: root}

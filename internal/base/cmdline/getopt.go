@@ -13,7 +13,9 @@ import (
 type Flag struct {
 	// Name is "-x" or "--word". Value names its argument, if it takes one.
 	Name, Value, Help string
-	Set               func(value string) error
+	// Long is the "--word" that stands for a Name of one letter, in [ParseGNU].
+	Long string
+	Set  func(value string) error
 }
 
 // Switch is the Set of a flag with no argument.
@@ -57,34 +59,43 @@ func (f Flag) apply(value string) error {
 
 // ParseFlags reads one-letter flags as getopt does, and returns what follows them.
 func ParseFlags(flags []Flag, args []string) (rest []string, err error) {
-	for len(args) > 0 && len(args[0]) > 1 && args[0][0] == '-' {
-		word := args[0]
-		args = args[1:]
-		for letters := word[1:]; letters != ""; {
-			i := slices.IndexFunc(flags, func(f Flag) bool { return f.Name == "-"+letters[:1] })
-			if i < 0 {
-				return nil, fmt.Errorf("unknown option %.80s: %s", word, choices(flags))
-			}
-			flag, value := flags[i], ""
-			letters = letters[1:]
-			switch {
-			case flag.Value == "":
-			case letters != "":
-				value, letters = letters, ""
-			case len(args) > 0:
-				value, args = args[0], args[1:]
-			default:
-				return nil, fmt.Errorf("%s needs its %s", flag.Name, flag.Value)
-			}
-			if err := flag.apply(value); err != nil {
-				return nil, err
-			}
+	for len(args) > 0 && len(args[0]) > 1 && args[0][0] == '-' && err == nil {
+		args, err = parseLetters(flags, args)
+	}
+	return args, err
+}
+
+// parseLetters reads the first argument, and the second if that is the value of a flag.
+func parseLetters(flags []Flag, args []string) (rest []string, err error) {
+	word, rest := args[0], args[1:]
+	for letters := word[1:]; letters != ""; {
+		i := slices.IndexFunc(flags, func(f Flag) bool { return f.Name == "-"+letters[:1] })
+		if i < 0 {
+			return nil, fmt.Errorf("unknown option %.80s: %s", word, choices(flags))
+		}
+		flag, value := flags[i], ""
+		letters = letters[1:]
+		switch {
+		case flag.Value == "":
+		case letters != "":
+			value, letters = letters, ""
+		case len(rest) > 0:
+			value, rest = rest[0], rest[1:]
+		default:
+			return nil, fmt.Errorf("%s needs its %s", flag.Name, flag.Value)
+		}
+		if err := flag.apply(value); err != nil {
+			return nil, err
 		}
 	}
-	return args, nil
+	return rest, nil
 }
 
 func choices(flags []Flag) string {
+	const most = 30
+	if len(flags) > most {
+		return "--help lists those that there are"
+	}
 	var names []string
 	for _, flag := range flags {
 		names = append(names, flag.Name)
@@ -119,7 +130,11 @@ func TakeLongFlags(flags []Flag, args []string) (rest []string, err error) {
 func Help(flags []Flag) string {
 	var text strings.Builder
 	for _, flag := range flags {
-		fmt.Fprintf(&text, "  %-18s %s\n", flag.Name+" "+flag.Value, flag.Help)
+		name := flag.Name
+		if flag.Long != "" {
+			name += ", " + flag.Long
+		}
+		fmt.Fprintf(&text, "  %-18s %s\n", name+" "+flag.Value, flag.Help)
 	}
 	return text.String()
 }

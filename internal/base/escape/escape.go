@@ -53,3 +53,12 @@ func Line(text string) string {
 
 // PeerHead is PeerString for at most 64 bytes.
 func PeerHead(data []byte) string { return PeerString(data[:min(len(data), 64)]) }
+
+// Columns is Line for a row of a table, which keeps its tabs.
+func Columns(text string) string {
+	columns := strings.Split(text, "\t")
+	for i, column := range columns {
+		columns[i] = Line(column)
+	}
+	return strings.Join(columns, "\t")
+}

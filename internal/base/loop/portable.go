@@ -12,9 +12,13 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// OwnID marks the ID of a loop's request, and no other may have it. Below it is the number of repetitions that its
-// completion proves. Such a completion may follow a loop that was closed early.
-const OwnID = 1 << 63
+const (
+	// OwnID marks the ID of a loop's request, and no other may have it. Below it is the number of repetitions that its
+	// completion proves. Such a completion may follow a loop that was closed early.
+	OwnID = 1 << 63
+	// ReceiveID is that of each of its receives.
+	ReceiveID = OwnID | 1<<62
+)
 
 // A portable loop needs only the methods that every QP has.
 type portable struct {
@@ -24,24 +28,30 @@ type portable struct {
 	list    []verbs.SendRequest
 	polled  []verbs.Completion
 	yielder Yielder
+	// unsignaled counts the requests of a stream since the last that will give a completion.
+	unsignaled int
+	// receiveList is for the next post of receives, and receivesPosted counts those before.
+	receiveList    []verbs.RecvRequest
+	receivesPosted int
 	// The clock counts from epoch. The others are moments of the repetition in hand.
 	epoch         time.Time
 	began, posted time.Duration
 }
 
 // NewPortable is for a provider that does without its own loop on some device.
-func NewPortable(qp verbs.QP, config Config) Loop {
-	l := &portable{Config: config, qp: qp, epoch: time.Now()}
+func NewPortable(qp verbs.QP, config Config) (Loop, error) {
+	l := &portable{Config: config, qp: qp, epoch: cmp.Or(config.Epoch, time.Now())}
 	if config.Depth > 0 {
-		l.list, l.polled = make([]verbs.SendRequest, config.Depth), make([]verbs.Completion, min(config.Depth, 64))
-		return l
+		l.list, l.polled = make([]verbs.SendRequest, config.Depth), make([]verbs.Completion, min(config.Depth+len(config.Receives)*64, 64))
+	} else {
+		// Taking no more than one leaves the flush that follows the peer's last message for the step that it really ends.
+		l.list, l.polled = slices.Clone(config.Requests), make([]verbs.Completion, 1)
+		for i := range l.list[:len(l.list)-1] {
+			l.list[i].Flags |= verbs.Unsignaled
+		}
 	}
-	// Taking no more than one leaves the flush that follows the peer's last message for the step that it really ends.
-	l.list, l.polled = slices.Clone(config.Requests), make([]verbs.Completion, 1)
-	for i := range l.list[:len(l.list)-1] {
-		l.list[i].Flags |= verbs.Unsignaled
-	}
-	return l
+	l.began = l.now()
+	return l, l.postReceives(config.FirstReceives)
 }
 
 func (l *portable) Close() {}
@@ -49,7 +59,7 @@ func (l *portable) Close() {}
 func (l *portable) now() time.Duration { return time.Since(l.epoch) }
 
 func (l *portable) Run(ctx context.Context, limit uint64) (_ *Progress, err error) {
-	l.Times, l.Posts, l.Others = l.Times[:0], l.Posts[:0], l.Others[:0]
+	l.Times, l.Posts, l.Others, l.Marks = l.Times[:0], l.Posts[:0], l.Others[:0], l.Marks[:0]
 	switch {
 	case l.Depth > 0:
 		err = l.stream(ctx, limit)
@@ -61,33 +71,55 @@ func (l *portable) Run(ctx context.Context, limit uint64) (_ *Progress, err erro
 	return &l.Progress, err
 }
 
+func (l *portable) mark() {
+	if !l.Epoch.IsZero() {
+		l.Marks = append(l.Marks, Mark{At: l.now(), Started: l.Started, Completed: l.Completed})
+	}
+}
+
 func (l *portable) stream(ctx context.Context, limit uint64) error {
-	every, left := uint64(l.SignalEvery), limit-min(l.Started, limit)
+	left := limit - min(l.Started, limit)
 	count := min(left, uint64(l.Depth)-(l.Started-l.Completed))
-	if count < left {
-		count -= count % every
+	if count < left && l.PostList != AnyLength {
+		count -= count % uint64(cmp.Or(l.PostList, l.SignalEvery))
 	}
-	if count == 0 {
-		return l.reap(ctx)
+	if count > 0 {
+		l.mark()
+		for list := range slices.Chunk(l.buildList(count, limit), cmp.Or(max(l.PostList, 0), l.Depth)) {
+			if err := l.post(list, uint64(len(list))); err != nil {
+				return err
+			}
+		}
+		if l.Started == limit {
+			return nil
+		}
 	}
-	list, next, unsignaled := l.list[:count], int(l.Started%uint64(len(l.Requests))), uint64(0)
+	before := l.Completed
+	err := l.reap(ctx)
+	if l.Completed > before {
+		l.mark()
+	}
+	return err
+}
+
+func (l *portable) buildList(count, limit uint64) []verbs.SendRequest {
+	list, next := l.list[:count], int(l.Started%uint64(len(l.Requests)))
 	for i := range list {
+		n := l.Started + uint64(i)
+		l.starting(n)
 		list[i] = l.Requests[next]
-		list[i].ID = OwnID | (l.Started + uint64(i) + 1)
-		next, unsignaled = next+1, unsignaled+1
+		list[i].ID = OwnID | (n + 1)
+		next, l.unsignaled = next+1, l.unsignaled+1
 		if next == len(l.Requests) {
 			next = 0
 		}
-		if unsignaled == every || i == len(list)-1 {
-			unsignaled = 0
+		if l.unsignaled == l.SignalEvery || n+1 == limit || i == len(list)-1 && l.PostList == 0 {
+			l.unsignaled = 0
 		} else {
 			list[i].Flags |= verbs.Unsignaled
 		}
 	}
-	if err := l.post(list, count); err != nil || l.Started == limit {
-		return err
-	}
-	return l.reap(ctx)
+	return list
 }
 
 func (l *portable) time(ctx context.Context, limit uint64) error {
@@ -103,7 +135,7 @@ func (l *portable) time(ctx context.Context, limit uint64) error {
 			return err
 		}
 		if l.Echo != nil {
-			if err := l.awaitEcho(ctx); err != nil {
+			if err := l.awaitEcho(ctx); err != nil || len(l.Others) > 0 {
 				return err
 			}
 		}
@@ -120,19 +152,32 @@ func (l *portable) time(ctx context.Context, limit uint64) error {
 func (l *portable) respond(ctx context.Context) error {
 	if l.Started > l.Done {
 		err := l.complete(ctx)
-		l.Done = l.Completed
+		if l.Completed > l.Done {
+			now := l.now()
+			l.Done, l.Times, l.began = l.Completed, append(l.Times, now-l.began), now
+		}
 		return err
 	}
-	if err := l.awaitEcho(ctx); err != nil {
+	if err := l.awaitEcho(ctx); err != nil || len(l.Others) > 0 {
 		return err
 	}
 	return l.start()
 }
 
+func (l *portable) starting(n uint64) {
+	if l.Hooks != nil {
+		l.Hooks.Starting(n)
+	}
+}
+
 func (l *portable) start() error {
-	if l.Echo != nil {
+	l.starting(l.Started)
+	if l.Echo != nil && l.Echo.Watched != nil {
 		data := l.list[0].Local[0].Bytes
 		data[0], data[len(data)-1] = l.number(), l.number()
+	}
+	if l.Hooks != nil { // which may have changed an operand
+		l.list[0].CompareAdd, l.list[0].Swap = l.Requests[0].CompareAdd, l.Requests[0].Swap
 	}
 	for i := range l.list {
 		l.list[i].ID = OwnID | (l.Started + 1)
@@ -142,8 +187,18 @@ func (l *portable) start() error {
 
 func (l *portable) number() byte { return l.Echo.Last + byte(l.Done+1) }
 
-func (l *portable) awaitEcho(ctx context.Context) error {
-	return l.qp.AwaitByte(ctx, verbs.ByteWait{At: l.Echo.Watched, Want: l.number(), NeverSleep: l.Spin})
+func (l *portable) awaitEcho(ctx context.Context) (err error) {
+	if l.Echo.Watched == nil {
+		for l.Received <= l.Done && len(l.Others) == 0 && err == nil {
+			err = l.reap(ctx)
+		}
+		return err
+	}
+	err = l.qp.AwaitByte(ctx, verbs.ByteWait{At: l.Echo.Watched, Want: l.number(), NeverSleep: l.Spin})
+	if err == nil && l.Hooks != nil {
+		err = l.Hooks.Arrived(l.Done)
+	}
+	return err
 }
 
 func (l *portable) complete(ctx context.Context) (err error) {
@@ -161,51 +216,87 @@ func (l *portable) stamp(profiles bool) time.Duration {
 	return 0
 }
 
+func (l *portable) refused(err error) error {
+	if err == nil {
+		return nil
+	}
+	return cmp.Or(l.qp.Err(), errno.Errorf(unix.EPROTO, "cannot post work: %w", err))
+}
+
 func (l *portable) post(list []verbs.SendRequest, repetitions uint64) error {
 	profiles := l.Started < l.Profiled
 	start := l.stamp(profiles)
 	_, err := l.qp.PostSend(list)
 	l.Profile.Posting += l.stamp(profiles) - start
-	if err != nil {
-		return cmp.Or(l.qp.Err(), errno.Errorf(unix.EPROTO, "cannot post work: %w", err))
+	if err == nil {
+		l.Started += repetitions
 	}
-	l.Started += repetitions
-	return nil
+	return l.refused(err)
 }
 
-// reap takes at least one completion.
-func (l *portable) reap(ctx context.Context) (err error) {
+func (l *portable) postReceives(count int) error {
+	if count == 0 || l.qp.Err() != nil {
+		return nil
+	}
+	l.receiveList = l.receiveList[:0]
+	for range count {
+		l.receiveList = append(l.receiveList, verbs.RecvRequest{ID: ReceiveID, Local: l.Receives[l.receivesPosted%len(l.Receives)].Local})
+		l.receivesPosted++
+	}
+	_, err := l.qp.PostRecv(l.receiveList)
+	return l.refused(err)
+}
+
+// poll takes at least one completion, unless the loop shares its goroutine.
+func (l *portable) poll(ctx context.Context) (n int, err error) {
 	profiles := l.Completed < l.Profiled
 	first := l.stamp(profiles)
-	last, n := first, 0
-	if l.Spin {
+	last := first
+	switch {
+	case l.Shares:
+		n, err = l.CQ.Poll(l.polled)
+	case l.Spin:
 		for n, err = l.CQ.Poll(l.polled); n == 0 && err == nil; n, err = l.CQ.Poll(l.polled) {
 			if ctx.Err() != nil {
-				return context.Cause(ctx)
+				return 0, context.Cause(ctx)
 			}
 			l.yielder.Idle()
 			last = l.stamp(profiles)
 		}
 		l.yielder.Reset()
-	} else {
+	default:
 		n, err = l.CQ.Wait(ctx, l.polled)
 	}
 	end := l.stamp(profiles)
 	l.Profile.Waiting += end - first
 	l.Profile.LastPoll += end - last
+	return n, err
+}
 
+func (l *portable) reap(ctx context.Context) error {
+	completed, received := l.Completed, l.Received
+	n, err := l.poll(ctx)
 	for _, c := range l.polled[:n] {
 		switch isOwn := c.ID&OwnID != 0 && c.QP == l.qp.Number(); {
+		case isOwn && c.Status == verbs.Success && c.ID == ReceiveID:
+			l.Received, l.ReceivedBytes = l.Received+1, l.ReceivedBytes+uint64(c.Length)
+			continue
 		case isOwn && c.Status == verbs.Success:
 			l.Completed = c.ID &^ OwnID
 			continue
 		case isOwn:
-			c.ID = l.Requests[0].ID
+			c.ID = l.FailureID()
 		}
 		l.Others = append(l.Others, c)
 	}
 	if l.Depth > 0 {
 		l.Done = l.Completed
 	}
-	return err
+	for ; l.Hooks != nil && completed < l.Completed && err == nil; completed++ {
+		err = l.Hooks.Completed(completed)
+	}
+	for n := received; l.Hooks != nil && n < l.Received && err == nil; n++ {
+		err = l.Hooks.Arrived(n)
+	}
+	return cmp.Or(err, l.postReceives(int(l.Received-received)))
 }

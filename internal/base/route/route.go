@@ -44,3 +44,27 @@ func nameOf(index int) string {
 	}
 	return link.Attrs().Name
 }
+
+// Addrs returns those of an interface that are not link-local.
+func Addrs(name string) (addrs []netip.Addr) {
+	link, err := netlink.LinkByName(name)
+	if err != nil {
+		return nil
+	}
+	all, _ := netlink.AddrList(link, netlink.FAMILY_ALL)
+	for _, a := range all {
+		if addr, ok := netip.AddrFromSlice(a.IP); ok && !addr.IsLinkLocalUnicast() {
+			addrs = append(addrs, addr.Unmap())
+		}
+	}
+	return addrs
+}
+
+// MTU returns that of an interface, or 0.
+func MTU(name string) int {
+	link, err := netlink.LinkByName(name)
+	if err != nil {
+		return 0
+	}
+	return link.Attrs().MTU
+}

@@ -41,13 +41,13 @@ func Repeated(op verbs.Opcode, length int, times uint64) (all Counters) {
 func (c *Counters) count(op verbs.Opcode, length uint64) {
 	var bytes, messages *uint64
 	switch op {
-	case verbs.OpSend, verbs.OpSendInvalidate:
+	case verbs.OpSend, verbs.OpSendInvalidate, verbs.OpSendImmediate:
 		bytes, messages = &c.SendBytes, &c.SendMsgs
 	case verbs.OpRecv:
 		bytes, messages = &c.RecvBytes, &c.RecvMsgs
 	case verbs.OpWrite, verbs.OpWriteImmediate:
 		bytes, messages = &c.WriteBytes, &c.WriteMsgs
-	case verbs.OpRead, verbs.OpReadInvalidate:
+	case verbs.OpRead, verbs.OpReadInvalidate, verbs.OpCompareSwap, verbs.OpFetchAdd:
 		bytes, messages = &c.ReadBytes, &c.ReadMsgs
 	case verbs.OpFastRegister, verbs.OpBind, verbs.OpInvalidate:
 		return

@@ -15,6 +15,8 @@ type Work struct {
 	Payload uint64
 	// Took, unless 0, is the time of one whole iteration.
 	Took time.Duration
+	// Elapsed moves the clock on, for a test that keeps its own time.
+	Elapsed time.Duration
 }
 
 // Figures is all that a test has done so far, apart from its latencies, which cost more to sum up.
@@ -47,6 +49,7 @@ func (m *Meter) Add(w Work) {
 	m.figures.Counters.Add(w.Counters, 1)
 	m.figures.Iterations += w.Iterations
 	m.figures.Payload += w.Payload
+	m.figures.Elapsed += w.Elapsed
 	if w.Took > 0 {
 		m.latencies.record(w.Took)
 	}
@@ -66,6 +69,13 @@ func (m *Meter) AddTimes(times []time.Duration) {
 	for i := 0; i < len(times) && m.Timed != nil; i++ {
 		m.Timed(times[i])
 	}
+}
+
+// ForgetTimes starts the latencies anew.
+func (m *Meter) ForgetTimes() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.latencies = histogram{}
 }
 
 // AddCompletion counts one work request of so many bytes.

@@ -69,8 +69,12 @@ type device struct {
 	session Session
 }
 
-func (d *device) takeMemory(size int) (giveBack func(), err error) {
-	memory := &d.guard.memory
+// TakeMemory counts so many bytes towards the limit, until the caller gives them back.
+func (g *Guard) TakeMemory(size int) (giveBack func(), err error) {
+	if g == nil {
+		return func() {}, nil
+	}
+	memory := &g.memory
 	giveBack = memory.take(int64(max(size, 0)))
 	if giveBack == nil {
 		return nil, errno.Errorf(unix.EAGAIN, "%d bytes more would pass the daemon's limit of %d for buffers and queues, of which %d are in use (--max-memory sets this)",
@@ -80,7 +84,7 @@ func (d *device) takeMemory(size int) (giveBack func(), err error) {
 }
 
 func (d *device) Alloc(size int) (verbs.Buffer, error) {
-	giveBack, err := d.takeMemory(size)
+	giveBack, err := d.guard.TakeMemory(size)
 	if err != nil {
 		return nil, err
 	}
@@ -105,7 +109,7 @@ func (b *buffer) Close() error {
 func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 	// About what a software device takes for a request with its completion, and for an SGE.
 	const perRequest, perSGE = 160, 32
-	giveBack, err := d.takeMemory((config.SendDepth + config.RecvDepth) * (perRequest + perSGE*max(config.MaxSGEs, 1)))
+	giveBack, err := d.guard.TakeMemory((config.SendDepth + config.RecvDepth) * (perRequest + perSGE*max(config.MaxSGEs, 1)))
 	if err != nil {
 		return nil, err
 	}
@@ -146,12 +150,9 @@ func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 }
 
 func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
-	if err := checkPort(local.Port(), d.session.IsGuest()); err != nil {
+	giveBack, err := d.guard.TakePort(local.Port(), d.session)
+	if err != nil {
 		return nil, err
-	}
-	giveBack := d.guard.listeners.take(1)
-	if giveBack == nil {
-		return nil, errno.Errorf(unix.EAGAIN, "the daemon has its limit of %d listeners (--max-sessions sets this)", d.guard.listeners.most)
 	}
 	defer d.watch("listening")()
 	inner, err := d.Device.ListenWith(local, params)
@@ -160,6 +161,18 @@ func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (ve
 		return nil, err
 	}
 	return &listener{Listener: inner, device: d, giveBack: giveBack}, nil
+}
+
+// TakePort lets a session listen on a port of any kind, until it gives that back.
+func (g *Guard) TakePort(port uint16, session Session) (giveBack func(), err error) {
+	if err := checkPort(port, session.IsGuest()); err != nil || g == nil {
+		return func() {}, err
+	}
+	giveBack = g.listeners.take(1)
+	if giveBack == nil {
+		return nil, errno.Errorf(unix.EAGAIN, "the daemon has its limit of %d listeners (--max-sessions sets this)", g.listeners.most)
+	}
+	return giveBack, nil
 }
 
 // checkPort refuses a guest a port that needs privilege.
@@ -202,6 +215,14 @@ func HandOver(r verbs.Request, to Session) verbs.Request {
 		return r
 	}
 	return guarded.device.guard.wrapRequest(guarded.Request, to)
+}
+
+// HandOverDevice is HandOver for a device.
+func HandOverDevice(d verbs.Device, to Session) verbs.Device {
+	if guarded, ok := d.(*device); ok {
+		return guarded.guard.Wrap(guarded.Device, to)
+	}
+	return d
 }
 
 func (g *Guard) wrapRequest(r verbs.Request, session Session) verbs.Request {

@@ -26,6 +26,11 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	return q.device.note(q.QP.Connect(ctx, route, params))
 }
 
+func (q *qp) ConnectTo(peer verbs.QPAddress, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	defer q.device.watch("connecting by hand")()
+	return q.device.note(q.QP.ConnectTo(peer, params))
+}
+
 func (q *qp) Disconnect() {
 	defer q.device.watch("disconnecting")()
 	q.QP.Disconnect()

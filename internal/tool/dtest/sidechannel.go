@@ -82,17 +82,9 @@ func listenSideChannel(addr netip.Addr) (*sideServer, error) {
 	local := &net.TCPAddr{IP: addr.AsSlice(), Port: sidePort}
 	listener, err := net.ListenTCP("tcp", local)
 	if err != nil {
-		return nil, fmt.Errorf("cannot listen for the side channel on %v: %w", local, bare(err))
+		return nil, fmt.Errorf("cannot listen for the side channel on %v: %w", local, inet.Bare(err))
 	}
 	return &sideServer{listener: listener}, nil
-}
-
-// bare drops what package net adds to an errno.
-func bare(err error) error {
-	if code, ok := errors.AsType[syscall.Errno](err); ok {
-		return code
-	}
-	return err
 }
 
 func localAddr(conn *net.TCPConn) netip.Addr {
@@ -178,7 +170,7 @@ func (t *test) dialSideChannel(addrs []netip.Addr) (*sideChannel, error) {
 			return nil
 		}}
 		if side.conn, err = dialer.DialTCP(w, "tcp", netip.AddrPort{}, remote); err != nil {
-			err = fmt.Errorf("cannot connect to %v: %w", remote, cmp.Or(context.Cause(w), errno.NormalizeUnreachable(inet.ExplainZone(bare(err), host))))
+			err = fmt.Errorf("cannot connect to %v: %w", remote, cmp.Or(context.Cause(w), errno.NormalizeUnreachable(inet.ExplainZone(inet.Bare(err), host))))
 		}
 		return errors.Is(err, unix.ECONNREFUSED), err
 	}); err != nil {

@@ -29,7 +29,11 @@ static struct id *inner(struct rdma_cm_id *id) { return (struct id *)id; }
 static uint32_t mailbox_of(struct rdma_cm_id *id) { return ((struct channel *)id->channel)->mailbox; }
 static size_t size_of(const struct sockaddr *addr) { return addr->sa_family == AF_INET6 ? sizeof(struct sockaddr_in6) : sizeof(struct sockaddr_in); }
 static uint16_t port_in(const struct sockaddr *addr) { return ntohs(((struct sockaddr_in *)addr)->sin_port); }
-static struct binding *binding_of(const struct sockaddr *addr, uint16_t port) { return &nic->bindings[addr->sa_family == AF_INET6][port]; }
+
+static struct binding *binding_of(struct rdma_cm_id *id, const struct sockaddr *addr, uint16_t port)
+{
+	return &nic->bindings[(addr->sa_family == AF_INET6) + 2 * (id->ps == RDMA_PS_UDP)][port];
+}
 
 static bool is_wildcard(const struct sockaddr *addr)
 {
@@ -96,7 +100,7 @@ static void take_request(struct cm_message *message)
 {
 	struct rdma_cm_event *event = &message->event;
 	event->listen_id = event->id;
-	rdma_create_id(event->listen_id->channel, &event->id, event->listen_id->context, RDMA_PS_TCP);
+	rdma_create_id(event->listen_id->channel, &event->id, event->listen_id->context, event->listen_id->ps);
 	event->id->route.addr.src_storage = message->to;
 	event->id->route.addr.dst_storage = message->from.addr;
 	int device = device_with(&event->id->route.addr.src_addr);
@@ -133,6 +137,10 @@ int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdma_cm_event *
 		}
 	}
 	struct id *id = inner(event->id);
+	if (event->event == RDMA_CM_EVENT_CONNECT_RESPONSE && event->id->ps == RDMA_PS_UDP) {
+		event->event = RDMA_CM_EVENT_ESTABLISHED;
+		event->param.ud = (struct rdma_ud_param){ .ah_attr.port_num = 1, .qp_num = message->from.qp, .qkey = RDMA_UDP_QKEY };
+	}
 	if (event->event == RDMA_CM_EVENT_CONNECT_RESPONSE && is_iwarp()) {
 		event->event = RDMA_CM_EVENT_ESTABLISHED;
 		id->connected = true;
@@ -163,12 +171,12 @@ int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr)
 		return refuse(ENODEV);
 	for (;;) {
 		port = wanted ?: 32768 + nic->serial++ % 28000;
-		if (atomic_compare_exchange_strong(&binding_of(addr, port)->mailbox, &(unsigned){ 0 }, mailbox_of(id)))
+		if (atomic_compare_exchange_strong(&binding_of(id, addr, port)->mailbox, &(unsigned){ 0 }, mailbox_of(id)))
 			break;
 		if (wanted)
 			return refuse(EADDRINUSE);
 	}
-	binding_of(addr, port)->device = device;
+	binding_of(id, addr, port)->device = device;
 	memcpy(&id->route.addr.src_storage, addr, size_of(addr));
 	id->route.addr.src_sin.sin_port = htons(port);
 	inner(id)->port = port;
@@ -179,7 +187,7 @@ int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr)
 
 int rdma_listen(struct rdma_cm_id *id, int backlog)
 {
-	binding_of(&id->route.addr.src_addr, inner(id)->port)->listener = id;
+	binding_of(id, &id->route.addr.src_addr, inner(id)->port)->listener = id;
 	return 0;
 }
 
@@ -210,7 +218,7 @@ static int refusal_status(int reason) { return is_iwarp() ? -ECONNREFUSED : reas
 int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *param)
 {
 	struct sockaddr *remote = &id->route.addr.dst_addr;
-	struct binding *binding = binding_of(remote, port_in(remote));
+	struct binding *binding = binding_of(id, remote, port_in(remote));
 	inner(id)->qp = param->qp_num;
 	inner(id)->peer = (struct cm_end){ .mailbox = binding->mailbox, .id = binding->listener };
 	if (!inner(id)->peer.id || (binding->device >= 0 && binding->device != device_with(remote)))
@@ -252,7 +260,7 @@ int rdma_accept(struct rdma_cm_id *public, struct rdma_conn_param *param)
 {
 	struct id *id = inner(public);
 	id->qp = param->qp_num;
-	id->connected = true;
+	id->connected = public->ps != RDMA_PS_UDP;
 	id->unanswered = false;
 	trace("accept tos=%d ird=%d", id->tos, param->responder_resources);
 	if (is_iwarp()) {
@@ -299,7 +307,7 @@ int rdma_destroy_id(struct rdma_cm_id *public)
 	if (id->connected)
 		tell_peer(public, RDMA_CM_EVENT_DISCONNECTED, 0, NULL, 0);
 	if (id->port)
-		*binding_of(&public->route.addr.src_addr, id->port) = (struct binding){};
+		*binding_of(public, &public->route.addr.src_addr, id->port) = (struct binding){};
 	id->connected = false;
 	id->port = 0;
 	return 0;

@@ -75,8 +75,8 @@ struct receive_queue {
 
 struct queue_pair {
 	atomic_int used, state;
-	uint32_t peer, pd, send_cq, recv_cq, receives, retired, async, mtu;
-	bool shares_receives, connection_open;
+	uint32_t peer, pd, send_cq, recv_cq, receives, retired, async, mtu, qkey;
+	bool is_datagram, shares_receives, connection_open;
 	struct ibv_qp *owner;
 };
 
@@ -97,7 +97,7 @@ struct shared {
 	atomic_uint serial;
 	struct { atomic_bool removed, down; atomic_int generation; } devices[MAX_DEVICES];
 	struct open_context contexts[MAX_OBJECTS];
-	struct binding bindings[2][65536]; // IPv4, IPv6
+	struct binding bindings[4][65536]; // IPv4 and IPv6, for connections and then for datagrams
 	struct region regions[MAX_OBJECTS];
 	struct completion_queue cqs[MAX_OBJECTS];
 	struct receive_queue receives[MAX_OBJECTS];

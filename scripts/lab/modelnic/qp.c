@@ -85,7 +85,8 @@ static bool fits(const struct ibv_qp_cap *cap)
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 {
-	if (init->qp_type != IBV_QPT_RC || profile.transport == IBV_TRANSPORT_UNSPECIFIED)
+	bool is_datagram = init->qp_type == IBV_QPT_UD && !is_iwarp();
+	if ((init->qp_type != IBV_QPT_RC && !is_datagram) || profile.transport == IBV_TRANSPORT_UNSPECIFIED)
 		return fail_with(EOPNOTSUPP);
 	if (!fits(&init->cap))
 		return fail_with(EINVAL);
@@ -94,10 +95,10 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 		return fail_with(ENOMEM);
 	struct qp *qp = MAKE(struct qp, .cap = init->cap, .signals_all = init->sq_sig_all, .public = {
 		.context = pd->context, .qp_context = init->qp_context, .pd = pd, .send_cq = init->send_cq, .recv_cq = init->recv_cq,
-		.srq = init->srq, .qp_num = number, .qp_type = IBV_QPT_RC,
+		.srq = init->srq, .qp_num = number, .qp_type = init->qp_type,
 	});
 	nic->qps[number] = (struct queue_pair){
-		.used = 1, .pd = pd->handle, .send_cq = init->send_cq->handle, .recv_cq = init->recv_cq->handle,
+		.used = 1, .is_datagram = is_datagram, .pd = pd->handle, .send_cq = init->send_cq->handle, .recv_cq = init->recv_cq->handle,
 		.receives = receives, .shares_receives = init->srq, .async = async_mailbox(pd->context), .owner = &qp->public,
 	};
 	return &qp->public;
@@ -109,6 +110,10 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 	if ((mask & IBV_QP_MAX_QP_RD_ATOMIC && attr->max_rd_atomic > profile.reads) ||
 	    (mask & IBV_QP_MAX_DEST_RD_ATOMIC && attr->max_dest_rd_atomic > profile.reads))
 		return EINVAL;
+	if (mask & IBV_QP_QKEY)
+		pair->qkey = attr->qkey;
+	if (mask & IBV_QP_TIMEOUT)
+		trace("timeout=%d", attr->timeout);
 	if (mask & IBV_QP_DEST_QPN)
 		pair->peer = attr->dest_qp_num % MAX_OBJECTS;
 	if (mask & IBV_QP_PATH_MTU) {
@@ -130,7 +135,7 @@ int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struct i
 {
 	struct queue_pair *pair = &nic->qps[qp->qp_num];
 	*attr = (struct ibv_qp_attr){ .qp_state = pair->state, .path_mtu = pair->mtu, .cap = ((struct qp *)qp)->cap };
-	*init = (struct ibv_qp_init_attr){ .cap = attr->cap, .qp_type = IBV_QPT_RC };
+	*init = (struct ibv_qp_init_attr){ .cap = attr->cap, .qp_type = qp->qp_type };
 	return 0;
 }
 
@@ -144,5 +149,14 @@ int ibv_destroy_qp(struct ibv_qp *public)
 	if (!pair->shares_receives)
 		nic->receives[pair->receives].used = 0;
 	pair->used = 0;
+	return 0;
+}
+
+// All ports are on one switch, so a QP's number is all the address that a datagram needs.
+struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr) { return MAKE(struct ibv_ah, .context = pd->context, .pd = pd); }
+
+int ibv_destroy_ah(struct ibv_ah *ah)
+{
+	free(ah);
 	return 0;
 }

@@ -21,18 +21,19 @@ static enum ibv_wc_status violate(const struct job *job, enum ibv_wc_status stat
 	return status;
 }
 
-static enum ibv_wc_status scatter(const struct job *job, const struct receive *receive)
+// scatter leaves the first bytes of the receive as they are.
+static enum ibv_wc_status scatter(const struct job *job, const struct receive *receive, uint32_t written)
 {
-	uint32_t room = 0, written = 0;
+	uint32_t room = 0;
 	const struct ibv_sge *sink = receive->sge;
 	for (int i = 0; i < receive->sges; i++)
 		room += sink[i].length;
-	if (job->length > room)
+	if (written + job->length > room)
 		return IBV_WC_LOC_LEN_ERR;
 	for (const struct ibv_sge *source = job->wr->sg_list; source < job->wr->sg_list + job->wr->num_sge; source++) {
 		for (uint32_t read = 0, step; read < source->length; read += step, written += step) {
-			for (; written == sink->length; written = 0)
-				sink++;
+			for (; written >= sink->length; sink++)
+				written -= sink->length;
 			step = source->length - read < sink->length - written ? source->length - read : sink->length - written;
 			char *into = reach(job->peer, sink->lkey, sink->addr + written, step, IBV_ACCESS_LOCAL_WRITE);
 			if (!into)
@@ -51,7 +52,7 @@ static bool lock_with_receive(const struct job *job, struct receive_queue *queue
 		if (queue->head != queue->tail)
 			return true;
 		unlock(&queue->lock);
-		if (tries == 50000 || is_iwarp() || nic->qps[job->peer].state == IBV_QPS_ERR)
+		if (tries == 50000 || is_iwarp() || nic->qps[job->qp].is_datagram || nic->qps[job->peer].state == IBV_QPS_ERR)
 			return false;
 		usleep(100);
 	}
@@ -70,10 +71,13 @@ static enum ibv_wc_status deliver(const struct job *job)
 	}
 	struct receive *receive = &queue->ring[queue->head++ % queue->depth];
 	struct ibv_wc wc = { .wr_id = receive->id, .opcode = IBV_WC_RECV, .byte_len = job->length, .qp_num = job->peer };
+	uint32_t header = peer->is_datagram ? sizeof(struct ibv_grh) : 0;
+	wc.byte_len += header;
+	wc.src_qp = job->qp;
 	if (wr->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
 		wc.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
 	else
-		wc.status = scatter(job, receive);
+		wc.status = scatter(job, receive, header);
 	if (wr->opcode == IBV_WR_SEND_WITH_INV) {
 		wc.wc_flags = IBV_WC_WITH_INV;
 		wc.invalidated_rkey = wr->invalidate_rkey;
@@ -164,6 +168,12 @@ static enum ibv_wc_status perform(const struct job *job, enum ibv_wc_opcode *don
 		*done = IBV_WC_LOCAL_INV;
 		return invalidate(job->qp, wr->invalidate_rkey) ? IBV_WC_SUCCESS : IBV_WC_MW_BIND_ERR;
 	}
+	if (nic->qps[job->qp].is_datagram) { // whose sender learns nothing of its fate
+		*done = IBV_WC_SEND;
+		if (nic->qps[job->peer].is_datagram && nic->qps[job->peer].qkey == wr->wr.ud.remote_qkey)
+			deliver(job);
+		return IBV_WC_SUCCESS;
+	}
 	// A real peer's disconnect comes long before the retries run out, and the flush with it.
 	if (nic->qps[job->peer].state == IBV_QPS_ERR)
 		return IBV_WC_WR_FLUSH_ERR;
@@ -213,7 +223,7 @@ int post_send(struct ibv_qp *public, struct ibv_send_wr *wr, struct ibv_send_wr 
 	struct queue_pair *pair = &nic->qps[public->qp_num];
 	qp->posts++;
 	for (; wr; wr = wr->next) {
-		struct job job = { .wr = wr, .qp = public->qp_num, .peer = pair->peer };
+		struct job job = { .wr = wr, .qp = public->qp_num, .peer = pair->is_datagram ? wr->wr.ud.remote_qpn % MAX_OBJECTS : pair->peer };
 		for (int i = 0; i < wr->num_sge; i++)
 			job.length += wr->sg_list[i].length;
 		int code = refusal(qp, pair, &job);

@@ -38,14 +38,14 @@ func CheckRegion(memory []byte, access verbs.Access) error {
 	case len(memory) == 0:
 		return errno.New(unix.EINVAL, "cannot register 0 bytes")
 	case !Consistent(access):
-		return errno.New(unix.EINVAL, "remote write access needs local write access too")
+		return errno.New(unix.EINVAL, "remote write or atomic access needs local write access too")
 	}
 	return nil
 }
 
 // Consistent reports whether a region can have this set of rights.
 func Consistent(access verbs.Access) bool {
-	return access&verbs.RemoteWrite == 0 || access&verbs.LocalWrite != 0
+	return access&(verbs.RemoteWrite|verbs.RemoteAtomic) == 0 || access&verbs.LocalWrite != 0
 }
 
 // CheckParams returns an EINVAL for connection parameters beyond a device's limits.
@@ -82,6 +82,8 @@ var (
 	ErrUsesSRQ        = errno.New(unix.EINVAL, "the QP takes its receives from an SRQ")
 	ErrQPUsed         = errno.New(unix.EINVAL, "the QP has been used for a connection already")
 	ErrForeignQP      = errno.New(unix.EINVAL, "the QP is not on the device that the request came to")
+	ErrWrongKindOfQP  = errno.New(unix.EINVAL, "a datagram QP answers the request of another, and no other does")
+	ErrNotPrepared    = errno.New(unix.EINVAL, "ConnectTo comes once, after Prepare")
 	ErrForeignParts   = errno.New(unix.EINVAL, "a QP needs a PD and two CQs of its own device, and any SRQ in that PD")
 	ErrAnswered       = errno.New(unix.EINVAL, "the request has been answered already")
 	ErrListenerClosed = ErrClosed("listener")

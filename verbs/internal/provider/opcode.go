@@ -26,6 +26,9 @@ type OpInfo struct {
 	// HasImmediate says that it carries [verbs.SendRequest.Immediate].
 	HasImmediate bool
 
+	// IsAtomic says that it changes one word of [AtomicLen] bytes.
+	IsAtomic bool
+
 	// ChangesKey says that it is carried out on this side, on Remote.Key.
 	ChangesKey bool
 	// GrantsKey says that the change makes the key valid.
@@ -45,10 +48,21 @@ var opcodes = [256]OpInfo{
 		IsTransfer: true, HasResponse: true, LocalAccess: verbs.LocalWrite, RemoteAccess: verbs.RemoteRead,
 		OneSGE: true, Needs: verbs.ReadInvalidation,
 	},
-	verbs.OpFastRegister: {ChangesKey: true, GrantsKey: true, OneSGE: true, Needs: verbs.FastRegistration},
-	verbs.OpBind:         {ChangesKey: true, GrantsKey: true, OneSGE: true, Needs: verbs.MemoryWindows},
-	verbs.OpInvalidate:   {ChangesKey: true, Needs: verbs.Invalidation},
-	verbs.OpRecv:         {LocalAccess: verbs.LocalWrite},
+	verbs.OpFastRegister:  {ChangesKey: true, GrantsKey: true, OneSGE: true, Needs: verbs.FastRegistration},
+	verbs.OpBind:          {ChangesKey: true, GrantsKey: true, OneSGE: true, Needs: verbs.MemoryWindows},
+	verbs.OpInvalidate:    {ChangesKey: true, Needs: verbs.Invalidation},
+	verbs.OpRecv:          {LocalAccess: verbs.LocalWrite},
+	verbs.OpSendImmediate: {IsTransfer: true, UsesReceive: true, HasImmediate: true, Needs: verbs.ImmediateData},
+	verbs.OpCompareSwap:   atomicOp,
+	verbs.OpFetchAdd:      atomicOp,
+}
+
+// AtomicLen is the size of the word of an atomic operation.
+const AtomicLen = 8
+
+var atomicOp = OpInfo{
+	IsTransfer: true, HasResponse: true, IsAtomic: true, LocalAccess: verbs.LocalWrite, RemoteAccess: verbs.RemoteAtomic,
+	OneSGE: true, Needs: verbs.Atomics,
 }
 
 // Op returns the row of an opcode, which the caller must not change. It is all zeros for a value that is none.
@@ -67,8 +81,18 @@ func CheckShape(request *verbs.SendRequest) error {
 		return errno.Errorf(unix.EINVAL, "a send queue cannot do %v", request.Op)
 	case op.OneSGE && (len(request.Local) != 1 || len(request.Local[0].Bytes) == 0):
 		return errno.Errorf(unix.EINVAL, "%v needs exactly one SGE, not empty", request.Op)
+	case op.IsAtomic && len(request.Local[0].Bytes) != AtomicLen:
+		return errno.Errorf(unix.EINVAL, "%v needs an SGE of %d bytes", request.Op, AtomicLen)
 	}
 	return nil
+}
+
+// CheckDatagram returns an EINVAL for work of some length that does not fit a datagram.
+func CheckDatagram(op verbs.Opcode, length, mtu int) error {
+	if op != verbs.OpSend && op != verbs.OpSendImmediate {
+		return errno.Errorf(unix.EINVAL, "a datagram QP cannot do %v", op)
+	}
+	return CheckRange("datagram size", length, 0, mtu)
 }
 
 // ErrUnimplemented is the EOPNOTSUPP of a transport that has no way to send an opcode.

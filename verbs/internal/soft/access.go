@@ -1,6 +1,8 @@
 package soft
 
 import (
+	"encoding/binary"
+
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
@@ -65,6 +67,21 @@ func (q *QP) Remote(at verbs.Remote, length int, need verbs.Access) ([]byte, Den
 		return nil, OutOfBounds
 	}
 	return r.memory[offset:][:length], Allowed
+}
+
+// ChangeWord carries out the peer's atomic operation, and returns what the word was.
+func (q *QP) ChangeWord(at verbs.Remote, change func(original uint64) uint64) (uint64, Denial) {
+	q.PD.Hold()
+	defer q.PD.Release()
+	word, denial := q.Remote(at, provider.AtomicLen, verbs.RemoteAtomic)
+	if denial != Allowed {
+		return 0, denial
+	}
+	q.PD.device.atomics.Lock()
+	defer q.PD.device.atomics.Unlock()
+	original := binary.NativeEndian.Uint64(word)
+	binary.NativeEndian.PutUint64(word, change(original))
+	return original, Allowed
 }
 
 // CheckLocal returns the address that an element has in its region, if local work may use it.
@@ -163,7 +180,7 @@ func (r *region) fastRegister(request *verbs.SendRequest) Denial {
 
 func (r *region) bind(q *QP, request *verbs.SendRequest) Denial {
 	target, need := request.Local[0], verbs.Bindable
-	if request.Access&verbs.RemoteWrite != 0 {
+	if request.Access&(verbs.RemoteWrite|verbs.RemoteAtomic) != 0 {
 		need |= verbs.LocalWrite
 	}
 	parent := r.pd.lookup(target.Key)
@@ -201,7 +218,7 @@ func (q *QP) invalidate(key verbs.Key, forPeer bool) Denial {
 		return Allowed
 	case forPeer && r.owner != nil && r.owner != q:
 		return ForeignKey
-	case forPeer && r.access&(verbs.RemoteRead|verbs.RemoteWrite) == 0:
+	case forPeer && r.access&(verbs.RemoteRead|verbs.RemoteWrite|verbs.RemoteAtomic) == 0:
 		return NoRight
 	}
 	r.revoke()

@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -41,6 +42,8 @@ type Device struct {
 
 	lastQP   atomic.Uint32
 	spinners spin.Spinners
+	// atomics makes the atomic operations of all QPs take turns.
+	atomics sync.Mutex
 }
 
 // Alloc implements [verbs.Device].

@@ -28,6 +28,8 @@ type QP struct {
 	// Mu guards the transport's state too. Nothing blocks while holding it.
 	Mu sync.Mutex
 	PD *PD
+	// DatagramMTU is set for a datagram QP that has a destination.
+	DatagramMTU int
 
 	number         uint32
 	sendCQ, recvCQ *cq

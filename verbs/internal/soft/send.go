@@ -64,6 +64,12 @@ func (q *QP) checkRequest(request *verbs.SendRequest) (int, error) {
 	if err := provider.CheckShape(request); err != nil {
 		return 0, err
 	}
+	length, err := provider.Measure(request.Local, q.maxSGEs, maxMessageSize)
+	if q.DatagramMTU > 0 && err == nil {
+		if err := provider.CheckDatagram(request.Op, length, q.DatagramMTU); err != nil {
+			return 0, err
+		}
+	}
 	switch op := provider.Op(request.Op); {
 	case !q.features.Has(op.Needs):
 		return 0, errno.Errorf(unix.EOPNOTSUPP, "the device lacks %v", op.Needs&^q.features)
@@ -72,7 +78,7 @@ func (q *QP) checkRequest(request *verbs.SendRequest) (int, error) {
 	case q.sends.Full():
 		return 0, provider.ErrSendQueueFull
 	}
-	return provider.Measure(request.Local, q.maxSGEs, maxMessageSize)
+	return length, err
 }
 
 // StartNext returns the next work to transmit, or nil if none may start now. After an error the

@@ -28,7 +28,7 @@ func (*Device) Resolve(ctx context.Context, source netip.Addr, remote netip.Addr
 		return verbs.Route{}, err
 	}
 	defer func() { _ = probe.Close() }()
-	return verbs.Route{Source: AddrPortOf(probe.LocalAddr()).Addr(), Remote: Unmapped(remote)}, nil
+	return verbs.Route{Source: inet.AddrPortOf(probe.LocalAddr()).Addr(), Remote: Unmapped(remote)}, nil
 }
 
 // Probe asks the kernel for a route by connecting a UDP socket, which sends nothing.
@@ -50,14 +50,6 @@ func Probe(ctx context.Context, source netip.Addr, remote netip.AddrPort) (*net.
 
 // Unmapped turns ::ffff:a.b.c.d into a.b.c.d.
 func Unmapped(a netip.AddrPort) netip.AddrPort { return netip.AddrPortFrom(a.Addr().Unmap(), a.Port()) }
-
-// AddrPortOf converts the address of a TCP or UDP socket.
-func AddrPortOf(addr net.Addr) netip.AddrPort {
-	if a, ok := addr.(interface{ AddrPort() netip.AddrPort }); ok {
-		return Unmapped(a.AddrPort())
-	}
-	return netip.AddrPort{}
-}
 
 // SocketError says what failed without package net's repetition of the addresses.
 func SocketError(ctx context.Context, what string, err error) error {

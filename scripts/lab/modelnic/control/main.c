@@ -11,7 +11,7 @@ static void raise_async(int device, enum ibv_event_type type)
 
 static void tell_listeners(int device, enum rdma_cm_event_type type)
 {
-	for (int family = 0; family < 2; family++) {
+	for (int family = 0; family < 4; family++) {
 		for (struct binding *binding = nic->bindings[family]; binding < nic->bindings[family] + 65536; binding++) {
 			struct cm_message message = { .event = { .id = binding->listener, .event = type } };
 			if (binding->listener && binding->device == device)

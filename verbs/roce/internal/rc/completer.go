@@ -1,19 +1,21 @@
 package rc
 
 import (
+	"encoding/binary"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
-// handleResponse takes an ACK, a NAK or part of a Read's data. Each acknowledges all before its PSN.
+// handleResponse takes an ACK, a NAK, part of a Read's data or an atomic's word. Each acknowledges all before its PSN.
 func (c *Conn) handleResponse(h *wire.Header, payload []byte, now time.Duration) {
-	isData, class := h.Opcode.Kind() == wire.KindReadResponse, h.Syndrome.Class()
+	isData, class := h.Opcode.Kind() == wire.KindReadResponse || h.Opcode == wire.AtomicAcknowledge, h.Syndrome.Class()
 	if !isData {
 		countNAK(&c.counters.NAKsReceived, class)
 	}
@@ -22,7 +24,7 @@ func (c *Conn) handleResponse(h *wire.Header, payload []byte, now time.Duration)
 		c.counters.Duplicates++
 	case h.PSN.Sub(c.unacked) < 0 || h.PSN.Sub(c.frontier) >= 0:
 	case isData && c.acknowledge(h.PSN, now):
-		c.placeResponse(payload, now)
+		c.placeResponse(h, payload, now)
 	case isData:
 		c.counters.OutOfSequence++
 		c.noteLoss()
@@ -76,10 +78,15 @@ func (c *Conn) advance(packets int, now time.Duration) (finished bool) {
 }
 
 // placeResponse goes by the PSN alone, because Linux may begin a repeated response with Middle.
-func (c *Conn) placeResponse(payload []byte, now time.Duration) {
+func (c *Conn) placeResponse(h *wire.Header, payload []byte, now time.Duration) {
 	t := c.transfers.At(0)
 	work, index := t.work, c.unacked.Sub(t.first)
-	if !work.HasResponse() || len(payload) != c.bytesIn(t, index, 1) {
+	isAtomic := h.Opcode == wire.AtomicAcknowledge
+	if isAtomic {
+		binary.NativeEndian.PutUint64(c.word[:], h.Operand)
+		payload = c.word[:]
+	}
+	if !work.HasResponse() || isAtomic != provider.Op(work.Op).IsAtomic || len(payload) != c.bytesIn(t, index, 1) {
 		work.Status = verbs.BadResponse
 		c.fail(errno.Errorf(unix.EPROTO, "the peer answered packet %d of a %v of %d bytes with %d bytes of Read data", index, work.Op, work.Length, len(payload)))
 		return

@@ -23,6 +23,8 @@ type Config struct {
 	// AckTimeout is the first wait for an answer. Each of Retries more is twice as long, up to about 2 s.
 	AckTimeout time.Duration
 	Retries    int
+	// NoKeepalive is for a peer that may take no Writes.
+	NoKeepalive bool
 }
 
 // costOf is what packets with so many bytes of payload take at most of a socket's buffer, where Linux

@@ -52,7 +52,6 @@ func TestBadRequestsAreRefused(t *testing.T) {
 		"cannot follow": {wire.WriteMiddle, 0, mtu, "61"},
 		"the MTU is":    {wire.WriteFirst, 2 * mtu, mtu - 4, "61"},
 		"do not add up": {wire.WriteOnly, 8, 4, "61"},
-		"atomic":        {wire.FetchAdd, 0, 0, "61"},
 		"peer's Write":  {wire.WriteFirst, 1 << 30, mtu, "62"},
 		"peer's Read":   {wire.ReadRequest, 1 << 30, 0, "62"},
 	} {

@@ -47,7 +47,7 @@ func (c *Conn) Deadline() time.Duration {
 	switch {
 	case c.paused || c.next != c.unacked:
 		return c.deadline
-	case c.transfers.Len() > 0: // which wait for an allowance
+	case c.transfers.Len() > 0, c.NoKeepalive: // the transfers wait for an allowance
 		return never
 	}
 	return c.lastHeard + keepaliveAfter

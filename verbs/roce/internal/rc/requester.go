@@ -43,6 +43,8 @@ type requester struct {
 	inFlight int
 	// reads has the end of each Read Request from unacked to frontier.
 	reads provider.Ring[wire.PSN]
+	// word is the answer to an atomic, on its way to memory.
+	word [provider.AtomicLen]byte
 
 	recovery
 }
@@ -159,6 +161,10 @@ func (c *Conn) sendRequest(b *wire.Batch, t *transfer, index, length int, wantAc
 	}
 	if work.HasResponse() {
 		h.Opcode, h.AckRequest, h.Addr, h.Length = t.series.Only, true, work.Remote.Add(offset).Addr, uint32(length)
+		h.Operand, h.Compare = work.Swap, work.CompareAdd
+		if h.Opcode == wire.FetchAdd {
+			h.Operand, h.Compare = work.CompareAdd, 0
+		}
 		b.Add(&h, nil)
 		return
 	}
@@ -173,6 +179,12 @@ func seriesOf(op verbs.Opcode) (series wire.Series, found bool) {
 		return wire.Series{First: wire.SendFirst, Middle: wire.SendMiddle, Last: wire.SendLast, Only: wire.SendOnly}, true
 	case verbs.OpSendInvalidate:
 		return wire.Series{First: wire.SendFirst, Middle: wire.SendMiddle, Last: wire.SendLastInvalidate, Only: wire.SendOnlyInvalidate}, true
+	case verbs.OpSendImmediate:
+		return wire.Series{First: wire.SendFirst, Middle: wire.SendMiddle, Last: wire.SendLastImmediate, Only: wire.SendOnlyImmediate}, true
+	case verbs.OpCompareSwap:
+		return wire.Series{Only: wire.CompareSwap}, true
+	case verbs.OpFetchAdd:
+		return wire.Series{Only: wire.FetchAdd}, true
 	case verbs.OpWrite:
 		return wire.Series{First: wire.WriteFirst, Middle: wire.WriteMiddle, Last: wire.WriteLast, Only: wire.WriteOnly}, true
 	case verbs.OpWriteImmediate:

@@ -32,6 +32,8 @@ type responder struct {
 	length, placed int
 
 	responses provider.Ring[response]
+	// atomics has the answers to the last IRD of them, which is all that the peer can ask for again.
+	atomics provider.Ring[response]
 	// owed, unless 0, is the acknowledgement to send. After a NAK, nakSent is set until expected comes.
 	owed    wire.Syndrome
 	nakSent bool
@@ -68,6 +70,8 @@ func (c *Conn) handleRequest(h *wire.Header, payload []byte) {
 		c.counters.Duplicates++
 		if h.Opcode == wire.ReadRequest {
 			c.repeatRead(h)
+		} else if h.Opcode.Kind() == wire.KindAtomic {
+			c.repeatAtomic(h)
 		} else if c.owed == 0 {
 			c.owed = wire.ACK
 		}
@@ -88,7 +92,7 @@ func (c *Conn) apply(h *wire.Header, payload []byte) {
 	case len(payload) > c.MTU || !op.IsLast() && len(payload) != c.MTU:
 		c.refuse(wire.NAKInvalidRequest, "the peer sent a packet of %d bytes, and the MTU is %d", len(payload), c.MTU)
 	case kind == wire.KindAtomic:
-		c.refuse(wire.NAKInvalidRequest, "the peer asked for an atomic operation, which this device lacks")
+		c.performAtomic(h)
 	case kind == wire.KindRead:
 		c.beginRead(h)
 	case (kind == wire.KindSend || op.HasImmediate()) && c.qp.CurrentReceive() == nil:
@@ -124,7 +128,7 @@ func (c *Conn) placeSend(h *wire.Header, payload []byte) bool {
 		}
 	}
 	if h.Opcode.IsLast() {
-		c.qp.FinishReceive(verbs.Completion{Length: length, Invalidated: verbs.Key(h.Key)})
+		c.qp.FinishReceive(verbs.Completion{Length: length, Invalidated: verbs.Key(h.Key), SendImmediate: h.Opcode.HasImmediate(), Immediate: h.Immediate})
 	}
 	return true
 }
@@ -176,9 +180,13 @@ func (c *Conn) repeatRead(h *wire.Header) {
 	if r.packets > c.expected.Sub(h.PSN) || c.IRD == 0 || c.mayRead(&r) != soft.Allowed {
 		return
 	}
-	// The peer has gone back, and will ask again for all that lies further on.
+	c.queueRepeat(r)
+}
+
+// queueRepeat drops the responses that lie further on, since the peer has gone back, and will ask for them again.
+func (c *Conn) queueRepeat(r response) {
 	for range c.responses.Len() {
-		if queued := *c.responses.Pop(); queued.first.Add(queued.packets).Sub(h.PSN) <= 0 {
+		if queued := *c.responses.Pop(); queued.first.Add(queued.packets).Sub(r.first) <= 0 {
 			*c.responses.Push() = queued
 		}
 	}

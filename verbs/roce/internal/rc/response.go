@@ -11,13 +11,14 @@ import (
 // cnpEvery is the least time between two CNPs.
 const cnpEvery = 50 * time.Microsecond
 
-// A response is the data of a Read, of which sent packets have gone.
+// A response is the data of a Read, of which sent packets have gone, or the original word of an atomic.
 type response struct {
 	source                verbs.Remote
 	length, packets, sent int
 	first                 wire.PSN
 	msn                   uint32
-	isRepeat              bool
+	isRepeat, isAtomic    bool
+	original              uint64
 }
 
 func (c *Conn) responseTo(h *wire.Header) response {
@@ -74,7 +75,10 @@ func (c *Conn) sendResponse(b *wire.Batch, r *response) (denial soft.Denial) {
 		}
 	}
 	series := wire.Series{First: wire.ReadResponseFirst, Middle: wire.ReadResponseMiddle, Last: wire.ReadResponseLast, Only: wire.ReadResponseOnly}
-	b.Add(&wire.Header{Opcode: series.At(r.sent, r.packets), QPN: c.PeerQPN, PSN: r.first.Add(r.sent), Syndrome: wire.ACK, MSN: r.msn}, memory)
+	if r.isAtomic {
+		series.Only = wire.AtomicAcknowledge
+	}
+	b.Add(&wire.Header{Opcode: series.At(r.sent, r.packets), QPN: c.PeerQPN, PSN: r.first.Add(r.sent), Syndrome: wire.ACK, MSN: r.msn, Operand: r.original}, memory)
 	r.sent++
 	c.counters.Sent++
 	if r.isRepeat {

@@ -3,6 +3,7 @@ package rc
 import (
 	"bytes"
 	"cmp"
+	"encoding/binary"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -62,9 +63,9 @@ func newEnd(t *testing.T, config Config) *end {
 	testenv.Must(t, err)
 	e.cq, err = device.CreateCQ(4 * works)
 	testenv.Must(t, err)
-	e.mr, err = pd.Register(e.memory, verbs.LocalWrite|verbs.RemoteRead|verbs.RemoteWrite)
+	e.mr, err = pd.Register(e.memory, verbs.LocalWrite|verbs.RemoteRead|verbs.RemoteWrite|verbs.RemoteAtomic)
 	testenv.Must(t, err)
-	qp, err := device.NewQP(verbs.QPConfig{PD: pd, SendCQ: e.cq, RecvCQ: e.cq, SendDepth: works, RecvDepth: works, MaxSGEs: 2}, verbs.ImmediateData)
+	qp, err := device.NewQP(verbs.QPConfig{PD: pd, SendCQ: e.cq, RecvCQ: e.cq, SendDepth: works, RecvDepth: works, MaxSGEs: 2}, verbs.ImmediateData|verbs.Atomics)
 	testenv.Must(t, err)
 	qp.Establish(config.ORD)
 	e.Conn = New(qp, config, new(verbs.PacketCounters), 0)
@@ -247,6 +248,44 @@ func TestEveryByteArrivesOnceAndInOrder(t *testing.T) {
 	}
 	least := min(met.Retransmitted, met.Timeouts, met.Duplicates, met.OutOfSequence, met.NAKsSent.Sequence, met.NAKsReceived.NotReady)
 	testenv.Equal(t, fmt.Sprintf("having met every kind of trouble in %+v", met), least > 500, true)
+}
+
+// Writes lie between them, whose acknowledgements must not stand in for a lost answer.
+func TestARepeatedAtomicIsDoneOnce(t *testing.T) {
+	batch, repeats := new(wire.Batch), uint64(0)
+	for seed := range uint64(500) {
+		n := newNetwork(t, seed, 0.15, batch)
+		a, b := n.ends[0], n.ends[1]
+		word, want := uint64(0), make([]uint64, works)
+		for i := range works {
+			r := verbs.SendRequest{Local: a.list(a.bytes(readInto, i, 8), 8)[:1], Remote: b.mr.Remote()}
+			want[i] = word
+			switch n.IntN(4) {
+			case 0:
+				r.Op, r.Remote, want[i] = verbs.OpWrite, r.Remote.Add(slot), 0
+			case 1:
+				r.Op, r.CompareAdd, r.Swap = verbs.OpCompareSwap, word, word+100
+				word += 100
+			default:
+				r.Op, r.CompareAdd = verbs.OpFetchAdd, 3
+				word += 3
+			}
+			_, err := a.qp.Enqueue([]verbs.SendRequest{r})
+			testenv.Must(t, err)
+		}
+		var out [works]verbs.Completion
+		for done := 0; done < works || len(n.flights) > 0; n.step() {
+			polled, err := a.cq.Poll(out[:])
+			testenv.Must(t, cmp.Or(err, a.Err(), b.Err()))
+			done += polled
+		}
+		for i, original := range want {
+			testenv.Equal(t, "what an atomic found", binary.NativeEndian.Uint64(a.bytes(readInto, i, 8)), original)
+		}
+		testenv.Equal(t, "the word", binary.NativeEndian.Uint64(b.memory), word)
+		repeats += b.counters.Retransmitted
+	}
+	testenv.Equal(t, "having answered many again", repeats > 500, true)
 }
 
 func TestCleanLinkSeesNoRetransmission(t *testing.T) {

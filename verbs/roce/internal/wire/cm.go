@@ -12,13 +12,15 @@ type Attribute uint16
 
 // The messages.
 const (
-	REQ  Attribute = 0x10 + iota // asks for a connection
-	MRA                          // asks for patience
-	REJ                          // refuses, or withdraws
-	REP                          // accepts
-	RTU                          // confirms a REP
-	DREQ                         // disconnects
-	DREP                         // confirms a DREQ
+	REQ         Attribute = 0x10 + iota // asks for a connection
+	MRA                                 // asks for patience
+	REJ                                 // refuses, or withdraws
+	REP                                 // accepts
+	RTU                                 // confirms a REP
+	DREQ                                // disconnects
+	DREP                                // confirms a DREQ
+	SIDRRequest                         // asks which datagram QP has a port
+	SIDRReply                           // tells, or refuses
 )
 
 // The room for an application's private data.
@@ -33,7 +35,7 @@ const (
 	// envelope is the base version, the class, its version and the method.
 	envelope = 0x01070203
 	// tcpPortSpace is the service ID of RDMA port 0.
-	tcpPortSpace = 0x01060000
+	tcpPortSpace, udpPortSpace = 0x01060000, 0x01110000
 	// Retries is the highest count that a REQ can give. For RNR NAKs it means no limit.
 	Retries = 7
 	// CMRetries is how often each end repeats a REQ or a REP.
@@ -41,7 +43,7 @@ const (
 )
 
 // privateAt is where the private data starts in a body.
-func (a Attribute) privateAt() int { return [...]int{176, 10, 84, 36, 8, 12, 8}[a-REQ] }
+func (a Attribute) privateAt() int { return [...]int{176, 10, 84, 36, 8, 12, 8, 52, 96}[a-REQ] }
 
 // A Reason is why a REJ was sent.
 type Reason uint16
@@ -94,6 +96,8 @@ type Message struct {
 	QPN uint32
 	// PSN is the first that the sender of a REQ or a REP expects to receive.
 	PSN PSN
+	// QKey is in a SIDRReply, whose Reason is 0 unless it refuses.
+	QKey uint32
 	// GUID is also in a REJ with ReasonTimeout.
 	GUID uint64
 	// IRD is how many Reads the sender will serve at once, and ORD how many it will ask for.
@@ -120,7 +124,7 @@ type Path struct {
 
 // AddMessage adds the packet of m.
 func (b *Batch) AddMessage(m *Message) {
-	mad := b.Begin(&Header{Opcode: Datagram, QPN: ManagerQPN}, madLen)
+	mad := b.Begin(&Header{Opcode: Datagram, QPN: ManagerQPN, QKey: managerQKey, SourceQPN: ManagerQPN}, madLen)
 	clear(mad)
 	be.PutUint32(mad, envelope)
 	be.PutUint64(mad[8:], m.Transaction)
@@ -149,6 +153,8 @@ func (b *Batch) AddMessage(m *Message) {
 		}
 	case DREQ:
 		put24(body[8:], m.QPN)
+	case SIDRRequest, SIDRReply:
+		m.putResolution(body)
 	case RTU, DREP: // which have only the IDs
 	}
 	b.Finish()
@@ -209,6 +215,8 @@ func ParseMessage(mad []byte) (Message, error) {
 		}
 	case DREQ:
 		m.QPN = get24(body[8:])
+	case SIDRRequest, SIDRReply:
+		m.parseResolution(body)
 	case RTU, DREP:
 	default:
 		return Message{}, errMalformed

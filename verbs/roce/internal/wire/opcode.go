@@ -3,7 +3,7 @@ package wire
 // An Opcode is the first byte of a packet.
 type Opcode uint8
 
-// The opcodes of the reliable transport, and the two others that reach it.
+// The opcodes of the reliable transport, and the others that reach it.
 const (
 	SendFirst Opcode = iota
 	SendMiddle
@@ -28,8 +28,9 @@ const (
 	FetchAdd
 	SendLastInvalidate Opcode = 0x16
 	SendOnlyInvalidate Opcode = 0x17
-	// Datagram carries the connection manager's messages.
-	Datagram Opcode = 0x64
+	// Datagram also carries the connection manager's messages.
+	Datagram          Opcode = 0x64
+	DatagramImmediate Opcode = 0x65
 	// CNP asks a sender to slow down.
 	CNP Opcode = 0x81
 )
@@ -94,6 +95,7 @@ var layouts = [256]struct {
 	CompareSwap:        {KindAtomic, only, bthLen + 28},
 	FetchAdd:           {KindAtomic, only, bthLen + 28},
 	Datagram:           {KindDatagram, only, bthLen + 8},
+	DatagramImmediate:  {KindDatagram, only | hasImmediate, bthLen + 12},
 	CNP:                {KindCNP, only, bthLen + 16},
 }
 

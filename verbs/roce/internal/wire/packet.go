@@ -105,6 +105,11 @@ type Header struct {
 	Syndrome  Syndrome
 	MSN       uint32
 	Immediate [4]byte
+
+	// Operand is what an atomic request swaps in or adds, or what its acknowledgement has found.
+	Operand, Compare uint64
+	// QKey and SourceQPN are a datagram's.
+	QKey, SourceQPN uint32
 }
 
 // errMalformed is all that Parse says, since such packets are only counted.
@@ -130,10 +135,18 @@ func (h *Header) Parse(packet []byte) (payload []byte, err error) {
 		h.Addr, h.Key, h.Length = be.Uint64(more), be.Uint32(more[8:]), be.Uint32(more[12:])
 	case op.has(hasAETH):
 		h.Syndrome, h.MSN = Syndrome(more[0]), get24(more[1:])
+		if op == AtomicAcknowledge {
+			h.Operand = be.Uint64(more[4:])
+		}
 	case op.has(hasIETH):
 		h.Key = be.Uint32(more)
-	case op == Datagram && (h.QPN != ManagerQPN || be.Uint32(more) != managerQKey):
-		return nil, errMalformed
+	case op.Kind() == KindAtomic:
+		h.Addr, h.Key, h.Operand, h.Compare = be.Uint64(more), be.Uint32(more[8:]), be.Uint64(more[12:]), be.Uint64(more[20:])
+	case op.Kind() == KindDatagram:
+		h.QKey, h.SourceQPN = be.Uint32(more), get24(more[5:])
+		if h.QPN == ManagerQPN && (op != Datagram || h.QKey != managerQKey) {
+			return nil, errMalformed
+		}
 	}
 	if op.has(hasImmediate) {
 		h.Immediate = [4]byte(packet[op.headerLen()-4:])
@@ -163,10 +176,18 @@ func (h *Header) put(packet []byte, payloadLen int) []byte {
 		be.PutUint32(more[12:], h.Length)
 	case op.has(hasAETH):
 		be.PutUint32(more, uint32(h.Syndrome)<<24|h.MSN&mask24)
+		if op == AtomicAcknowledge {
+			be.PutUint64(more[4:], h.Operand)
+		}
 	case op.has(hasIETH):
 		be.PutUint32(more, h.Key)
-	case op == Datagram:
-		be.PutUint64(more, managerQKey<<32|ManagerQPN)
+	case op.Kind() == KindAtomic:
+		be.PutUint64(more, h.Addr)
+		be.PutUint32(more[8:], h.Key)
+		be.PutUint64(more[12:], h.Operand)
+		be.PutUint64(more[20:], h.Compare)
+	case op.Kind() == KindDatagram:
+		be.PutUint64(more, uint64(h.QKey)<<32|uint64(h.SourceQPN))
 	case op == CNP:
 		const becn = 0x40
 		packet[4] = becn
