@@ -42,7 +42,7 @@ func main() {
 	}
 	root := newRoot()
 	if program, ok := tool.Linked(filepath.Base(os.Args[0])); ok {
-		root.SetArgs(append([]string{program.Command}, os.Args[1:]...))
+		root.SetArgs(program.LinkArgs(filepath.Base(os.Args[0]), os.Args[1:]))
 	}
 	os.Exit(execute(root))
 }

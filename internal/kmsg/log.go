@@ -52,6 +52,15 @@ func (l *Log) Add(level zerolog.Level, session uint64, line string) string {
 	if session == 0 && level > zerolog.DebugLevel {
 		return l.AddPromptly(level, session, line)
 	}
+	return l.addInTurn(level, session, escape.Line(line))
+}
+
+// AddColumns is Add for a session's line that is to keep its tabs.
+func (l *Log) AddColumns(session uint64, line string) string {
+	return l.addInTurn(zerolog.InfoLevel, session, escape.Columns(line))
+}
+
+func (l *Log) addInTurn(level zerolog.Level, session uint64, line string) string {
 	var noRoom error
 	if l.queue != nil {
 		noRoom = l.queue.awaitRoom(session)
@@ -62,7 +71,7 @@ func (l *Log) Add(level zerolog.Level, session uint64, line string) string {
 // AddPromptly is Add for a line that a script may look for as soon as the caller has finished, and
 // whose caller must not be held up. It never waits for room in the queue, and then does a [Log.Flush].
 func (l *Log) AddPromptly(level zerolog.Level, session uint64, line string) string {
-	line = l.add(level, session, line, nil)
+	line = l.add(level, session, escape.Line(line), nil)
 	l.Flush()
 	return line
 }
@@ -77,7 +86,6 @@ func (l *Log) Flush() {
 
 // add keeps a line from the sink if there was no room for it.
 func (l *Log) add(level zerolog.Level, session uint64, line string, noRoom error) string {
-	line = escape.Line(line)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.Ring.Add(level, line)

@@ -68,10 +68,22 @@ type Progress struct {
 	Counters       stats.Counters `json:"counters"`
 	// Failures counts the attempts that a client with retry has lost.
 	Failures int `json:"failures,omitempty"`
+	// Lost counts datagrams, at an end that knows how many were sent.
+	Lost *uint64 `json:"lost,omitempty"`
+	// Sizes has a row for each, of a test that runs several.
+	Sizes []Size `json:"sizes,omitempty"`
 	// Transport is set on a device that counts its packets.
 	Transport *verbs.PacketCounters `json:"transport,omitempty"`
 	// Clients is set for a standing server.
 	Clients *stats.Clients `json:"clients,omitempty"`
+}
+
+// A Size is the figures at one size of message.
+type Size struct {
+	Size       int      `json:"size"`
+	Iterations uint64   `json:"iterations"`
+	Gbps       float64  `json:"gbps"`
+	Latency    *Latency `json:"latency_us,omitempty"`
 }
 
 // SetFigures fills in what a job's meter has counted.

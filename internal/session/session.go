@@ -91,6 +91,11 @@ func (s *Session) Timed(took time.Duration) {
 // Log adds a line to the log.
 func (s *Session) Log(line string) { s.log(zerolog.InfoLevel, line) }
 
+// LogColumns is Log for a line that has tabs.
+func (s *Session) LogColumns(line string) {
+	s.Ring.Add(zerolog.InfoLevel, s.table.log.AddColumns(s.ID(), line))
+}
+
 // Warn adds a line that belongs on standard error.
 func (s *Session) Warn(line string) { s.log(zerolog.WarnLevel, line) }
 

@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/internal/tool/dapltest"
 	"github.com/krpingd/krpingd/internal/tool/dtest"
+	"github.com/krpingd/krpingd/internal/tool/perftest"
 	"github.com/krpingd/krpingd/internal/tool/ping"
 	"github.com/krpingd/krpingd/internal/tool/rping"
 )
@@ -25,6 +27,8 @@ type Program struct {
 	// other packages own those names, apart from OwnLink.
 	Links   []string
 	OwnLink string
+	// LinkPrefix, if set, makes the rest of a link's name the first argument.
+	LinkPrefix string
 	// Summary is one line, and Usage describes the arguments. HelpFlags ask for that, as the only argument.
 	Summary   string
 	Usage     func() string
@@ -63,6 +67,12 @@ func Programs() []Program {
 			ExactOutput: true, parse: onVerbs(rping.Parse), appendStats: appendStats,
 		},
 		{
+			Name: "perftest", Command: "perftest", Links: perftest.Programs(), LinkPrefix: perftest.Prefix,
+			Summary: "Run one of perftest's ib_TEST programs, with no mount", Usage: perftest.Usage,
+			Statuses:    Statuses{Failed: 1, BadCommand: 1, Stopped: 130},
+			ExactOutput: true, parse: parsePerftest, appendStats: appendStats,
+		},
+		{
 			Name: "kdapltest", Command: "kdapltest", Links: []string{"dapltest"}, OwnLink: "kdapltest",
 			Summary: "Run one kdapltest, with no mount", Usage: dapltest.Usage, HelpFlags: []string{"-h", "-U"},
 			Statuses: usual, UsesAdapters: true, parse: onDAPL(dapltest.Parse), appendStats: appendStats,
@@ -85,6 +95,14 @@ func Linked(name string) (Program, bool) {
 	return find(func(p Program) bool { return slices.Contains(p.Links, name) || name != "" && name == p.OwnLink })
 }
 
+// LinkArgs returns the command line that one of its links stands for.
+func (p Program) LinkArgs(link string, args []string) []string {
+	if first, has := strings.CutPrefix(link, p.LinkPrefix); has && p.LinkPrefix != "" {
+		return slices.Concat([]string{p.Command, first}, args)
+	}
+	return slices.Concat([]string{p.Command}, args)
+}
+
 func find(matches func(Program) bool) (Program, bool) {
 	for _, p := range Programs() {
 		if matches(p) {
@@ -100,6 +118,10 @@ func onVerbs(parse func(ping.Env, []string) (session.Job, harness.Options, error
 	return func(h Host, _ session.User, args []string) (session.Job, harness.Options, error) {
 		return parse(ping.Env{Devices: h.Devices, Guard: h.Guard}, args)
 	}
+}
+
+func parsePerftest(h Host, user session.User, args []string) (session.Job, harness.Options, error) {
+	return perftest.Parse(perftest.Env{Devices: h.Devices, Guard: h.Guard, FileWriter: h.fileWriter(user)}, args)
 }
 
 func onDAPL(parse func(dapl.Env, []string) (session.Job, harness.Options, error)) parser {

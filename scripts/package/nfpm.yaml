@@ -8,7 +8,7 @@ maintainer: The krpingd authors
 description: |-
   Test RDMA links through the krping file, with no kernel module
   krpingd mounts the control file of the krping module from user space, and
-  has rping, kdapltest and dtest too. It drives real NICs through rdma-core,
+  has perftest, rping, kdapltest and dtest too. It drives NICs through rdma-core,
   and speaks iWARP and RoCEv2 itself where there is none.
 contents:
   - {src: root/bin/*, dst: /usr/bin/}

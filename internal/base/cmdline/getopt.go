@@ -134,7 +134,7 @@ func Help(flags []Flag) string {
 		if flag.Long != "" {
 			name += ", " + flag.Long
 		}
-		fmt.Fprintf(&text, "  %-18s %s\n", name+" "+flag.Value, flag.Help)
+		fmt.Fprintf(&text, "  %-17s  %s\n", name+" "+flag.Value, flag.Help)
 	}
 	return text.String()
 }

@@ -59,15 +59,12 @@ func TestCapturesComeBackByteForByte(t *testing.T) {
 		testenv.Must(t, err)
 		testenv.Equal(t, "having a good ICRC", c.flow.Check(c.packet), true)
 		opcodes[h.Opcode] = true
-		if h.Opcode.Kind() == KindAtomic || h.Opcode == AtomicAcknowledge {
-			continue // which are only ever refused
-		}
 		again := make([]byte, h.packetLen(len(payload)))
 		copy(h.put(again, len(payload)), payload)
 		c.flow.seal(again, c.id)
 		testenv.Equal(t, "the packet", hex.EncodeToString(again), hex.EncodeToString(c.packet))
 	}
-	testenv.Equal(t, "the number of opcodes", len(opcodes), 21)
+	testenv.Equal(t, "the number of opcodes", len(opcodes), 22)
 }
 
 func TestICRCFindsEveryFlippedBit(t *testing.T) {
@@ -121,7 +118,7 @@ func TestCapturedMessages(t *testing.T) {
 	attributes, reasons := map[Attribute]bool{}, map[Reason]bool{}
 	for _, c := range captures(t) {
 		var h Header
-		if mad, _ := h.Parse(c.packet); h.Opcode == Datagram {
+		if mad, _ := h.Parse(c.packet); h.Opcode == Datagram && h.QPN == ManagerQPN {
 			m, err := ParseMessage(mad)
 			testenv.Must(t, err)
 			attributes[m.Attribute], reasons[m.Reason] = true, true
@@ -134,7 +131,7 @@ func TestCapturedMessages(t *testing.T) {
 			checkMessageComesBack(t, m)
 		}
 	}
-	testenv.Equal(t, "the number of attributes", len(attributes), 7)
+	testenv.Equal(t, "the number of attributes", len(attributes), 9)
 	testenv.Equal(t, "having the reasons", reasons[ReasonTimeout] && reasons[ReasonNoListener] && reasons[ReasonStale] && reasons[ReasonConsumer], true)
 }
 

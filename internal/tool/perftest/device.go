@@ -1,0 +1,153 @@
+package perftest
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/route"
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// chooseDevice returns the one on which to reach addr, or to listen there. As in perftest, the
+// address counts only for the connection manager.
+func (j *job) chooseDevice(addr netip.Addr) (device verbs.Device, err error) {
+	a, set := &j.args, j.Devices
+	name := cmp.Or(a.device, set.Default)
+	if name == "" {
+		switch kernel := set.Kernel.Devices(); {
+		case len(kernel) == 0 && a.byCM:
+			name = "iwarp0"
+		case len(kernel) == 0:
+			name = "roce0"
+		case !a.sideByCM || addr.IsLoopback():
+			name = kernel[0].Name
+		}
+	}
+	if device, err = set.Choose(name, addr); err != nil {
+		return nil, err
+	}
+	j.update(func(p *session.Progress) { p.Device = device.Info().Name })
+	if err := j.checkDevice(device.Info()); err != nil {
+		return nil, err
+	}
+	return j.Guard.Wrap(device, j.session), nil
+}
+
+// checkDevice refuses by name each flag that the device cannot honour.
+func (c *command) checkDevice(info verbs.DeviceInfo) error {
+	a, isIWARP := &c.args, info.Transport == verbs.IWARP
+	lacks := func(f verbs.Features) bool { return !info.Features.Has(f) }
+	for _, rule := range []struct {
+		broken    bool
+		what, why string
+	}{
+		{a.verb == atomicVerb && lacks(verbs.Atomics), a.name, "has no atomics, which roce0 has"},
+		{a.datagrams && lacks(verbs.Datagrams), "-c UD", "has no datagrams, which roce0 has"},
+		{a.immediate && lacks(verbs.ImmediateData), "--write_with_imm", "has no immediate data, which roce0 has"},
+		{!a.byCM && lacks(verbs.ManualConnect), "a test without -R", "is iWARP, which connects only through the connection manager"},
+		{a.mtu != 0 && isIWARP, "-m", "is iWARP, where TCP chooses the segments"},
+		{a.ackTimeout != 0 && isIWARP, "-u", "is iWARP, where TCP has the timers"},
+		{a.gidIndex > 0 && isIWARP, fmt.Sprint("-x ", a.gidIndex), "is iWARP, which has only GID 0"},
+		{a.serviceLevel != 0 && c.Devices.IsSoftware(info.Name), "-S", "has no service levels: use --tclass"},
+		{a.size > info.Limits.MessageSize, fmt.Sprint("-s ", a.size), fmt.Sprint("takes at most ", info.Limits.MessageSize)},
+		{a.reads > info.Limits.Reads, fmt.Sprint("-o ", a.reads), fmt.Sprint("takes at most ", info.Limits.Reads)},
+		{a.txDepth > info.Limits.QueueDepth-otherSends, fmt.Sprint("-t ", a.txDepth), fmt.Sprint("takes at most ", info.Limits.QueueDepth-otherSends)},
+		{a.rxDepth > info.Limits.QueueDepth && a.given["-r"], fmt.Sprint("-r ", a.rxDepth), fmt.Sprint("takes at most ", info.Limits.QueueDepth)},
+		{a.rxDepth < leastCreditDepth && a.usesCredits(info), fmt.Sprint("-r ", a.rxDepth), fmt.Sprint("is iWARP, which needs at least ", leastCreditDepth)},
+	} {
+		if rule.broken {
+			return errno.Errorf(unix.EOPNOTSUPP, "cannot do %s: device %s %s", rule.what, info.Name, rule.why)
+		}
+	}
+	return nil
+}
+
+// portOf returns the one that -i names, if it can be used.
+func portOf(device verbs.Device, number int) (verbs.Port, error) {
+	name := device.Info().Name
+	ports, err := device.Ports()
+	switch {
+	case err != nil:
+		return verbs.Port{}, err
+	case number > len(ports):
+		return verbs.Port{}, errno.Errorf(unix.ENODEV, "cannot do -i %d: the last port of %s is %d", number, name, len(ports))
+	case ports[number-1].State != "active":
+		return verbs.Port{}, errno.Errorf(unix.ENETDOWN, "port %d of %s is %s: check its cable, and on InfiniBand its subnet manager, or give -d or -i", number, name, ports[number-1].State)
+	}
+	return ports[number-1], nil
+}
+
+// gidAt returns the entry that -x names.
+func gidAt(port verbs.Port, index int) (verbs.GID, error) {
+	i := slices.IndexFunc(port.GIDs, func(gid verbs.GID) bool { return gid.Index == index })
+	if i < 0 {
+		return verbs.GID{}, errno.Errorf(unix.ENODEV, "cannot do -x %d: port %d has no such GID; 'krpingd devices' lists those that it has", index, port.Number)
+	}
+	return port.GIDs[i], nil
+}
+
+// chooseGID is for QPs that are connected by hand. It returns none for InfiniBand, unless -x asks for one.
+func (t *test) chooseGID() (verbs.GID, error) {
+	side := t.side.local.Addr()
+	// perftest wants IPv4 whatever its side channel has.
+	wantsIPv6 := t.ipv6GID || t.peer.isKrpingd() && side.Is6() && !side.IsLoopback()
+	switch {
+	case t.isSoftware():
+		addr, err := t.softwareGID(wantsIPv6)
+		return verbs.GID{Index: max(t.gidIndex, 0), Addr: addr}, err
+	case t.gidIndex != unset:
+		return gidAt(t.localPort, t.gidIndex)
+	case t.info.Transport == verbs.InfiniBand:
+		return verbs.GID{}, nil
+	case len(t.localPort.GIDs) == 0:
+		return verbs.GID{}, errno.Errorf(unix.ENODEV, "port %d of %s has no GID: give its network interface an address", t.devicePort, t.info.Name)
+	}
+	score := func(gid verbs.GID) (points int) {
+		for _, merit := range []bool{gid.Addr.Is4In6() != wantsIPv6, gid.Type != "RoCE v1", !gid.Addr.IsLinkLocalUnicast(), gid.Addr.Unmap() == side} {
+			points *= 2
+			if merit {
+				points++
+			}
+		}
+		return points
+	}
+	return slices.MaxFunc(t.localPort.GIDs, func(a, b verbs.GID) int { return score(a) - score(b) }), nil
+}
+
+// softwareGID is the side channel's own address, or its interface's of the other family.
+func (t *test) softwareGID(wantsIPv6 bool) (netip.Addr, error) {
+	local := t.side.local.Addr()
+	switch {
+	case t.sideByCM:
+		return local, nil
+	case t.side.staysOnHost() && !t.ipv6GID: // where each process needs an address of its own, which the device picks
+		way, err := t.device.Resolve(t.stop, netip.Addr{}, netip.MustParseAddrPort("127.64.0.1:1"))
+		return way.Source, err
+	case local.Is6() == wantsIPv6:
+		return local, nil
+	}
+	others := route.Addrs(cmp.Or(route.Owners(local)...))
+	if i := slices.IndexFunc(others, func(addr netip.Addr) bool { return addr.Is6() == wantsIPv6 }); i >= 0 {
+		return others[i], nil
+	}
+	return local, nil
+}
+
+// largestMTU is what this end announces. iWARP has none, and perftest shows what its interface would carry on RoCE.
+func (t *test) largestMTU() int {
+	const headers = 96
+	mtu := t.localPort.MTU
+	if mtu == 0 {
+		link := route.MTU(route.Interface(t.side.local.Addr(), t.side.remote.Addr()))
+		for mtu = 4096; mtu > 256 && mtu+headers > link; {
+			mtu /= 2
+		}
+	}
+	return min(mtu, cmp.Or(t.mtu, mtu))
+}
