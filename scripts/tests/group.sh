@@ -36,9 +36,12 @@ denied 1002 .exec/kmsg "a forged line"
 if [ "$(cat /proc/sys/net/ipv4/ip_unprivileged_port_start)" -gt 80 ]; then
 	denied 1002 krping "server,addr=$ip,port=80"
 	denied 1002 kdapltest "-T S -D own -n 80"
+	denied 1002 perftest "write_bw -R -p 80 --source_ip $ip"
+	denied 1002 perftest "write_bw -d roce0 -p 80 --source_ip $ip"
 fi
 echo "secret" >"$tmp/private"
 denied 1002 kdapltest "-f $tmp/private"
+denied 1002 perftest "write_bw -R --out_json_file=$tmp/private"
 if grep secret "$tmp/log"; then fail "a member read the daemon's file"; fi
 
 writes 1001 sessions/theirs/ctl stop

@@ -77,3 +77,13 @@ krping client,addr=127.0.0.1,port=1,count=1
 krping client,addr=127.0.0.1,port=2,count=1
 ctl first wait
 ctl second wait
+
+# Under loss an atomic is done once, and a datagram is counted.
+rules "numgen inc mod 25 == 7 drop"
+for test in "atomic_bw --validate:0" "send_bw -c UD:1"; do
+	echo "${test%:*} -n 200 -e --background --name near" >"$mnt/perftest"
+	# shellcheck disable=SC2086
+	exits "${test#*:}" /bin/ip netns exec far krpingd perftest ${test%:*} -n 200 -e 192.0.2.1 >"$tmp/said" 2>&1
+done
+has "$tmp/said" "8 of 200 datagrams were lost"
+await result_shows near '"state":"failed".*"lost":8,'

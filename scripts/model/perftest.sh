@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# perftest's programs, against Debian's and against themselves, and what their flags ask of a NIC.
+profiles="default mlx5 irdma"
+# shellcheck source=scripts/model/lib.sh
+. "${0%/*}/lib.sh"
+need ib_write_bw
+ours() { krpingd perftest "$@" --wait 60; }
+real() { timeout 60 "ib_$1" -F "${@:2}"; }
+has_port() { [[ $(ss -Hltn "sport = :$port") ]]; }
+
+# both SERVER CLIENT TEST FLAG...
+both() {
+	port=$((port + 1))
+	: >"$MODELNIC_TRACE"
+	"$1" "${@:3}" -p "$port" >"$tmp/server" 2>&1 &
+	[[ $2 == ours ]] || await has_port
+	"$2" "${@:3}" -p "$port" localhost >"$tmp/client" 2>&1 || fail "$*: $(cat "$tmp"/{client,server})"
+	wait $! || fail "$*: $(cat "$tmp/server")"
+}
+
+for test in {write,read,send,atomic}_{bw,lat}; do
+	case $MODELNIC_PROFILE:$test in
+	:*) for ends in real:ours ours:real; do both "${ends%:*}" "${ends#*:}" "$test"; done ;;
+	mlx5:*) for flag in -F -R -ze --validate; do both ours ours "$test" "$flag"; done ;;
+	*:[wrs]*) for flag in -F --validate; do both ours ours "$test" -R "$flag"; done ;;
+	esac
+done
+[[ $MODELNIC_PROFILE == mlx5 ]] || exit 0
+
+for flags in "-R" "-b"; do both ours ours send_bw -c UD "$flags"; done
+export MODELNIC_REPORT=1
+both ours ours write_bw -s 8 -n 1000
+has "$tmp/client" "posts=1000 requests=1000 signaled=10 inline=0"
+has "$tmp/client" "GID index       : 3"
+has "$tmp/server" relaxed=1
+both ours ours write_bw -s 8 -n 1000 -l 10 -Q 5 -I 8 --disable_pcie_relaxed -m 512 --tclass 106 -u 18 -x 1
+has "$tmp/client" "posts=100 requests=1000 signaled=200 inline=1000"
+lacks "$tmp/server" relaxed=1
+traced "path mtu=512 class=106"
+traced "timeout=18"
+both ours ours write_lat
+has "$tmp/client" "inline=1000"
+lacks "$tmp/server" relaxed=1
