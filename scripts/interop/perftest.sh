@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Debian's perftest against krpingd, in both roles. CI runs the lines marked * on every device, and those marked +
 # on the software ones too. INTEROP_ALL=1 runs them all.
-# shellcheck disable=SC2154
+# shellcheck disable=SC2034,SC2154
 
 # The guest is slow, so the counts are small.
 by_hand_lines="\

@@ -235,7 +235,8 @@ func (l *portable) post(list []verbs.SendRequest, repetitions uint64) error {
 }
 
 func (l *portable) postReceives(count int) error {
-	if count == 0 || l.qp.Err() != nil {
+	hasEnded := l.qp.Err() != nil // the poll reports why
+	if count == 0 || hasEnded {
 		return nil
 	}
 	l.receiveList = l.receiveList[:0]

@@ -66,7 +66,7 @@ func newChannel(t transport, local, remote netip.AddrPort) *channel {
 	c := &channel{transport: t, local: local, remote: remote, stopReading: cancel, changed: make(chan struct{}, 1)}
 	c.reading.Go(func() {
 		err := errno.Catch(func() error { return c.read(ctx) })
-		c.change(func() error { return err })
+		_ = c.change(func() error { return err }) // the reader of the news gets it
 	})
 	return c
 }

@@ -101,7 +101,7 @@ func (a *args) flags() []flag {
 		row("--out_json_file", "FILE", "or to this file", cmdline.Text(&a.jsonFile), nil),
 		row("-F --CPU-freq", "", "give no warning about the CPU's clock, which krpingd does not use", on(new(bool)), nil),
 		row("-V --version", "", "show the version of perftest that it announces", func(string) error { return shows("Version: " + wire.Own.String() + "\n") }, nil),
-		row("-h --help", "", "show this help", func(string) error { return shows(Usage()) }, nil),
+		row("-h --help", "", "show this help", showUsage, nil),
 	}
 }
 
@@ -125,6 +125,8 @@ func Usage() string {
 }
 
 // shows ends the command with status 1, as perftest does.
+func showUsage(string) error { return shows(Usage()) }
+
 func shows(text string) error {
 	return &cmdline.UsageError{Cause: errors.New("that only prints a text, on a command line"), Stdout: text}
 }

@@ -293,7 +293,7 @@ func (m *measurement) count(now time.Duration, sent, received uint64, times []ti
 		messages += received
 	}
 	m.mu.Lock()
-	elapsed, counts := m.tally.add(now, messages, times)
+	elapsed, counts := m.add(now, messages, times)
 	m.mu.Unlock()
 	if !counts {
 		return

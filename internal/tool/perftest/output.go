@@ -96,14 +96,15 @@ func (t *test) settings() []setting {
 }
 
 func (t *test) printSettings() error {
-	head := rule + "\n" + strings.Repeat(" ", 20) + t.title()
+	var head strings.Builder
+	head.WriteString(rule + "\n" + strings.Repeat(" ", 20) + t.title())
 	if t.events {
-		head += "\n Test with events. Using " + t.info.Name + "_comp0"
+		head.WriteString("\n Test with events. Using " + t.info.Name + "_comp0")
 	}
 	for _, s := range t.settings() {
-		head += either(strings.Contains(s.label[:2], "\t"), "", "\n") + s.label + s.value + s.suffix
+		head.WriteString(either(strings.Contains(s.label[:2], "\t"), "", "\n") + s.label + s.value + s.suffix)
 	}
-	t.printf("%s\n%s", head, rule)
+	t.printf("%s\n%s", &head, rule)
 	if t.byCM && !t.isClient() {
 		t.printf(" Waiting for client rdma_cm QP to connect\n Please run the same command with the IB/RoCE interface IP\n" + rule)
 	}
@@ -134,10 +135,11 @@ func (t *test) printKeys(whose string, k wire.Keys) {
 		line += fmt.Sprintf(" RKey %s VAddr %s", hex(uint64(k.RKey), 8), hex(k.Addr, 16))
 	}
 	if t.lanes[0].own.GID.IsValid() {
-		line += "\n GID"
+		var octets [16]string
 		for i, b := range k.GID.As16() {
-			line += fmt.Sprintf(":%s%02d", either(i == 0, " ", ""), b)
+			octets[i] = fmt.Sprintf("%02d", b)
 		}
+		line += "\n GID: " + strings.Join(octets[:], ":")
 	}
 	t.printf("%s", line)
 }

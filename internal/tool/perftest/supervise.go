@@ -43,11 +43,11 @@ type supervision struct {
 }
 
 func (m *measurement) begin(now time.Duration) {
-	m.lastMove, m.lastBeat, m.lastListen, m.throttle.start = now, now, now, now
-	m.tally.last, m.tally.until = m.side.lastItem.Sub(m.epoch), endlessGoal // no message comes before the barrier
+	m.lastMove, m.lastBeat, m.lastListen, m.start = now, now, now, now
+	m.last, m.until = m.side.lastItem.Sub(m.epoch), endlessGoal // no message comes before the barrier
 	if m.isTimed() {
 		margin := time.Duration(m.margin) * time.Second
-		m.tally.from, m.tally.until = margin, m.duration()-margin
+		m.from, m.until = margin, m.duration()-margin
 	}
 	if m.sends() {
 		m.tally.begin(now)
@@ -61,8 +61,8 @@ func (m *measurement) supervise(moved bool) error {
 	now := m.now()
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if !m.tally.hasBegun {
-		m.tally.last = now
+	if !m.hasBegun {
+		m.last = now
 	}
 	if moved {
 		m.lastMove, m.hasMoved = now, true
@@ -79,7 +79,7 @@ func (m *measurement) supervise(moved bool) error {
 	}
 	m.tellArrivals()
 	if m.endless && !m.isWarmUp {
-		if interval, isDue := m.tally.cut(m.duration()); isDue {
+		if interval, isDue := m.cut(m.duration()); isDue {
 			m.conclude(m.bandwidthRow(interval), nil)
 		}
 	}
@@ -94,7 +94,7 @@ func (m *measurement) supervise(moved bool) error {
 
 // pastEnd reports whether -D has run out, or will within some time.
 func (m *measurement) pastEnd(now, within time.Duration) bool {
-	return m.tally.hasBegun && now-m.tally.origin >= m.duration()-within
+	return m.hasBegun && now-m.origin >= m.duration()-within
 }
 
 // hasFinishedSending reports whether all that this end is to post has completed.

@@ -68,11 +68,12 @@ func (c *Conn) handleRequest(h *wire.Header, payload []byte) {
 		}
 	case ahead < 0:
 		c.counters.Duplicates++
-		if h.Opcode == wire.ReadRequest {
+		switch {
+		case h.Opcode == wire.ReadRequest:
 			c.repeatRead(h)
-		} else if h.Opcode.Kind() == wire.KindAtomic {
+		case h.Opcode.Kind() == wire.KindAtomic:
 			c.repeatAtomic(h)
-		} else if c.owed == 0 {
+		case c.owed == 0:
 			c.owed = wire.ACK
 		}
 	default:
