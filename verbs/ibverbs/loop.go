@@ -116,6 +116,7 @@ func (l *nativeLoop) buildReceives() error {
 func (l *nativeLoop) describe() {
 	c, now := l.c, C.krp_now()
 	c.qp, c.cq, c.post_list, c.began = l.qp.c, l.qp.sendCQ.c, C.uint32_t(l.PostList), now
+	c.takes_turns = C.bool(l.Shares)
 	if !l.Epoch.IsZero() {
 		c.marks, c.epoch = true, C.krp_now()-C.int64_t(time.Since(l.Epoch))
 	}

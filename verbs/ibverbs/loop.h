@@ -28,6 +28,8 @@ struct krp_loop {
 	uint8_t *watched, *first, *last, offset;
 	bool echoes, responds;
 	bool times_posts, marks;
+	// A stream that takes turns with others ends its step once it has posted a queue's worth.
+	bool takes_turns;
 
 	uint64_t started, completed, done, profiled, received, received_bytes;
 	int64_t epoch, deadline, began, posted;
@@ -187,6 +189,7 @@ static inline void krp_loop_note(struct krp_loop *loop, int64_t now)
 // One mark serves a poll and the post that follows it.
 static inline void krp_loop_stream(struct krp_loop *loop, uint64_t limit, int64_t patience)
 {
+	uint64_t turn_ends = loop->takes_turns && loop->count ? loop->started + loop->depth : UINT64_MAX;
 	for (bool noted = false; loop->marked < KRP_LOOP_MARKS - 1; noted = true) {
 		uint64_t left = limit - loop->started, room = loop->depth - (loop->started - loop->completed), received = loop->received;
 		uint32_t count = left <= room ? left : room - room % (loop->post_list ?: loop->signal_every);
@@ -198,7 +201,8 @@ static inline void krp_loop_stream(struct krp_loop *loop, uint64_t limit, int64_
 			break;
 		int64_t now = krp_now();
 		krp_loop_note(loop, now);
-		if (!krp_loop_repost(loop) || now >= loop->deadline || (loop->receives ? !received && loop->received : loop->completed >= limit))
+		if (!krp_loop_repost(loop) || now >= loop->deadline || loop->started >= turn_ends ||
+		    (loop->receives ? !received && loop->received : loop->completed >= limit))
 			break;
 	}
 	loop->done = loop->completed;
