@@ -41,7 +41,7 @@ uint32_t claim(atomic_int *first, size_t stride)
 {
 	for (int tries = 0; tries < MAX_OBJECTS; tries++) {
 		uint32_t index = nic->serial++ % MAX_OBJECTS;
-		if (index && !atomic_exchange((atomic_int *)((char *)first + index * stride), 1))
+		if (index > 1 && !atomic_exchange((atomic_int *)((char *)first + index * stride), 1)) // QPs 0 and 1 are the subnet manager's and the connection manager's
 			return index;
 	}
 	return 0;
