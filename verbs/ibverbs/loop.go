@@ -116,7 +116,7 @@ func (l *nativeLoop) buildReceives() error {
 func (l *nativeLoop) describe() {
 	c, now := l.c, C.krp_now()
 	c.qp, c.cq, c.post_list, c.began = l.qp.c, l.qp.sendCQ.c, C.uint32_t(l.PostList), now
-	c.takes_turns = C.bool(l.Shares)
+	c.takes_turns = C.bool(l.Shares && len(l.Requests) > 0 && l.Requests[0].Op == verbs.OpSend)
 	if !l.Epoch.IsZero() {
 		c.marks, c.epoch = true, C.krp_now()-C.int64_t(time.Since(l.Epoch))
 	}
