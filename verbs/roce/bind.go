@@ -46,10 +46,7 @@ func (s *socket) open(overlapped []*socket, mayShadow bool) (err error) {
 }
 
 func (s *socket) bind() error {
-	if s.addr.Is4() {
-		return unix.Bind(s.fd, &unix.SockaddrInet4{Port: wire.Port, Addr: s.addr.As4()})
-	}
-	return unix.Bind(s.fd, &unix.SockaddrInet6{Port: wire.Port, Addr: s.addr.As16(), ZoneId: uint32(linkInKey(s.addr))})
+	return unix.Bind(s.fd, bindable(s.addr, linkInKey(s.addr), wire.Port))
 }
 
 func (s *socket) bindWildcard(overlapped []*socket) error {

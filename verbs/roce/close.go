@@ -124,6 +124,7 @@ func (q *qp) stopTransport() {
 		q.unsent.release()
 		q.unsent = nil
 	}
+	q.path.closeSender()
 	q.updateWindow(0, nil)
 	q.Detach(q.socket.polled)
 	q.isAttached = false

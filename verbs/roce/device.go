@@ -2,9 +2,9 @@
 // on ordinary UDP sockets. It needs no privilege and no kernel module, and interoperates with Linux's
 // Soft-RoCE (rxe). It has not been tried against a NIC.
 //
-// Every packet goes to UDP port 4791, so all the connections of an address share one socket, and
+// Every packet goes to UDP port 4791, so all the connections of an address receive on one socket, and
 // only one device on a machine can use an address at a time. The socket is bound while a listener
-// or a QP needs it.
+// or a QP needs it. Each connection sends from a port of its own, as on a NIC.
 //
 // Posting writes to the socket, and waiting on a CQ reads from it, both on the caller's goroutine.
 // When nobody waits, the device reads in the background.

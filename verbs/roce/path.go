@@ -21,6 +21,8 @@ type path struct {
 	tos           uint8
 	// gso lets the kernel cut one datagram into many (GSO).
 	gso bool
+	// sender is set while a connection is up.
+	sender *sender
 }
 
 // joins reports whether other is between the same two addresses.

@@ -58,13 +58,13 @@ func (s *scene) write(packet []byte) {
 }
 
 func (s *scene) packet(h wire.Header) []byte {
-	s.batch.Reset(s.theirs, s.ours, false)
+	s.batch.Reset(netip.AddrPortFrom(s.theirs, wire.Port), s.ours, false)
 	s.batch.Add(&h, nil)
 	return s.batch.Runs()[0].Bytes
 }
 
 func (s *scene) tell(m wire.Message) {
-	s.batch.Reset(s.theirs, s.ours, false)
+	s.batch.Reset(netip.AddrPortFrom(s.theirs, wire.Port), s.ours, false)
 	s.batch.AddMessage(&m)
 	s.write(s.batch.Runs()[0].Bytes)
 }

@@ -5,7 +5,7 @@ package roce
 //  1. transmit runs after each post, each run of received packets and each timer, and when the window has room.
 //  2. fill takes an allowance from the window, and has the transport put packets in a sendBatch.
 //  3. flush hands the sendBatch to the kernel in one system call.
-//  4. A QP that meets a full socket, or has had its turn, joins the backlog until the socket has room.
+//  4. A QP that has had its turn joins the backlog, until the shared socket has room. One whose own socket is full sets its timer.
 
 import (
 	"sync"
@@ -49,7 +49,9 @@ func (q *qp) transmit(hasTurn bool) {
 	if q.conn != nil {
 		q.setTimer(q.conn.Deadline())
 	}
-	if more && !q.inBacklog {
+	if q.unsent != nil && q.path.sender != nil {
+		q.setTimer(q.device.now() + fullSenderPause)
+	} else if more && !q.inBacklog {
 		q.inBacklog = true
 		q.socket.postpone(q)
 	}

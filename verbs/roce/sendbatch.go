@@ -2,6 +2,7 @@ package roce
 
 import (
 	"encoding/binary"
+	"net/netip"
 	"sync"
 	"syscall"
 	"unsafe"
@@ -28,7 +29,11 @@ var sendBatches = sync.Pool{New: func() any { return new(sendBatch) }}
 func newSendBatch(p path) *sendBatch {
 	out, _ := sendBatches.Get().(*sendBatch)
 	out.path, out.sent = p, 0
-	out.Reset(p.local, p.remote, p.gso)
+	port := uint16(wire.Port)
+	if p.sender != nil {
+		port = p.sender.port
+	}
+	out.Reset(netip.AddrPortFrom(p.local, port), p.remote, p.gso)
 	return out
 }
 
@@ -63,7 +68,10 @@ func (out *sendBatch) describe(c *control, run wire.Run, namesSource bool) (at i
 // send hands over what is left of out. With EAGAIN some is still left. After another error, the
 // run that met it is lost, as a network might have lost it.
 func (s *socket) send(out *sendBatch) (failure syscall.Errno) {
-	runs := out.Runs()
+	runs, fd := out.Runs(), s.fd
+	if own := out.path.sender; own != nil {
+		fd = own.fd
+	}
 	out.name.set(out.path.remote, out.path.link, wire.Port)
 	for i := out.sent; i < len(runs); i++ {
 		h := &out.headers[i]
@@ -71,12 +79,12 @@ func (s *socket) send(out *sendBatch) (failure syscall.Errno) {
 		out.iovecs[i].SetLen(len(runs[i].Bytes))
 		h.Name, h.Namelen, h.Iov, h.Control = &out.name[0], uint32(len(out.name)), &out.iovecs[i], &out.controls[i].bytes()[0]
 		h.SetIovlen(1)
-		h.SetControllen(out.describe(&out.controls[i], runs[i], s.addr.IsUnspecified()))
+		h.SetControllen(out.describe(&out.controls[i], runs[i], fd == s.fd && s.addr.IsUnspecified()))
 	}
 	// A call also fails, once, for each ICMP error that any other connection has drawn.
 	const tries = 4
 	for failed := 0; out.sent < len(runs); {
-		n, code := s.sendSome(out.headers[out.sent:len(runs)])
+		n, code := sendSome(fd, out.headers[out.sent:len(runs)])
 		//exhaustive:ignore // the default is for every other errno
 		switch code {
 		case 0:
@@ -98,17 +106,19 @@ func (s *socket) send(out *sendBatch) (failure syscall.Errno) {
 }
 
 // sendSome never blocks, so it goes round the scheduler. The plainest call is the quickest.
-func (s *socket) sendSome(headers []mmsghdr) (int, syscall.Errno) {
+func sendSome(fd int, headers []mmsghdr) (int, syscall.Errno) {
 	if h := &headers[0]; len(headers) == 1 && h.Controllen == 0 {
-		_, _, code := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s.fd), uintptr(unsafe.Pointer(h.Iov.Base)), uintptr(h.Iov.Len), 0, uintptr(unsafe.Pointer(h.Name)), uintptr(h.Namelen))
+		_, _, code := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(h.Iov.Base)), uintptr(h.Iov.Len), 0, uintptr(unsafe.Pointer(h.Name)), uintptr(h.Namelen))
 		return 1, code
 	}
-	n, _, code := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), 0, 0, 0)
+	n, _, code := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(fd), uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), 0, 0, 0)
 	return int(n), code
 }
 
-// sendMessage sends one of the connection manager's, which repeats those that are lost.
+// sendMessage sends one of the connection manager's, which repeats those that are lost. They all go from
+// port 4791, whose socket hears of ICMP errors.
 func (s *socket) sendMessage(p path, m *wire.Message) syscall.Errno {
+	p.sender = nil
 	out := newSendBatch(p)
 	defer out.release()
 	out.AddMessage(m)

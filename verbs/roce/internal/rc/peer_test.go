@@ -25,7 +25,7 @@ func (e *end) hear(h wire.Header, length int) { e.Receive(&h, make([]byte, lengt
 // says returns what the end sends now, each packet as its opcode, PSN and any syndrome.
 func (e *end) says() (text string) {
 	batch := new(wire.Batch)
-	batch.Reset(netip.IPv6Loopback(), netip.IPv6Loopback(), false)
+	batch.Reset(netip.AddrPortFrom(netip.IPv6Loopback(), wire.Port), netip.IPv6Loopback(), false)
 	e.Transmit(batch, costOf(64, 64*mtu), 0)
 	for _, run := range batch.Runs() {
 		var h wire.Header

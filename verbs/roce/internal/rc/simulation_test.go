@@ -163,7 +163,7 @@ func newNetwork(t *testing.T, seed uint64, trouble float64, batch *wire.Batch) *
 
 func (n *network) transmit(e *end) {
 	for {
-		n.batch.Reset(netip.IPv6Loopback(), netip.IPv6Loopback(), false)
+		n.batch.Reset(netip.AddrPortFrom(netip.IPv6Loopback(), wire.Port), netip.IPv6Loopback(), false)
 		e.Transmit(n.batch, e.window-e.InFlight(), n.now)
 		if len(n.batch.Runs()) == 0 {
 			return

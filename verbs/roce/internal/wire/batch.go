@@ -30,8 +30,8 @@ type Batch struct {
 }
 
 // Reset empties the batch. Unless join is set, each packet is a run of its own.
-func (b *Batch) Reset(source, dest netip.Addr, join bool) {
-	b.flow.Set(netip.AddrPortFrom(source, Port), dest)
+func (b *Batch) Reset(source netip.AddrPort, dest netip.Addr, join bool) {
+	b.flow.Set(source, dest)
 	b.join, b.count, b.used = join, 0, 0
 }
 

@@ -71,7 +71,7 @@ func TestICRCFindsEveryFlippedBit(t *testing.T) {
 	b := new(Batch)
 	for _, ends := range [][2]netip.Addr{{here, there}, {netip.IPv6Loopback(), netip.IPv6Loopback()}} {
 		for _, size := range []int{0, 1, 1024, MaxMTU} {
-			b.Reset(ends[0], ends[1], false)
+			b.Reset(netip.AddrPortFrom(ends[0], Port), ends[1], false)
 			b.Add(&Header{Opcode: WriteOnly}, make([]byte, size))
 			packet := b.Runs()[0].Bytes
 			b.flow.seal(packet, 0xaaac)
@@ -87,7 +87,7 @@ func TestICRCFindsEveryFlippedBit(t *testing.T) {
 
 func TestRunsHaveTheIDsThatTheKernelGives(t *testing.T) {
 	b := new(Batch)
-	b.Reset(here, there, true)
+	b.Reset(netip.AddrPortFrom(here, Port), there, true)
 	for _, size := range []int{8, 8, 4, 4, 8} {
 		b.Add(&Header{Opcode: SendOnly}, make([]byte, size))
 	}
@@ -137,7 +137,7 @@ func TestCapturedMessages(t *testing.T) {
 
 func checkMessageComesBack(t *testing.T, m Message) {
 	b := new(Batch)
-	b.Reset(here, there, false)
+	b.Reset(netip.AddrPortFrom(here, Port), there, false)
 	b.AddMessage(&m)
 	mad, err := new(Header).Parse(b.Runs()[0].Bytes)
 	testenv.Must(t, err)
@@ -157,7 +157,7 @@ func FuzzPacket(f *testing.F) {
 		if err != nil {
 			return
 		}
-		b.Reset(here, there, false)
+		b.Reset(netip.AddrPortFrom(here, Port), there, false)
 		b.flow.Check(packet)
 		b.Add(&h, payload)
 		written := b.Runs()[0].Bytes
