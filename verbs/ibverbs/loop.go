@@ -113,10 +113,16 @@ func (l *nativeLoop) buildReceives() error {
 	return nil
 }
 
+// isShortSend is true of those that can be posted faster than a peer posts their receives.
+func isShortSend(r *verbs.SendRequest) bool {
+	const page = 4096
+	return r.Op == verbs.OpSend && len(r.Local) == 1 && len(r.Local[0].Bytes) <= page
+}
+
 func (l *nativeLoop) describe() {
 	c, now := l.c, C.krp_now()
 	c.qp, c.cq, c.post_list, c.began = l.qp.c, l.qp.sendCQ.c, C.uint32_t(l.PostList), now
-	c.takes_turns = C.bool(l.Shares && len(l.Requests) > 0 && l.Requests[0].Op == verbs.OpSend)
+	c.takes_turns = C.bool(l.Shares && len(l.Requests) > 0 && isShortSend(&l.Requests[0]))
 	if !l.Epoch.IsZero() {
 		c.marks, c.epoch = true, C.krp_now()-C.int64_t(time.Since(l.Epoch))
 	}

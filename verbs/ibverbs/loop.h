@@ -28,7 +28,7 @@ struct krp_loop {
 	uint8_t *watched, *first, *last, offset;
 	bool echoes, responds;
 	bool times_posts, marks;
-	// A stream of Sends ends its step after a queue's worth, or it would use up the receives of one QP while others idle.
+	// A stream of short Sends ends its step after a queue's worth, or it would use up the receives of one QP while others idle.
 	bool takes_turns;
 
 	uint64_t started, completed, done, profiled, received, received_bytes;
