@@ -41,6 +41,9 @@ func (r *run) runClient() (err error) {
 	if err := g.open(r, device, mode); err != nil {
 		return err
 	}
+	if err := r.config.fitDevice(device.Info().Name, g.endpoints[0].work.qp); err != nil {
+		return err
+	}
 	member := membership{Group: rand.Uint64(), Count: uint16(len(g.endpoints))}
 	conn, route, err := r.connect(g.endpoints[0], member, route, addrs)
 	if err != nil {

@@ -21,6 +21,7 @@ const (
 
 type config struct {
 	harness.Options
+	bounds
 	role  Role
 	kinds []Kind // as named; the ping is not
 
@@ -60,7 +61,7 @@ type config struct {
 }
 
 func defaults() config {
-	return config{Options: harness.NewOptions(harness.Assignment), size: 64, txDepth: 64, inline: unset, clientInline: unset, cpu: unset}
+	return config{Options: harness.NewOptions(harness.Assignment), size: 64, txDepth: 64, inline: unset, clientInline: unset, cpu: unset, bounds: bounds{maxRetransmits: unset}}
 }
 
 // check compares the options with each other, and fills in what they imply.
@@ -87,7 +88,10 @@ func (c *config) check() error {
 	}
 	c.IsServer, c.warnings = c.role == Server, c.ignored()
 	c.persist, c.retry = c.persist && c.role == Server, c.retry && c.role == Client
-	return c.fitToKind()
+	if c.role == Server {
+		c.bounds = defaults().bounds
+	}
+	return cmp.Or(c.fitToKind(), c.fit(c.kind()))
 }
 
 // fitToKind checks the options of the test, and drops those that concern another, as the module does.

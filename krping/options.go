@@ -172,6 +172,22 @@ func options() []option {
 			help: "The timeout of a ping or wlat server also limits its wait for the next iteration. Use it for clients that have no interval.",
 		},
 		{
+			names: []string{"min_gbps"}, value: "X", set: bound("min_gbps", func(c *config) *float64 { return &c.minGbps }),
+			help: "A client fails with ERANGE if its result's gbps is below this.",
+		},
+		{
+			names: []string{"max_p50_us"}, value: "X", set: bound("max_p50_us", func(c *config) *float64 { return &c.maxP50 }),
+			help: "The same if its median round trip takes more microseconds than this. It is for the ping, rlat and wlat.",
+		},
+		{
+			names: []string{"max_p99_us"}, value: "X", set: bound("max_p99_us", func(c *config) *float64 { return &c.maxP99 }),
+			help: "The same for the 99th percentile.",
+		},
+		{
+			names: []string{"max_retransmits"}, value: "N", set: setMaxRetransmits,
+			help: "The same if it has sent more than N packets again. Only roce0 counts those for a connection, so other devices refuse it.",
+		},
+		{
 			names: []string{"fault"}, value: "KIND[@N]",
 			set:  (*config).SetFault,
 			help: "Inject a fault at this end: corrupt, disconnect, stall or bad_rkey in iteration N (default 0), or reject, lose_disconnect, no_register or no_device.",

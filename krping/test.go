@@ -72,7 +72,7 @@ func newTest(c config) *Test {
 // the context's cause.
 //
 // A failure matches an errno: EBADMSG for wrong data, ECONNRESET if the peer left, ETIMEDOUT if
-// it fell silent, EPROTO if it broke the protocol, or that of the device.
+// it fell silent, EPROTO if it broke the protocol, ERANGE for a figure outside its bound, or that of the device.
 func (t *Test) Run(ctx context.Context, env Env) error {
 	switch {
 	case env.Device == nil:
@@ -85,7 +85,10 @@ func (t *Test) Run(ctx context.Context, env Env) error {
 	defer cancel()
 	t.progress.meter.Timed = env.Timed
 	r := &run{config: &t.config, progress: &t.progress, env: env, stop: ctx, faults: faults, log: newLogger(env, &t.config)}
-	return faults.Verdict(r.run(t.request, t.join))
+	if err := faults.Verdict(r.run(t.request, t.join)); err != nil {
+		return err
+	}
+	return t.config.bounds.check(&t.progress.meter)
 }
 
 func (t *Test) newFaults() *fault.Injector {
