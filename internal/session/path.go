@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/krpingd/krpingd/internal/base/route"
 	"github.com/krpingd/krpingd/internal/base/stats"
@@ -44,7 +45,8 @@ type portWatch struct {
 	conn   verbs.ConnInfo
 	before PortCounters
 	// rose is set once the job has returned.
-	rose PortCounters
+	rose        PortCounters
+	connectedAt time.Time
 }
 
 // Connected is told of each connection that the session makes. The path is that of the latest.
@@ -54,10 +56,12 @@ func (s *Session) Connected(device verbs.Device, conn verbs.ConnInfo) {
 	samePort := w.device != nil && w.device.Info().Name == name && w.conn.Path.Port == conn.Path.Port
 	samePath := samePort && w.conn.Path == conn.Path && w.conn.Local.Addr() == conn.Local.Addr() && w.conn.Remote.Addr() == conn.Remote.Addr()
 	before := w.before
+	w.connectedAt = time.Now()
 	w.mu.Unlock()
 	if samePath {
 		return
 	}
+	s.warnOfRoute(conn.Local.Addr(), conn.Remote.Addr())
 	if !samePort {
 		before = countersOf(device, conn.Path.Port)
 	}
@@ -105,6 +109,16 @@ func (w *portWatch) current() *Path {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return w.path
+}
+
+// sinceConnected is 0 if there has been no connection.
+func (w *portWatch) sinceConnected() time.Duration {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.connectedAt.IsZero() {
+		return 0
+	}
+	return time.Since(w.connectedAt)
 }
 
 // risen is nil if that cannot be told.

@@ -62,3 +62,12 @@ func Columns(text string) string {
 	}
 	return strings.Join(columns, "\t")
 }
+
+// Word returns text as one word of a shell command, which stays text when it is pasted.
+func Word(text string) string {
+	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-./:%@+,"
+	if text != "" && strings.Trim(text, plain) == "" {
+		return text
+	}
+	return "'" + strings.ReplaceAll(Line(text), "'", `'\''`) + "'"
+}

@@ -68,3 +68,23 @@ func MTU(name string) int {
 	}
 	return link.Attrs().MTU
 }
+
+// Detour returns the interface that has local and the one by which it reaches remote, if they differ. An address
+// on a loopback or dummy interface is meant to be routed.
+func Detour(local, remote netip.Addr) (owner, by string) {
+	if !local.IsGlobalUnicast() || !remote.IsGlobalUnicast() {
+		return "", ""
+	}
+	owners := Owners(local)
+	by = Interface(local, remote)
+	if len(owners) == 0 || by == "" || slices.Contains(owners, by) || IsVirtual(by) || IsVirtual(owners[0]) {
+		return "", ""
+	}
+	return owners[0], by
+}
+
+// IsVirtual reports whether an interface only holds addresses, and has no link of its own.
+func IsVirtual(name string) bool {
+	link, err := netlink.LinkByName(name)
+	return err != nil || link.Attrs().Flags&net.FlagLoopback != 0 || link.Type() == "dummy" || link.Type() == "vrf"
+}

@@ -75,15 +75,31 @@ type PCIe struct {
 }
 
 // PCIe is zero for a device that has no such link.
-func (d Device) PCIe() (p PCIe) {
-	_, _ = fmt.Sscan(read(d.path("device/current_link_speed")), &p.Speed)
-	_, _ = fmt.Sscan(read(d.path("device/current_link_width")), &p.Width)
-	_, _ = fmt.Sscan(read(d.path("device/max_link_speed")), &p.MaxSpeed)
-	_, _ = fmt.Sscan(read(d.path("device/max_link_width")), &p.MaxWidth)
-	if target, err := os.Readlink(d.path("device")); err == nil && strings.Contains(filepath.Base(target), ":") {
-		p.Address = filepath.Base(target)
+func (d Device) PCIe() PCIe {
+	folder, _ := filepath.EvalSymlinks(d.path("device"))
+	return pcieAt(cmp.Or(folder, d.path("device")))
+}
+
+func pcieAt(folder string) (p PCIe) {
+	_, _ = fmt.Sscan(read(folder+"/current_link_speed"), &p.Speed)
+	_, _ = fmt.Sscan(read(folder+"/current_link_width"), &p.Width)
+	_, _ = fmt.Sscan(read(folder+"/max_link_speed"), &p.MaxSpeed)
+	_, _ = fmt.Sscan(read(folder+"/max_link_width"), &p.MaxWidth)
+	if strings.Contains(filepath.Base(folder), ":") {
+		p.Address = filepath.Base(folder)
 	}
 	return p
+}
+
+// Bridges lists the PCIe links between the device's own and the CPU, the nearest first.
+func (d Device) Bridges() (bridges []PCIe) {
+	folder, _ := filepath.EvalSymlinks(d.path("device"))
+	for folder = filepath.Dir(folder); strings.Contains(filepath.Base(folder), ":"); folder = filepath.Dir(folder) {
+		if bridge := pcieAt(folder); bridge.Speed > 0 {
+			bridges = append(bridges, bridge)
+		}
+	}
+	return bridges
 }
 
 // Node returns the name of the device's file in /dev/infiniband, or "".
@@ -129,6 +145,18 @@ func (d Device) Counters(port int) map[string]uint64 {
 			if err == nil && entry.Name() != "lifespan" { // which is a setting
 				counters[entry.Name()] = value
 			}
+		}
+	}
+	return counters
+}
+
+// NamedCounters is Counters for those of some names that the port has.
+func (d Device) NamedCounters(port int, names ...string) map[string]uint64 {
+	counters := make(map[string]uint64)
+	for _, name := range names {
+		text := cmp.Or(read(d.portPath(port, "counters/"+name)), read(d.portPath(port, "hw_counters/"+name)))
+		if value, err := strconv.ParseUint(text, 10, 64); err == nil {
+			counters[name] = value
 		}
 	}
 	return counters
