@@ -102,6 +102,16 @@ linters:
             - github.com/krpingd/krpingd/internal/devices
             - github.com/krpingd/krpingd/internal/session
             - github.com/krpingd/krpingd/internal/tool
+        # A diagnosis runs krping's tests, and needs no session.
+        doctor:
+          list-mode: lax
+          files: ["**/internal/doctor/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/krping$
+            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/devices
         # The daemon and the commands reach the tools only through their table.
         front-ends:
           list-mode: lax

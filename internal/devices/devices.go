@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -69,6 +70,11 @@ func (s *Set) Named(name string) (verbs.Device, error) {
 	return nil, errno.Errorf(unix.ENODEV, "there is no device %q; there is %s", name, strings.Join(known, ", "))
 }
 
+// Has reports whether there is a device with that name, usable or not.
+func (s *Set) Has(name string) bool {
+	return slices.ContainsFunc(append(s.software(), s.Kernel.Devices()...), func(e ibverbs.Entry) bool { return e.Name == name })
+}
+
 // Choose returns the device on which to listen at addr, or to reach it. On a machine that has RDMA
 // devices it never falls back to software unasked, or a user might believe that a NIC had passed.
 func (s *Set) Choose(name string, addr netip.Addr) (verbs.Device, error) {
@@ -97,17 +103,21 @@ func (s *Set) sourceFor(addr netip.Addr) netip.Addr {
 	return way.Source
 }
 
-// CheckDrivers returns an error if Choose has fallen back to software on a NIC that should have had a device. It
-// knows only the drivers whose NICs always do.
+// CheckDrivers returns an error if Choose has fallen back to software on a NIC that should have had a device.
 func (s *Set) CheckDrivers(name string, addr netip.Addr, chosen verbs.Device) error {
 	if name != "" || s.Default != "" || addr.IsLoopback() || !s.IsSoftware(chosen.Info().Name) {
 		return nil
 	}
 	for _, netdev := range route.Owners(s.sourceFor(addr)) {
-		if module := map[string]string{"mlx5_core": "mlx5_ib", "mlx4_core": "mlx4_ib"}[sysfs.InterfaceDriver(netdev)]; module != "" {
+		if module := ModuleFor(netdev); module != "" {
 			return fmt.Errorf("%w of interface %s: is %s loaded? %[4]s tests only the path, in software, and dev=%[4]s asks for that",
 				harness.ErrNoDriver, netdev, module, chosen.Info().Name)
 		}
 	}
 	return nil
+}
+
+// ModuleFor returns the RDMA driver of an interface's NIC, or "". It knows only the NICs that always have a device.
+func ModuleFor(netdev string) string {
+	return map[string]string{"mlx5_core": "mlx5_ib", "mlx4_core": "mlx4_ib"}[sysfs.InterfaceDriver(netdev)]
 }

@@ -1,0 +1,82 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// A dialOutcome is what came of looking for a listener.
+type dialOutcome struct {
+	// conn is nil if there is none.
+	conn net.Conn
+	port uint16
+	// hasAnswered says that TCP got there and back, if only with a refusal.
+	hasAnswered bool
+}
+
+// dial looks for a listener on each port. It starts a new attempt every so often, since one may be lost or take
+// a bad path, and TCP would repeat that one only after a second.
+func dial(ctx context.Context, source, addr netip.Addr, ports []uint16, patience time.Duration) (outcome dialOutcome) {
+	const attemptEvery = 100 * time.Millisecond
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	var workers sync.WaitGroup
+	var mu sync.Mutex
+	attempt := func(port uint16, hasAnswered *atomic.Bool) {
+		conn := greet(ctx, source, netip.AddrPortFrom(addr, port), patience/2, hasAnswered)
+		mu.Lock()
+		defer mu.Unlock()
+		outcome.hasAnswered = outcome.hasAnswered || hasAnswered.Load()
+		if conn != nil && outcome.conn == nil {
+			outcome.conn, outcome.port = conn, port
+			cancel()
+		} else if conn != nil {
+			_ = conn.Close()
+		}
+	}
+	for _, port := range ports {
+		workers.Go(func() {
+			var hasAnswered atomic.Bool
+			tick := time.NewTicker(attemptEvery)
+			defer tick.Stop()
+			for ctx.Err() == nil && !hasAnswered.Load() {
+				workers.Go(func() { attempt(port, &hasAnswered) })
+				select {
+				case <-tick.C:
+				case <-ctx.Done():
+				}
+			}
+		})
+	}
+	workers.Wait()
+	return outcome
+}
+
+// greet returns a connection on which a listener has spoken in time, or nil.
+func greet(ctx context.Context, source netip.Addr, to netip.AddrPort, patience time.Duration, hasAnswered *atomic.Bool) net.Conn {
+	dialer := net.Dialer{Control: hardenControl}
+	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(source, 0), to)
+	if err == nil || errors.Is(err, unix.ECONNREFUSED) {
+		hasAnswered.Store(true)
+	}
+	if err != nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	keep := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	said := make([]byte, len(greeting))
+	if _, err := io.ReadFull(conn, said); err == nil && string(said) == greeting && keep() {
+		return conn
+	}
+	_ = conn.Close()
+	return nil
+}

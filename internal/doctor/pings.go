@@ -1,0 +1,193 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/stats"
+	"github.com/krpingd/krpingd/internal/base/timeout"
+	"github.com/krpingd/krpingd/krping"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// pingSize fits the buffer of any server. burstSize is several packets on any link.
+const pingSize, burstSize = 64, 16 << 10
+
+// A pingResult is how one connection fared.
+type pingResult struct {
+	size        int
+	port        uint16
+	isConnected bool
+	pings       uint64
+	err         error
+}
+
+func (p pingResult) passed() bool { return p.err == nil }
+
+func (p pingResult) isSilent() bool {
+	return errors.Is(p.err, unix.ETIMEDOUT) || errors.Is(p.err, unix.EHOSTUNREACH)
+}
+
+func (p pingResult) isRefused() bool {
+	_, isRejected := errors.AsType[*verbs.RejectError](p.err)
+	return !isRejected && errors.Is(p.err, unix.ECONNREFUSED)
+}
+
+func isCorruption(err error) bool {
+	return errors.Is(err, unix.EBADMSG) || errors.Is(err, unix.EPROTO) && strings.Contains(err.Error(), "bad CRC")
+}
+
+type pingRound []pingResult
+
+func (r pingRound) count(is func(pingResult) bool) (n int) {
+	for _, p := range r {
+		if is(p) {
+			n++
+		}
+	}
+	return n
+}
+
+func (r pingRound) allPassed() bool { return r.count(pingResult.passed) == len(r) }
+
+func quietEnv(device verbs.Device) krping.Env {
+	return krping.Env{Device: func(string, netip.Addr) (verbs.Device, error) { return device, nil }, Log: func(string) {}}
+}
+
+// A pinger runs validated pings against one server.
+type pinger struct {
+	device       verbs.Device
+	source, addr netip.Addr
+	port         uint16
+}
+
+// A ping is a test that is yet to run.
+type ping struct {
+	size    int
+	port    uint16
+	options string
+}
+
+func (p pinger) ping(size int, patience time.Duration, length string) ping {
+	options := fmt.Sprintf("client,addr=%v,port=%d,src=%v,size=%d,timeout=%g,wait=0,validate,mem_mode=mr,txdepth=16,%s", p.addr, p.port, p.source, size, patience.Seconds(), length)
+	if p.device.Info().Features.Has(verbs.MPACRC) {
+		options += ",crc"
+	}
+	return ping{size: size, port: p.port, options: options}
+}
+
+// A batch is pings under way.
+type batch struct {
+	tests   []*krping.Test
+	results pingRound
+	running sync.WaitGroup
+}
+
+// start lets each ping connect before the next does, unless it is slow to: rping's server mixes up requests that come together.
+func (p pinger) start(ctx context.Context, pings []ping) *batch {
+	const turn = 40 * time.Millisecond
+	b := &batch{results: make(pingRound, len(pings))}
+	for i, one := range pings {
+		result := &b.results[i]
+		result.size, result.port = one.size, one.port
+		test, err := krping.Parse(one.options)
+		if err != nil {
+			result.err = err
+			continue
+		}
+		hasTurn, pass := context.WithTimeout(ctx, turn)
+		env := quietEnv(p.device)
+		env.Ready, b.tests = pass, append(b.tests, test)
+		b.running.Go(func() {
+			defer pass()
+			result.err = test.Run(ctx, env)
+			result.isConnected, result.pings = test.Status().Connected, test.Status().Iterations
+		})
+		<-hasTurn.Done()
+	}
+	return b
+}
+
+// run returns nothing of a round that was cut short.
+func (p pinger) run(ctx context.Context, pings ...ping) (pingRound, error) {
+	b := p.start(ctx, pings)
+	b.running.Wait()
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	return b.results, nil
+}
+
+// tryFlows makes many connections, and again with more patience if any fails.
+func (p pinger) tryFlows(ctx context.Context, flows int, o *observations) error {
+	for _, patience := range []time.Duration{1500 * time.Millisecond, 3500 * time.Millisecond} {
+		round, err := p.run(ctx, slices.Repeat([]ping{p.ping(pingSize, patience, "count=2")}, flows)...)
+		if err != nil {
+			return err
+		}
+		o.flows = append(o.flows, round)
+		if round.allPassed() {
+			break
+		}
+	}
+	return nil
+}
+
+// trySizes runs a burst of large pings and, if that falls silent, every size beside it again.
+func (p pinger) trySizes(ctx context.Context, o *observations) error {
+	const length = "count=200,duration=0.2"
+	round, err := p.run(ctx, p.ping(burstSize, 1500*time.Millisecond, length))
+	o.sizes = round
+	if err != nil || round.allPassed() {
+		return err
+	}
+	again := slices.Repeat([]ping{p.ping(burstSize, 3*time.Second, length)}, 2)
+	if round[0].isSilent() {
+		for _, size := range append(slices.Clone(rdmaSizes), 8192) {
+			again = append(again, slices.Repeat([]ping{p.ping(size, 3*time.Second, "count=2")}, 2)...)
+		}
+	}
+	round, err = p.run(ctx, again...)
+	o.sizes = append(o.sizes, round...)
+	return err
+}
+
+// A streamResult is what connections have done together.
+type streamResult struct {
+	pings uint64
+	// packets is nil if the device counts none.
+	packets *verbs.PacketCounters
+	// hasStalled says that this process was kept from running for long enough to make a peer send again.
+	hasStalled bool
+}
+
+// stream keeps connections busy until they have done so many pings or the time is up, and calls look while they are still open.
+func (p pinger) stream(ctx context.Context, connections, size int, pings uint64, limit time.Duration, look func() error) (r streamResult, err error) {
+	const pause, stall = 10 * time.Millisecond, 80 * time.Millisecond
+	life, stop := context.WithCancel(ctx)
+	b := p.start(life, slices.Repeat([]ping{p.ping(size, 2*limit, "count=0")}, connections))
+	defer b.running.Wait()
+	defer stop()
+	for start, last := time.Now(), time.Now(); r.pings < pings && time.Since(start) < limit; {
+		if err := timeout.Sleep(ctx, pause); err != nil {
+			return r, err
+		}
+		var all stats.Packets
+		r.pings = 0
+		for _, test := range b.tests {
+			status := test.Status()
+			r.pings += status.Iterations
+			all.Add(status.Transport)
+		}
+		r.packets, r.hasStalled, last = all.Total(), r.hasStalled || time.Since(last) > stall, time.Now()
+	}
+	return r, look()
+}
