@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# What the cluster tests add to the shell tests' library. node01 asks, and node02 answers.
+
+# each_in_a_cluster: runs this script once for each line of its input, which gives it its arguments. Each
+# has two nodes of its own. They mostly wait, so several run at once.
+each_in_a_cluster() {
+	grep -E -e "${ONLY:-.}" | xargs -r -L 1 -P "${AT_ONCE:-6}" "${BASH_SOURCE[0]%/*}/../lab/cluster" run 2 bash "$0"
+}
+[[ ${CLUSTER_DIR:-} ]] || return 0
+
+# shellcheck source=scripts/tests/lib.sh
+. "${BASH_SOURCE[0]%/*}/../tests/lib.sh"
+set -o pipefail
+unset KRPINGD_DEVICE
+
+# use_family 4|6 gives the nodes addresses of that family alone.
+use_family() {
+	net=192.0.2. bits=24 ip_=ip
+	[[ $1 == 6 ]] || return 0
+	net=2001:db8:: bits=64 ip_=ip6
+	for n in 1 2; do on "node0$n" "ip addr flush dev eth0 scope global; $(add_address $n eth0)"; done
+}
+use_family 4
+add_address() { echo "ip addr add $net$1/$bits dev $2 $([[ $bits == 24 ]] || echo nodad)"; }
+
+# rule NODE RULE: for the packets that come to its eth0. Neighbour discovery passes, as ARP does.
+rule() {
+	on "$1" nft -f - <<<"table inet fault { chain in { type filter hook prerouting priority 0;
+		icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept; iifname eth0 $2; }; }"
+}
+
+# A veth passes a run of packets as one, which no switch does.
+send_single_packets() { for node in node01 node02; do on $node ip link set eth0 gso_max_segs 1; done; }
+
+start_listener() {
+	on node02 exec krpingd doctor --listen "$@" >"$tmp/listener" 2>&1 &
+	listener=$!
+	await grep -qs listening "$tmp/listener"
+}
+
+case_name=$*
+holds() { jq -e "$1" "$tmp/report" >/dev/null || fail "$case_name: $1 is not true of $(jq -c "del(.findings[]?.cure)" "$tmp/report")"; }
+
+# finds CAUSES DOCTOR_ARG...: those causes and no other, with the status and the verdict that go with them.
+finds() {
+	local status=0
+	on node01 krpingd doctor --json "${@:2}" >"$tmp/report" || status=$?
+	holds "[.findings[].cause] | sort | join(\"+\") == \"${1#none}\""
+	holds "(.verdict == \"failed\") == any(.findings[]; .severity == \"error\") and (.verdict == \"failed\") == ($status == 1) and $status < 2"
+	jq -r '.findings[].cure' "$tmp/report" | sh -n
+}
