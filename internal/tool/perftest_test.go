@@ -157,7 +157,7 @@ func TestPerftestBoundsAndReports(t *testing.T) {
 	b, file := newBenchOn(t, "roce0"), filepath.Join(t.TempDir(), "report")
 	server, client := b.perftestPair("read_bw -n 5 --report_gbit --limit_m=1000 --out_json_f "+file, "", "")
 	testenv.Fails(t, b.wait(client), unix.ERANGE, "is below -y 1000")
-	testenv.Must(t, b.wait(server))
+	testenv.Fails(t, b.wait(server), unix.ERANGE, "is below -y 1000")
 	testenv.Contains(t, b.logged(), "BW average[Gb/sec]", "Error: Msg rate  is below msg_rate limit")
 
 	text := must(os.ReadFile(file))

@@ -65,7 +65,7 @@ iwarp_lines="\
 - write_bw -R -n 20 -b
 - read_bw -R -n 20 -q 4 -e
 - send_bw -R -n 40 -r 12 -s 4K -b -q 4
-- send_bw -R -n 20 -e
+- send_bw -R -n 600 -s 1K -e
 - send_lat -R -n 20 -e
 - write_bw -R -n 5 -a
 - read_bw -R -n 5 -a

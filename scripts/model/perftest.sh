@@ -25,6 +25,12 @@ for test in {write,read,send,atomic}_{bw,lat}; do
 	*:[wrs]*) for flag in -F --validate; do both ours ours "$test" -R "$flag"; done ;;
 	esac
 done
+if [[ ! $MODELNIC_PROFILE ]]; then # Debian's does not compare flags
+	real write_bw -n 100 -p 9000 >/dev/null &
+	exits 1 ours write_bw -n 100 -b -p 9000 localhost >"$tmp/client" 2>&1
+	has "$tmp/client" "give it -b too"
+	wait $! || true
+fi
 [[ $MODELNIC_PROFILE == mlx5 ]] || exit 0
 
 for flags in "-R" "-b"; do both ours ours send_bw -c UD "$flags"; done

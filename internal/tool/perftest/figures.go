@@ -47,6 +47,10 @@ func (m *measurement) row() (row, error) {
 	if m.all.elapsed == 0 { // all came at once
 		m.all.elapsed = m.now() - m.last
 	}
+	if silence := m.origin + m.until - m.last; m.isTimed() && m.datagrams && !m.sends() && silence > 0 { // which is part of the time that counts
+		m.all.elapsed += silence
+		m.meter.Add(stats.Work{Elapsed: silence})
+	}
 	r := m.bandwidthRow(m.all)
 	if err := m.countMissing(&r); err != nil {
 		return r, err
@@ -209,6 +213,10 @@ func (t *test) conclude(own row, theirs *row) {
 	if theirs != nil && t.showsBoth {
 		t.printDirections(own, *theirs)
 	}
+	t.holdToLimits(sum)
+}
+
+func (t *test) holdToLimits(sum row) {
 	t.holdTo(t.leastBandwidth, sum.bytesPerSecond()/t.unit(), "Error: BW result is below bw limit", "-w", t.unitName()+"/s")
 	t.holdTo(t.leastRate, sum.rate/1e6, "Error: Msg rate  is below msg_rate limit", "-y", "Mpps")
 }

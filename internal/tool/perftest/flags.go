@@ -14,7 +14,7 @@ import (
 	"github.com/krpingd/krpingd/internal/tool/perftest/wire"
 )
 
-// A flag applies to the tests of which scope is true, or to all. perftest refuses it in the others too.
+// A flag applies to the tests of which scope is true, or to all. In the others it would do nothing, and is refused.
 type flag struct {
 	cmdline.Flag
 	scope *scope
@@ -36,6 +36,7 @@ func (a *args) flags() []flag {
 		writes    = &scope{"the write tests", func(a *args) bool { return a.verb == writeVerb }}
 		timed     = &scope{"a test with -D", func(a *args) bool { return a.seconds > 0 && !a.endless }}
 		byHand    = &scope{"a test without -R, where the connection manager chooses", func(a *args) bool { return !a.byCM }}
+		ownGID    = &scope{"a test without -R, or one with --ipv6-addr too", func(a *args) bool { return !a.byCM || a.ipv6 }}
 		paced     = &scope{"a test with --rate_limit", func(a *args) bool { return a.rate > 0 }}
 		duplex    = &scope{"a test with -b", func(a *args) bool { return a.duplex }}
 		on        = cmdline.Switch
@@ -49,7 +50,7 @@ func (a *args) flags() []flag {
 		row("-d --ib-dev", "NAME", "the device (the first NIC, or else roce0, or with -R iwarp0)", cmdline.Text(&a.device), nil),
 		row("-i --ib-port", "N", "its port (1)", number(&a.devicePort, 1, 255), nil),
 		row("-x --gid-index", "N", "the GID (on RoCE, one of IPv4 and version 2)", number(&a.gidIndex, 0, 255), nil),
-		row("--ipv6", "", "prefer a GID of IPv6", on(&a.ipv6GID), nil),
+		row("--ipv6", "", "prefer a GID of IPv6", on(&a.ipv6GID), ownGID),
 		row("-p --port", "PORT", "the port of the side channel (18515)", number(&a.port, 0, math.MaxUint16), nil),
 		row("--ipv6-addr", "", "use IPv6 for the side channel", on(&a.ipv6), nil),
 		row("--source_ip", "ADDR", "this end's address on the side channel", a.setSource, nil),
@@ -88,8 +89,8 @@ func (a *args) flags() []flag {
 		row("--rate_units", "g|M|p", "Gb, the default, MiB or messages, each a second", oneOf(&a.rateUnit, "g", "M", "p"), paced),
 		row("--rate_limit_type", "SW", "the limit is kept in software, and not by the NIC", oneOf(new(string), "SW"), paced),
 		row("--burst_size", "N", "messages that go together under that limit (1)", number(&a.burst, 1, maxDepth), paced),
-		row("-w --limit_bw", "RATE", "fail below this average, in the unit that is shown", positive(&a.leastBandwidth), bandwidth),
-		row("-y --limit_msgrate", "MPPS", "fail below so many million messages a second", positive(&a.leastRate), bandwidth),
+		row("-w --limit_bw", "RATE", "fail below this average, in the unit that is shown", limit(&a.leastBandwidth), bandwidth),
+		row("-y --limit_msgrate", "MPPS", "fail below so many million messages a second", limit(&a.leastRate), bandwidth),
 		row("--report_gbits", "", "show Gb/s, and not MiB/s", on(&a.gigabits), nil),
 		row("--report-both", "", "also show each direction", on(&a.showsBoth), duplex),
 		row("--cpu_util", "", "also show this process's use of a core", on(&a.showsCPU), timed),
@@ -124,9 +125,9 @@ func Usage() string {
 		".\nAn end with no HOST waits for the other. Give both the same flags:\n" + cmdline.Help(append(flags, a.ownFlags()...))
 }
 
-// shows ends the command with status 1, as perftest does.
 func showUsage(string) error { return shows(Usage()) }
 
+// shows ends the command with status 1, as perftest does.
 func shows(text string) error {
 	return &cmdline.UsageError{Cause: errors.New("that only prints a text, on a command line"), Stdout: text}
 }
@@ -148,6 +149,17 @@ func positive(value *float64) func(string) error {
 			return errors.New("give a number above 0")
 		}
 		return nil
+	}
+}
+
+// limit takes 0 for none.
+func limit(value *float64) func(string) error {
+	return func(text string) error {
+		if x, err := strconv.ParseFloat(text, 64); err == nil && x == 0 {
+			*value = 0
+			return nil
+		}
+		return positive(value)(text)
 	}
 }
 

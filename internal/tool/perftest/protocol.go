@@ -19,6 +19,9 @@ import (
 	"errors"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool/perftest/wire"
@@ -178,7 +181,8 @@ func (t *test) runSize(size int) (own row, err error) {
 	if own, err = t.measure(size); err != nil {
 		return own, err
 	}
-	if t.endless {
+	if t.endless { // whose last interval has had no row
+		t.holdToLimits(own)
 		return own, nil
 	}
 	sumsUp := t.duplex && (t.iterations > 0 || !t.usesReceives())
@@ -189,6 +193,9 @@ func (t *test) runSize(size int) (own row, err error) {
 	var theirs *row
 	if sumsUp && err == nil {
 		theirs, err = t.exchangeRows(own)
+	}
+	if err == nil && theirs != nil && theirs.iterations == 0 {
+		err = errno.New(unix.EPROTO, "the peer has sent nothing: give it -b too")
 	}
 	if err != nil {
 		return own, err
@@ -220,9 +227,10 @@ func (t *test) finish(last row) (err error) {
 	case !t.echoes() || t.verb == sendVerb:
 		err = t.lastBarrier()
 	case t.iterations == 0: // perftest's timer may end later, and it would hang if its last Write got no answer
-		ctx, cancel := context.WithTimeout(t.stop, 3*timerSlack)
+		ctx, cancel := t.UntilTimeout(t.stop)
 		defer cancel()
-		_, _ = t.side.receiveItem(ctx, exactly(wire.MaxFrame))
+		_, _ = t.side.receiveItem(ctx, exactly(wire.MaxFrame)) // it ends when perftest leaves
+		err = context.Cause(ctx)
 	}
 	t.printLastRule(err)
 	return err
@@ -256,6 +264,7 @@ func (t *test) lendMemory() error {
 	theirs.cpu = cpu.percent()
 	t.countPeers(*theirs)
 	t.printRow(*theirs)
+	t.holdToLimits(*theirs)
 	t.printLastRule(nil)
 	return nil
 }

@@ -116,6 +116,9 @@ func (m *measurement) tellCount() {
 func (m *measurement) judge(now time.Duration) error {
 	quiet := now - m.lastMove
 	switch {
+	case m.isEnding && m.datagramsStoppedComing(quiet):
+		m.noteLost(*m.news.finished - m.received.Load())
+		return errno.Errorf(unix.ETIMEDOUT, "no datagram has arrived for %v, though the peer went on sending%s", quiet.Round(lookEvery), m.cureForLoss())
 	case m.isEnding && m.isOver(now):
 		return errOver
 	case m.news.end != nil && (quiet > inTransit || !m.echoes()):
@@ -131,10 +134,21 @@ func (m *measurement) judge(now time.Duration) error {
 	return nil
 }
 
+// slack is how much earlier the timer of perftest's -D may end than this end's.
+func (m *measurement) slack() time.Duration { return min(timerSlack, m.duration()/4) }
+
+// datagramsStoppedComing is true of a path that was dead at the end, and not merely lossy.
+func (m *measurement) datagramsStoppedComing(quiet time.Duration) bool {
+	return m.datagrams && m.receives() && m.news.finished != nil && m.received.Load() < *m.news.finished &&
+		quiet > inTransit && m.lastMove < m.endingSince-m.slack()
+}
+
 // isOver is for a test with no count, whose end has come. It must have been moving until then.
 func (m *measurement) isOver(now time.Duration) bool {
-	quiet, isFresh := now-m.lastMove, m.hasMoved && m.lastMove > m.endingSince-timerSlack
+	quiet, isFresh := now-m.lastMove, m.hasMoved && m.lastMove > m.endingSince-m.slack()
 	switch {
+	case m.isLatency && (!m.echoes() || m.peer.isKrpingd()): // whose timer, if it has ended first, has sent it to the barrier
+		return m.completed.Load() > 0 && (m.lastMove >= m.endingSince || m.echoes() && m.news.hasItem)
 	case m.isLatency: // the peer may have stopped answering already
 		return isFresh && m.completed.Load() > 0
 	case m.peer.isKrpingd() || m.hasPassiveEnd():
@@ -165,7 +179,7 @@ func (m *measurement) hasAllThatWillCome(quiet time.Duration) bool {
 func (m *measurement) ended(err error) error {
 	now := m.now()
 	// In write_lat perftest leaves by its own timer, with no word.
-	leftOnTime := m.isTimed() && m.echoes() && !m.peer.isKrpingd() && m.pastEnd(now, timerSlack) && m.lastMove > now-2*timerSlack &&
+	leftOnTime := m.isTimed() && m.echoes() && !m.peer.isKrpingd() && m.pastEnd(now, m.slack()) && m.lastMove > now-2*timerSlack &&
 		(errors.Is(m.side.latest().end, errPeerLeft) || errors.Is(err, verbs.ErrPeerDisconnected))
 	if err != nil && !errors.Is(err, errOver) && !leftOnTime {
 		return err
