@@ -80,6 +80,7 @@ type contact struct {
 type examination struct {
 	observations
 	local *agent
+	pace  time.Duration
 	// ends has the listener second, if there is one.
 	ends [2]asker
 }
@@ -181,7 +182,7 @@ func (e *examination) readRoutes(ctx context.Context) error {
 }
 
 func (e *examination) pinger(port uint16) pinger {
-	return pinger{device: e.local.device, source: e.here.Addr, addr: e.target.Addr, port: port}
+	return pinger{device: e.local.device, source: e.here.Addr, addr: e.target.Addr, port: port, pace: e.pace}
 }
 
 // searchServer tries the user's port, or else those of the manual's krping server and of rping.
@@ -201,7 +202,7 @@ func (e *examination) searchServer(ctx context.Context) error {
 		round, err := e.pinger(0).run(ctx, pings...)
 		e.search = round
 		if i := slices.IndexFunc(round, func(p pingResult) bool { return p.isConnected }); i >= 0 {
-			e.serverPort = round[i].port
+			e.serverPort, e.pace = round[i].port, round[i].took
 		}
 		if err != nil || e.serverPort != 0 || round.count(pingResult.isSilent) == 0 {
 			return err
@@ -322,7 +323,8 @@ func (e *examination) surveyRDMA(ctx context.Context) error {
 }
 
 func (e *examination) examineConnections(ctx context.Context) error {
-	p, flows := e.pinger(e.serverPort), 32
+	p := e.pinger(e.serverPort)
+	flows := min(max(int(2*time.Second/p.turn()), 8), 32)
 	if e.rdma != nil {
 		flows = 4
 	}

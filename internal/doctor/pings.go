@@ -27,6 +27,7 @@ type pingResult struct {
 	port        uint16
 	isConnected bool
 	pings       uint64
+	took        time.Duration
 	err         error
 }
 
@@ -67,6 +68,13 @@ type pinger struct {
 	device       verbs.Device
 	source, addr netip.Addr
 	port         uint16
+	// pace is how long a first ping has taken, if that is known.
+	pace time.Duration
+}
+
+// turn is how long a ping has the server to itself.
+func (p pinger) turn() time.Duration {
+	return min(max(3*p.pace, 40*time.Millisecond), 500*time.Millisecond)
 }
 
 // A ping is a test that is yet to run.
@@ -91,9 +99,9 @@ type batch struct {
 	running sync.WaitGroup
 }
 
-// start lets each ping connect before the next does, unless it is slow to: rping's server mixes up requests that come together.
-func (p pinger) start(ctx context.Context, pings []ping) *batch {
-	const turn = 40 * time.Millisecond
+// start lets each ping end, or if it is endless connect, before the next begins, unless it is slow to. rping's
+// server mixes up requests that come together.
+func (p pinger) start(ctx context.Context, pings []ping, areEndless bool) *batch {
 	b := &batch{results: make(pingRound, len(pings))}
 	for i, one := range pings {
 		result := &b.results[i]
@@ -103,12 +111,17 @@ func (p pinger) start(ctx context.Context, pings []ping) *batch {
 			result.err = err
 			continue
 		}
-		hasTurn, pass := context.WithTimeout(ctx, turn)
+		hasTurn, pass := context.WithTimeout(ctx, p.turn())
 		env := quietEnv(p.device)
-		env.Ready, b.tests = pass, append(b.tests, test)
+		b.tests = append(b.tests, test)
+		if areEndless {
+			env.Ready = pass
+		}
 		b.running.Go(func() {
 			defer pass()
+			start := time.Now()
 			result.err = test.Run(ctx, env)
+			result.took = time.Since(start)
 			result.isConnected, result.pings = test.Status().Connected, test.Status().Iterations
 		})
 		<-hasTurn.Done()
@@ -118,7 +131,7 @@ func (p pinger) start(ctx context.Context, pings []ping) *batch {
 
 // run returns nothing of a round that was cut short.
 func (p pinger) run(ctx context.Context, pings ...ping) (pingRound, error) {
-	b := p.start(ctx, pings)
+	b := p.start(ctx, pings, false)
 	b.running.Wait()
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
@@ -165,15 +178,15 @@ type streamResult struct {
 	pings uint64
 	// packets is nil if the device counts none.
 	packets *verbs.PacketCounters
-	// hasStalled says that this process was kept from running for long enough to make a peer send again.
+	// hasStalled says that an end was so slow that a peer may have sent again what was only late.
 	hasStalled bool
 }
 
 // stream keeps connections busy until they have done so many pings or the time is up, and calls look while they are still open.
 func (p pinger) stream(ctx context.Context, connections, size int, pings uint64, limit time.Duration, look func() error) (r streamResult, err error) {
-	const pause, stall = 10 * time.Millisecond, 80 * time.Millisecond
+	const pause, stall, slow = 10 * time.Millisecond, 80 * time.Millisecond, 10 * time.Millisecond
 	life, stop := context.WithCancel(ctx)
-	b := p.start(life, slices.Repeat([]ping{p.ping(size, 2*limit, "count=0")}, connections))
+	b := p.start(life, slices.Repeat([]ping{p.ping(size, 2*limit, "count=0")}, connections), true)
 	defer b.running.Wait()
 	defer stop()
 	for start, last := time.Now(), time.Now(); r.pings < pings && time.Since(start) < limit; {
@@ -186,6 +199,8 @@ func (p pinger) stream(ctx context.Context, connections, size int, pings uint64,
 			status := test.Status()
 			r.pings += status.Iterations
 			all.Add(status.Transport)
+			latency, _ := test.Latency()
+			r.hasStalled = r.hasStalled || latency.P50 > slow && status.Iterations > 4
 		}
 		r.packets, r.hasStalled, last = all.Total(), r.hasStalled || time.Since(last) > stall, time.Now()
 	}
