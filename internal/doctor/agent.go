@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/krpingd/krpingd/internal/base/route"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/verbs"
@@ -106,7 +108,9 @@ func (a *agent) open(m medium, largest int) (addrs flowAddrs, err error) {
 	default:
 		err = errors.New("there are no such flows")
 	}
-	if err != nil {
+	if m == rdma && a.listener != nil && errors.Is(err, unix.EADDRINUSE) {
+		return addrs, errPortTaken
+	} else if err != nil {
 		return addrs, err
 	}
 	a.largest = largest

@@ -4,9 +4,12 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -91,16 +94,31 @@ func (d diagnosis) checkInterfaces() {
 		if r.LacksCarrier {
 			state = ", which has no link"
 		}
-		fix := cure("on "+end.Host.Name, "sudo ip route add %s dev %s table 101; sudo ip rule add from %s table 101", peer.WithZone("").String(), r.Interface, end.Addr.String())
-		if end.Addr.Is6() {
-			fix = strings.ReplaceAll(fix, "sudo ip ", "sudo ip -6 ")
-		}
-		if len(end.Host.Subnets) > 0 {
-			fix = end.Host.Subnets[0].cure(end.Host.Name)
-		}
-		end.Host.find(d.Report, WrongInterface, fix, "%v is an address of %s on %s%s, but %s. A test of that address does not try %[2]s.",
+		end.Host.find(d.Report, WrongInterface, routeCure(end, r, peer), "%v is an address of %s on %s%s, but %s. A test of that address does not try %[2]s.",
 			end.Addr, r.Interface, end.Host.Name, state, strings.Join(signs, ", and "))
 	}
+}
+
+// routeCure has an address send, and be answered for, by its own interface.
+func routeCure(end *endFacts, r routeFacts, peer netip.Addr) string {
+	const firstTable = 1000
+	var commands, names []string
+	if len(end.Host.Subnets) > 0 {
+		commands, names = end.Host.Subnets[0].commands()
+	}
+	if r.IsRouted || commands == nil {
+		ip, via, table := "sudo ip", "", strconv.Itoa(firstTable+r.Index)
+		if end.Addr.Is6() {
+			ip += " -6"
+		}
+		names = append(names, peer.WithZone("").String())
+		if r.IsRouted {
+			via, names = " via %s", append(names, map[bool]string{true: r.Gateway.String(), false: "GATEWAY"}[r.Gateway.IsValid()])
+		}
+		commands = append(commands, ip+" route add %s"+via+" dev %s table %s", ip+" rule add from %s table %s")
+		names = append(names, r.Interface, table, end.Addr.String(), table)
+	}
+	return cure("on "+end.Host.Name+forgetNeighbours, strings.Join(commands, "; "), names...)
 }
 
 func (d diagnosis) checkHosts() {
@@ -131,7 +149,7 @@ func (d diagnosis) compareEnds() {
 		smaller, host = far, there.Host.Name
 	}
 	switch {
-	case near.MTU == 0 || far.MTU == 0:
+	case near.MTU == 0 || far.MTU == 0 || near.Detour+far.Detour != "": // which has the MTU of another interface
 	case near.MTU != far.MTU:
 		d.add(d.ofLink(MTUMismatch, cure("on "+host+", if the switches carry that. Otherwise lower the other end", "sudo ip link set dev %s mtu %s", smaller.Interface, strconv.Itoa(max(near.MTU, far.MTU))),
 			"%s of %s has an MTU of %d, and %s of %s has %d. A connection must use the smaller, and one that is set up by hand may not.",
@@ -161,6 +179,11 @@ func (d diagnosis) checkContact() {
 	case d.udpAnswers:
 		d.add(d.ofLink(Unexplained, cure("on "+addr, "sudo %s -I INPUT -p tcp --dport %s -j ACCEPT", d.iptables(), strconv.Itoa(int(d.port))),
 			"The listener at %s answers on UDP, but not on TCP port %d, which the check needs. RDMA was not examined.", addr, d.port))
+	case d.isMute && d.target.Port == 0:
+		d.add(Finding{Cause: NoListener, Hosts: []string{addr}, Cure: cure("on "+addr+". Resume or end that program, or give both doctors another --port", "ss -ltnp sport = :%s", strconv.Itoa(int(d.port))),
+			Text: fmt.Sprintf("Something at %s takes connections on port %d, and does not answer as a doctor: a listener that is suspended, or another program.", addr, d.port)})
+	case d.isRejectedByPeer() && !d.tcpAnswers && d.search.count(pingResult.isRefused) == 0:
+		d.add(d.ofLink(Blocked, d.firewallCure(), "IP gets to %s and back, but its firewall rejects RDMA, and the doctor's port %d too: %v.", addr, d.port, d.rejection))
 	case silent > 0 && d.tcpAnswers && (d.here.Transport == verbs.IWARP || silent == len(d.search)):
 		port := d.search[slices.IndexFunc(d.search, pingResult.isSilent)].port
 		d.add(d.ofLink(Blocked, d.firewallCure(), "TCP gets to %s and back, but %d %s connection requests for port %d got no answer. A listener there would tell more.",
@@ -200,6 +223,9 @@ func (d diagnosis) checkSilence() {
 		fix = cure("with another address of that host, on which its listener can be asked what arrives", "krpingd doctor --via OTHER %s", addr)
 	case r.IsNeighbour:
 		text += "It is on the link of " + r.Interface + ", and does not even answer the request for its MAC address."
+	case d.rejection != nil:
+		text += fmt.Sprintf("It is behind a router, and the attempts end in %q: a router is down or has no route, or a firewall rejects them.", d.rejection)
+		fix = cure("shows how far packets get", "tracepath -n %s", addr)
 	default:
 		text += "It is behind a router."
 	}
@@ -234,6 +260,9 @@ func (d diagnosis) checkTheRest() {
 		}
 		return
 	}
+	if errors.Is(d.failure, errPortTaken) || errors.Is(d.failure, unix.EADDRINUSE) {
+		fix = cure("on both hosts, shows who has the port. End that program for the check", "sudo ss -ulnp sport = :4791")
+	}
 	if d.failure != nil {
 		d.add(d.ofLink(Unexplained, fix, "The check could not be finished: %v.", d.failure))
 		return
@@ -243,11 +272,11 @@ func (d diagnosis) checkTheRest() {
 		i := slices.IndexFunc(round, failed)
 		switch {
 		case i < 0:
-		case d.there == nil && round.count(pingResult.isRefused) == len(round):
+		case d.isPlain && round.count(pingResult.isRefused) == len(round):
 			d.add(Finding{Cause: NoListener, Hosts: []string{d.far()}, Cure: cure("on "+d.far()+", or give the server persist, or rping -P", "krpingd doctor --listen"),
 				Text: fmt.Sprintf("The server on port %d of %s took one client and left. The check needs one that stays.", d.serverPort, d.far())})
 			return
-		case d.there == nil && round[i].size > pingSize && round.count(pingResult.isSilent) == 0:
+		case d.isPlain && round[i].size > pingSize && round.count(pingResult.isSilent) == 0:
 			d.note("large packets were not tried, since the server takes no ping of %d bytes (rping needs -S %[1]d): %v", burstSize, round[i].err)
 		default:
 			d.add(d.ofLink(Unexplained, fix, "%d of %d connections failed. The first, with pings of %d bytes: %v.", round.count(failed), len(round), round[i].size, round[i].err))

@@ -81,7 +81,7 @@ func TestPeersTextStaysText(t *testing.T) {
 	}
 	o.routes[back] = routeFacts{Interface: text, Detour: text, AnswersBy: text, MTU: 1500}
 	report := o.diagnose()
-	testenv.Equal(t, "findings", len(report.Findings), 11)
+	testenv.Equal(t, "findings", len(report.Findings), 10)
 	testenv.Equal(t, "lines", strings.Count(report.String(), "\n"), len(report.Checks)+3*len(report.Findings)+2)
 	testenv.Equal(t, "an escape", strings.Contains(report.String(), "\x1b"), false)
 	for _, f := range report.Findings {

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/inet"
 )
 
 // A dialOutcome is what came of looking for a listener.
@@ -19,7 +21,9 @@ type dialOutcome struct {
 	conn net.Conn
 	port uint16
 	// hasAnswered says that TCP got there and back, if only with a refusal.
-	hasAnswered bool
+	hasAnswered, hasConnected bool
+	// rejection is an ICMP error, or the failure of ARP.
+	rejection error
 }
 
 // dial looks for a listener on each port. It starts a new attempt every so often, since one may be lost or take
@@ -31,10 +35,14 @@ func dial(ctx context.Context, source, addr netip.Addr, ports []uint16, patience
 	var workers sync.WaitGroup
 	var mu sync.Mutex
 	attempt := func(port uint16, hasAnswered *atomic.Bool) {
-		conn := greet(ctx, source, netip.AddrPortFrom(addr, port), patience/2, hasAnswered)
+		conn, err := greet(ctx, source, netip.AddrPortFrom(addr, port), patience/2, hasAnswered)
 		mu.Lock()
 		defer mu.Unlock()
 		outcome.hasAnswered = outcome.hasAnswered || hasAnswered.Load()
+		outcome.hasConnected = outcome.hasConnected || err == nil
+		if errors.Is(err, unix.EHOSTUNREACH) || errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EACCES) {
+			outcome.rejection = inet.Bare(err)
+		}
 		if conn != nil && outcome.conn == nil {
 			outcome.conn, outcome.port = conn, port
 			cancel()
@@ -60,23 +68,23 @@ func dial(ctx context.Context, source, addr netip.Addr, ports []uint16, patience
 	return outcome
 }
 
-// greet returns a connection on which a listener has spoken in time, or nil.
-func greet(ctx context.Context, source netip.Addr, to netip.AddrPort, patience time.Duration, hasAnswered *atomic.Bool) net.Conn {
+// greet returns a connection on which a listener has spoken in time, or nil. Its error is that of connecting.
+func greet(ctx context.Context, source netip.Addr, to netip.AddrPort, patience time.Duration, hasAnswered *atomic.Bool) (net.Conn, error) {
 	dialer := net.Dialer{Control: hardenControl}
 	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(source, 0), to)
 	if err == nil || errors.Is(err, unix.ECONNREFUSED) {
 		hasAnswered.Store(true)
 	}
 	if err != nil {
-		return nil
+		return nil, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	keep := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	said := make([]byte, len(greeting))
 	if _, err := io.ReadFull(conn, said); err == nil && string(said) == greeting && keep() {
-		return conn
+		return conn, nil
 	}
 	_ = conn.Close()
-	return nil
+	return nil, nil
 }

@@ -37,6 +37,10 @@ type routeFacts struct {
 	// IsNeighbour says that the peer is on this link, and PeerMAC is what it has answered from.
 	IsNeighbour bool
 	PeerMAC     string
+	// Index is that of Interface. IsRouted says that the peer is in none of its subnets, and Gateway is a router that is, if one is known.
+	Index    int
+	IsRouted bool
+	Gateway  netip.Addr `json:",omitzero"`
 	// AnswersBy is the interface whose MAC the peer has for this address, if that is another.
 	AnswersBy string
 }
@@ -124,6 +128,10 @@ func (a *agent) gatherRoute(ctx context.Context, seenMAC string) routeFacts {
 		return f
 	}
 	f.LacksCarrier = own.Attrs().Flags&(net.FlagRunning|net.FlagLoopback) == 0
+	if f.Detour != "" {
+		f.Index = own.Attrs().Index
+		f.IsRouted, f.Gateway = gatewayFor(own, a.peer)
+	}
 	if seenMAC != "" && seenMAC != own.Attrs().HardwareAddr.String() && !route.IsVirtual(f.Interface) {
 		links, _ := netlink.LinkList()
 		for _, link := range links {
@@ -133,6 +141,24 @@ func (a *agent) gatherRoute(ctx context.Context, seenMAC string) routeFacts {
 		}
 	}
 	return f
+}
+
+func gatewayFor(link netlink.Link, peer netip.Addr) (isRouted bool, gateway netip.Addr) {
+	addrs, _ := netlink.AddrList(link, netlink.FAMILY_ALL)
+	isOnLink := func(ip net.IP) bool {
+		return slices.ContainsFunc(addrs, func(a netlink.Addr) bool { return a.Contains(ip) })
+	}
+	if isOnLink(peer.AsSlice()) {
+		return false, netip.Addr{}
+	}
+	routes, _ := netlink.RouteList(nil, netlink.FAMILY_ALL)
+	for _, r := range routes {
+		gw, _ := netip.AddrFromSlice(r.Gw)
+		if gw = gw.Unmap(); gw.IsValid() && gw.Is4() == peer.Is4() && (r.LinkIndex == link.Attrs().Index || gw.IsGlobalUnicast() && isOnLink(r.Gw)) {
+			return true, gw
+		}
+	}
+	return true, netip.Addr{}
 }
 
 func neighbour(link int, addr netip.Addr) (isOnLink bool, mac string) {

@@ -59,10 +59,12 @@ func (d diagnosis) countersCure(advice string) string {
 func (d diagnosis) firewallCure() string {
 	switch d.here.Transport {
 	case verbs.RoCE:
-		return cure("on both hosts. A NIC goes round the firewall of its host, so there look at the switches", "sudo %s -I INPUT -p udp --dport 4791 -j ACCEPT", d.iptables())
+		return cure("on both hosts. A NIC goes round the firewall of its host, so there look at the switches",
+			"for chain in INPUT OUTPUT; do sudo %s -I $chain -p udp --dport 4791 -j ACCEPT; done", d.iptables())
 	case verbs.IWARP:
 		port := cmp.Or(d.serverPort, d.target.Port, 9999)
-		return cure("on "+d.far()+", and likewise for the port of each test", "sudo %s -I INPUT -p tcp --dport %s -j ACCEPT", d.iptables(), strconv.Itoa(int(port)))
+		return cure("on both hosts, and likewise for the port of each test",
+			"for chain in INPUT OUTPUT; do sudo %s -I $chain -p tcp -m multiport --ports %s -j ACCEPT; done", d.iptables(), strconv.Itoa(int(port)))
 	case verbs.InfiniBand:
 	}
 	return cure("on both hosts. They need a partition in common", "grep -v 0x0000 /sys/class/infiniband/*/ports/*/pkeys/*")
@@ -116,15 +118,17 @@ func (d diagnosis) describeLoss(round [2]count, hasDirection bool) string {
 
 func (d diagnosis) checkLoss() {
 	var rounds [][2]count
-	what, hasDirection := "packets", true
+	what, hasDirection := "the connections' packets", true
 	for _, r := range d.repairs {
-		rounds, what, hasDirection = append(rounds, r.counts), "the connections' packets", r.hasDirection
-	}
-	if i := slices.IndexFunc(d.surveys(), func(s namedSurvey) bool { return s.loss != nil }); i >= 0 {
-		rounds, what = d.surveys()[i].loss, d.surveys()[i].name+" packets"
+		rounds, hasDirection = append(rounds, r.counts), r.hasDirection
 	}
 	round, isConfirmed := confirmedLoss(rounds)
-	if !isConfirmed || d.has(Corruption) && d.repairs != nil { // TCP repeats what fails its checksum
+	isConfirmed = isConfirmed && !d.has(Corruption) // TCP repeats what fails its checksum
+	if i := slices.IndexFunc(d.surveys(), func(s namedSurvey) bool { return s.loss != nil }); i >= 0 && !isConfirmed {
+		what, hasDirection = d.surveys()[i].name+" packets", true
+		round, isConfirmed = confirmedLoss(d.surveys()[i].loss)
+	}
+	if !isConfirmed {
 		return
 	}
 	f := d.ofLink(Loss, d.countersCure("Where errors rise, change the cable or the optics"), "The path loses %s: %s.", what, d.describeLoss(round, hasDirection))
@@ -150,17 +154,22 @@ func (d diagnosis) checkPaths() {
 		var signs []string
 		for _, dir := range directions {
 			if passing := s.passing[dir]; passing != 0 && passing != allFlows {
-				signs = append(signs, fmt.Sprintf("%d of %d %s", flowCount-passing.count(), flowCount, d.way(dir)))
+				signs = append(signs, fmt.Sprintf("%d of %d %s carry nothing", flowCount-passing.count(), flowCount, d.way(dir)))
+			}
+		}
+		for _, dir := range directions {
+			if narrow := s.narrow[dir]; narrow != 0 {
+				signs = append(signs, fmt.Sprintf("%d of %d %s pass small packets and none of %d bytes, as with one link of a smaller MTU", narrow.count(), flowCount, d.way(dir), s.largest()))
 			}
 		}
 		if signs != nil {
-			d.add(d.ofLink(BadPath, fix, "Some %s flows, which differ only in a port, carry nothing while the others work: %s.", s.name, strings.Join(signs, ", and ")))
+			d.add(d.ofLink(BadPath, fix, "Some %s flows, which differ only in a port, fail while the others work: %s.", s.name, strings.Join(signs, ", and ")))
 			return
 		}
 	}
 	// Loss, too, makes a connection late now and then.
 	isMixed := func(r pingRound) bool { return r.count(pingResult.isSilent) > 0 && r.count(pingResult.passed) > 0 }
-	if len(d.flows) > 1 && isMixed(d.flows[0]) && isMixed(d.flows[1]) && !d.has(Loss, Corruption) {
+	if len(d.flows) > 1 && isMixed(d.flows[0]) && isMixed(d.flows[1]) && d.failure == nil && !d.has(Loss, Corruption) {
 		all := slices.Concat(d.flows...)
 		d.add(d.ofLink(BadPath, fix, "%d of %d connections, which differ only in a port, carried nothing while the others worked.", all.count(pingResult.isSilent), len(all)))
 	}

@@ -206,21 +206,25 @@ func (h *hostFacts) checkSubnet(r *Report, s sharedSubnet) {
 		}
 	}
 	if risks != nil {
-		h.find(r, SameSubnet, s.cure(h.Name), "%s of %s are in one subnet, %v, so a test of one may use another: %s.",
+		commands, words := s.commands()
+		h.find(r, SameSubnet, cure("on "+h.Name+forgetNeighbours, strings.Join(commands, "; "), words...),
+			"%s of %s are in one subnet, %v, so a test of one may use another: %s.",
 			strings.Join(names, " and "), h.Name, s.Prefix, strings.Join(risks, "; "))
 	}
 }
 
-// cure has each interface answer ARP for its own address alone, and gives each address its own routing table.
-func (s sharedSubnet) cure(host string) string {
+const forgetNeighbours = ". Then on its peers: sudo ip neigh flush all"
+
+// commands have each interface answer ARP for its own address alone, and give each address its own routing table.
+func (s sharedSubnet) commands() (commands, names []string) {
 	const firstTable = 101
-	command, names := "sudo sysctl -w net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2", []string{}
+	commands = []string{"sudo sysctl -w net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2"}
 	for i, m := range s.Members {
 		if m.RouteBy != m.Interface {
 			table := strconv.Itoa(firstTable + i)
-			command += "; sudo ip route add %s dev %s table %s; sudo ip rule add from %s table %s"
+			commands = append(commands, "sudo ip route add %s dev %s table %s", "sudo ip rule add from %s table %s")
 			names = append(names, s.Prefix.String(), m.Interface, table, m.Addr.String(), table)
 		}
 	}
-	return cure("on "+host+". Then have its peers forget their neighbours: ip neigh flush all", command, names...)
+	return commands, names
 }

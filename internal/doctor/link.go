@@ -39,7 +39,7 @@ func (t Target) check() error {
 }
 
 // checkLimit leaves time to end the tests within 20 s.
-const checkLimit = 18 * time.Second
+const checkLimit = 17 * time.Second
 
 var errOutOfTime = fmt.Errorf("the check was not over in %v", checkLimit)
 
@@ -73,6 +73,10 @@ type contact struct {
 	tcpAnswers, udpAnswers, isVia bool
 	// hearsBack says that packets come from the tested address, though none may get there.
 	hearsBack bool
+	// isPlain says that the server is no listener's. isMute says that something took a connection, and said nothing.
+	isPlain, isMute bool
+	// rejection is the ICMP error that TCP has drawn, if any.
+	rejection error
 	// search has the first pings of the ports on which a plain server might be.
 	search pingRound
 }
@@ -149,21 +153,29 @@ func (e *examination) examine(ctx context.Context) error {
 			return cmp.Or(err, e.examineServer(ctx))
 		}
 		found = dial(ctx, source, e.target.Addr, ports, 3*time.Second)
-		e.tcpAnswers = e.tcpAnswers || found.hasAnswered
+		e.tcpAnswers, e.isMute, e.rejection = e.tcpAnswers || found.hasAnswered, found.hasConnected, found.rejection
+	}
+	if err := e.readRoutes(ctx); err != nil {
+		return err
 	}
 	if found.conn == nil && !e.tcpAnswers {
 		e.udpAnswers = echoes(ctx, source, netip.AddrPortFrom(e.target.Addr, ports[0]))
 	}
-	if found.conn == nil && !e.tcpAnswers && !e.udpAnswers && e.target.Via.IsValid() {
+	if found.conn == nil && !e.tcpAnswers && !e.udpAnswers && !e.isRejectedByPeer() && e.target.Via.IsValid() {
 		found, e.isVia = dial(ctx, netip.Addr{}, e.target.Via, ports, 2*time.Second), true
 	}
 	if found.conn == nil {
 		e.port = ports[0]
-		return e.readRoutes(ctx)
+		return nil
 	}
 	defer func() { _ = found.conn.Close() }()
 	e.port, e.search, e.ends[back] = found.port, nil, &remoteAgent{conn: found.conn}
 	return e.examineListener(ctx)
+}
+
+// isRejectedByPeer is true of a neighbour, since no router can have sent the error, nor a failure of ARP.
+func (o *observations) isRejectedByPeer() bool {
+	return o.rejection != nil && o.routes[out].PeerMAC != ""
 }
 
 // readRoutes tells each end the MAC that the other has for it.
@@ -202,7 +214,7 @@ func (e *examination) searchServer(ctx context.Context) error {
 		round, err := e.pinger(0).run(ctx, pings...)
 		e.search = round
 		if i := slices.IndexFunc(round, func(p pingResult) bool { return p.isConnected }); i >= 0 {
-			e.serverPort, e.pace = round[i].port, round[i].took
+			e.serverPort, e.pace, e.isPlain = round[i].port, round[i].took, true
 		}
 		if err != nil || e.serverPort != 0 || round.count(pingResult.isSilent) == 0 {
 			return err
@@ -231,15 +243,19 @@ func (e *examination) examineListener(ctx context.Context) error {
 	if err = cmp.Or(err, e.readRoutes(ctx)); err != nil {
 		return err
 	}
-	if err := e.surveyIP(ctx); err != nil || e.isVia {
+	if err := e.surveyIP(ctx); err != nil || e.isVia || e.ip.isHopeless {
 		return err
 	}
 	if e.here.Problem+e.there.Problem != "" || e.here.Transport != e.there.Transport || e.diagnose().has(PortDown, GIDMismatch, NoAddress) {
 		return nil
 	}
 	if e.here.HasDatagrams && e.there.HasDatagrams {
+		err := e.surveyRDMA(ctx)
+		if errors.Is(err, errPortTaken) && e.searchServer(ctx) == nil && e.isPlain { // which may be what has the port
+			return e.examineConnections(ctx)
+		}
 		// Connections would only fail for the same cause, and take long to.
-		if err := e.surveyRDMA(ctx); err != nil || e.diagnose().has(Blocked, BadPath, Loss, Corruption) || e.rdma.hole != nil {
+		if err != nil || e.diagnose().has(Blocked, BadPath, Loss, Corruption) || e.rdma.hole != nil {
 			return err
 		}
 	}
@@ -253,7 +269,7 @@ func (e *examination) examineListener(ctx context.Context) error {
 	}
 	a, err = e.ends[back].ask(ctx, question{Op: opCounters})
 	e.spoiled = a.Counters.Spoiled
-	if err == nil && e.rdma == nil && e.repairs == nil && e.ip.good() != 0 { // as on an iWARP NIC
+	if err == nil && e.rdma == nil && e.ip.good() != 0 && !e.diagnose().has(Loss, Blocked, Corruption) { // for large packets, and for a NIC that hides its TCP
 		err = e.surveyIPLoss(ctx)
 	}
 	return err
@@ -274,7 +290,7 @@ func (e *examination) surveyIP(ctx context.Context) error {
 		e.hearsBack = err == nil && e.target.Via.Is4() == e.here.Addr.Is4() && echoes(ctx, e.here.Addr, netip.AddrPortFrom(e.target.Via, e.port))
 		return err
 	}
-	if s.good() == 0 {
+	if s.good() == 0 || s.isHopeless {
 		return nil
 	}
 	// A router that says that a packet is too large lowers the path MTU, and is no black hole.
@@ -289,7 +305,10 @@ func (e *examination) surveyIP(ctx context.Context) error {
 	for i := range sizes {
 		sizes[i] = smallSize + i
 	}
-	return s.findHole(ctx, sizes)
+	if err := s.findHole(ctx, sizes); err != nil {
+		return err
+	}
+	return s.findNarrowFlows(ctx)
 }
 
 func (e *examination) surveyIPLoss(ctx context.Context) error {
@@ -298,7 +317,11 @@ func (e *examination) surveyIPLoss(ctx context.Context) error {
 		return err
 	}
 	s := surveyor{t, &survey{allowed: e.ip.allowed, hole: e.ip.hole}}
-	if err = s.mapFlows(ctx, false); err == nil && s.good() != 0 { // these have other ports than the first
+	err = s.mapFlows(ctx, false) // these have other ports than the first
+	if err == nil && e.ip.narrow != [2]flowSet{} {
+		err = s.findNarrowFlows(ctx)
+	}
+	if err == nil && s.good() != 0 && !s.isHopeless {
 		err = s.measureLoss(ctx)
 	}
 	e.ip.loss = s.loss

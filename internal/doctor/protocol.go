@@ -74,7 +74,11 @@ type answer struct {
 	Port     uint16     `json:",omitempty"`
 }
 
-var errDamaged = errors.New("a message between the two doctors arrived changed")
+// The errors that an asker knows by their text.
+var (
+	errDamaged   = errors.New("a message between the two doctors arrived changed")
+	errPortTaken = errors.New("another program has UDP port 4791, which roce0 needs")
+)
 
 func writeMessage[M question | answer](w io.Writer, m M) error {
 	body, err := json.Marshal(m)
@@ -130,6 +134,7 @@ func (r *remoteAgent) ask(ctx context.Context, q question) (a answer, err error)
 	if r.broken != nil {
 		return a, r.broken
 	}
+	start := time.Now()
 	defer context.AfterFunc(ctx, func() { _ = r.conn.SetDeadline(time.Unix(1, 0)) })()
 	if err = writeMessage(r.conn, q); err == nil {
 		a, err = readMessage[answer](r.conn)
@@ -137,10 +142,14 @@ func (r *remoteAgent) ask(ctx context.Context, q question) (a answer, err error)
 	switch {
 	case errors.Is(err, errDamaged), a.Error == errDamaged.Error():
 		r.broken = errDamaged
+	case err != nil && ctx.Err() != nil && time.Since(start) > 5*time.Second:
+		r.broken = fmt.Errorf("the listener has not answered for %v: it is suspended, or the link has died", time.Since(start).Round(time.Second))
 	case err != nil && ctx.Err() != nil:
 		r.broken = context.Cause(ctx)
 	case err != nil:
 		r.broken = fmt.Errorf("the connection to the listener failed: %w", err)
+	case a.Error == errPortTaken.Error():
+		return a, fmt.Errorf("at the listener, %w", errPortTaken)
 	case a.Error != "":
 		return a, fmt.Errorf("the listener says: %.300s", escape.Peer([]byte(a.Error)))
 	}

@@ -12,7 +12,9 @@ func (d diagnosis) summarize() {
 			d.note("%s: %v on %s with MTU %d, device %s (%s)", end.Host.Name, end.Addr, r.Interface, r.MTU, end.Device, end.Transport)
 		}
 	}
-	if d.there == nil && d.serverPort != 0 {
+	if d.there != nil && d.isPlain {
+		d.note("%v: another program has the RoCE port there, so RDMA was tried only against its server on port %d", d.target.Addr, d.serverPort)
+	} else if d.isPlain {
 		d.note("%v: a plain server on port %d, so its host, plain IP and the directions were not examined", d.target.Addr, d.serverPort)
 	}
 	for _, s := range slices.Backward(d.surveys()) {
@@ -33,11 +35,12 @@ func (d diagnosis) summarize() {
 }
 
 func (s *survey) summary() string {
+	if s.isHopeless {
+		return summarizeLoss(s.loss[1]) + ", which is too many to try anything else"
+	}
 	line := fmt.Sprintf("%d of %d flows work both ways", s.good().count(), flowCount)
-	if s.hole != nil {
-		line += fmt.Sprintf(", up to %d bytes", s.hole.passes)
-	} else if s.good() != 0 {
-		line += fmt.Sprintf(", up to %d bytes", s.allowed)
+	if s.good() != 0 {
+		line += fmt.Sprintf(", up to %d bytes", s.largest())
 	}
 	if len(s.loss) > 0 {
 		line += "; " + summarizeLoss(s.loss[len(s.loss)-1])

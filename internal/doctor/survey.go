@@ -17,6 +17,10 @@ type survey struct {
 	// allowed is the largest size that both ends allow. hole is nil if that arrives.
 	allowed int
 	hole    *hole
+	// narrow has the flows that carry small packets, and none of the size that the others do.
+	narrow [2]flowSet
+	// isHopeless says that it loses so much that the two doctors can hardly talk.
+	isHopeless bool
 	// loss has a first round and, if that lost any, a gentler one.
 	loss [][2]count
 	// damaged counts the packets that arrived changed, and damagedTrains the trains that had any.
@@ -30,7 +34,17 @@ type hole struct {
 	swallows      [2]bool
 }
 
-func (s *survey) good() flowSet { return s.passing[out] & s.passing[back] }
+func (s *survey) good() flowSet {
+	return s.passing[out] & s.passing[back] &^ (s.narrow[out] | s.narrow[back])
+}
+
+// largest is the largest size that arrives.
+func (s *survey) largest() int {
+	if s.hole != nil {
+		return s.hole.passes
+	}
+	return s.allowed
+}
 
 // A surveyor fills in a survey.
 type surveyor struct {
@@ -57,6 +71,9 @@ func (s surveyor) examineRDMA(ctx context.Context) error {
 	if err := s.findHole(ctx, append([]int{smallSize}, rdmaSizes[:slices.Index(rdmaSizes, s.allowed)+1]...)); err != nil {
 		return err
 	}
+	if err := s.findNarrowFlows(ctx); err != nil {
+		return err
+	}
 	return s.measureLoss(ctx)
 }
 
@@ -73,6 +90,11 @@ func (s surveyor) mapFlows(ctx context.Context, outOnly bool) error {
 		if round == 0 {
 			first = counts
 		}
+		if round == 0 && s.medium == plainIP && !outOnly {
+			if err := s.checkHeavyLoss(ctx, first); err != nil || s.isHopeless {
+				return err
+			}
+		}
 		for dir, c := range counts {
 			s.passing[dir] |= c.Heard
 		}
@@ -85,6 +107,49 @@ func (s surveyor) mapFlows(ctx context.Context, outOnly bool) error {
 		}
 	}
 	s.isMapped = true
+	return nil
+}
+
+// checkHeavyLoss takes the first train, and confirms at once a loss that would leave no time for the other steps.
+func (s surveyor) checkHeavyLoss(ctx context.Context, first [2]count) error {
+	const heavy = 0.2
+	isHeavy := func(round [2]count) bool { return max(round[out].rate(), round[back].rate()) > heavy }
+	alive := first[out].Heard & first[back].Heard
+	for dir := range first {
+		first[dir].Sent = first[dir].Heard.count() * flowDepth / 2
+	}
+	if alive == 0 || !isHeavy(first) {
+		return nil
+	}
+	second, err := s.send(ctx, train{flows: alive, size: smallSize, packets: 144, burst: 36})
+	if err == nil && isHeavy(second) {
+		s.loss, s.passing, s.isMapped, s.isHopeless = [][2]count{first, second}, [2]flowSet{allFlows, allFlows}, true, true
+	}
+	return err
+}
+
+// findNarrowFlows tries the largest size on every flow, since one member of a bond may have a smaller MTU.
+func (s surveyor) findNarrowFlows(ctx context.Context) error {
+	narrow := [2]flowSet{s.good(), s.good()}
+	for _, each := range []int{1, 3, 8, 8, 8} {
+		suspects := narrow[out] | narrow[back]
+		if suspects == 0 {
+			break
+		}
+		counts, err := s.send(ctx, train{flows: suspects, size: s.largest(), packets: each * suspects.count(), burst: 8})
+		if err != nil {
+			return err
+		}
+		for dir, c := range counts {
+			narrow[dir] &^= c.Heard
+			if c.Damaged+c.Overflowed > 0 { // which belong to no flow
+				narrow[dir] = 0
+			}
+		}
+	}
+	if narrow[out]|narrow[back] != s.good() { // or else the link has died
+		s.narrow = narrow
+	}
 	return nil
 }
 
@@ -134,15 +199,11 @@ func (s surveyor) findHole(ctx context.Context, sizes []int) error {
 // measureLoss sends enough to meet a loss of one in a thousand. What it meets it confirms in bursts that are too
 // small to fill any queue.
 func (s surveyor) measureLoss(ctx context.Context) error {
-	large := s.allowed
-	if s.hole != nil {
-		large = s.hole.passes
-	}
 	for _, tr := range []train{
 		{packets: 12288, burst: 128, limit: 1500 * time.Millisecond, enoughLost: 200},
 		{packets: 16384, burst: 18, limit: 4 * time.Second, enoughLost: 150},
 	} {
-		tr.flows, tr.size, tr.large = s.good(), smallSize, large
+		tr.flows, tr.size, tr.large = s.good(), smallSize, s.largest()
 		counts, err := s.send(ctx, tr)
 		if err != nil {
 			return err

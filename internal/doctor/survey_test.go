@@ -16,7 +16,7 @@ import (
 
 // A modelPath is one direction of a made-up link.
 type modelPath struct {
-	dead                   flowSet
+	dead, narrow           flowSet
 	largest                int
 	loss, damage, overflow float64
 	// queue, unless 0, is how many packets of one burst pass. late is how many looks a packet takes to arrive.
@@ -50,7 +50,7 @@ func (m *modelFlows) send(_ context.Context, train uint32, b burst) error {
 		fillPayload(payload, train)
 		sent++
 		switch {
-		case p.dead&(1<<flow) != 0, p.largest != 0 && size > p.largest, p.queue != 0 && sent > p.queue, m.random.Float64() < p.loss:
+		case p.dead&(1<<flow) != 0, p.narrow&(1<<flow) != 0 && size > 1024, p.largest != 0 && size > p.largest, p.queue != 0 && sent > p.queue, m.random.Float64() < p.loss:
 		case m.random.Float64() < p.overflow:
 			m.peer.dropped++
 		case m.random.Float64() < p.damage:
@@ -119,6 +119,7 @@ func TestSurveyNamesEachFaultAndNoOther(t *testing.T) {
 		{modelPath{loss: 1}, "blocked"},
 		{modelPath{dead: 1 << 17}, "bad_path"},
 		{modelPath{dead: allFlows - 1}, "bad_path"},
+		{modelPath{narrow: 0x1111}, "bad_path"},
 		{modelPath{largest: 1400}, "mtu_black_hole"},
 		{modelPath{largest: 200}, "mtu_black_hole"},
 		{modelPath{damage: 0.001}, "corruption"},

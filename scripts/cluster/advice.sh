@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # What ordinary tests say of a bad link, their bounds, and cures that cure.
-# shellcheck disable=SC2317
+# shellcheck disable=SC2016,SC2119,SC2317
 # shellcheck source=scripts/cluster/lib.sh
 . "${0%/*}/lib.sh"
 if [[ ! ${CLUSTER_DIR:-} ]]; then
-	printf '%s\n' {black_hole,silence,detour,slow_link}' '{roce0,iwarp0} {lossy_link,source_ports,cures,ordinary_user}' roce0' | each_in_a_cluster
+	printf '%s\n' {black_hole,silence,detour,slow_link}' '{roce0,iwarp0} {lossy_link,source_ports,cures,routed_cure,rejects,taken_port,ordinary_user}' roce0' | each_in_a_cluster
 	exit
 fi
 device=$2
@@ -96,6 +96,29 @@ cures() {
 	paste_cure node01
 	paste_cure node02
 	finds none --device roce0 192.0.2.2
+}
+
+routed_cure() {
+	start_listener
+	second_nic
+	on node02 "ip addr add 203.0.113.2/32 dev eth0"
+	on node01 ip route add 203.0.113.0/24 via 192.0.2.2 dev eth0
+	finds wrong_interface --device roce0 --src 192.0.2.9 203.0.113.2
+	paste_cure node01
+	on node02 ip neigh flush all
+	finds none --device roce0 --src 192.0.2.9 203.0.113.2
+}
+
+rejects() {
+	rule node02 "reject with icmpx admin-prohibited"
+	finds blocked --device roce0 192.0.2.2
+}
+
+taken_port() {
+	serve
+	start_listener
+	finds none --device roce0 192.0.2.2
+	holds 'any(.checks[]; test("only against its server on port 9999"))'
 }
 
 ordinary_user() {

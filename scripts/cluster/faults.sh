@@ -15,6 +15,8 @@ route_mtu        mtu_mismatch              roce0,iwarp0 listener
 loss             loss                      roce0,iwarp0 listener,server
 rare_loss        loss                      roce0,iwarp0 listener
 heavy_loss       loss                      roce0,iwarp0 listener
+large_loss       loss                      roce0,iwarp0 listener
+hopeless_loss    loss                      roce0,iwarp0 listener
 rdma_loss        loss                      roce0,iwarp0 listener
 firewall         blocked                   roce0,iwarp0 listener,server
 link_down        unreachable               roce0,iwarp0 listener
@@ -22,6 +24,7 @@ deaf             unreachable               roce0,iwarp0 listener
 deaf_with_via    one_way                   roce0,iwarp0 listener
 unplugged_nic    wrong_interface           roce0,iwarp0 listener
 bad_member       bad_path                  roce0,iwarp0 listener,server
+narrow_member    bad_path                  roce0,iwarp0 listener
 bit_flips        corruption                roce0,iwarp0 listener
 other_transport  gid_mismatch              roce0,iwarp0 listener
 slow             none                      roce0,iwarp0 listener
@@ -61,6 +64,8 @@ route_mtu() { on "$node" ip route add "$([[ $node == node01 ]] && echo "$to" || 
 loss() { send_single_packets && rule "$node" "numgen random mod 100 == 0 drop" && rate_is 0.003 0.03; }
 rare_loss() { rule "$node" "numgen inc mod 1000 == 999 drop" && rate_is 0.0003 0.003; }
 heavy_loss() { rule "$node" "numgen random mod 10 == 0 drop" && rate_is 0.02 0.3; }
+large_loss() { rule "$node" "meta length > 2000 numgen random mod 20 == 0 drop"; }
+hopeless_loss() { rule "$node" "numgen inc mod 3 == 2 drop" && rate_is 0.2 0.5; }
 rdma_loss() { rule "$node" "$rdma numgen inc mod 100 == 99 drop" && rate_is 0.003 0.03 && says "[0-9]\\\\) $way"; }
 firewall() {
 	rule "$node" "$rdma drop"
@@ -86,6 +91,7 @@ unplugged_nic() {
 	check=".findings[0].hosts == [\"$node\"]" && says "eth1 on $node, which has no link"
 }
 bad_member() { rule "$node" "th sport != 4791 jhash th sport . th dport mod 3 seed 1 == 0 drop"; }
+narrow_member() { rule "$node" "meta length > 1600 jhash th sport . th dport mod 4 seed 1 == 0 drop" && says "smaller MTU"; }
 bit_flips() { rule "$node" "$rdma meta length > 1000 numgen inc mod 20 == 0 @th,4000,8 set 0x55"; }
 other_transport() { listener_flags=(--device "$([[ $device == roce0 ]] && echo iwarp0 || echo roce0)"); }
 slow() { tc qdisc add dev "$node" root tbf rate 20mbit burst 20k limit 60k; }

@@ -8,7 +8,7 @@ if [[ ! ${CLUSTER_DIR:-} ]]; then
 fi
 
 use_family "$3"
-start_listener
+start_listener --device "$2"
 if [[ $1 == busy ]]; then # they end with the cluster
 	for _ in $(seq $((2 * $(nproc)))); do timeout 600 sh -c 'while :; do :; done' & done
 fi

@@ -15,9 +15,9 @@ unset KRPINGD_DEVICE
 
 # use_family 4|6 gives the nodes addresses of that family alone.
 use_family() {
-	net=192.0.2. bits=24 ip_=ip
+	net=192.0.2. bits=24
 	[[ $1 == 6 ]] || return 0
-	net=2001:db8:: bits=64 ip_=ip6
+	net=2001:db8:: bits=64
 	for n in 1 2; do on "node0$n" "ip addr flush dev eth0 scope global; $(add_address $n eth0)"; done
 }
 use_family 4
@@ -32,9 +32,9 @@ rule() {
 # A veth passes a run of packets as one, which no switch does.
 send_single_packets() { for node in node01 node02; do on $node ip link set eth0 gso_max_segs 1; done; }
 
+# shellcheck disable=SC2120
 start_listener() {
 	on node02 exec krpingd doctor --listen "$@" >"$tmp/listener" 2>&1 &
-	listener=$!
 	await grep -qs listening "$tmp/listener"
 }
 

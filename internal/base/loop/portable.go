@@ -235,9 +235,8 @@ func (l *portable) post(list []verbs.SendRequest, repetitions uint64) error {
 }
 
 func (l *portable) postReceives(count int) error {
-	hasEnded := l.qp.Err() != nil // the poll reports why
-	if count == 0 || hasEnded {
-		return nil
+	if count == 0 || l.qp.Err() != nil {
+		return nil //nolint:nilerr // the poll reports why the QP has ended
 	}
 	l.receiveList = l.receiveList[:0]
 	for range count {
