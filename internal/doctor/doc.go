@@ -1,7 +1,7 @@
 // Package doctor says what is wrong with a host, or with the link between two.
 //
-// Looking and judging are apart. host.go and end.go gather facts, and link.go runs experiments. hostcheck.go and
-// diagnose.go turn what those saw into findings, and do no I/O.
+// Looking and judging are apart. host.go and end.go gather facts, link.go finds the far end, and experiments.go tries the link.
+// hostcheck.go and diagnose.go turn what those saw into findings, and do no I/O.
 //
 // An experiment is a series of questions to two agents (agent.go), one at each end. The far one is in the
 // listener (listen.go), behind a TCP connection (protocol.go). There are two kinds:

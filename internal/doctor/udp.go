@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/inet"
 )
 
@@ -25,41 +26,22 @@ type udpFlows struct {
 	buffer []byte
 }
 
-func sockaddrOf(addr netip.AddrPort) unix.Sockaddr {
-	if addr.Addr().Is4() {
-		return &unix.SockaddrInet4{Port: int(addr.Port()), Addr: addr.Addr().As4()}
+func linkOf(addr netip.Addr) uint32 {
+	if addr.Zone() == "" {
+		return 0
 	}
-	name := &unix.SockaddrInet6{Port: int(addr.Port()), Addr: addr.Addr().As16()}
-	if link, err := net.InterfaceByName(addr.Addr().Zone()); err == nil {
-		name.ZoneId = uint32(link.Index)
+	link, err := net.InterfaceByName(addr.Zone())
+	if err != nil {
+		return 0
 	}
-	return name
+	return uint32(link.Index)
 }
 
-// openUDP returns a socket that never cuts a packet into fragments.
+func sockaddrOf(addr netip.AddrPort) unix.Sockaddr { return inet.Sockaddr(addr, linkOf(addr.Addr())) }
+
 func openUDP(local netip.AddrPort) (fd int, port uint16, err error) {
-	family, level, option, mode := unix.AF_INET6, unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_DO
-	if local.Addr().Is4() {
-		family, level, option, mode = unix.AF_INET, unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO
-	}
-	if fd, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0); err != nil {
-		return 0, 0, err
-	}
-	if local.Port() != 0 {
-		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEPORT, 1)
-	}
-	if err = cmp.Or(err, unix.SetsockoptInt(fd, level, option, mode), unix.Bind(fd, sockaddrOf(local))); err != nil {
-		_ = unix.Close(fd)
-		return 0, 0, fmt.Errorf("cannot open a UDP socket at %v: %w", local, err)
-	}
-	name, _ := unix.Getsockname(fd)
-	switch name := name.(type) {
-	case *unix.SockaddrInet4:
-		port = uint16(name.Port)
-	case *unix.SockaddrInet6:
-		port = uint16(name.Port)
-	}
-	return fd, port, nil
+	fd, port, err = inet.OpenUDP(local, linkOf(local.Addr()))
+	return fd, port, harness.During("cannot open a UDP socket at "+local.String(), err)
 }
 
 // sharePort lets the sockets of a listener's flows have its port. Only the same user can do that.

@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
@@ -46,7 +48,7 @@ func (s *socket) open(overlapped []*socket, mayShadow bool) (err error) {
 }
 
 func (s *socket) bind() error {
-	return unix.Bind(s.fd, bindable(s.addr, linkInKey(s.addr), wire.Port))
+	return unix.Bind(s.fd, inet.Sockaddr(netip.AddrPortFrom(s.addr, wire.Port), uint32(linkInKey(s.addr))))
 }
 
 func (s *socket) bindWildcard(overlapped []*socket) error {

@@ -1,15 +1,16 @@
 package roce
 
 import (
-	"cmp"
 	"net/netip"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/inet"
 )
 
 // A sender is the UDP socket from which one connection sends. Switches choose among equal paths by the source
-// port, so as on a NIC each connection has its own (annex A17, section 3.2.1). Nothing is ever read from it.
+// port, so as on a NIC each connection has its own. Nothing is ever read from it.
 type sender struct {
 	fd   int
 	port uint16
@@ -20,36 +21,13 @@ const fullSenderPause = 100 * time.Microsecond
 
 // openSender returns nil if the process or the address has no socket to spare. Port 4791 then serves.
 func openSender(p path) *sender {
-	family, level, option, mode := unix.AF_INET6, unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_DO
-	if p.local.Is4() {
-		family, level, option, mode = unix.AF_INET, unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO
-	}
-	fd, err := unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	fd, port, err := inet.OpenUDP(netip.AddrPortFrom(p.local, 0), uint32(p.link))
 	if err != nil {
 		return nil
 	}
-	err = cmp.Or(unix.SetsockoptInt(fd, level, option, mode), unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0),
-		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, wantedBuffer), unix.Bind(fd, bindable(p.local, p.link, 0)))
-	name, _ := unix.Getsockname(fd)
-	port := 0
-	switch name := name.(type) {
-	case *unix.SockaddrInet4:
-		port = name.Port
-	case *unix.SockaddrInet6:
-		port = name.Port
-	}
-	if err != nil || port == 0 {
-		_ = unix.Close(fd)
-		return nil
-	}
-	return &sender{fd: fd, port: uint16(port)}
-}
-
-func bindable(addr netip.Addr, l link, port int) unix.Sockaddr {
-	if addr.Is4() {
-		return &unix.SockaddrInet4{Port: port, Addr: addr.As4()}
-	}
-	return &unix.SockaddrInet6{Port: port, Addr: addr.As16(), ZoneId: uint32(l)}
+	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 0) // it works without either
+	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, wantedBuffer)
+	return &sender{fd: fd, port: port}
 }
 
 func (p *path) closeSender() {
