@@ -26,7 +26,7 @@ func TestDefaults(t *testing.T) {
 	got := mustParse(t, someClient)
 	want := config{
 		role: Client, addr: netip.MustParseAddr("192.0.2.1"), host: "192.0.2.1", port: 9999,
-		size: 64, txDepth: 64, inline: unset, clientInline: unset, cpu: unset, Options: harness.NewOptions(harness.Assignment),
+		size: 64, txDepth: 64, bounds: bounds{maxRetransmits: unset}, inline: unset, clientInline: unset, cpu: unset, Options: harness.NewOptions(harness.Assignment),
 	}
 	if !reflect.DeepEqual(got, want) {
 		t.Fatalf("got %+v, want %+v", got, want)

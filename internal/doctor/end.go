@@ -154,7 +154,8 @@ func gatewayFor(link netlink.Link, peer netip.Addr) (isRouted bool, gateway neti
 	routes, _ := netlink.RouteList(nil, netlink.FAMILY_ALL)
 	for _, r := range routes {
 		gw, _ := netip.AddrFromSlice(r.Gw)
-		if gw = gw.Unmap(); gw.IsValid() && gw.Is4() == peer.Is4() && (r.LinkIndex == link.Attrs().Index || gw.IsGlobalUnicast() && isOnLink(r.Gw)) {
+		gw = gw.Unmap()
+		if gw.IsValid() && gw.Is4() == peer.Is4() && (r.LinkIndex == link.Attrs().Index || gw.IsGlobalUnicast() && isOnLink(r.Gw)) {
 			return true, gw
 		}
 	}

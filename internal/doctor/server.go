@@ -50,7 +50,8 @@ func (t *servers) join(ctx context.Context, device verbs.Device, addr netip.Addr
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	key := serverKey{device.Info().Name, addr}
-	if s = t.running[key]; s == nil {
+	s = t.running[key]
+	if s == nil {
 		s, err = startServer(ctx, device, addr)
 		if errors.Is(err, unix.EADDRINUSE) { // siw keeps a port for a while after a test
 			s, err = startServer(ctx, device, netip.AddrPortFrom(addr.Addr(), 0))

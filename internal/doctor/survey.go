@@ -185,7 +185,8 @@ func (s surveyor) findHole(ctx context.Context, sizes []int) error {
 			fails = middle
 		}
 	}
-	if got, err = s.arrives(ctx, sizes[fails], toConfirm); err != nil || got == both {
+	got, err = s.arrives(ctx, sizes[fails], toConfirm)
+	if err != nil || got == both {
 		return err
 	}
 	// A link that has just died swallows every size.

@@ -200,7 +200,8 @@ func (t *test) showWayBack(l *lane, info verbs.ConnInfo) (err error) {
 	if err == nil {
 		_, err = l.cq.Wait(ctx, done[:])
 	}
-	if err = cmp.Or(err, l.qp.Err()); err != nil || t.dials() {
+	err = cmp.Or(err, l.qp.Err())
+	if err != nil || t.dials() {
 		return harness.During("at the client's first datagram", err)
 	}
 	client := verbs.QPAddress{QPN: done[0].SourceQPN, LID: done[0].SourceLID, GID: netip.AddrFrom16(info.Remote.Addr().As16()), QKey: resolvedQKey}

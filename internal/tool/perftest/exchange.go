@@ -29,7 +29,8 @@ func (t *test) exchange(own []byte, length measure) (theirs []byte, err error) {
 			return nil, err
 		}
 	}
-	if theirs, err = t.side.receiveItem(ctx, length); err == nil && !t.dials() {
+	theirs, err = t.side.receiveItem(ctx, length)
+	if err == nil && !t.dials() {
 		err = t.side.sendItem(ctx, own)
 	}
 	return theirs, err
