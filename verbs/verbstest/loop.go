@@ -91,10 +91,10 @@ func loopReceives(s *suite, spin bool) {
 			s.must(cmp.Or(err, s.ctx.Err()))
 		}
 		testenv.Equal(s, "the bytes received", p.ReceivedBytes, count*size)
-		s.sameBytes(inbox.bytes, source.bytes)
 		sender.Close()
 		receiver.Close()
 	}
+	s.sameBytes(inbox.bytes, source.bytes)
 }
 
 func loopEchoesSends(s *suite, spin bool) {
@@ -135,6 +135,7 @@ func loopStreams(s *suite, spin bool) {
 		a.tell(b)
 		written := min(int(limit), slots) * size
 		s.sameBytes(target.bytes, append(source.bytes[:written:written], make([]byte, slots*size-written)...))
+		a.tell(b) // so that the race detector sees that the look came before the next Writes
 	}
 	a.expectNothing()
 }
@@ -142,6 +143,7 @@ func loopStreams(s *suite, spin bool) {
 func loopTimes(s *suite, spin bool) {
 	a, b := s.newPair()
 	sink, source := a.register(100, s.info.ReadSinkAccess), b.register(100, allAccess).filled(2)
+	a.tell(b) // the race detector does not see the order that a socket gives
 	l := a.newLoop(loop.Config{Requests: []verbs.SendRequest{{Op: verbs.OpRead, Local: sink.all(), Remote: source.Remote()}}, Spin: spin, TimesPosts: true})
 	timed, err := runUntil(s.ctx, l, 50)
 	s.must(err)
