@@ -74,7 +74,7 @@ func (m *measurement) countMissing(r *row) error {
 	if m.news.finished != nil {
 		sent = *m.news.finished
 	}
-	if !m.receives() || m.iterations == 0 && m.news.finished == nil {
+	if !m.receives() || m.iterations == 0 && (m.news.finished == nil || m.isLatency) { // whose last may be on its way
 		return nil
 	}
 	r.lost = sent - min(received, sent)

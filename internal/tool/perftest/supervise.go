@@ -105,9 +105,9 @@ func (m *measurement) hasFinishedSending() bool {
 	return m.isEnding && m.lanesEnding == len(m.runners) && m.completed.Load() == m.lastTotal
 }
 
-// tellCount lets a krpingd receiver know when it has all.
+// tellCount lets a krpingd receiver know when it has all, and the other end of a timed echo that no more comes.
 func (m *measurement) tellCount() {
-	if m.sends() && m.usesReceives() && !m.isLatency && !m.hasToldCount {
+	if (m.sends() && m.usesReceives() && !m.isLatency || m.echoes() && m.isTimed()) && !m.hasToldCount {
 		m.hasToldCount = true
 		m.side.tell(wire.CountFrame(wire.Finished, m.started.Load()))
 	}
@@ -139,7 +139,7 @@ func (m *measurement) slack() time.Duration { return min(timerSlack, m.duration(
 
 // datagramsStoppedComing is true of a path that was dead at the end, and not merely lossy.
 func (m *measurement) datagramsStoppedComing(quiet time.Duration) bool {
-	return m.datagrams && m.receives() && m.news.finished != nil && m.received.Load() < *m.news.finished &&
+	return m.datagrams && m.receives() && !m.isLatency && m.news.finished != nil && m.received.Load() < *m.news.finished &&
 		quiet > inTransit && m.lastMove < m.endingSince-m.slack()
 }
 
@@ -147,8 +147,8 @@ func (m *measurement) datagramsStoppedComing(quiet time.Duration) bool {
 func (m *measurement) isOver(now time.Duration) bool {
 	quiet, isFresh := now-m.lastMove, m.hasMoved && m.lastMove > m.endingSince-m.slack()
 	switch {
-	case m.isLatency && (!m.echoes() || m.peer.isKrpingd()): // whose timer, if it has ended first, has sent it to the barrier
-		return m.completed.Load() > 0 && (m.lastMove >= m.endingSince || m.echoes() && m.news.hasItem)
+	case m.isLatency && (!m.echoes() || m.peer.isKrpingd()): // which says so if its timer has ended first
+		return m.completed.Load() > 0 && (m.lastMove >= m.endingSince || m.news.finished != nil)
 	case m.isLatency: // the peer may have stopped answering already
 		return isFresh && m.completed.Load() > 0
 	case m.peer.isKrpingd() || m.hasPassiveEnd():
