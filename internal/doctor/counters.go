@@ -45,7 +45,10 @@ func (a *agent) readCounters(m medium, serverPort uint16) (c counters) {
 		}
 	case a.device != nil:
 		if ports, _ := a.device.Ports(); len(ports) > 0 && ports[0].Drops != nil {
-			c.Overflows, c.Damaged = ports[0].Drops.Overflows+ports[0].Drops.Stray, ports[0].Drops.ICRCErrors
+			c.Overflows, c.Damaged = ports[0].Drops.Overflows, ports[0].Drops.ICRCErrors
+			if m == rdma { // where a datagram that finds no receive is a stray
+				c.Overflows += ports[0].Drops.Stray
+			}
 		}
 	}
 	if a.flows != nil {

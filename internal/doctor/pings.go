@@ -178,19 +178,16 @@ type streamResult struct {
 	pings uint64
 	// packets is nil if the device counts none.
 	packets *verbs.PacketCounters
-	// hasStalled says that an end was so slow that a peer may have sent again what was only late.
-	hasStalled bool
 }
 
-// stream keeps connections busy until they have done so many pings or the time is up, and calls look while they are still open.
-func (p pinger) stream(ctx context.Context, connections, size int, pings uint64, limit time.Duration, look func() error) (r streamResult, err error) {
-	const pause, stall, slow = 10 * time.Millisecond, 80 * time.Millisecond, 10 * time.Millisecond
+// stream keeps endless pings busy until they have done enough or the time is up, and calls look while they are still open.
+func (p pinger) stream(ctx context.Context, pings []ping, isEnough func(streamResult) bool, limit time.Duration, look func() error) (r streamResult, err error) {
 	life, stop := context.WithCancel(ctx)
-	b := p.start(life, slices.Repeat([]ping{p.ping(size, 2*limit, "count=0")}, connections), true)
+	b := p.start(life, pings, true)
 	defer b.running.Wait()
 	defer stop()
-	for start, last := time.Now(), time.Now(); r.pings < pings && time.Since(start) < limit; {
-		if err := timeout.Sleep(ctx, pause); err != nil {
+	for start := time.Now(); !isEnough(r) && time.Since(start) < limit; {
+		if err := timeout.Sleep(ctx, 20*time.Millisecond); err != nil {
 			return r, err
 		}
 		var all stats.Packets
@@ -199,10 +196,8 @@ func (p pinger) stream(ctx context.Context, connections, size int, pings uint64,
 			status := test.Status()
 			r.pings += status.Iterations
 			all.Add(status.Transport)
-			latency, _ := test.Latency()
-			r.hasStalled = r.hasStalled || latency.P50 > slow && status.Iterations > 4
 		}
-		r.packets, r.hasStalled, last = all.Total(), r.hasStalled || time.Since(last) > stall, time.Now()
+		r.packets = all.Total()
 	}
 	return r, look()
 }

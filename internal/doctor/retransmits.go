@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/krpingd/krpingd/verbs"
@@ -21,16 +22,21 @@ func countOf(sent, lost uint64) count {
 
 // measureRepairs is for a link on which no survey can count the loss. It leaves o alone if the device shows none.
 func (e *examination) measureRepairs(ctx context.Context, p pinger, size int) error {
-	// On RoCE only a later packet shows a gap, and a timeout may be a busy peer's. TCP knows its needless retransmits.
-	pings, connections := uint64(3500), 8
+	// On RoCE only a later packet shows a gap, since a timeout may be a busy peer's. TCP knows its needless retransmits.
 	if e.here.Transport == verbs.IWARP {
 		size = pingSize
 	}
-	perPing := 2 * (4 + uint64(size/max(e.routes[out].RDMAMTU, 1024)))
-	if size > pingSize {
-		pings = 25000 / perPing
+	perPing, packets := 2*(4+uint64(size/max(e.routes[out].RDMAMTU, 1024))), uint64(28000)
+	isEnough := func(r streamResult) bool {
+		return r.packets == nil && r.pings*perPing >= packets || r.packets != nil && r.packets.Sent+r.packets.Received >= packets
 	}
-	for _, limit := range []time.Duration{time.Second, 2500 * time.Millisecond} {
+	for round, limit := range []time.Duration{time.Second, 2500 * time.Millisecond} {
+		pings := slices.Repeat([]ping{p.ping(size, 2*limit, "count=0")}, 8)
+		if size > pingSize {
+			// A ping's data goes out as the answer to a Read, whose gaps this end is not told of. It is of those in
+			// Sends, which only a krpingd server takes. The second round is too gentle to fill a queue.
+			pings = slices.Repeat([]ping{pings[0], p.ping(size, 2*limit, "bw,op=send,txdepth=1")}, []int{4, 1}[round])
+		}
 		var before, after [2]counters
 		read := func(into *[2]counters) (err error) {
 			for i := 0; i < len(e.ends) && e.ends[i] != nil && err == nil; i++ {
@@ -43,22 +49,19 @@ func (e *examination) measureRepairs(ctx context.Context, p pinger, size int) er
 		if err := read(&before); err != nil {
 			return err
 		}
-		done, err := p.stream(ctx, connections, size, pings, limit, func() error { return read(&after) })
+		done, err := p.stream(ctx, pings, isEnough, limit, func() error { return read(&after) })
 		if err != nil {
 			return err
 		}
-		round := repairsIn(before, after, done, perPing)
-		if round.counts[out].Sent == 0 {
+		repairs := repairsIn(before, after, done, perPing)
+		if repairs.counts[out].Sent == 0 {
 			return nil
 		}
-		e.repairs = append(e.repairs, round)
-		if round.counts[out].lost()+round.counts[back].lost() == 0 {
+		e.repairs = append(e.repairs, repairs)
+		if repairs.counts[out].lost()+repairs.counts[back].lost() == 0 {
 			break
 		}
-		pings *= 2
-		if size > pingSize { // so that they fill no queue
-			connections = 2
-		}
+		packets *= 2
 	}
 	return nil
 }
@@ -70,9 +73,6 @@ func repairsIn(before, after [2]counters, done streamResult, perPing uint64) (r 
 	switch {
 	case packets != nil:
 		gaps := packets.NAKsSent.Sequence + packets.NAKsReceived.Sequence
-		if !done.hasStalled { // a server asks again for the part of a Read that it has missed
-			gaps += packets.Duplicates
-		}
 		r.counts[out] = countOf(packets.Sent+packets.Received, gaps-min(gaps, overflows+packets.ICRCErrors))
 		r.counts[out].Damaged = int(packets.ICRCErrors)
 		r.counts[out].Intact -= r.counts[out].Damaged
