@@ -30,7 +30,7 @@ rule() {
 }
 
 # A veth passes a run of packets as one, which no switch does.
-send_single_packets() { for node in node01 node02; do on $node ip link set eth0 gso_max_segs 1; done; }
+send_single_packets() { for n in 1 2; do on node0$n ip link set eth0 gso_max_segs 1; done; }
 
 # shellcheck disable=SC2120
 start_listener() {

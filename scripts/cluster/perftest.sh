@@ -7,7 +7,7 @@ if [[ ! ${CLUSTER_DIR:-} ]]; then
 	exit
 fi
 
-[[ $1 == sound ]] || rule node02 "udp dport 4791 numgen inc mod 100000000 > 100 drop"
+[[ $1 == sound ]] || rule node02 "udp dport 4791 numgen inc mod 100000000 > 6 drop"
 on node02 exec krpingd perftest "${@:2}" --timeout 3 --json >"$tmp/report" 2>/dev/null &
 on node01 krpingd perftest "${@:2}" --timeout 3 --wait 60 192.0.2.2 >/dev/null 2>&1 && fail "$*: the client passed"
 exits 1 wait $!

@@ -5,10 +5,12 @@
 start_daemon
 here=addr=$LAB_GUEST,port=$port
 lacking=(mem_mode=fastreg read_inv local_dma_lkey crc)
-[[ $device == rxe0 ]] || lacking+=(mem_mode=mw server_inv)
+[[ $device == rxe0 ]] || lacking+=(mem_mode=mw)
 for option in "${lacking[@]}"; do
 	for role in server client; do refused EOPNOTSUPP "cannot do $option: device $device lacks" "$role,$here,$option"; done
 done
+# Its server only sends the invalidation, which siw can.
+[[ $device == rxe0 ]] || refused EOPNOTSUPP "cannot do server_inv: device $device lacks" "client,$here,server_inv"
 refused ECONNREFUSED "is a server listening" "client,$here,wait=0.5"
 
 krping "server,addr=2001:db8::2,port=$port,background,name=other"
