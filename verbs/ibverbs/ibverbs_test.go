@@ -73,8 +73,9 @@ func quirks() map[uint32]map[string]string {
 		vendorIntel: {"PrivateDataAndAddresses": "irdma does not report the read depths of a connect request"},
 		vendorSiw:   {"ErrorFlushesWhatFollows": "siw fails bad work at once, and flushes the Read ahead of it"},
 		vendorRxe: {
-			"SendTooLong":   "rxe reports a local QP operation error, not a length error",
-			"Window/Bounds": "rxe checks an access against the bounds of the region, not of the window",
+			"SendTooLong":              "rxe reports a local QP operation error, not a length error",
+			"AtomicsRefused/Alignment": "rxe refuses such a request at its post",
+			"Window/Bounds":            "rxe checks an access against the bounds of the region, not of the window",
 		},
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -26,7 +27,7 @@ const resolveMillis = 5000
 // NICs are in one subnet, the kernel's own choice of source is that of one of them, so it tries the device's too.
 func (d *device) resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort, params verbs.ConnParams, datagram bool) (*cmID, error) {
 	id, err := d.resolveFrom(ctx, source, remote, params, datagram)
-	if source.IsValid() || !errors.Is(err, unix.ENODEV) {
+	if source.IsValid() || !errors.Is(err, unix.ENODEV) || d.provider.isUnserved(remote.Addr()) {
 		return id, err
 	}
 	for _, own := range d.sourcesFor(remote.Addr()) {
@@ -54,6 +55,12 @@ func (d *device) sourcesFor(remote netip.Addr) []netip.Addr {
 		}
 	}
 	return append(near, far...)
+}
+
+// isUnserved is true of an address of this machine that no device has. The kernel would take seconds to say so.
+func (p *Provider) isUnserved(addr netip.Addr) bool {
+	server, _ := p.probe(addr)
+	return server == nil && slices.ContainsFunc(localAddrs(), func(local localAddr) bool { return local.addr == addr })
 }
 
 func (d *device) resolveFrom(ctx context.Context, source netip.Addr, remote netip.AddrPort, params verbs.ConnParams, datagram bool) (*cmID, error) {
