@@ -3,6 +3,8 @@ package doctor
 import (
 	"fmt"
 	"slices"
+
+	"github.com/krpingd/krpingd/verbs"
 )
 
 // summarize notes what was tried, so that a pass says what it is worth.
@@ -27,6 +29,9 @@ func (d diagnosis) summarize() {
 		}
 		if len(d.repairs) > 0 {
 			line += "; " + summarizeLoss(d.repairs[len(d.repairs)-1].counts)
+			if d.isPlain && d.here.Transport == verbs.IWARP {
+				line += " on the way there (this end cannot count the way back)"
+			}
 		} else if d.rdma == nil && d.ipLoss() == nil {
 			line += "; loss was not measured"
 		}

@@ -61,7 +61,14 @@ large_one_way() {
 }
 host_mtu() { on "$node" ip link set eth0 mtu 1500 && says "1500"; }
 route_mtu() { on "$node" ip route add "$([[ $node == node01 ]] && echo "$to" || echo "$from")" dev eth0 mtu 4000 && says "only 4000"; }
-loss() { send_single_packets && rule "$node" "numgen random mod 100 == 0 drop" && rate_is 0.003 0.03; }
+loss() {
+	send_single_packets
+	rule "$node" "numgen random mod 100 == 0 drop"
+	rate_is 0.003 0.03
+	if [[ "$device $peer $node" == "iwarp0 server node01" ]]; then # TCP counts only what it sends again itself
+		causes=none check='any(.checks[]; test("cannot count the way back"))'
+	fi
+}
 rare_loss() { rule "$node" "numgen inc mod 1000 == 999 drop" && rate_is 0.0003 0.003; }
 heavy_loss() { rule "$node" "numgen random mod 10 == 0 drop" && rate_is 0.02 0.3; }
 large_loss() { rule "$node" "meta length > 2000 numgen random mod 20 == 0 drop"; }

@@ -4,7 +4,7 @@
 # each_in_a_cluster: runs this script once for each line of its input, which gives it its arguments. Each
 # has two nodes of its own. They mostly wait, so several run at once.
 each_in_a_cluster() {
-	grep -E -e "${ONLY:-.}" | xargs -r -L 1 -P "${AT_ONCE:-6}" "${BASH_SOURCE[0]%/*}/../lab/cluster" run 2 bash "$0"
+	grep -E -e "${ONLY:-.}" | xargs -r -L 1 -P "${AT_ONCE:-10}" "${BASH_SOURCE[0]%/*}/../lab/cluster" run 2 bash "$0"
 }
 [[ ${CLUSTER_DIR:-} ]] || return 0
 
