@@ -20,7 +20,7 @@ const (
 	beatEvery = 250 * time.Millisecond
 	// inTransit is how long after the peer's last word on the side channel its last message may still come.
 	inTransit = 500 * time.Millisecond
-	// timerSlack is how much sooner the peer's timer of -D may end than this end's.
+	// timerSlack is the most by which the peer's timer of -D may end sooner than this end's.
 	timerSlack = time.Second
 	// datagramPatience is the silence after which a datagram counts as lost, if nothing else tells.
 	datagramPatience = 3 * time.Second
