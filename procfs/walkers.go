@@ -14,9 +14,12 @@ import (
 
 const (
 	maxWalkers = 4
-	// After walkPause with no lookup, the walkers are taken to have wanted only the directory. After
-	// walkLimit they make way in any case, since some lookups lead to no further request.
-	walkPause, walkLimit = 2 * time.Millisecond, 50 * time.Millisecond
+	// After a pause with no lookup, the walkers are taken to have wanted only the directory. On a busy
+	// machine they may only be late, so the pause grows with each one that turns up after all.
+	minPause, maxPause = 2 * time.Millisecond, 256 * time.Millisecond
+	// After maxSteps lookups each with no winner they make way in any case, since some lookups lead to no
+	// further request. A limit in time would let in more walkers the slower they get.
+	maxSteps = 8
 )
 
 // walkers are the threads that are on their way from a directory to a file.
@@ -24,13 +27,16 @@ type walkers struct {
 	// line is held by the first of those who wait, and left wakes it.
 	line, left chan struct{}
 
-	mu                      sync.Mutex
-	threads                 map[uint32]bool
-	lastStep, lastAdmission time.Time
+	mu       sync.Mutex
+	threads  map[uint32]bool
+	lastStep time.Time
+	pause    time.Duration
+	// steps counts the lookups since a walker last came or left.
+	steps int
 }
 
 func newWalkers() *walkers {
-	return &walkers{line: make(chan struct{}, 1), left: make(chan struct{}, 1), threads: map[uint32]bool{}}
+	return &walkers{line: make(chan struct{}, 1), left: make(chan struct{}, 1), threads: map[uint32]bool{}, pause: minPause}
 }
 
 func threadOf(request context.Context) uint32 {
@@ -53,7 +59,7 @@ func (w *walkers) enter(request context.Context) {
 	for !w.admit(thread) {
 		select {
 		case <-w.left:
-		case <-time.After(walkPause):
+		case <-time.After(minPause):
 		case <-request.Done():
 			return
 		}
@@ -70,13 +76,14 @@ func (w *walkers) admit(thread uint32) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	now := time.Now()
-	if now.Sub(w.lastStep) >= walkPause || now.Sub(w.lastAdmission) >= walkLimit {
+	if now.Sub(w.lastStep) >= w.pause || w.steps > maxSteps*len(w.threads) {
 		clear(w.threads)
+		w.pause = max(w.pause/2, minPause)
 	}
 	if len(w.threads) >= maxWalkers {
 		return false
 	}
-	w.threads[thread], w.lastStep, w.lastAdmission = true, now, now
+	w.threads[thread], w.lastStep, w.steps = true, now, 0
 	return true
 }
 
@@ -84,13 +91,21 @@ func (w *walkers) admit(thread uint32) bool {
 func (w *walkers) step(request context.Context) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.threads[threadOf(request)], w.lastStep = true, time.Now()
+	thread := threadOf(request)
+	if !w.threads[thread] {
+		w.pause = min(2*w.pause, maxPause)
+	}
+	w.threads[thread], w.lastStep = true, time.Now()
+	w.steps++
 }
 
 func (w *walkers) leave(request context.Context) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	delete(w.threads, threadOf(request))
+	if thread := threadOf(request); w.threads[thread] {
+		delete(w.threads, thread)
+		w.steps = 0
+	}
 	select {
 	case w.left <- struct{}{}:
 	default:

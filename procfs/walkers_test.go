@@ -38,8 +38,10 @@ func TestACrowdOfOpensCostsTheSameForEach(t *testing.T) {
 		})
 	}
 	done.Wait()
-	if each := lookups.Load() / crowd; each > mostForEach {
-		t.Errorf("each open took %d lookups", each)
+	each := lookups.Load() / crowd
+	t.Logf("each open took %d lookups", each)
+	if each > mostForEach {
+		t.Errorf("that is more than %d", mostForEach)
 	}
 }
 
