@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/netip"
@@ -19,6 +20,8 @@ const maxSentBytes = 256 << 20
 // An agent is one end of one check. It trusts no question, since a listener's come from the network.
 type agent struct {
 	set *devices.Set
+	// name, unless empty, stands for the host's own.
+	name string
 	// listener is nil at the asker. Otherwise askedAt and askedFrom are the ends of the TCP connection.
 	listener           *Listener
 	askedAt, askedFrom netip.Addr
@@ -81,6 +84,7 @@ func (a *agent) describe(q question) error {
 	}
 	a.peer = peer
 	a.facts, a.device = chooseDevice(a.set, addr, q.Transport)
+	a.facts.Host.Name = cmp.Or(a.name, a.facts.Host.Name)
 	return nil
 }
 
@@ -176,7 +180,7 @@ func (a *agent) serve(ctx context.Context) (port uint16, err error) {
 		return 0, errNotAsker
 	}
 	a.closeFlows() // which hold locked memory
-	if a.server, err = a.listener.servers.join(ctx, a.device, netip.AddrPortFrom(a.facts.Addr, a.listener.port+1), a.peer); err != nil {
+	if a.server, err = a.listener.servers.join(ctx, a.device, netip.AddrPortFrom(a.facts.Addr, a.listener.serverPort()), a.peer); err != nil {
 		return 0, err
 	}
 	return a.server.port, nil

@@ -115,7 +115,7 @@ func routeCure(end *endFacts, r routeFacts, peer netip.Addr) string {
 		commands = append(commands, ip+" route add %s"+via+" dev %s table %s", ip+" rule add from %s table %s")
 		names = append(names, r.Interface, table, end.Addr.String(), table)
 	}
-	return cure("on "+end.Host.Name+forgetNeighbours, strings.Join(commands, "; "), names...)
+	return Cure("on "+end.Host.Name+forgetNeighbours, strings.Join(commands, "; "), names...)
 }
 
 func (d diagnosis) checkHosts() {
@@ -126,7 +126,7 @@ func (d diagnosis) checkHosts() {
 		}
 		host.check(d.Report, end.IsNamed || end != &d.here || end.Addr.IsLoopback())
 		if end.Problem != "" && !d.has(NoDriver, PortDown, NoAddress, GIDMismatch) {
-			host.find(d.Report, NoAddress, cure("on "+host.Name+". Test one of the addresses that it lists", "krpingd devices"), "On %s: %s.", host.Name, end.Problem)
+			host.find(d.Report, NoAddress, Cure("on "+host.Name+". Test one of the addresses that it lists", "krpingd devices"), "On %s: %s.", host.Name, end.Problem)
 		}
 	}
 }
@@ -137,7 +137,7 @@ func (d diagnosis) compareEnds() {
 	}
 	here, there := d.here, *d.there
 	if here.Problem+there.Problem == "" && here.Transport != there.Transport {
-		d.add(d.ofLink(GIDMismatch, cure("on both hosts. Then give each --device with one of the same transport", "krpingd devices"),
+		d.add(d.ofLink(GIDMismatch, Cure("on both hosts. Then give each --device with one of the same transport", "krpingd devices"),
 			"%s of %s is %s, and %s of %s is %s. They cannot connect.", here.Device, here.Host.Name, here.Transport, there.Device, there.Host.Name, there.Transport))
 	}
 	near, far := d.routes[out], d.routes[back]
@@ -148,21 +148,21 @@ func (d diagnosis) compareEnds() {
 	switch {
 	case near.MTU == 0 || far.MTU == 0 || near.Detour+far.Detour != "": // which has the MTU of another interface
 	case near.MTU != far.MTU:
-		d.add(d.ofLink(MTUMismatch, cure("on "+host+", if the switches carry that. Otherwise lower the other end", "sudo ip link set dev %s mtu %s", smaller.Interface, strconv.Itoa(max(near.MTU, far.MTU))),
+		d.add(d.ofLink(MTUMismatch, Cure("on "+host+", if the switches carry that. Otherwise lower the other end", "sudo ip link set dev %s mtu %s", smaller.Interface, strconv.Itoa(max(near.MTU, far.MTU))),
 			"%s of %s has an MTU of %d, and %s of %s has %d. A connection must use the smaller, and one that is set up by hand may not.",
 			near.Interface, here.Host.Name, near.MTU, far.Interface, there.Host.Name, far.MTU))
 	case near.RDMAMTU != far.RDMAMTU && near.RDMAMTU > 0 && far.RDMAMTU > 0 && near.PathMTU == far.PathMTU:
-		d.add(d.ofLink(MTUMismatch, cure("on both hosts", "krpingd devices"), "%s of %s has a path MTU of %d, and %s of %s has %d. A connection must use the smaller.",
+		d.add(d.ofLink(MTUMismatch, Cure("on both hosts", "krpingd devices"), "%s of %s has a path MTU of %d, and %s of %s has %d. A connection must use the smaller.",
 			here.Device, here.Host.Name, near.RDMAMTU, there.Device, there.Host.Name, far.RDMAMTU))
 	case smaller.PathMTU < min(smaller.MTU, largestSize):
-		d.add(d.ofLink(MTUMismatch, cure("shows the hop that lowers it", "tracepath -n %s", d.target.Addr.String()),
+		d.add(d.ofLink(MTUMismatch, Cure("shows the hop that lowers it", "tracepath -n %s", d.target.Addr.String()),
 			"Both interfaces have an MTU of %d, but a route or a router on the way allows only %d.", smaller.MTU, smaller.PathMTU))
 	}
 }
 
 // checkTheRest reports what went wrong and has no finding.
 func (d diagnosis) checkTheRest() {
-	fix := cure("on both hosts, shows what the kernel saw", "sudo dmesg | tail")
+	fix := Cure("on both hosts, shows what the kernel saw", "sudo dmesg | tail")
 	if d.Verdict == Failed {
 		if d.failure != nil && !errors.Is(d.failure, errDamaged) {
 			d.note("not all was tried: %v", d.failure)
@@ -170,7 +170,7 @@ func (d diagnosis) checkTheRest() {
 		return
 	}
 	if errors.Is(d.failure, errPortTaken) || errors.Is(d.failure, unix.EADDRINUSE) {
-		fix = cure("on both hosts, shows who has the port. End that program for the check", "sudo ss -ulnp sport = :4791")
+		fix = Cure("on both hosts, shows who has the port. End that program for the check", "sudo ss -ulnp sport = :4791")
 	}
 	if d.failure != nil {
 		d.add(d.ofLink(Unexplained, fix, "The check could not be finished: %v.", d.failure))
@@ -182,7 +182,7 @@ func (d diagnosis) checkTheRest() {
 		switch {
 		case i < 0:
 		case d.isPlain && round.count(pingResult.isRefused) == len(round):
-			d.add(Finding{Cause: NoListener, Hosts: []string{d.far()}, Cure: cure("on "+d.far()+", or give the server persist, or rping -P", "krpingd doctor --listen"),
+			d.add(Finding{Cause: NoListener, Hosts: []string{d.far()}, Cure: Cure("on "+d.far()+", or give the server persist, or rping -P", "krpingd doctor --listen"),
 				Text: fmt.Sprintf("The server on port %d of %s took one client and left. The check needs one that stays.", d.serverPort, d.far())})
 			return
 		case d.isPlain && round[i].size > pingSize && round.count(pingResult.isSilent) == 0:

@@ -4,7 +4,7 @@
 // hostcheck.go and diagnose.go turn what those saw into findings, and do no I/O.
 //
 // An experiment is a series of questions to two agents (agent.go), one at each end. The far one is in the
-// listener (listen.go), behind a TCP connection (protocol.go). There are two kinds:
+// listener (listen.go), behind a TCP connection (protocol.go), or in a cluster behind a relay (node.go). There are two kinds:
 //
 //   - A survey (survey.go) sends packets that nothing repeats, as UDP and as RDMA datagrams, and counts what
 //     arrives. So it tells the direction, the flow and the size of what is lost, and no clock decides.

@@ -45,6 +45,8 @@ type routeFacts struct {
 	AnswersBy string
 }
 
+func (r routeFacts) isUnplugged() bool { return r.LacksCarrier && r.Detour == "" }
+
 // port is zero for a software device.
 func (e *endFacts) port() portFacts {
 	for _, d := range e.Host.Devices {

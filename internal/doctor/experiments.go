@@ -31,6 +31,9 @@ func (e *examination) examineListener(ctx context.Context) error {
 	if err = cmp.Or(err, e.readRoutes(ctx)); err != nil {
 		return err
 	}
+	if e.isRelayed && slices.ContainsFunc(e.routes[:], routeFacts.isUnplugged) {
+		return nil
+	}
 	if err := e.surveyIP(ctx); err != nil || e.isVia || e.ip.isHopeless {
 		return err
 	}
@@ -43,7 +46,7 @@ func (e *examination) examineListener(ctx context.Context) error {
 			return e.examineConnections(ctx)
 		}
 		// Connections would only fail for the same cause, and take long to.
-		if err != nil || e.diagnose().has(Blocked, BadPath, Loss, Corruption) || e.rdma.hole != nil {
+		if err != nil || e.diagnose().has(Blocked, BadPath, Loss, Corruption) || e.rdma.good() == 0 || e.rdma.hole != nil {
 			return err
 		}
 	}

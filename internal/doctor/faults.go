@@ -41,7 +41,7 @@ func (d diagnosis) checkCorruption() {
 		signs = append(signs, fmt.Sprintf("%d of %d RDMA packets", d.repairs[1].counts[out].Damaged, d.repairs[1].counts[out].Sent))
 	}
 	all := slices.Concat(append(slices.Clone(d.flows), d.search, d.sizes)...)
-	if spoiled := max(uint64(all.count(func(p pingResult) bool { return isCorruption(p.err) })), d.spoiled); spoiled > 0 {
+	if spoiled := max(uint64(all.count(func(p pingResult) bool { return IsCorruption(p.err) })), d.spoiled); spoiled > 0 {
 		signs = append(signs, fmt.Sprintf("the data of %d connections", spoiled))
 	}
 	if errors.Is(d.failure, errDamaged) {
@@ -53,21 +53,21 @@ func (d diagnosis) checkCorruption() {
 }
 
 func (d diagnosis) countersCure(advice string) string {
-	return cure("at both ends, and on the switch ports. "+advice, "ip -s -s link show dev %[1]s; ethtool -S %[1]s | grep -iE 'err|drop|disc|crc'", cmp.Or(d.routes[out].Interface, "INTERFACE"))
+	return Cure("at both ends, and on the switch ports. "+advice, "ip -s -s link show dev %[1]s; ethtool -S %[1]s | grep -iE 'err|drop|disc|crc'", cmp.Or(d.routes[out].Interface, "INTERFACE"))
 }
 
 func (d diagnosis) firewallCure() string {
 	switch d.here.Transport {
 	case verbs.RoCE:
-		return cure("on both hosts. A NIC goes round the firewall of its host, so there look at the switches",
+		return Cure("on both hosts. A NIC goes round the firewall of its host, so there look at the switches",
 			"for chain in INPUT OUTPUT; do sudo %s -I $chain -p udp --dport 4791 -j ACCEPT; done", d.iptables())
 	case verbs.IWARP:
 		port := cmp.Or(d.serverPort, d.target.Port, 9999)
-		return cure("on both hosts, and likewise for the port of each test",
+		return Cure("on both hosts, and likewise for the port of each test",
 			"for chain in INPUT OUTPUT; do sudo %s -I $chain -p tcp -m multiport --ports %s -j ACCEPT; done", d.iptables(), strconv.Itoa(int(port)))
 	case verbs.InfiniBand:
 	}
-	return cure("on both hosts. They need a partition in common", "grep -v 0x0000 /sys/class/infiniband/*/ports/*/pkeys/*")
+	return Cure("on both hosts. They need a partition in common", "grep -v 0x0000 /sys/class/infiniband/*/ports/*/pkeys/*")
 }
 
 func (d diagnosis) iptables() string {
@@ -78,6 +78,9 @@ func (d diagnosis) iptables() string {
 }
 
 func (d diagnosis) checkBlocked() {
+	if d.isCut() {
+		return
+	}
 	if s := d.rdma; s != nil && s.isMapped && (s.passing[out] == 0 || s.passing[back] == 0) {
 		dead := [2]bool{s.passing[out] == 0, s.passing[back] == 0}
 		d.add(d.ofLink(Blocked, d.firewallCure(), "IP gets through both ways, but none of %d RDMA packets arrived %s.", s.sent[out], d.ways(dead)))
@@ -149,7 +152,7 @@ func (d diagnosis) ipLoss() [][2]count {
 }
 
 func (d diagnosis) checkPaths() {
-	fix := cure("on both hosts. Then look for the bad member of a bond, or of an ECMP group in the switches", "cat /proc/net/bonding/*; ip route show match %s", d.target.Addr.WithZone("").String())
+	fix := Cure("on both hosts. Then look for the bad member of a bond, or of an ECMP group in the switches", "cat /proc/net/bonding/*; ip route show match %s", d.target.Addr.WithZone("").String())
 	for _, s := range d.surveys() {
 		var signs []string
 		for _, dir := range directions {
@@ -193,7 +196,7 @@ func (d diagnosis) checkSizes() {
 	}
 	const ethernet = 1500
 	safe := min(cmp.Or(largest, ethernet), ethernet)
-	f := d.ofLink(MTUBlackHole, cure(fmt.Sprintf("on both hosts. Better, raise the MTU of each switch port on the way to %d", d.routes[out].MTU),
+	f := d.ofLink(MTUBlackHole, Cure(fmt.Sprintf("on both hosts. Better, raise the MTU of each switch port on the way to %d", d.routes[out].MTU),
 		"sudo ip link set dev %s mtu %s", d.routes[out].Interface, strconv.Itoa(safe)), "%s", strings.Join(signs, " "))
 	f.LargestPacket = largest
 	d.add(f)

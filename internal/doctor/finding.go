@@ -27,6 +27,9 @@ const (
 	GIDMismatch    Cause = "gid_mismatch"
 	NoListener     Cause = "no_listener"
 	Unexplained    Cause = "unexplained"
+	// These two need a whole cluster to be seen.
+	Slow             Cause = "slow"
+	DuplicateAddress Cause = "duplicate_address"
 )
 
 // The causes of warnings.
@@ -38,6 +41,9 @@ const (
 	FarNUMA      Cause = "far_numa"
 	LinkErrors   Cause = "link_errors"
 	SoftwareOnly Cause = "software_only"
+	// So do these.
+	Differs    Cause = "differs"
+	Congestion Cause = "congestion"
 )
 
 // Severity says whether a finding fails the check.
@@ -49,8 +55,9 @@ const (
 	Warning Severity = "warning"
 )
 
-func (c Cause) severity() Severity {
-	if slices.Contains([]Cause{MTUMismatch, Memlock, SameSubnet, PCIeDegraded, FarNUMA, LinkErrors, SoftwareOnly}, c) {
+// Severity is fixed by the cause.
+func (c Cause) Severity() Severity {
+	if slices.Contains([]Cause{MTUMismatch, Memlock, SameSubnet, PCIeDegraded, FarNUMA, LinkErrors, SoftwareOnly, Differs, Congestion}, c) {
 		return Warning
 	}
 	return Error
@@ -69,6 +76,11 @@ type Finding struct {
 	LargestPacket int `json:"largest_packet,omitempty"`
 	// LossRate is the share of packets that are lost, in the worse direction.
 	LossRate float64 `json:"loss_rate,omitempty"`
+}
+
+// CureOn returns the cure of a link's fault, once that is known to lie with its near end.
+func (f Finding) CureOn(host string) string {
+	return strings.NewReplacer("# on both hosts", "# on "+host, "# at both ends", "# on "+host).Replace(f.Cure)
 }
 
 // Verdict sums up the findings.
@@ -100,7 +112,7 @@ func (r *Report) note(format string, args ...any) {
 
 // add keeps the errors before the warnings.
 func (r *Report) add(f Finding) {
-	f.Severity, f.Text, f.Cure, f.Hosts = f.Cause.severity(), escape.Line(f.Text), escape.Line(f.Cure), slices.Compact(slices.Clone(f.Hosts))
+	f.Severity, f.Text, f.Cure, f.Hosts = f.Cause.Severity(), escape.Line(f.Text), escape.Line(f.Cure), slices.Compact(slices.Clone(f.Hosts))
 	if slices.ContainsFunc(r.Findings, func(old Finding) bool { return old.Text == f.Text }) { // as when both ends are one host
 		return
 	}
@@ -130,8 +142,8 @@ func (r *Report) String() string {
 	return text.String() + "\n" + string(r.Verdict) + "\n"
 }
 
-// cure returns a line for a shell. Each name in the command is quoted, since it may be a peer's.
-func cure(comment, command string, names ...string) string {
+// Cure returns a line for a shell. Each name in the command is quoted, since it may be a peer's.
+func Cure(comment, command string, names ...string) string {
 	words := make([]any, len(names))
 	for i, name := range names {
 		words[i] = escape.Word(name)

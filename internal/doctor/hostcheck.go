@@ -61,18 +61,18 @@ func (h *hostFacts) find(r *Report, cause Cause, cure, format string, args ...an
 // check adds the host's findings. isNamed says that the user has chosen the device.
 func (h *hostFacts) check(r *Report, isNamed bool) {
 	for _, name := range slices.Sorted(maps.Keys(h.MissingModules)) {
-		h.find(r, NoDriver, cure("on "+h.Name, "sudo modprobe -a %s ib_uverbs rdma_ucm", h.MissingModules[name]),
+		h.find(r, NoDriver, Cure("on "+h.Name, "sudo modprobe -a %s ib_uverbs rdma_ucm", h.MissingModules[name]),
 			"%s of %s is an RDMA NIC, but the kernel has no RDMA device for it.", name, h.Name)
 	}
 	if len(h.Devices)+len(h.MissingModules) == 0 && !isNamed {
-		h.find(r, SoftwareOnly, cure("if a NIC is fitted, load its RDMA driver. If software is meant, give --device iwarp0 or roce0", "lspci -k -d ::0200; lspci -k -d ::0207"),
+		h.find(r, SoftwareOnly, Cure("if a NIC is fitted, load its RDMA driver. If software is meant, give --device iwarp0 or roce0", "lspci -k -d ::0200; lspci -k -d ::0207"),
 			"%s has no RDMA device in its kernel, so tests run in software: they try the network, and no NIC's RDMA.", h.Name)
 	}
 	for _, d := range h.Devices {
 		h.checkDevice(r, d)
 	}
 	if len(h.Devices) > 0 && h.Memlock != nil && *h.Memlock < enoughMemlock {
-		h.find(r, Memlock, cure("on "+h.Name+", then log in again. A service takes LimitMEMLOCK=infinity, and a container --ulimit memlock=-1",
+		h.find(r, Memlock, Cure("on "+h.Name+", then log in again. A service takes LimitMEMLOCK=infinity, and a container --ulimit memlock=-1",
 			"echo '* - memlock unlimited' | sudo tee /etc/security/limits.d/rdma.conf"),
 			"This user may lock only %d KiB of memory on %s (ulimit -l), and a NIC locks every buffer and queue.", *h.Memlock>>10, h.Name)
 	}
@@ -91,7 +91,7 @@ func (h *hostFacts) checkDevice(r *Report, d deviceFacts) {
 		if strings.Contains(d.Error, "may not open") {
 			command = "sudo chmod 666 /dev/infiniband/uverbs* /dev/infiniband/rdma_cm"
 		}
-		h.find(r, NoDriver, cure("on "+h.Name+". A container needs --device /dev/infiniband", command), "On %s: %s.", h.Name, d.Error)
+		h.find(r, NoDriver, Cure("on "+h.Name+". A container needs --device /dev/infiniband", command), "On %s: %s.", h.Name, d.Error)
 		return
 	}
 	othersWork := slices.ContainsFunc(h.Devices, deviceFacts.isUsable)
@@ -104,7 +104,7 @@ func (h *hostFacts) checkDevice(r *Report, d deviceFacts) {
 	}
 	h.checkPCIe(r, d)
 	if d.FarFrom != "" {
-		h.find(r, FarNUMA, cure("on "+h.Name+", starts a shell on the near CPUs", `taskset -c %s "$SHELL"`, d.FarFrom),
+		h.find(r, FarNUMA, Cure("on "+h.Name+", starts a shell on the near CPUs", `taskset -c %s "$SHELL"`, d.FarFrom),
 			"%s of %s is attached to CPUs %s, and this process may run on none of them. That adds latency and can cap bandwidth.", d.Name, h.Name, d.FarFrom)
 	}
 }
@@ -113,16 +113,16 @@ func (h *hostFacts) checkPort(r *Report, d deviceFacts, p portFacts) {
 	port, netdev := fmt.Sprintf("Port %d of %s on %s", p.Number, d.Name, h.Name), cmp.Or(p.Interface, "INTERFACE")
 	switch {
 	case p.State == "down" && d.Transport == verbs.InfiniBand:
-		h.find(r, PortDown, cure("on "+h.Name+". Check the cable and the switch port", "ibstat %s %s", d.Name, strconv.Itoa(p.Number)), "%s is down.", port)
+		h.find(r, PortDown, Cure("on "+h.Name+". Check the cable and the switch port", "ibstat %s %s", d.Name, strconv.Itoa(p.Number)), "%s is down.", port)
 	case p.State == "down":
-		h.find(r, PortDown, cure("on "+h.Name+". If it stays down, check the cable and the switch port", "sudo ip link set dev %s up", netdev), "%s is down.", port)
+		h.find(r, PortDown, Cure("on "+h.Name+". If it stays down, check the cable and the switch port", "sudo ip link set dev %s up", netdev), "%s is down.", port)
 	case p.State != "active":
-		h.find(r, PortDown, cure("on one host of the fabric", "sudo systemctl start opensm"), "%s has a link, but stays in the state %s: no subnet manager has set it up.", port, p.State)
+		h.find(r, PortDown, Cure("on one host of the fabric", "sudo systemctl start opensm"), "%s has a link, but stays in the state %s: no subnet manager has set it up.", port, p.State)
 	case len(p.Addrs) == 0 && d.Transport == verbs.InfiniBand:
-		h.find(r, NoAddress, cure("on "+h.Name+", with an address of the fabric", "sudo modprobe ib_ipoib; sudo ip addr add ADDRESS/BITS dev %s", netdev),
+		h.find(r, NoAddress, Cure("on "+h.Name+", with an address of the fabric", "sudo modprobe ib_ipoib; sudo ip addr add ADDRESS/BITS dev %s", netdev),
 			"%s is active, but has no IPoIB address, by which connections are made.", port)
 	case len(p.Addrs) == 0:
-		h.find(r, NoAddress, cure("on "+h.Name+", with an address of the fabric", "sudo ip addr add ADDRESS/BITS dev %s", netdev),
+		h.find(r, NoAddress, Cure("on "+h.Name+", with an address of the fabric", "sudo ip addr add ADDRESS/BITS dev %s", netdev),
 			"%s is active, but has no IP address, by which connections are made.", port)
 	case d.Transport == verbs.RoCE && len(p.GIDs) > 0:
 		h.checkGIDs(r, p, port)
@@ -134,7 +134,7 @@ func (h *hostFacts) checkPort(r *Report, d deviceFacts, p portFacts) {
 		}
 	}
 	if risen != nil {
-		h.find(r, LinkErrors, cure("on "+h.Name+". If they go on rising, reseat or replace the cable or the optics", "grep -r . /sys/class/infiniband/%s/ports/%s/counters", d.Name, strconv.Itoa(p.Number)),
+		h.find(r, LinkErrors, Cure("on "+h.Name+". If they go on rising, reseat or replace the cable or the optics", "grep -r . /sys/class/infiniband/%s/ports/%s/counters", d.Name, strconv.Itoa(p.Number)),
 			"%s has counted errors of the physical link since its driver was loaded: %s.", port, strings.Join(risen, ", "))
 	}
 }
@@ -155,7 +155,7 @@ func (h *hostFacts) checkGIDs(r *Report, p portFacts, port string) {
 	for _, addr := range p.Addrs {
 		types := p.gidTypes(addr)
 		if !slices.Contains(types, roceV2) {
-			h.find(r, GIDMismatch, cure("on "+h.Name+", fills the GID table anew. RoCE v2 may also be off in the firmware", "sudo ip link set dev %[1]s down; sudo ip link set dev %[1]s up", p.Interface),
+			h.find(r, GIDMismatch, Cure("on "+h.Name+", fills the GID table anew. RoCE v2 may also be off in the firmware", "sudo ip link set dev %[1]s down; sudo ip link set dev %[1]s up", p.Interface),
 				"%s has no RoCE v2 GID for its address %v, and so cannot reach a v2 peer. Its GIDs for it: %s.", port, addr, cmp.Or(strings.Join(types, ", "), "none"))
 		}
 	}
@@ -183,7 +183,7 @@ func (h *hostFacts) checkPCIe(r *Report, d deviceFacts) {
 	if narrowest != own {
 		which = "The PCIe bridge " + narrowest.Address + " above"
 	}
-	h.find(r, PCIeDegraded, cure("on "+h.Name+". Reseat the card, or move it to a faster slot", "sudo lspci -vv -s %s | grep Lnk", cmp.Or(narrowest.Address, "ADDRESS")),
+	h.find(r, PCIeDegraded, Cure("on "+h.Name+". Reseat the card, or move it to a faster slot", "sudo lspci -vv -s %s | grep Lnk", cmp.Or(narrowest.Address, "ADDRESS")),
 		"%s %s on %s runs at %s, which carries %.0f Gb/s at most. The NIC can do %s.",
 		which, d.Name, h.Name, describeLanes(narrowest), lanesGbps(narrowest.Speed, narrowest.Width), describeLanes(sysfs.PCIe{Speed: own.MaxSpeed, Width: own.MaxWidth}))
 }
@@ -207,7 +207,7 @@ func (h *hostFacts) checkSubnet(r *Report, s sharedSubnet) {
 	}
 	if risks != nil {
 		commands, words := s.commands()
-		h.find(r, SameSubnet, cure("on "+h.Name+forgetNeighbours, strings.Join(commands, "; "), words...),
+		h.find(r, SameSubnet, Cure("on "+h.Name+forgetNeighbours, strings.Join(commands, "; "), words...),
 			"%s of %s are in one subnet, %v, so a test of one may use another: %s.",
 			strings.Join(names, " and "), h.Name, s.Prefix, strings.Join(risks, "; "))
 	}

@@ -70,6 +70,8 @@ type contact struct {
 	port, serverPort uint16
 	// tcpAnswers and udpAnswers say that those got there and back. isVia says that only Target.Via did.
 	tcpAnswers, udpAnswers, isVia bool
+	// isRelayed says that the two ends talk by another way, so the link has yet to show that it carries anything.
+	isRelayed bool
 	// hearsBack says that packets come from the tested address, though none may get there.
 	hearsBack bool
 	// isPlain says that the server is no listener's. isMute says that something took a connection, and said nothing.

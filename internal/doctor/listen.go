@@ -66,6 +66,14 @@ func Listen(ctx context.Context, set *devices.Set, addr netip.Addr, port uint16)
 	return l, nil
 }
 
+// serverPort is that of the krping servers. A listener with no port of its own has them pick theirs.
+func (l *Listener) serverPort() uint16 {
+	if l.port == 0 {
+		return 0
+	}
+	return l.port + 1
+}
+
 // Serve answers until ctx ends, and then closes the ports. log is told of each check, from many goroutines.
 func (l *Listener) Serve(ctx context.Context, log func(line string)) {
 	var workers sync.WaitGroup

@@ -42,7 +42,8 @@ func (p pingResult) isRefused() bool {
 	return !isRejected && errors.Is(p.err, unix.ECONNREFUSED)
 }
 
-func isCorruption(err error) bool {
+// IsCorruption reports whether a test has failed because its data arrived changed.
+func IsCorruption(err error) bool {
 	return errors.Is(err, unix.EBADMSG) || errors.Is(err, unix.EPROTO) && strings.Contains(err.Error(), "bad CRC")
 }
 
@@ -59,7 +60,8 @@ func (r pingRound) count(is func(pingResult) bool) (n int) {
 
 func (r pingRound) allPassed() bool { return r.count(pingResult.passed) == len(r) }
 
-func quietEnv(device verbs.Device) krping.Env {
+// QuietEnv runs a test on a device, and logs nothing.
+func QuietEnv(device verbs.Device) krping.Env {
 	return krping.Env{Device: func(string, netip.Addr) (verbs.Device, error) { return device, nil }, Log: func(string) {}}
 }
 
@@ -112,7 +114,7 @@ func (p pinger) start(ctx context.Context, pings []ping, areEndless bool) *batch
 			continue
 		}
 		hasTurn, pass := context.WithTimeout(ctx, p.turn())
-		env := quietEnv(p.device)
+		env := QuietEnv(p.device)
 		b.tests = append(b.tests, test)
 		if areEndless {
 			env.Ready = pass

@@ -148,10 +148,18 @@ func (r *remoteAgent) ask(ctx context.Context, q question) (a answer, err error)
 		r.broken = context.Cause(ctx)
 	case err != nil:
 		r.broken = fmt.Errorf("the connection to the listener failed: %w", err)
-	case a.Error == errPortTaken.Error():
-		return a, fmt.Errorf("at the listener, %w", errPortTaken)
-	case a.Error != "":
-		return a, fmt.Errorf("the listener says: %.300s", escape.Peer([]byte(a.Error)))
+	default:
+		return a, a.err()
 	}
 	return a, r.broken
+}
+
+func (a *answer) err() error {
+	switch a.Error {
+	case "":
+		return nil
+	case errPortTaken.Error():
+		return fmt.Errorf("at the listener, %w", errPortTaken)
+	}
+	return fmt.Errorf("the listener says: %.300s", escape.Peer([]byte(a.Error)))
 }

@@ -94,7 +94,7 @@ func startServer(ctx context.Context, device verbs.Device, addr netip.AddrPort) 
 	}
 	life, stop := context.WithCancel(context.Background())
 	s, ready := &server{stop: stop, done: make(chan struct{}), askers: make(map[netip.Addr]*askerState)}, make(chan struct{})
-	env := quietEnv(&guardedDevice{device, s})
+	env := QuietEnv(&guardedDevice{device, s})
 	env.Ready, env.RunClient = func() { close(ready) }, func(ctx context.Context, client *krping.Test) error { return s.runClient(ctx, client, device) }
 	var result error
 	go func() {
@@ -120,10 +120,10 @@ func (s *server) runClient(ctx context.Context, client *krping.Test, device verb
 	}
 	ctx, cancel := context.WithTimeout(ctx, sessionLimit)
 	defer cancel()
-	err := client.Run(ctx, quietEnv(device))
+	err := client.Run(ctx, QuietEnv(device))
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if asker := s.askers[client.Status().Peer.Addr()]; asker != nil && isCorruption(err) {
+	if asker := s.askers[client.Status().Peer.Addr()]; asker != nil && IsCorruption(err) {
 		asker.spoiled++
 	}
 	return err
