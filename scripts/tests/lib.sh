@@ -23,7 +23,7 @@ finish() {
 	if [ -n "$daemon" ]; then
 		stop_daemon || status=1
 	fi
-	rm -rf "$tmp"
+	rm -rf "$tmp" 2>/dev/null || rm -rf "$tmp" # a detached daemon may just be removing the folder that it made
 	exit "$status"
 }
 trap finish EXIT
