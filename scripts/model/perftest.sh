@@ -27,8 +27,8 @@ for test in {write,read,send,atomic}_{bw,lat}; do
 done
 if [[ ! $MODELNIC_PROFILE ]]; then # Debian's does not compare flags
 	real write_bw -n 100 -p 9000 >/dev/null &
-	exits 1 ours write_bw -n 100 -b -p 9000 localhost >"$tmp/client" 2>&1
-	has "$tmp/client" "give it -b too"
+	if ours write_bw -n 100 -b -p 9000 localhost >"$tmp/client" 2>&1; then fail "-b passed against a passive end: $(cat "$tmp/client")"; fi
+	has "$tmp/client" "EPROTO: .*does not compare flags" # whose report is whatever its stack held
 	wait $! || true
 fi
 [[ $MODELNIC_PROFILE == mlx5 ]] || exit 0

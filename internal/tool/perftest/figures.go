@@ -187,6 +187,9 @@ func rowOf(report wire.Report) row {
 	return r
 }
 
+// isMeasuredAt tells a peer's report from the uninitialised memory that a passive perftest sends, which may parse.
+func (r row) isMeasuredAt(size int) bool { return r.size == size && r.iterations > 0 && r.rate > 1e-9 }
+
 // countPeers gives a passive end the result of its peer.
 func (t *test) countPeers(r row) {
 	t.update(func(p *session.Progress) { p.Size = r.size })

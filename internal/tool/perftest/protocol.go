@@ -194,7 +194,7 @@ func (t *test) runSize(size int) (own row, err error) {
 	if sumsUp && err == nil {
 		theirs, err = t.exchangeRows(own)
 	}
-	if err == nil && theirs != nil && theirs.iterations == 0 {
+	if err == nil && theirs != nil && !theirs.isMeasuredAt(own.size) {
 		err = errno.New(unix.EPROTO, "the peer has sent nothing: give it -b too")
 	}
 	if err != nil {
