@@ -112,6 +112,19 @@ linters:
             - github.com/krpingd/krpingd/krping$
             - github.com/krpingd/krpingd/internal/base
             - github.com/krpingd/krpingd/internal/devices
+        # A cluster's test runs krping's, and asks the doctor.
+        fabric:
+          list-mode: lax
+          files: ["**/internal/fabric/**", "**/internal/hostlist/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/krping$
+            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/devices
+            - github.com/krpingd/krpingd/internal/doctor
+            - github.com/krpingd/krpingd/internal/fabric
+            - github.com/krpingd/krpingd/internal/hostlist
         # The daemon and the commands reach the tools only through their table.
         front-ends:
           list-mode: lax

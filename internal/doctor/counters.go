@@ -2,6 +2,10 @@ package doctor
 
 import (
 	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/prometheus/procfs"
 	"github.com/vishvananda/netlink"
@@ -97,4 +101,30 @@ func tcpCounts(local, peer netip.Addr, serverPort uint16, isServer bool) (segmen
 		}
 	}
 	return segments, retransmits
+}
+
+// SignsOfLoss returns a count that rises when a device repairs a loss, whichever traffic that was in. It is 0 for a
+// device that shows none, or counts them for each connection.
+func SignsOfLoss(device verbs.Device, port int) uint64 {
+	info := device.Info()
+	if gaps := sysfs.Device(info.Name).NamedCounters(port, gapCounters...); len(gaps) > 0 || info.Transport != verbs.IWARP {
+		return sum(gaps)
+	}
+	repeated := kernelCounter("snmp", "RetransSegs")
+	return repeated - min(kernelCounter("netstat", "TCPDSACKRecvSegs"), repeated) // those had only been overtaken
+}
+
+// kernelCounter reads a file of /proc/net in which lines of names and of values take turns. Package procfs lacks the newer names.
+func kernelCounter(file, name string) (value uint64) {
+	text, _ := os.ReadFile("/proc/self/net/" + file)
+	column := -1
+	for line := range strings.Lines(string(text)) {
+		fields := strings.Fields(line)
+		if column >= 0 && column < len(fields) {
+			value, _ = strconv.ParseUint(fields[column], 10, 64)
+			break
+		}
+		column = slices.Index(fields, name)
+	}
+	return value
 }

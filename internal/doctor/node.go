@@ -6,9 +6,6 @@ import (
 	"errors"
 	"net/netip"
 
-	"github.com/prometheus/procfs"
-
-	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -45,23 +42,6 @@ func (n Node) Device(addr netip.Addr, wanted verbs.Transport) (verbs.Device, err
 		return nil, errors.New(facts.Problem)
 	}
 	return device, nil
-}
-
-// SignsOfLoss returns a count that rises when a device repairs a loss, whosever traffic that was. It is 0 for a
-// device that shows none, or counts them for each connection.
-func SignsOfLoss(device verbs.Device, port int) uint64 {
-	info := device.Info()
-	if gaps := sysfs.Device(info.Name).NamedCounters(port, gapCounters...); len(gaps) > 0 || info.Transport != verbs.IWARP {
-		return sum(gaps)
-	}
-	self, err := procfs.Self()
-	if err != nil {
-		return 0
-	}
-	if snmp, _ := self.Snmp(); snmp.Tcp.RetransSegs != nil {
-		return uint64(*snmp.Tcp.RetransSegs)
-	}
-	return 0
 }
 
 // A Relay takes a question to the other node's Responder, and brings its answer.

@@ -1,0 +1,224 @@
+package fabric
+
+// The pairs that work join endpoints into components. With one component there is nobody to set apart. Otherwise
+// the largest is taken to be sound, and each of the others is one fault, however many pairs it spoils.
+
+import (
+	"context"
+	"maps"
+	"math/rand/v2"
+	"slices"
+)
+
+const (
+	// Two components are apart once triesApart pairs between them have failed, or all that there are.
+	triesApart = 3
+	// maxIdleRounds in a row may join nothing. That tries every two of eight components.
+	maxIdleRounds = 10
+	// maxInTurn is how many failures are retested one after the other. Beyond it several are retested at once.
+	maxInTurn = 8
+)
+
+// components has the largest first. It leaves out the endpoints that are already at fault.
+type components struct {
+	all [][]*endpoint
+	of  map[*endpoint]int
+	// failed counts the bad pairs between two, the lower first.
+	failed map[[2]int]int
+}
+
+func (r *run) componentsOf(rail *rail) components {
+	isIn := func(e *endpoint) bool { return e.isUp() && e.part == nil }
+	parent := make([]int, len(r.endpoints))
+	for id := range parent {
+		parent[id] = id
+	}
+	root := func(id int) int {
+		for parent[id] != id {
+			parent[id], id = parent[parent[id]], parent[id]
+		}
+		return id
+	}
+	var bad []*result
+	for _, res := range rail.results {
+		switch {
+		case !isIn(res.pair[0]) || !isIn(res.pair[1]):
+		case r.isBad(res):
+			bad = append(bad, res)
+		default:
+			parent[root(res.pair[0].id)] = root(res.pair[1].id)
+		}
+	}
+	members := make(map[int][]*endpoint)
+	for _, e := range rail.endpoints {
+		if isIn(e) {
+			members[root(e.id)] = append(members[root(e.id)], e)
+		}
+	}
+	c := components{of: make(map[*endpoint]int), failed: make(map[[2]int]int)}
+	c.all = slices.SortedFunc(maps.Values(members), func(a, b []*endpoint) int {
+		if len(a) != len(b) {
+			return len(b) - len(a)
+		}
+		return a[0].id - b[0].id
+	})
+	for i, component := range c.all {
+		for _, e := range component {
+			c.of[e] = i
+		}
+	}
+	for _, res := range bad {
+		a, b := c.of[res.pair[0]], c.of[res.pair[1]]
+		c.failed[[2]int{min(a, b), max(a, b)}]++
+	}
+	return c
+}
+
+// untried looks for a pair between two components that has no result, or was slow only once. It begins at the given member of the first.
+func (r *run) untried(c components, a, b, first int) (p pair, isFound bool) {
+	const mostLooks = 64
+	near, far := c.all[a], c.all[b]
+	for look := range min(len(near)*len(far), mostLooks) {
+		p = pair{far[look/len(near)], near[(first+look)%len(near)]}
+		if res := r.results[p.key()]; p[0].host != p[1].host && (res == nil || res.failure() == "" && !res.isRetested) {
+			return p, true
+		}
+	}
+	return p, false
+}
+
+// bridges returns one round of pairs that might join components: with the largest while it has members to spare, or else with each other.
+func (r *run) bridges(c components, round int) (pairs []pair) {
+	const mostCandidates = 16
+	var rest []int
+	for i := 1; i < len(c.all); i++ {
+		p, isFound := r.untried(c, 0, i, len(pairs))
+		if isFound && c.failed[[2]int{0, i}] < triesApart && len(pairs) < len(c.all[0]) {
+			pairs = append(pairs, p)
+		} else {
+			rest = append(rest, i)
+		}
+	}
+	if len(rest) > mostCandidates { // so that each round has other neighbours meet
+		rand.New(rand.NewPCG(uint64(round), 0)).Shuffle(len(rest), func(i, j int) { rest[i], rest[j] = rest[j], rest[i] })
+	}
+	isTaken := make([]bool, len(rest))
+	for i, a := range rest {
+		for j := i + 1; j < min(len(rest), i+mostCandidates) && !isTaken[i]; j++ {
+			b := rest[j]
+			if p, isFound := r.untried(c, a, b, 0); isFound && !isTaken[j] && c.failed[[2]int{min(a, b), max(a, b)}] < triesApart {
+				pairs, isTaken[i], isTaken[j] = append(pairs, p), true, true
+			}
+		}
+	}
+	return pairs
+}
+
+// join tests pairs between components until no more of them come together.
+func (r *run) join(ctx context.Context, rail *rail) components {
+	c := r.componentsOf(rail)
+	for round, idle := 0, 0; idle < maxIdleRounds && ctx.Err() == nil; round++ {
+		pairs := r.bridges(c, round)
+		if pairs == nil {
+			break
+		}
+		r.Progress("trying other partners in "+rail.name, 0, 0)
+		r.measureAll(ctx, pairs, 0)
+		before := len(c.all)
+		c, idle = r.componentsOf(rail), idle+1
+		if len(c.all) < before {
+			idle = 0
+		}
+	}
+	return c
+}
+
+// isolate sets apart the endpoints and the groups that do not work with the rest of their rail.
+func (r *run) isolate(ctx context.Context, rail *rail) {
+	c := r.join(ctx, rail)
+	if len(c.all) > 1 && len(c.all[0]) == 1 {
+		if r.blamesAll(ctx, slices.Concat(c.all...)) {
+			return
+		}
+		c = r.join(ctx, rail)
+	}
+	if len(c.all) < 2 || len(c.all[0]) < 2 {
+		return
+	}
+	r.countDoubts(rail, func(p pair) bool { return p.isInOnePart() && c.of[p[0]] == c.of[p[1]] })
+	for _, e := range slices.Concat(c.all[1:]...) {
+		e.doubts += 2 * len(rail.endpoints)
+	}
+	witnesses := r.confirm(ctx, r.witnesses(c))
+	r.Progress("examining the suspects in "+rail.name, 0, 0)
+	found := r.examine(ctx, witnesses...)
+	for _, p := range witnesses {
+		if p.isUp() {
+			r.blamePart(c.all[c.of[p[0]]], p, found[p])
+		}
+	}
+}
+
+// witnesses pairs each component with a good partner in the largest, and with a new one if there is any.
+func (r *run) witnesses(c components) (pairs []pair) {
+	good := slices.SortedStableFunc(slices.Values(c.all[0]), byDoubts)
+	good = good[:(len(good)+1)/2]
+	for i, component := range c.all[1:] {
+		p := pair{component[0]}
+		for look := range min(len(good), 16) {
+			partner := good[(i+look)%len(good)]
+			isNew := r.results[pair{p[0], partner}.key()] == nil
+			if partner.host != p[0].host && (p[1] == nil || isNew) {
+				p[1] = partner
+			}
+			if p[1] == partner && isNew {
+				break
+			}
+		}
+		if p[1] == nil { // a component has two hosts
+			p[1] = c.all[0][slices.IndexFunc(c.all[0], func(e *endpoint) bool { return e.host != p[0].host })]
+		}
+		pairs = append(pairs, p)
+	}
+	return pairs
+}
+
+// confirm returns the pairs that are bad once more. Any that is slow is so alone.
+func (r *run) confirm(ctx context.Context, pairs []pair) (confirmed []pair) {
+	areMany := len(pairs) > maxInTurn
+	if areMany {
+		r.measureAll(ctx, pairs, (len(pairs)+maxInTurn-1)/maxInTurn)
+	}
+	for i, p := range pairs {
+		r.Progress("retesting the suspects alone", i, len(pairs))
+		res := r.results[p.key()]
+		if areMany && res != nil && (res.failure() != "" || !r.isBad(res)) {
+			if r.isBad(res) {
+				confirmed = append(confirmed, p)
+			}
+		} else if r.isBadAlone(ctx, p) {
+			confirmed = append(confirmed, p)
+		}
+	}
+	return confirmed
+}
+
+// blamesAll is for a rail in which no pair works. It reports whether that is so alone too.
+func (r *run) blamesAll(ctx context.Context, all []*endpoint) bool {
+	rail := all[0].rail
+	var pairs []pair
+	for _, res := range rail.results {
+		if res.isUp() && res.pair[0].part == nil && res.pair[1].part == nil && len(pairs) < 2 {
+			pairs = append(pairs, res.pair)
+		}
+	}
+	if pairs == nil || len(r.confirm(ctx, pairs)) < len(pairs) {
+		return false
+	}
+	r.Progress("examining "+rail.name, 0, 0)
+	found := r.examine(ctx, pairs[0])
+	if pairs[0].isUp() {
+		r.blameRail(all, pairs[0], found[pairs[0]])
+	}
+	return true
+}

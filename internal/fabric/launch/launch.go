@@ -1,0 +1,73 @@
+package launch
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+)
+
+const (
+	// startLimit is how long a host may take to say hello.
+	startLimit = 20 * time.Second
+	// endLimit is how long agents get to end by themselves.
+	endLimit = 2 * time.Second
+)
+
+// An Arrival is one host's agent, or else why it has none.
+type Arrival struct {
+	Host  string
+	Agent *Agent
+	Lost  *LostError
+}
+
+// A Launch is the agents of one run.
+type Launch struct {
+	// Arrivals gives each host once, until the Launch is closed.
+	Arrivals <-chan Arrival
+
+	arrivals chan Arrival
+	life     context.Context
+	end      context.CancelFunc
+	workers  sync.WaitGroup
+}
+
+func newLaunch(ctx context.Context, hosts []string) *Launch {
+	l := &Launch{arrivals: make(chan Arrival, len(hosts))}
+	l.Arrivals = l.arrivals
+	l.life, l.end = context.WithCancel(ctx)
+	return l
+}
+
+// Close returns when every launcher has ended.
+func (l *Launch) Close() {
+	l.end()
+	l.workers.Wait()
+}
+
+func (l *Launch) announce(a *Agent) {
+	if why := a.failure(); why != nil {
+		l.arrivals <- Arrival{Host: a.host, Lost: why}
+	} else {
+		l.arrivals <- Arrival{Host: a.host, Agent: a}
+	}
+}
+
+// try starts a launcher and waits for its agents. Those that have not answered by then are lost.
+func (l *Launch) try(hosts, words, env []string, limit time.Duration) (*process, error) {
+	p, err := startProcess(&l.workers, hosts, words, env)
+	if err != nil {
+		return nil, err
+	}
+	p.awaitAgents(l.life, limit)
+	for _, a := range p.agents {
+		if a.Version() == "" {
+			reason := fmt.Sprintf("%s got no answer from it in %v", words[0], limit)
+			if said := p.said.about(a.host); said != "" {
+				reason += ": " + said
+			}
+			a.lose(LostError{Reason: reason})
+		}
+	}
+	return p, nil
+}

@@ -1,0 +1,93 @@
+package report
+
+import (
+	"encoding/xml"
+	"fmt"
+	"io"
+
+	"github.com/krpingd/krpingd/internal/doctor"
+)
+
+type testSuite struct {
+	XMLName   xml.Name   `xml:"testsuite"`
+	Name      string     `xml:"name,attr"`
+	Tests     int        `xml:"tests,attr"`
+	Failures  int        `xml:"failures,attr"`
+	Errors    int        `xml:"errors,attr"`
+	Skipped   int        `xml:"skipped,attr"`
+	Seconds   float64    `xml:"time,attr"`
+	Timestamp string     `xml:"timestamp,attr"`
+	Cases     []testCase `xml:"testcase"`
+}
+
+type testCase struct {
+	Class   string   `xml:"classname,attr"`
+	Name    string   `xml:"name,attr"`
+	Failure *outcome `xml:"failure"`
+	Skipped *outcome `xml:"skipped"`
+	Output  string   `xml:"system-out,omitempty"`
+}
+
+type outcome struct {
+	Type    doctor.Cause `xml:"type,attr,omitempty"`
+	Message string       `xml:"message,attr"`
+	Text    string       `xml:",chardata"`
+}
+
+// WriteJUnit has a test case for each host, and one for the findings that name none.
+func (r *Report) WriteJUnit(to io.Writer) error {
+	const className, wholeFabric = "krpingd.fabric", "the fabric"
+	findings, figures := make(map[string][]*Finding), make(map[string]string)
+	for i := range r.Findings {
+		f := &r.Findings[i]
+		for _, host := range f.Hosts {
+			findings[host] = append(findings[host], f)
+		}
+		if f.Hosts == nil {
+			findings[wholeFabric] = append(findings[wholeFabric], f)
+		}
+	}
+	for _, e := range r.Endpoints {
+		figures[e.Host] += fmt.Sprintf("%s %v: latency %s us, bandwidth %s Gb/s\n", e.Interface, e.Addr, figure(e.LatencyUS), figure(e.Gbps))
+	}
+	hosts := r.Hosts
+	if findings[wholeFabric] != nil {
+		hosts = append([]Host{{Name: wholeFabric}}, hosts...)
+	}
+	suite := testSuite{Name: "krpingd fabric", Tests: len(hosts), Seconds: r.Seconds, Timestamp: r.Started.Format("2006-01-02T15:04:05")}
+	for _, h := range hosts {
+		c := testCase{Class: className, Name: h.Name, Output: figures[h.Name]}
+		for _, f := range findings[h.Name] {
+			c.add(f)
+		}
+		if c.Failure != nil {
+			suite.Failures++
+		} else if h.State == Skipped {
+			c.Skipped = &outcome{Message: "it had no working partner"}
+			suite.Skipped++
+		}
+		suite.Cases = append(suite.Cases, c)
+	}
+	text, err := xml.MarshalIndent(struct {
+		XMLName xml.Name `xml:"testsuites"`
+		Suite   testSuite
+	}{Suite: suite}, "", "  ")
+	if err == nil {
+		_, err = fmt.Fprintf(to, "%s%s\n", xml.Header, text)
+	}
+	return err
+}
+
+func (c *testCase) add(f *Finding) {
+	// A finding that names thousands of hosts is repeated for each.
+	message := fmt.Sprintf("%.1000s", f.Text)
+	text := fmt.Sprintf("%s %s: %s\n%s\n", f.Severity, f.Cause, message, f.Cure)
+	switch {
+	case f.Severity == doctor.Warning:
+		c.Output += text
+	case c.Failure == nil:
+		c.Failure = &outcome{Type: f.Cause, Message: message, Text: text}
+	default:
+		c.Failure.Text += text
+	}
+}

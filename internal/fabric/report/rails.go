@@ -1,0 +1,126 @@
+package report
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/krpingd/krpingd/internal/hostlist"
+)
+
+// A rail is the part of a report that one matrix shows.
+type rail struct {
+	Name      string
+	Endpoints []Endpoint
+	cells     []cell
+	// Latency and Gbps are those of its pairs.
+	Latency, Gbps spread
+}
+
+// A cell is a pair, with the places of its ends in the rail.
+type cell struct {
+	from, to int
+	*Pair
+}
+
+// A spread is zero if nothing was measured.
+type spread struct{ Min, Median, Max float64 }
+
+func spreadOf(cells []cell, figureOf func(*Pair) float64) spread {
+	var values []float64
+	for _, c := range cells {
+		if figure := figureOf(c.Pair); figure > 0 {
+			values = append(values, figure)
+		}
+	}
+	if values == nil {
+		return spread{}
+	}
+	slices.Sort(values)
+	return spread{values[0], values[len(values)/2], values[len(values)-1]}
+}
+
+// figure has no exponent, and is a dash for what was not measured.
+func figure(value float64) string {
+	if value == 0 {
+		return "-"
+	}
+	return strconv.FormatFloat(value, 'f', -1, 64)
+}
+
+func (r *Report) rails() (rails []*rail) {
+	type place struct {
+		*rail
+		index int
+	}
+	named, places := make(map[string]*rail), make(map[string]place)
+	for _, e := range r.Endpoints {
+		if named[e.Rail] == nil {
+			named[e.Rail] = &rail{Name: e.Rail}
+			rails = append(rails, named[e.Rail])
+		}
+		own := named[e.Rail]
+		places[e.Name], own.Endpoints = place{own, len(own.Endpoints)}, append(own.Endpoints, e)
+	}
+	for i := range r.Pairs {
+		if from, to := places[r.Pairs[i].From], places[r.Pairs[i].To]; from.rail != nil && from.rail == to.rail {
+			from.cells = append(from.cells, cell{from.index, to.index, &r.Pairs[i]})
+		}
+	}
+	for _, rail := range rails {
+		rail.Latency = spreadOf(rail.cells, func(p *Pair) float64 { return p.LatencyUS })
+		rail.Gbps = spreadOf(rail.cells, func(p *Pair) float64 { return p.Gbps })
+	}
+	return rails
+}
+
+// Devices names those of its endpoints.
+func (r *rail) Devices() string {
+	const most = 4
+	var names []string
+	for _, e := range r.Endpoints {
+		if e.Device != "" && !slices.Contains(names, e.Device) && len(names) <= most {
+			names = append(names, e.Device)
+		}
+	}
+	if len(names) > most {
+		names[most] = "others"
+	}
+	return strings.Join(names, ", ")
+}
+
+// Tally counts its ways by their states.
+func (r *rail) Tally() string {
+	counts := make(map[State]int)
+	for _, c := range r.cells {
+		counts[c.State]++
+	}
+	parts := []string{fmt.Sprintf("%d of %d ways passed", counts[Passed], len(r.cells))}
+	for _, state := range []State{Failed, Slow, Unconfirmed, Skipped} {
+		if counts[state] > 0 {
+			parts = append(parts, fmt.Sprint(counts[state], " ", state))
+		}
+	}
+	return strings.Join(parts, ", ")
+}
+
+// Headline is the verdict's reason, in one sentence.
+func (r *Report) Headline() string {
+	var bad []string
+	passed := 0
+	for _, h := range r.Hosts {
+		if h.State == Failed {
+			bad = append(bad, h.Name)
+		} else if h.State == Passed {
+			passed++
+		}
+	}
+	text := fmt.Sprintf("%d of %d hosts passed", passed, len(r.Hosts))
+	if list := hostlist.Compress(bad); bad != nil && len(list) <= 100 {
+		return text + "; at fault: " + list
+	} else if bad != nil {
+		return fmt.Sprintf("%s; %d are at fault", text, len(bad))
+	}
+	return text
+}

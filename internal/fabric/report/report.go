@@ -1,0 +1,147 @@
+// Package report is the outcome of a fabric test, and its forms: JSON, text for a terminal, HTML and JUnit.
+package report
+
+import (
+	"math"
+	"net/netip"
+	"time"
+
+	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/doctor"
+)
+
+// Format is that of the JSON. Users keep reports, so fields are only ever added, and Read takes every earlier format.
+const Format = 1
+
+// A Report is one run.
+type Report struct {
+	Format   int            `json:"format"`
+	Verdict  doctor.Verdict `json:"verdict"`
+	Findings []Finding      `json:"findings"`
+	// Checks has remarks for people.
+	Checks    []string   `json:"checks,omitempty"`
+	Version   string     `json:"version"`
+	Started   time.Time  `json:"started"`
+	Seconds   float64    `json:"seconds"`
+	IsQuick   bool       `json:"quick"`
+	Bounds    Bounds     `json:"bounds,omitzero"`
+	Hosts     []Host     `json:"hosts"`
+	Endpoints []Endpoint `json:"endpoints"`
+	Pairs     []Pair     `json:"pairs,omitzero"`
+}
+
+// Bounds are the user's. One that was not given is 0.
+type Bounds struct {
+	MinGbps      float64 `json:"min_gbps,omitempty"`
+	MaxLatencyUS float64 `json:"max_latency_us,omitempty"`
+}
+
+// A Finding names the endpoints at fault too, unless it is about whole hosts.
+type Finding struct {
+	doctor.Finding
+	Endpoints []string `json:"endpoints,omitempty"`
+}
+
+// State is how a host, an endpoint or one way of a pair has fared.
+type State string
+
+// The states. Only a pair is Slow, or Unconfirmed: slow beside others, and not tested alone.
+const (
+	Passed      State = "passed"
+	Failed      State = "failed"
+	Slow        State = "slow"
+	Unconfirmed State = "unconfirmed"
+	Skipped     State = "skipped"
+)
+
+// A Host is one of the user's list. It has no Version if no agent ran there.
+type Host struct {
+	Name    string `json:"name"`
+	State   State  `json:"state"`
+	Version string `json:"version,omitempty"`
+}
+
+// An Endpoint is one port of one host. Its figures are the medians of its pairs.
+type Endpoint struct {
+	Name      string     `json:"name"`
+	Host      string     `json:"host"`
+	Rail      string     `json:"rail"`
+	State     State      `json:"state"`
+	Addr      netip.Addr `json:"addr"`
+	Interface string     `json:"interface"`
+	MTU       int        `json:"mtu,omitempty"`
+	RateGbps  float64    `json:"rate_gbps,omitempty"`
+	Device    string     `json:"device,omitempty"`
+	Port      int        `json:"port,omitempty"`
+	Transport string     `json:"transport,omitempty"`
+	Firmware  string     `json:"firmware,omitempty"`
+	LatencyUS float64    `json:"latency_us,omitempty"`
+	Gbps      float64    `json:"gbps,omitempty"`
+}
+
+// A Pair is one way between two endpoints.
+type Pair struct {
+	From       string  `json:"from"`
+	To         string  `json:"to"`
+	State      State   `json:"state"`
+	LatencyUS  float64 `json:"latency_us,omitempty"`
+	Gbps       float64 `json:"gbps,omitempty"`
+	Error      string  `json:"error,omitempty"`
+	IsRetested bool    `json:"retested,omitempty"`
+}
+
+// Round keeps three digits of a figure, which is more than a short test can vouch for.
+func Round(figure float64) float64 {
+	if figure <= 0 {
+		return 0
+	}
+	decimals := 2 - int(math.Floor(math.Log10(figure)))
+	if decimals < 0 { // a negative power of ten is not exact
+		return math.Round(figure/math.Pow10(-decimals)) * math.Pow10(-decimals)
+	}
+	return math.Round(figure*math.Pow10(decimals)) / math.Pow10(decimals)
+}
+
+// SetFindings puts the errors first. It sets the verdict, and the states of the hosts and endpoints that are at fault.
+func (r *Report) SetFindings(findings []Finding) {
+	r.Verdict, r.Findings = doctor.Passed, []Finding{}
+	var warnings []Finding
+	badHosts, badEndpoints := make(map[string]bool), make(map[string]bool)
+	for _, f := range findings {
+		f.Cause, f.Severity, f.Text, f.Cure = doctor.Cause(escape.Line(string(f.Cause))), f.Cause.Severity(), escape.Line(f.Text), escape.Line(f.Cure)
+		if f.Severity == doctor.Warning {
+			warnings = append(warnings, f)
+			continue
+		}
+		r.Verdict, r.Findings = doctor.Failed, append(r.Findings, f)
+		for _, name := range f.Hosts {
+			badHosts[name] = true
+		}
+		for _, name := range f.Endpoints {
+			badEndpoints[name] = true
+		}
+	}
+	if r.Verdict == doctor.Passed && warnings != nil {
+		r.Verdict = doctor.Warned
+	}
+	r.Findings = append(r.Findings, warnings...)
+	isTested := make(map[string]bool)
+	for i := range r.Endpoints {
+		e := &r.Endpoints[i]
+		isTested[e.Host] = isTested[e.Host] || e.State == Passed
+		if badEndpoints[e.Name] {
+			e.State = Failed
+		}
+	}
+	for i := range r.Hosts {
+		h := &r.Hosts[i]
+		switch {
+		case badHosts[h.Name]:
+			h.State = Failed
+		case isTested[h.Name]:
+			h.State = Passed
+		default:
+			h.State = Skipped
+		}
+	}
+}

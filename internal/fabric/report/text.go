@@ -1,0 +1,121 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"strconv"
+	"strings"
+
+	"github.com/krpingd/krpingd/internal/doctor"
+)
+
+// A Terminal is where a summary is shown.
+type Terminal struct {
+	Columns   int
+	HasColour bool
+}
+
+const (
+	maxFindingsShown = 20
+	// maxMatrixRows is for all rails together.
+	maxMatrixRows = 72
+)
+
+type colour string
+
+const red, yellow, green, grey colour = "1;31", "1;33", "32", "2"
+
+func (t Terminal) paint(c colour, text string) string {
+	if !t.HasColour {
+		return text
+	}
+	return "\x1b[" + string(c) + "m" + text + "\x1b[0m"
+}
+
+// WriteText writes the summary: the findings, each rail with its matrix if that fits, and the verdict.
+func (r *Report) WriteText(to io.Writer, t Terminal) error {
+	var text strings.Builder
+	for _, f := range r.Findings[:min(len(r.Findings), maxFindingsShown)] {
+		c := map[doctor.Severity]colour{doctor.Error: red, doctor.Warning: yellow}[f.Severity]
+		fmt.Fprintf(&text, "%s %s\n  %s\n\n", t.paint(c, fmt.Sprintf("%s %s:", f.Severity, f.Cause)), f.Text, f.Cure)
+	}
+	if more := len(r.Findings) - maxFindingsShown; more > 0 {
+		fmt.Fprintf(&text, "%d more findings are in the reports of --json, --html and --junit.\n\n", more)
+	}
+	for _, rail := range r.rails() {
+		fmt.Fprintf(&text, "rail %s: %d endpoints on %s; %s\n", rail.Name, len(rail.Endpoints), cmp.Or(rail.Devices(), "no device"), rail.Tally())
+		if l, g := rail.Latency, rail.Gbps; g.Max > 0 {
+			fmt.Fprintf(&text, "min/median/max: latency %s/%s/%s us, bandwidth %s/%s/%s Gb/s\n",
+				figure(l.Min), figure(l.Median), figure(l.Max), figure(g.Min), figure(g.Median), figure(g.Max))
+		}
+		if len(r.Endpoints) <= maxMatrixRows {
+			text.WriteString(t.matrix(rail))
+		}
+		text.WriteString("\n")
+	}
+	for _, check := range r.Checks {
+		text.WriteString(check + "\n")
+	}
+	c := map[doctor.Verdict]colour{doctor.Failed: red, doctor.Warned: yellow, doctor.Passed: green}[r.Verdict]
+	fmt.Fprintf(&text, "%s: %s (%s s)\n", t.paint(c, string(r.Verdict)), r.Headline(), figure(r.Seconds))
+	_, err := io.WriteString(to, text.String())
+	return err
+}
+
+// matrix has a figure for each way if there is room, and else a sign. It is empty if even that is too wide.
+func (t Terminal) matrix(r *rail) string {
+	const figureWidth = 8
+	n, nameWidth := len(r.Endpoints), 0
+	for _, e := range r.Endpoints {
+		nameWidth = max(nameWidth, len(e.Name))
+	}
+	numberWidth := len(strconv.Itoa(n))
+	margin, width, legend := numberWidth+nameWidth+2, figureWidth, "Gb/s from each row to each column (! slow, ? slow beside others, - skipped):"
+	if margin+n*width > t.Columns {
+		width, legend = 1, "from each row to each column (. passed, X failed, ! slow, ? slow beside others, - skipped):"
+	}
+	if margin+n*width > t.Columns {
+		return ""
+	}
+	cells := make([]string, n*n)
+	for _, c := range r.cells {
+		cells[c.from*n+c.to] = t.cell(c.Pair, width)
+	}
+	var text strings.Builder
+	fmt.Fprintf(&text, "%s\n%*s", legend, margin, "")
+	for column := 1; column <= n; column++ {
+		if width == 1 {
+			fmt.Fprint(&text, column%10)
+		} else {
+			fmt.Fprintf(&text, "%*d", width, column)
+		}
+	}
+	for from, e := range r.Endpoints {
+		row := fmt.Sprintf("\n%*d %-*s ", numberWidth, from+1, nameWidth, e.Name)
+		for _, cell := range cells[from*n:][:n] {
+			row += fmt.Sprintf("%*s", width, cell)
+		}
+		text.WriteString(strings.TrimRight(row, " "))
+	}
+	return text.String() + "\n"
+}
+
+func (t Terminal) cell(p *Pair, width int) string {
+	c, sign, text := grey, "-", "-"
+	switch p.State {
+	case Passed:
+		c, sign, text = green, ".", figure(p.Gbps)
+	case Failed:
+		c, sign, text = red, "X", "failed"
+	case Slow:
+		c, sign, text = red, "!", "!"+figure(p.Gbps)
+	case Unconfirmed:
+		c, sign, text = yellow, "?", "?"+figure(p.Gbps)
+	case Skipped:
+	}
+	if width == 1 {
+		return t.paint(c, sign)
+	}
+	return t.paint(c, fmt.Sprintf(" %*s", width-1, text))
+}

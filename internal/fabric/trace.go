@@ -1,0 +1,158 @@
+package fabric
+
+// What is left after isolate is pairs that are in doubt although both their ends work with somebody: a bad link, an
+// endpoint that fails only now and then or loses packets, or no fault at all.
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/krpingd/krpingd/internal/doctor"
+)
+
+// The worst are traced first, and these end the search in a rail.
+const (
+	// maxCleared is for pairs that are well when they are alone, in a row.
+	maxCleared = 32
+	// maxHarmless is for signs of trouble that the doctor does not confirm, in a row.
+	maxHarmless = 3
+	maxLinks    = 16
+)
+
+// linksForEnd bad links with one end in common are that end's fault.
+const linksForEnd = 3
+
+// A link is a bad pair whose ends are both well with others.
+type link struct {
+	pair
+	findings []doctor.Finding
+}
+
+type tracer struct {
+	*run
+	links             []link
+	cleared, harmless int
+	// putOff has the bad pairs that the limits have left untraced.
+	putOff []*result
+}
+
+func (res *result) isOpen() bool {
+	return res.isUp() && res.isInOnePart() && !res.isSettled
+}
+
+func (r *run) trace(ctx context.Context, rail *rail) {
+	r.countDoubts(rail, pair.isInOnePart)
+	t := &tracer{run: r}
+	for _, res := range r.inOrderOfDoubt(rail) {
+		if ctx.Err() == nil && res.isOpen() {
+			r.Progress("retesting the pairs in doubt in "+rail.name, 0, 0)
+			t.tracePair(ctx, res)
+		}
+	}
+	for _, l := range t.links {
+		if l.isUp() {
+			r.blameLink(l.pair, l.findings)
+		}
+	}
+	r.reportPutOff(slices.DeleteFunc(t.putOff, func(res *result) bool { return !res.isUp() || !res.isInOnePart() }))
+}
+
+// inOrderOfDoubt has the failures first, then the slow pairs, and then those that only show signs of trouble.
+func (r *run) inOrderOfDoubt(rail *rail) []*result {
+	var failed, slow, rest []*result
+	for _, res := range rail.results {
+		switch {
+		case !res.isOpen() || r.isClean(res):
+		case res.failure() != "":
+			failed = append(failed, res)
+		case r.isBad(res):
+			slow = append(slow, res)
+		default:
+			rest = append(rest, res)
+		}
+	}
+	slices.SortStableFunc(failed, func(a, b *result) int {
+		return max(b.pair[0].doubts, b.pair[1].doubts) - max(a.pair[0].doubts, a.pair[1].doubts)
+	})
+	slices.SortStableFunc(slow, func(a, b *result) int {
+		return cmp.Compare(min(a.ways[0].Gbps, a.ways[1].Gbps), min(b.ways[0].Gbps, b.ways[1].Gbps))
+	})
+	slices.SortStableFunc(rest, func(a, b *result) int {
+		return cmp.Or(len(b.firstError)-len(a.firstError), cmp.Compare(b.repairs(), a.repairs()))
+	})
+	return slices.Concat(failed, slow, rest)
+}
+
+func (t *tracer) tracePair(ctx context.Context, res *result) {
+	res.isSettled = true
+	isBad, hadRepairs := t.isBad(res), res.repairs() > 0
+	if isBad && (t.cleared >= maxCleared || len(t.links) >= maxLinks) {
+		t.putOff = append(t.putOff, res)
+		return
+	}
+	if isBad && !t.isBadAlone(ctx, res.pair) {
+		isBad = false
+		t.cleared++
+	}
+	if !isBad && (t.harmless >= maxHarmless || len(t.links) >= maxLinks || !hadRepairs && t.isClean(res)) {
+		return
+	}
+	p := res.pair
+	if p[1].doubts > p[0].doubts {
+		p = pair{p[1], p[0]}
+	}
+	findings := t.examine(ctx, p)[p]
+	if !isBad && findings == nil {
+		t.harmless++
+		return
+	}
+	t.cleared, t.harmless = 0, 0
+	if !t.blamesEnd(ctx, p, findings) && !t.blamesEnd(ctx, pair{p[1], p[0]}, findings) {
+		t.addLink(link{p, findings})
+	}
+}
+
+// blamesEnd tries p[0] with good partners, in the way that has shown the fault: by the doctor if that has findings.
+func (t *tracer) blamesEnd(ctx context.Context, p pair, findings []doctor.Finding) bool {
+	witness, isExamined := p, findings != nil
+	if !slices.ContainsFunc(findings, func(f doctor.Finding) bool { return slices.Equal(f.Hosts, []string{p[0].host.name}) }) {
+		partners := goodPartners(p, 2)
+		for _, partner := range partners {
+			witness = pair{p[0], partner}
+			if isExamined {
+				findings = t.examine(ctx, witness)[witness]
+			}
+			if isExamined && findings == nil || !isExamined && !t.isBadAlone(ctx, witness) {
+				return false
+			}
+		}
+		if partners == nil {
+			return false
+		}
+	}
+	t.dropLinksOf(p[0])
+	t.blamePart(p[:1], witness, findings)
+	return true
+}
+
+func (t *tracer) dropLinksOf(e *endpoint) {
+	t.links = slices.DeleteFunc(t.links, func(l link) bool { return slices.Contains(l.pair[:], e) })
+}
+
+func (t *tracer) addLink(added link) {
+	t.links = append(t.links, added)
+	for i, e := range added.pair {
+		count := 0
+		for _, l := range t.links {
+			if slices.Contains(l.pair[:], e) {
+				count++
+			}
+		}
+		if count >= linksForEnd {
+			t.dropLinksOf(e)
+			t.blamePart([]*endpoint{e}, pair{e, added.pair[1-i]}, added.findings)
+			return
+		}
+	}
+}
