@@ -215,7 +215,10 @@ func (e *examination) searchServer(ctx context.Context) error {
 		round, err := e.pinger(0).run(ctx, pings...)
 		e.search = round
 		if i := slices.IndexFunc(round, func(p pingResult) bool { return p.isConnected }); i >= 0 {
-			e.serverPort, e.pace, e.isPlain = round[i].port, round[i].took, true
+			e.serverPort, e.isPlain = round[i].port, true
+		}
+		if i := slices.IndexFunc(round, pingResult.passed); i >= 0 { // one that has timed out says nothing of the pace
+			e.pace = round[i].took
 		}
 		if err != nil || e.serverPort != 0 || round.count(pingResult.isSilent) == 0 {
 			return err
