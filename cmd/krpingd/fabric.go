@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"time"
 
 	"github.com/mattn/go-shellwords"
 	"github.com/spf13/cobra"
@@ -162,7 +163,7 @@ func (f *fabricFlags) test(ctx context.Context, device string) (*report.Report, 
 	}
 	meter := &fabric.Meter{To: os.Stderr, Columns: report.ColumnsOf(os.Stderr)}
 	defer meter.Clear()
-	f.options.Progress = meter.Show
+	f.options.Started, f.options.Progress = time.Now(), meter.Show
 	var agents *launch.Launch
 	if f.launcher == "slurm" {
 		meter.Show("starting the Slurm step", 0, 0)

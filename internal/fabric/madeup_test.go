@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/fabric/agent"
@@ -101,7 +102,7 @@ func (m *madeUp) run(ctx context.Context, options Options) (*report.Report, erro
 		options.Hosts = append(options.Hosts, hostName(host))
 		m.arrivals <- m.arrival(host)
 	}
-	options.Progress = func(string, int, int) {}
+	options.Started, options.Progress = time.Now(), func(string, int, int) {}
 	r, err := Run(ctx, m, options)
 	if m.misuse != "" {
 		return nil, errors.New(m.misuse)

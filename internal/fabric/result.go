@@ -15,7 +15,7 @@ import (
 	"github.com/krpingd/krpingd/internal/hostlist"
 )
 
-func (r *run) report(started time.Time) *report.Report {
+func (r *run) report() *report.Report {
 	present := r.presentHosts()
 	r.findLostHosts()
 	r.addOwnChecks(present)
@@ -28,8 +28,8 @@ func (r *run) report(started time.Time) *report.Report {
 	r.noteLeftOut()
 	r.noteSharing(present)
 
-	out := &report.Report{Format: report.Format, Version: build.Version, Started: started.UTC().Truncate(time.Second),
-		Seconds: report.Round(time.Since(started).Seconds()), IsQuick: r.IsQuick, Bounds: r.Bounds, Endpoints: []report.Endpoint{}, Pairs: []report.Pair{}}
+	out := &report.Report{Format: report.Format, Version: build.Version, Started: r.Started.UTC().Truncate(time.Second),
+		Seconds: report.Round(time.Since(r.Started).Seconds()), IsQuick: r.IsQuick, Bounds: r.Bounds, Endpoints: []report.Endpoint{}, Pairs: []report.Pair{}}
 	names := r.endpointNames(rails)
 	for _, rail := range rails {
 		r.addRail(out, rail, names)

@@ -22,6 +22,8 @@ type Options struct {
 	Bounds   report.Bounds
 	// Baseline may be nil.
 	Baseline *report.Report
+	// Started is when the launch began.
+	Started time.Time
 	// Progress is called very often. total is 0 where it is not known.
 	Progress func(step string, done, total int)
 }
@@ -68,7 +70,6 @@ type run struct {
 
 // Run tests a cluster. Its error is that of ctx, or says why the test is too large.
 func Run(ctx context.Context, cluster Cluster, options Options) (*report.Report, error) {
-	started := time.Now()
 	r := &run{Options: options, cluster: cluster, baseline: newBaseline(options.Baseline), awaited: len(options.Hosts),
 		hosts: make(map[string]*host), kernels: make(map[string]*kernel), results: make(map[pair]*result)}
 	for i, name := range options.Hosts {
@@ -87,7 +88,7 @@ func Run(ctx context.Context, cluster Cluster, options Options) (*report.Report,
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
-	return r.report(started), nil
+	return r.report(), nil
 }
 
 func (r *run) note(format string, args ...any) {

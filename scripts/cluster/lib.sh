@@ -2,9 +2,10 @@
 # What the cluster tests add to the shell tests' library. node01 asks, and node02 answers.
 
 # each_in_a_cluster: runs this script once for each line of its input, which gives it its arguments. Each
-# has two nodes of its own. They mostly wait, so several run at once.
+# has two nodes of its own, or what the function's arguments ask the lab for. They mostly wait, so several run at once.
+# shellcheck disable=SC2120
 each_in_a_cluster() {
-	grep -E -e "${ONLY:-.}" | xargs -r -L 1 -P "${AT_ONCE:-10}" "${BASH_SOURCE[0]%/*}/../lab/cluster" run 2 bash "$0"
+	grep -E -e "${ONLY:-.}" | xargs -r -L 1 -P "${AT_ONCE:-10}" "${BASH_SOURCE[0]%/*}/../lab/cluster" run "${@:-2}" bash "$0"
 }
 [[ ${CLUSTER_DIR:-} ]] || return 0
 
@@ -30,7 +31,7 @@ rule() {
 }
 
 # A veth passes a run of packets as one, which no switch does.
-send_single_packets() { for n in 1 2; do on node0$n ip link set eth0 gso_max_segs 1; done; }
+send_single_packets() { for netns in /run/netns/*; do on "${netns##*/}" ip link set eth0 gso_max_segs 1; done; }
 
 # shellcheck disable=SC2120
 start_listener() {
@@ -39,7 +40,7 @@ start_listener() {
 }
 
 case_name=$*
-holds() { jq -e "$1" "$tmp/report" >/dev/null || fail "$case_name: $1 is not true of $(jq -c "del(.findings[]?.cure)" "$tmp/report")"; }
+holds() { jq -e "$1" "$tmp/report" >/dev/null || fail "$case_name: $1 is not true of $(jq -c "del(.findings[]?.cure, .endpoints, .pairs)" "$tmp/report")"; }
 
 # finds CAUSES DOCTOR_ARG...: those causes and no other, with the status and the verdict that go with them.
 finds() {
@@ -49,3 +50,16 @@ finds() {
 	holds "(.verdict == \"failed\") == any(.findings[]; .severity == \"error\") and (.verdict == \"failed\") == ($status == 1) and $status < 2"
 	jq -r '.findings[].cure' "$tmp/report" | sh -n
 }
+
+# names FINDINGS COMMAND...: a run of fabric gives those, as "CAUSE:HOST,HOST+..." in sorted order, and no other.
+names() {
+	local status=0
+	"${@:2}" --json "$tmp/report" >"$tmp/summary" 2>"$tmp/progress" </dev/null || status=$?
+	[[ $status -lt 2 ]] || fail "$case_name: $(cat "$tmp/progress")"
+	holds "[.findings[] | .cause + \":\" + (.hosts // [] | join(\",\"))] | sort | join(\"+\") == \"${1#none}\""
+	holds "(.verdict == \"failed\") == any(.findings[]; .severity == \"error\") and (.verdict == \"failed\") == ($status == 1)"
+	jq -r '.findings[].cure' "$tmp/report" | sh -n
+}
+
+# A cluster has a list of processes of its own. Nobody there may have collected one that has ended.
+nothing_is_left() { ps -eo stat=,comm= | awk '$1 !~ /^Z/ && $2 ~ /^(krpingd|srun|ssh)$/ { left = 1 } END { exit left }'; }

@@ -34,7 +34,7 @@ func Slurm(ctx context.Context, hosts []string, program string) (*Launch, error)
 		}
 		if !isWhole && len(answered) == 0 {
 			l.Close()
-			return nil, fmt.Errorf("Slurm started no agent: %s", p.agents[hosts[0]].failure().Reason) //nolint:staticcheck // a name
+			return nil, fmt.Errorf("Slurm started no agent: %s", p.agents[hosts[0]].failure().Reason)
 		}
 		for _, host := range hosts {
 			if a := p.agents[host]; isWhole || a.Version() == "" {

@@ -112,7 +112,8 @@ func (r *Report) Headline() string {
 	for _, h := range r.Hosts {
 		if h.State == Failed {
 			bad = append(bad, h.Name)
-		} else if h.State == Passed {
+		}
+		if h.State == Passed {
 			passed++
 		}
 	}

@@ -1,6 +1,7 @@
 package report
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
 	"io"
@@ -92,11 +93,11 @@ func (t Terminal) matrix(r *rail) string {
 		}
 	}
 	for from, e := range r.Endpoints {
-		row := fmt.Sprintf("\n%*d %-*s ", numberWidth, from+1, nameWidth, e.Name)
+		row := fmt.Appendf(nil, "\n%*d %-*s ", numberWidth, from+1, nameWidth, e.Name)
 		for _, cell := range cells[from*n:][:n] {
-			row += fmt.Sprintf("%*s", width, cell)
+			row = fmt.Appendf(row, "%*s", width, cell)
 		}
-		text.WriteString(strings.TrimRight(row, " "))
+		text.Write(bytes.TrimRight(row, " "))
 	}
 	return text.String() + "\n"
 }
