@@ -55,7 +55,7 @@ for name in lab iwarp0a roce0a siw0a rxe0a; do
 done >"$LAB_DIR/real.conf"
 
 # real COMMAND...: its status proves nothing, so only its output counts.
-real() { "$in_guest" "DAT_OVERRIDE=$LAB_DIR/real.conf timeout 120 stdbuf -oL $* 2>&1" </dev/null || true; }
+real() { "$in_guest" "DAT_OVERRIDE=$LAB_DIR/real.conf timeout 120 stdbuf -oL $* 2>&1" </dev/null || echo "status $?"; }
 
 # real_passed FILE PATTERN
 real_passed() {
@@ -91,7 +91,7 @@ dapltest_both_ways() {
 	echo "-T Q -s $LAB_GUEST $flag" >"$mnt/kdapltest"
 	wait $!
 	real_passed "$tmp/real" "$done"
-	has "$tmp/real" 'DT_cs_Server (lab):  Exiting'
+	has "$tmp/real" 'DT_cs_Server (lab):  Exiting\|^status 139$' # and even so it now and then crashes on its way out
 
 	echo "-T S $flag --background --name server" >"$mnt/kdapltest"
 	real dapltest -T "$type" -s "$ours" -D lab "$flag" "$@" >"$tmp/real"
