@@ -108,7 +108,10 @@ func (f *fabricFlags) checkLauncher() (err error) {
 	if f.launcher == "" && (f.rsh != "" || allocation == "") {
 		f.launcher = "ssh"
 	}
-	f.launcher, f.shell = cmp.Or(f.launcher, "slurm"), launch.SSH()
+	f.launcher = cmp.Or(f.launcher, "slurm")
+	if f.launcher == "ssh" {
+		f.shell = launch.SSH()
+	}
 	switch {
 	case f.launcher != "slurm" && f.launcher != "ssh":
 		return fmt.Errorf("--launcher is slurm or ssh, and not %q; --rsh takes any other", f.launcher)
@@ -164,19 +167,8 @@ func (f *fabricFlags) test(ctx context.Context, device string) (*report.Report, 
 	meter := &fabric.Meter{To: os.Stderr, Columns: report.ColumnsOf(os.Stderr)}
 	defer meter.Clear()
 	f.options.Started, f.options.Progress = time.Now(), meter.Show
-	var agents *launch.Launch
-	if f.launcher == "slurm" {
-		meter.Show("starting the Slurm step", 0, 0)
-		agents, err = launch.Slurm(ctx, f.options.Hosts, program)
-	} else {
-		agents, err = launch.Shell(ctx, f.options.Hosts, f.shell, program)
-	}
-	if err != nil {
-		return nil, err
-	}
-	cluster := fabric.NewAgents(ctx, agents, len(f.options.Hosts), agent.Selection{Device: device, Networks: f.options.Networks, Port: f.port})
-	defer cluster.Close()
-	return fabric.Run(ctx, cluster, f.options)
+	f.options.Device = device
+	return fabric.Launch(ctx, fabric.Launcher{Program: program, Shell: f.shell, Port: f.port}, f.options)
 }
 
 func newFabricAgent(shared *sharedFlags) *cobra.Command {

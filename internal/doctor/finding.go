@@ -42,8 +42,9 @@ const (
 	LinkErrors   Cause = "link_errors"
 	SoftwareOnly Cause = "software_only"
 	// So do these.
-	Differs    Cause = "differs"
-	Congestion Cause = "congestion"
+	Differs      Cause = "differs"
+	Congestion   Cause = "congestion"
+	Intermittent Cause = "intermittent"
 )
 
 // Severity says whether a finding fails the check.
@@ -57,7 +58,7 @@ const (
 
 // Severity is fixed by the cause.
 func (c Cause) Severity() Severity {
-	if slices.Contains([]Cause{MTUMismatch, Memlock, SameSubnet, PCIeDegraded, FarNUMA, LinkErrors, SoftwareOnly, Differs, Congestion}, c) {
+	if slices.Contains([]Cause{MTUMismatch, Memlock, SameSubnet, PCIeDegraded, FarNUMA, LinkErrors, SoftwareOnly, Differs, Congestion, Intermittent}, c) {
 		return Warning
 	}
 	return Error

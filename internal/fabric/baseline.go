@@ -13,20 +13,20 @@ func (e *endpoint) portID() portID { return portID{e.host.name, e.Interface} }
 type baseline struct {
 	endpoints map[portID]*report.Endpoint
 	ways      map[[2]*report.Endpoint]figures
-	// railsOf has the rails that each host was in.
-	railsOf map[string][]string
+	// portsOf has the endpoints of each host.
+	portsOf map[string][]*report.Endpoint
 }
 
 func newBaseline(earlier *report.Report) (b baseline) {
 	if earlier == nil {
 		return b
 	}
-	b = baseline{make(map[portID]*report.Endpoint), make(map[[2]*report.Endpoint]figures, len(earlier.Pairs)), make(map[string][]string)}
+	b = baseline{make(map[portID]*report.Endpoint), make(map[[2]*report.Endpoint]figures, len(earlier.Pairs)), make(map[string][]*report.Endpoint)}
 	named := make(map[string]*report.Endpoint)
 	for i := range earlier.Endpoints {
 		e := &earlier.Endpoints[i]
 		b.endpoints[portID{e.Host, e.Interface}], named[e.Name] = e, e
-		b.railsOf[e.Host] = append(b.railsOf[e.Host], e.Rail)
+		b.portsOf[e.Host] = append(b.portsOf[e.Host], e)
 	}
 	for _, p := range earlier.Pairs {
 		if p.Gbps > 0 {

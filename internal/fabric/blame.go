@@ -100,12 +100,12 @@ func (r *run) blameRail(all []*endpoint, witness pair, found []doctor.Finding) {
 
 // reportPutOff owns up to the bad pairs that were not traced. It names no host, since none has been shown to be at fault.
 func (r *run) reportPutOff(results []*result) {
-	failed := 0
+	failed, belowBound := 0, 0
 	for _, res := range results {
 		if res.failure() != "" {
 			failed++
-		} else {
-			res.isUnconfirmed = true
+		} else if r.shortfallOf(res, 0).standard == ofBounds || r.shortfallOf(res, 1).standard == ofBounds {
+			belowBound++
 		}
 	}
 	again := doctor.Cure("with the same hosts and flags, once the other findings are mended", "krpingd fabric --parallel 1")
@@ -113,9 +113,36 @@ func (r *run) reportPutOff(results []*result) {
 		r.find(doctor.Finding{Cause: doctor.Unexplained, Cure: again,
 			Text: fmt.Sprintf("%d more pairs of %s failed, which is too many to retest each alone. The JSON and HTML reports have them.", failed, results[0].pair[0].rail.name)})
 	}
-	if slow := len(results) - failed; slow > 0 {
+	if belowBound > 0 {
+		r.find(doctor.Finding{Cause: doctor.Slow, Cure: again,
+			Text: fmt.Sprintf("%d pairs of %s missed a bound while the others ran, which is too many to retest each alone.", belowBound, results[0].pair[0].rail.name)})
+	}
+	if slow := len(results) - failed - belowBound; slow > 0 {
 		r.find(doctor.Finding{Cause: doctor.Congestion, Cure: again,
 			Text: fmt.Sprintf("%d pairs of %s were slow while the others ran, which is too many to retest each alone. The links between the switches may not carry all hosts at once.",
 				slow, results[0].pair[0].rail.name)})
+	}
+}
+
+// findIntermittent is for the pairs that failed, and passed when retested. One alone may be a busy moment of either end.
+func (r *run) findIntermittent(rail *rail) {
+	var recovered []*result
+	counts := make(map[*endpoint]int)
+	for _, res := range rail.results {
+		if res.firstError != "" && res.failure() == "" && res.isUp() && res.isInOnePart() {
+			recovered = append(recovered, res)
+			counts[res.pair[0]]++
+			counts[res.pair[1]]++
+		}
+	}
+	if recovered == nil {
+		return
+	}
+	first := recovered[0]
+	r.note("%s: %d pairs failed once, and passed when retested. The first, %v with %v: %s", rail.name, len(recovered), first.pair[0].addr(), first.pair[1].addr(), first.firstError)
+	e := slices.MaxFunc(rail.endpoints, func(a, b *endpoint) int { return counts[a] - counts[b] })
+	if counts[e] > 1 && 2*counts[e] > len(recovered) {
+		r.find(doctor.Finding{Cause: doctor.Intermittent, Cure: doctor.Cure("on "+e.host.name+". Look for a link that flaps, or a host that stalls", "ip -s -s link show dev %s; sudo dmesg | tail", e.Interface),
+			Text: fmt.Sprintf("%v failed with %d partners, and passed with them when retested.", e, counts[e])}, e)
 	}
 }

@@ -1,6 +1,6 @@
 package fabric
 
-// The findings that need no test: hosts that are missing, what their own checks say, and how they differ from the rest.
+// The findings that need no test: what the hosts' own checks say, and how they differ from the rest.
 
 import (
 	"fmt"
@@ -18,25 +18,11 @@ import (
 // presentHosts are those that have described themselves, and are still there.
 func (r *run) presentHosts() (hosts []*host) {
 	for _, name := range r.Hosts {
-		if h := r.hosts[name]; h.lost == nil && !h.isAlias {
+		if h := r.hosts[name]; h.lost == nil && h.aliasOf == nil {
 			hosts = append(hosts, h)
 		}
 	}
 	return hosts
-}
-
-func (r *run) findLostHosts() {
-	for _, name := range r.Hosts {
-		h := r.hosts[name]
-		if h.lost == nil {
-			continue
-		}
-		cure := doctor.Cure("Is the host up, and does the launcher reach it without a password", "ping -c 1 %s", name)
-		if h.lost.NeedsProgram {
-			cure = doctor.Cure("here, and on "+name+". Install this version there", "krpingd --version")
-		}
-		r.find(doctor.Finding{Cause: doctor.Unreachable, Hosts: []string{name}, Cure: cure, Text: fmt.Sprintf("%s could not be tested: %s.", name, h.lost.Reason)}, h.endpoints...)
-	}
 }
 
 // findAlike takes findings of one cause, each about one host. More than a few are one finding, and so are those of every host.
@@ -86,54 +72,6 @@ func (r *run) addOwnChecks(hosts []*host) {
 	for _, cause := range slices.Sorted(maps.Keys(byCause)) {
 		r.findAlike(byCause[cause], len(hosts))
 	}
-}
-
-// findMissingPorts is for hosts that are in no rail, or not in one that most are in.
-func (r *run) findMissingPorts(hosts []*host) {
-	rails := slices.DeleteFunc(slices.Clone(r.rails), func(rail *rail) bool { return !rail.isTestable() })
-	known, byCause := r.causesByHost(), make(map[doctor.Cause][]finding)
-	for _, h := range hosts {
-		if slices.ContainsFunc(known[h.name], func(c doctor.Cause) bool {
-			return c == doctor.NoDriver || c == doctor.NoAddress || c == doctor.PortDown
-		}) {
-			continue
-		}
-		if cause, lack := r.lackOf(h, rails, len(hosts)); cause != "" {
-			byCause[cause] = append(byCause[cause], finding{Finding: doctor.Finding{Cause: cause, Hosts: []string{h.name}, Text: h.name + " has no port " + lack + ".",
-				Cure: doctor.Cure("on "+h.name+". If that is meant, choose the rails with --network", "ip -br addr; krpingd devices")}})
-		}
-	}
-	for _, cause := range slices.Sorted(maps.Keys(byCause)) {
-		r.findAlike(byCause[cause], len(hosts))
-	}
-}
-
-func (r *run) lackOf(h *host, rails []*rail, present int) (cause doctor.Cause, lack string) {
-	switch {
-	case h.endpoints == nil && r.Networks != nil:
-		return doctor.NoAddress, fmt.Sprint("with an address in ", r.Networks)
-	case h.endpoints == nil:
-		return doctor.NoAddress, "with an address"
-	case len(rails) > 0 && !slices.ContainsFunc(rails, func(rail *rail) bool { return rail.hosts[h] }):
-		return doctor.NoAddress, "in a rail with another host"
-	}
-	for _, rail := range rails {
-		if rail.hosts[h] || 2*len(rail.hosts) <= present {
-			continue
-		}
-		cause, lack = doctor.Differs, fmt.Sprintf("in %s, as %d other hosts have", rail.name, len(rail.hosts))
-		if r.Networks != nil || rail.transport() != "" { // and so it is no network that just happens to be there
-			return doctor.NoAddress, lack
-		}
-	}
-	for _, rail := range r.rails {
-		for _, earlier := range r.baseline.railsOf[h.name] {
-			if earlier == rail.name && !rail.hosts[h] {
-				return doctor.NoAddress, "in " + rail.name + ", as it had in the baseline"
-			}
-		}
-	}
-	return cause, lack
 }
 
 // A trait is something that should be the same all over a rail.
@@ -196,22 +134,26 @@ func (r *run) compareWithBaseline(present int) {
 		return
 	}
 	var lower []finding
-	compared := 0
 	for _, e := range r.endpoints {
 		earlier := r.baseline.of(e)
 		if earlier == nil || !e.isUp() {
 			continue
 		}
-		compared++
 		if e.MTU < earlier.MTU || e.Gbps > 0 && e.Gbps < earlier.RateGbps {
 			lower = append(lower, finding{doctor.Finding{Cause: doctor.Differs, Hosts: []string{e.host.name}, Cure: doctor.Cure("on "+e.host.name, "ip link show dev %s; krpingd devices", e.Interface),
 				Text: fmt.Sprintf("%v has %s, and in the baseline it had %s.", e, describeLink(e.MTU, e.Gbps), describeLink(earlier.MTU, earlier.RateGbps))}, []*endpoint{e}})
 		}
 	}
 	r.findAlike(lower, present)
-	r.note("baseline: %d endpoints were compared with the report of %s", compared, r.Baseline.Started.Format(time.DateTime))
+	compared := 0
+	for p := range r.results {
+		if r.baseline.expects(p[0], p[1]).gbps > 0 {
+			compared++
+		}
+	}
+	r.note("baseline: %d of %d pairs were compared with the report of %s", compared, len(r.results), r.Baseline.Started.Format(time.DateTime))
 	if compared == 0 && len(r.results) > 0 {
-		r.find(doctor.Finding{Cause: doctor.Unexplained, Text: "The baseline has none of these endpoints with the same host, interface and device, so nothing could be compared with it.",
+		r.find(doctor.Finding{Cause: doctor.Unexplained, Text: "The baseline has no figures for any of these pairs, with the same hosts, interfaces and devices. Nothing was compared with it.",
 			Cure: doctor.Cure("lists those that it has", "jq -c '.endpoints[] | [.host, .interface, .device]' BASELINE")})
 	}
 }

@@ -2,6 +2,7 @@ package fabric
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -97,6 +98,7 @@ func TestCasesAtTheEdge(t *testing.T) {
 		"unreachable node02":                  {hosts: 2, faults: []fault{{inAgent, doctor.Unreachable, []int{1}, 0}}},
 		"blocked node05,node06,node07,node08": {hosts: 8, faults: []fault{{inGroup, doctor.Blocked, []int{4, 5, 6, 7}, 0}}},
 		"loss node03; mtu_black_hole node03":  {hosts: 8, faults: []fault{{inPort, doctor.Loss, []int{2}, 0}, {inPort, doctor.MTUBlackHole, []int{2}, 0}}},
+		"slow node01; slow node04":            {hosts: 4, faults: []fault{{inPort, doctor.Slow, []int{0}, 0}, {inPort, doctor.Slow, []int{3}, 0}}},
 		"one_way node01": {hosts: 16, faults: []fault{
 			{inLink, doctor.OneWay, []int{0, 3}, 0}, {inLink, doctor.OneWay, []int{0, 7}, 0}, {inLink, doctor.OneWay, []int{0, 12}, 0}}},
 		"blocked node01; blocked node02; blocked node03": {hosts: 5, faults: []fault{
@@ -132,6 +134,16 @@ func TestAFailureThatDoesNotRecurIsOnlyNotedUnlessDataChanged(t *testing.T) {
 	}
 }
 
+func TestAnEndpointThatFailsOnlyAtFirstWarns(t *testing.T) {
+	r := (&madeUp{hosts: 8, measure: func(from, _ int, test agent.Test, f *agent.Figures) error {
+		if from == 2 && !test.IsThorough {
+			*f = agent.Figures{Error: "once"}
+		}
+		return nil
+	}}).mustRun(t, Options{})
+	testenv.Equal(t, "findings", named(r), "intermittent node03")
+}
+
 func TestAHostThatDiesInTheRunIsNamedAndItsPartnersAreNot(t *testing.T) {
 	var calls atomic.Int32
 	r := (&madeUp{hosts: 16, measure: func(from, to int, _ agent.Test, f *agent.Figures) error {
@@ -154,6 +166,18 @@ func TestAFabricThatIsSlowOnlyUnderLoadWarns(t *testing.T) {
 	if retests := m.measured - 64*63; retests > 4*maxCleared || countOf(r, report.Unconfirmed) == 0 {
 		t.Errorf("%d retests left %d ways unconfirmed", retests, countOf(r, report.Unconfirmed))
 	}
+}
+
+func TestABoundThatIsMissedUnderLoadFailsAndHidesNoWorseLink(t *testing.T) {
+	r := (&madeUp{hosts: 16, crowded: 30, measure: func(from, to int, _ agent.Test, f *agent.Figures) error {
+		if from == 3 && to == 9 {
+			f.LatencyUS, f.Gbps = 500, 390
+		} else if from == 9 && to == 3 {
+			f.Gbps = 390
+		}
+		return nil
+	}}).mustRun(t, Options{Bounds: report.Bounds{MinGbps: 350, MaxLatencyUS: 5}})
+	testenv.Equal(t, "findings", named(r), "slow; slow node04,node10")
 }
 
 func TestMachinesThatGrowBusyBlameNobody(t *testing.T) {
@@ -200,7 +224,9 @@ func TestWhatHasGotWorseSinceTheBaseline(t *testing.T) {
 	r = (&madeUp{hosts: 2, rails: 2, describe: func(_ int, a *Arrival) { a.Ports[1].MTU = 1500 }}).mustRun(t, Options{Baseline: earlier})
 	testenv.Equal(t, "findings", named(r), "differs node01,node02")
 	r = (&madeUp{hosts: 2, describe: func(_ int, a *Arrival) { a.Ports[0].Interface = "ib0" }}).mustRun(t, Options{Baseline: earlier})
-	testenv.Contains(t, named(r), "unexplained")
+	testenv.Equal(t, "findings", named(r), "no_address node01,node02; unexplained")
+	r = (&madeUp{hosts: 2}).mustRun(t, Options{Baseline: earlier, Networks: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/16")}})
+	testenv.Equal(t, "findings in one rail of two", named(r), "")
 }
 
 func TestAStopEndsTheRunWithNoReport(t *testing.T) {

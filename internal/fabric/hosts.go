@@ -22,9 +22,9 @@ type host struct {
 	agent.Description
 	kernel    *kernel
 	endpoints []*endpoint
-	// lost is set if it has no agent. isAlias says that another name in the list is the same host.
+	// lost is set if it has no agent, and aliasOf if an earlier name in the list has led to the same host.
 	lost    *launch.LostError
-	isAlias bool
+	aliasOf *host
 }
 
 // A kernel is a machine, whose CPUs its hosts share.
@@ -65,7 +65,7 @@ func (r *run) gather(ctx context.Context, isFirst bool) []*host {
 	for _, h := range arrived {
 		r.findKernel(h)
 	}
-	return slices.DeleteFunc(arrived, func(h *host) bool { return h.isAlias })
+	return slices.DeleteFunc(arrived, func(h *host) bool { return h.aliasOf != nil })
 }
 
 func (r *run) findKernel(h *host) {
@@ -76,8 +76,7 @@ func (r *run) findKernel(h *host) {
 	h.kernel = r.kernels[id]
 	h.kernel.cpus = max(h.kernel.cpus, h.CPUs, 1)
 	if first := h.kernel.stacks[h.Stack]; first != nil && h.Stack != "" {
-		h.isAlias = true
-		r.note("%s is the same host as %s, and was tested under that name", h.name, first.name)
+		h.aliasOf = first
 		return
 	}
 	h.kernel.stacks[h.Stack] = h

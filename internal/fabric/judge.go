@@ -2,6 +2,7 @@ package fabric
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/krpingd/krpingd/internal/fabric/agent"
@@ -27,19 +28,28 @@ var (
 	softwareTolerance    = tolerance{latencyUS: 10, gbps: 1.0 / 3}
 )
 
-// findUsual takes the better quartile, since a few bad endpoints spoil most pairs of a small cluster.
+// findUsual takes the better quartile, since a few bad endpoints spoil most pairs of a small cluster. Half of them
+// spoil even that, and leave only each endpoint's best pair to go by. In software that is often just a lucky one.
 func (r *rail) findUsual() (u usual) {
+	const beyondLuck = 8
 	u.mtu, _ = commonest(r.endpoints, func(e *endpoint) int { return e.MTU })
 	var latencies, rates []float64
+	bests := make(map[*endpoint]float64)
 	for _, res := range r.results {
-		for _, way := range res.ways {
+		for i, way := range res.ways {
 			if way.Error == "" && way.Gbps > 0 {
 				latencies, rates = append(latencies, way.LatencyUS), append(rates, way.Gbps)
+				bests[res.pair[i]] = max(bests[res.pair[i]], min(way.Gbps, res.ways[1-i].Gbps))
 			}
 		}
 	}
-	if len(rates) >= 6 {
-		u.figures = figures{quantile(latencies, 0.25), quantile(rates, 0.75)}
+	if len(rates) < 6 {
+		return u
+	}
+	u.figures = figures{quantile(latencies, 0.25), quantile(rates, 0.75)}
+	kind, _ := commonest(r.endpoints, func(e *endpoint) agent.Kind { return e.Kind })
+	if best := quantile(slices.Collect(maps.Values(bests)), 0.75); kind == agent.NIC && nicTolerance.gbps*best > u.gbps || best > beyondLuck*u.gbps {
+		u.gbps = best
 	}
 	return u
 }
@@ -77,6 +87,9 @@ func (s shortfall) String() string {
 	against := map[standard]string{ofBounds: "the bound is", ofBaseline: "the baseline has", ofOthers: "the others have"}[s.standard]
 	return fmt.Sprintf("%s, where %s %v %s", got, against, report.Round(s.expected), unit)
 }
+
+// share is lower the further it falls short.
+func (s shortfall) share() float64 { return min(s.got, s.expected) / max(s.got, s.expected) }
 
 func fallsShort(way agent.Figures, s standard, expected figures, t tolerance) shortfall {
 	switch {

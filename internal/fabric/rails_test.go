@@ -61,7 +61,8 @@ func TestRailsAndWhatDiffersInThem(t *testing.T) {
 		"docker": {func(host int, a *Arrival) {
 			a.Ports = []agent.Port{software("eth0", addrOf(host, 0).String()+"/16"), software("docker0", "172.17.0.1/16")}
 		}, "[10.0.0.0/16:6]", ""},
-		"alias": {func(host int, a *Arrival) { a.Kernel, a.Stack = "one", fmt.Sprint(min(host, 4)) }, "[10.0.0.0/16:5 10.1.0.0/16:5]", ""},
+		"alias":           {func(host int, a *Arrival) { a.Kernel, a.Stack = "one", fmt.Sprint(min(host, 4)) }, "[10.0.0.0/16:5 10.1.0.0/16:5]", "differs node06"},
+		"half lack a NIC": {func(host int, a *Arrival) { a.Ports = a.Ports[:1+host%2] }, "[10.0.0.0/16:6 nic1 port 1:3]", "no_address node01; no_address node03; no_address node05"},
 	} {
 		r := (&madeUp{hosts: 6, rails: 2, describe: c.describe}).mustRun(t, Options{})
 		testenv.Equal(t, name+": rails", railsOf(r), c.rails)
@@ -73,6 +74,18 @@ func TestOneNetworkTestsAcrossRailsAndNoHostWithItself(t *testing.T) {
 	r := (&madeUp{hosts: 3, rails: 2}).mustRun(t, Options{Networks: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8")}})
 	testenv.Equal(t, "ways that passed", countOf(r, report.Passed), 6*4)
 	testenv.Equal(t, "ways", len(r.Pairs), 6*4)
+}
+
+func TestEachOfTheUsersNetworksMustBeThere(t *testing.T) {
+	networks := []netip.Prefix{netip.MustParsePrefix("10.0.0.0/16"), netip.MustParsePrefix("10.1.0.0/16")}
+	for having, want := range []string{"no_address", "no_address", "differs", "no_address node04; no_address node05"} {
+		m := &madeUp{hosts: 5, rails: 2, describe: func(host int, a *Arrival) {
+			if host >= having {
+				a.Ports = a.Ports[:1]
+			}
+		}}
+		testenv.Equal(t, "findings", named(m.mustRun(t, Options{Networks: networks})), want)
+	}
 }
 
 func TestNothingTestedIsNoPass(t *testing.T) {

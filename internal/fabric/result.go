@@ -23,8 +23,10 @@ func (r *run) report() *report.Report {
 	rails := slices.DeleteFunc(slices.Clone(r.rails), func(rail *rail) bool { return !rail.isTestable() })
 	for _, rail := range rails {
 		r.compareEndpoints(rail, len(present))
+		r.findIntermittent(rail)
 	}
 	r.compareWithBaseline(len(present))
+	r.findAliases()
 	r.noteLeftOut()
 	r.noteSharing(present)
 
@@ -36,9 +38,7 @@ func (r *run) report() *report.Report {
 	}
 	r.checkAllIsExplained(out)
 	for _, name := range r.Hosts {
-		if !r.hosts[name].isAlias {
-			out.Hosts = append(out.Hosts, report.Host{Name: name, Version: r.hosts[name].version})
-		}
+		out.Hosts = append(out.Hosts, report.Host{Name: name, Version: r.hosts[name].version})
 	}
 	for _, check := range r.checks {
 		out.Checks = append(out.Checks, escape.Line(check))
@@ -99,7 +99,6 @@ func (r *run) addRail(out *report.Report, rail *rail, names []string) {
 	}
 	out.Pairs = slices.Grow(out.Pairs, 2*len(rail.results))
 	measured := make(map[*endpoint][]figures)
-	var recovered []*result
 	for _, res := range rail.results {
 		for i, from := range res.pair {
 			p := r.describeWay(res, i, names)
@@ -108,19 +107,12 @@ func (r *run) addRail(out *report.Report, rail *rail, names []string) {
 				measured[from], measured[res.pair[1-i]] = append(measured[from], figures{p.LatencyUS, p.Gbps}), append(measured[res.pair[1-i]], figures{p.LatencyUS, p.Gbps})
 			}
 		}
-		if res.firstError != "" && res.failure() == "" && res.isInOnePart() {
-			recovered = append(recovered, res)
-		}
 	}
 	slices.SortFunc(out.Pairs[first:], func(a, b report.Pair) int {
 		return cmp.Or(strings.Compare(a.From, b.From), strings.Compare(a.To, b.To))
 	})
 	for _, e := range slices.SortedStableFunc(slices.Values(rail.endpoints), func(a, b *endpoint) int { return a.host.index - b.host.index }) {
 		out.Endpoints = append(out.Endpoints, describeEndpoint(e, names[e.id], measured[e]))
-	}
-	if recovered != nil {
-		res := recovered[0]
-		r.note("%s: %d pairs failed once, and passed when retested. The first, %v with %v: %s", rail.name, len(recovered), res.pair[0].addr(), res.pair[1].addr(), res.firstError)
 	}
 }
 
@@ -134,7 +126,7 @@ func (r *run) describeWay(res *result, i int, names []string) report.Pair {
 	case way.Error != "":
 		p.State = report.Failed
 	case r.shortfallOf(res, i).standard == 0:
-	case res.isUnconfirmed:
+	case !res.isRetested && res.isInOnePart():
 		p.State = report.Unconfirmed
 	default:
 		p.State = report.Slow

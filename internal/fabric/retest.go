@@ -82,9 +82,13 @@ func (r *run) examine(ctx context.Context, pairs ...pair) map[pair][]doctor.Find
 	r.dispatch(ctx, slices.Values(pairs), task{work: func(p pair) func() {
 		findings, err := r.cluster.Examine(ctx, Address{p[0].host.name, p[0].addr()}, Address{p[1].host.name, p[1].addr()})
 		return func() {
-			r.noteLoss(err)
+			if err != nil && !r.noteLoss(err) {
+				findings = []doctor.Finding{{Cause: doctor.Unexplained, Text: err.Error()}}
+			}
 			for _, f := range findings {
-				if f.Cause.Severity() == doctor.Error && f.Cause != doctor.Unexplained {
+				if f.Cause == doctor.Unexplained {
+					r.note("the doctor, between %v and %v: %s", p[0].addr(), p[1].addr(), f.Text)
+				} else if f.Cause.Severity() == doctor.Error {
 					found[p] = append(found[p], f)
 				}
 			}

@@ -16,7 +16,9 @@ import (
 type Options struct {
 	Hosts    []string
 	Networks []netip.Prefix
-	IsQuick  bool
+	// Device, unless empty, is the only one.
+	Device  string
+	IsQuick bool
 	// Parallel, unless 0, is the most pairs at once.
 	Parallel int
 	Bounds   report.Bounds

@@ -19,7 +19,7 @@ type result struct {
 	scale      float64
 	isRetested bool
 	// isSettled says that it has been traced, or has been put off for good.
-	isSettled, isUnconfirmed bool
+	isSettled bool
 }
 
 func (res *result) failure() string {

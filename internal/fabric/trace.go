@@ -61,13 +61,15 @@ func (r *run) trace(ctx context.Context, rail *rail) {
 // inOrderOfDoubt has the failures first, then the slow pairs, and then those that only show signs of trouble.
 func (r *run) inOrderOfDoubt(rail *rail) []*result {
 	var failed, slow, rest []*result
+	shares := make(map[*result]float64)
 	for _, res := range rail.results {
 		switch {
 		case !res.isOpen() || r.isClean(res):
 		case res.failure() != "":
 			failed = append(failed, res)
 		case r.isBad(res):
-			slow = append(slow, res)
+			s, _ := r.shortfall(res)
+			slow, shares[res] = append(slow, res), s.share()
 		default:
 			rest = append(rest, res)
 		}
@@ -75,9 +77,7 @@ func (r *run) inOrderOfDoubt(rail *rail) []*result {
 	slices.SortStableFunc(failed, func(a, b *result) int {
 		return max(b.pair[0].doubts, b.pair[1].doubts) - max(a.pair[0].doubts, a.pair[1].doubts)
 	})
-	slices.SortStableFunc(slow, func(a, b *result) int {
-		return cmp.Compare(min(a.ways[0].Gbps, a.ways[1].Gbps), min(b.ways[0].Gbps, b.ways[1].Gbps))
-	})
+	slices.SortStableFunc(slow, func(a, b *result) int { return cmp.Compare(shares[a], shares[b]) })
 	slices.SortStableFunc(rest, func(a, b *result) int {
 		return cmp.Or(len(b.firstError)-len(a.firstError), cmp.Compare(b.repairs(), a.repairs()))
 	})

@@ -25,7 +25,7 @@ var (
 	// A name must be one word to a shell, and no option to ssh.
 	plainName = regexp.MustCompile(`^(\w[\w.-]*@)?\w[\w.-]*$`)
 	// These follow a name in the files of Open MPI and Intel MPI. MPICH writes name:8.
-	setting = regexp.MustCompile(`^(slots|max[-_]slots|count|cpu|ifhn|binding|user|port)=\S*$`)
+	setting = regexp.MustCompile(`^(slots|max[-_]slots|count|cpu|ifhn|binding)=\S*$`)
 	ranks   = regexp.MustCompile(`^([^:]+):\d+$`)
 	spaced  = regexp.MustCompile(`\s*=\s*`)
 )
@@ -148,6 +148,8 @@ func (l *list) add(name string) error {
 	switch isAddr := err == nil && addr.Zone() == ""; {
 	case strings.HasPrefix(name, "-"):
 		return errors.New("begins with -, and would be taken for an option")
+	case !isAddr && strings.Trim(name, "0123456789.") == "":
+		return errors.New("is neither a name nor a whole address")
 	case !isAddr && !plainName.MatchString(name):
 		return errors.New("is no host name: those have only letters, digits, dots, dashes and underscores")
 	}

@@ -41,6 +41,9 @@ func TestBadListsAreRefused(t *testing.T) {
 		"a\x1b[2J":                        "no ]",
 		"fe80::1%$(id)":                   "no host name",
 		"slots=8":                         "no host name",
+		"a 8":                             "neither",
+		"192.0.2":                         "neither",
+		"a port=2222":                     "no host name",
 		"n[3-1]":                          "below its start",
 		"n[a-c]":                          "not like",
 		"n[]":                             "not like",
@@ -77,7 +80,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 func TestCompressedListsReadBack(t *testing.T) {
 	testenv.Equal(t, "list", Compress(strings.Fields("n01 n02 n03 n07 gpu n9 n10")), "n[01-03,07],gpu,n[9-10]")
 	rapid.Check(t, func(t *rapid.T) {
-		hosts := rapid.SliceOfNDistinct(rapid.StringMatching(`[ab]?[019]{1,2}|[ab]`), 1, 20, rapid.ID).Draw(t, "hosts")
+		hosts := rapid.SliceOfNDistinct(rapid.StringMatching(`[ab][019]{0,2}`), 1, 20, rapid.ID).Draw(t, "hosts")
 		if got, err := Parse(Compress(hosts)); err != nil || !slices.Equal(got, hosts) {
 			t.Fatalf("%s gives %v, %v", Compress(hosts), got, err)
 		}

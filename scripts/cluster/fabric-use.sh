@@ -5,7 +5,7 @@
 . "${0%/*}/lib.sh"
 if [[ ! ${CLUSTER_DIR:-} ]]; then
 	set -e
-	printf '%s\n' rails odd_hosts 'stopped '{ssh,slurm} baseline odd_slurm_node refusals | AT_ONCE=3 each_in_a_cluster --ssh --slurm 4
+	printf '%s\n' rails odd_hosts {power_cut,stopped}' '{ssh,slurm} suspended baseline odd_slurm_node refusals | AT_ONCE=3 each_in_a_cluster --ssh --slurm 4
 	echo healthy | each_in_a_cluster --ssh --slurm 8
 	exit
 fi
@@ -33,9 +33,9 @@ rails() {
 	chmod +x "$tmp/my rsh"
 	use_family 6
 	for n in 3 4; do on node0$n "ip addr flush dev eth0 scope global; $(add_address $n eth0)"; done
-	names software_only:node01,node02,node03,node04 krpingd fabric --hosts "$CLUSTER_NODES,node01.example" --rsh "'$tmp/my rsh' $tmp/started"
+	names differs:node01.example+software_only:node01,node02,node03,node04 krpingd fabric --hosts "$CLUSTER_NODES,node01.example" --rsh "'$tmp/my rsh' $tmp/started"
 	holds '[.endpoints[].rail] | unique == ["198.51.100.0/24", "2001:db8::/64"]'
-	holds '(.pairs | length == 24 and all(.state == "passed")) and any(.checks[]; test("same host as node01"))'
+	holds '(.pairs | length == 24 and all(.state == "passed"))'
 	same "$(wc -l <"$tmp/started")" 5
 }
 
@@ -71,6 +71,9 @@ odd_slurm_node() {
 	nsenter --mount --target "$(<"$CLUSTER_DIR/node03.pid")" mount -t tmpfs empty "$tmp/bin"
 	names unreachable:node03 env PATH=/usr/bin:/bin salloc --quiet --nodes 4 "$tmp/bin/krpingd" fabric "${plain[@]}"
 	holds '(.findings[0].text | test("no krpingd")) and (.pairs | length == 6 and all(.state == "passed"))'
+	scontrol update nodename=node02 state=drain reason=repair
+	names unreachable:node02 "${fabric[@]}" --launcher slurm
+	has "$tmp/summary" "drained: repair"
 	exits 2 krpingd fabric --launcher slurm --hosts 'other[1-2]' 2>"$tmp/said"
 	has "$tmp/said" "Slurm started no agent: .*srun: error"
 }
@@ -92,6 +95,21 @@ stopped() {
 		fi
 		await nothing_is_left
 	done
+}
+
+power_cut() {
+	rule node03 drop
+	{ await are_serving && ip link set node04 down && ip link set mnode04 down; } &
+	[[ $1 == ssh ]] || fabric=(salloc --quiet --nodes 4 "${fabric[@]}")
+	names one_way:node03+unreachable:node04 "${fabric[@]}"
+	holds '[.pairs[] | select(.state == "passed")] | length == 2'
+}
+
+# For longer than any call may take.
+suspended() {
+	{ await are_serving && pid=$(pgrep -f '^krpingd fabric --hosts') && kill -s STOP "$pid" && sleep 22 && kill -s CONT "$pid"; } &
+	names none "${fabric[@]}" --parallel 1
+	holds '.seconds > 22'
 }
 
 # All are slowed alike, so only a baseline or a bound can tell.

@@ -7,7 +7,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/krpingd/krpingd/internal/base/route"
+	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/krping"
 	"github.com/krpingd/krpingd/verbs"
@@ -22,7 +25,18 @@ const (
 
 var errNoPartner = errors.New("that client is no part of the test")
 
-func (a *agent) serve(ctx context.Context, e *endpoint, transport verbs.Transport) (Server, error) {
+// serve waits a little for a port that is in use, as it is by the agent of a run that has just been ended.
+func (a *agent) serve(ctx context.Context, e *endpoint, transport verbs.Transport) (s Server, err error) {
+	for range 25 {
+		s, err = a.startServer(ctx, e, transport)
+		if !errors.Is(err, unix.EADDRINUSE) || timeout.Sleep(ctx, 200*time.Millisecond) != nil {
+			break
+		}
+	}
+	return s, err
+}
+
+func (a *agent) startServer(ctx context.Context, e *endpoint, transport verbs.Transport) (Server, error) {
 	device, err := a.node.Device(e.Addr.Addr(), transport)
 	if err != nil {
 		return Server{}, err

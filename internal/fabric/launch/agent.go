@@ -31,16 +31,19 @@ type Agent struct {
 	mu      sync.Mutex
 	version string
 	// isHeard says that a line has come from the host, if only the one that says why it has no agent.
-	isHeard  bool
-	why      *LostError
-	lastCall int
-	calls    map[string]*call
+	isHeard, hasEnded bool
+	silence           time.Duration
+	why               *LostError
+	lastCall          int
+	calls             map[string]*call
 }
 
 type call struct {
 	answer []byte
 	err    error
 	done   chan struct{}
+	// waited is counted by age.
+	waited, limit time.Duration
 }
 
 func newAgent(host string, p *process) *Agent {
@@ -82,7 +85,7 @@ func (a *Agent) lose(why LostError) {
 // Call returns the answer to a request, which has no newline. An agent that takes longer than limit is lost.
 // The error is a *LostError, that of ctx, or the handler's.
 func (a *Agent) Call(ctx context.Context, request []byte, limit time.Duration) ([]byte, error) {
-	c := &call{done: make(chan struct{})}
+	c := &call{done: make(chan struct{}), limit: limit}
 	a.mu.Lock()
 	a.lastCall++
 	id := strconv.Itoa(a.lastCall)
@@ -90,10 +93,6 @@ func (a *Agent) Call(ctx context.Context, request []byte, limit time.Duration) (
 	a.mu.Unlock()
 	defer a.forget(id)
 
-	overdue := time.AfterFunc(limit, func() {
-		a.lose(LostError{Reason: fmt.Sprintf("it stopped answering, and was given up after %v", limit)})
-	})
-	defer overdue.Stop()
 	for queue := a.process.input; ; queue = nil {
 		select {
 		case queue <- line{a.host, kindCall, id, request}.bytes():
@@ -107,6 +106,30 @@ func (a *Agent) Call(ctx context.Context, request []byte, limit time.Duration) (
 	}
 }
 
+// age gives up an agent that is overdue, and reports whether it has fallen silent. Its waits are counted in steps
+// and not by the clock, so that they stand still while this process is suspended.
+func (a *Agent) age(step time.Duration) (isSilent bool) {
+	a.mu.Lock()
+	var overdue time.Duration
+	if a.version != "" && !a.hasEnded {
+		a.silence += step
+	}
+	for _, c := range a.calls {
+		c.waited += step
+		if c.waited > c.limit {
+			overdue = c.limit
+		}
+	}
+	isSilent = a.silence > agentSilenceLimit
+	a.mu.Unlock()
+	if isSilent {
+		a.lose(LostError{Reason: fmt.Sprintf("it fell silent during the run, and was given up after %v", agentSilenceLimit)})
+	} else if overdue > 0 {
+		a.lose(LostError{Reason: fmt.Sprintf("it stopped answering, and was given up after %v", overdue)})
+	}
+	return isSilent
+}
+
 func (a *Agent) forget(id string) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -115,7 +138,7 @@ func (a *Agent) forget(id string) {
 
 func (a *Agent) receive(l line) {
 	a.mu.Lock()
-	a.isHeard = true
+	a.isHeard, a.hasEnded, a.silence = true, l.kind == kindExit, 0
 	a.mu.Unlock()
 	switch l.kind {
 	case kindHello:

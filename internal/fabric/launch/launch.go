@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"sync"
 	"time"
+
+	"github.com/krpingd/krpingd/internal/base/timeout"
 )
 
 const (
@@ -28,20 +30,35 @@ type Launch struct {
 
 	arrivals chan Arrival
 	life     context.Context
-	end      context.CancelFunc
+	end      context.CancelCauseFunc
 	workers  sync.WaitGroup
 }
 
 func newLaunch(ctx context.Context, hosts []string) *Launch {
 	l := &Launch{arrivals: make(chan Arrival, len(hosts))}
 	l.Arrivals = l.arrivals
-	l.life, l.end = context.WithCancel(ctx)
+	l.life, l.end = context.WithCancelCause(ctx)
+	l.workers.Go(l.watchClock)
 	return l
+}
+
+// Context ends with the launch. Its cause is a *BrokenError if the agents should be started anew.
+func (l *Launch) Context() context.Context { return l.life }
+
+var errSuspended = fmt.Errorf("this program was suspended, and its agents end after %v of that", silenceLimit)
+
+// watchClock keeps the hosts from being blamed for that.
+func (l *Launch) watchClock() {
+	for last := time.Now(); timeout.Sleep(l.life, aliveEvery) == nil; last = time.Now() {
+		if time.Since(last) > silenceLimit-2*aliveEvery {
+			l.end(errSuspended)
+		}
+	}
 }
 
 // Close returns when every launcher has ended.
 func (l *Launch) Close() {
-	l.end()
+	l.end(nil)
 	l.workers.Wait()
 }
 

@@ -74,6 +74,16 @@ func TestAnAgentThatDiesOrHangsIsLost(t *testing.T) {
 	}
 }
 
+func TestAnAgentThatFallsSilentIsLost(t *testing.T) {
+	a := newAgent("a", nil)
+	a.receive(line{kind: kindHello, word: protocol, rest: []byte("1")})
+	testenv.Equal(t, "silent", a.age(agentSilenceLimit), false)
+	a.receive(line{kind: kindAlive})
+	testenv.Equal(t, "silent", a.age(agentSilenceLimit), false)
+	testenv.Equal(t, "silent", a.age(time.Second), true)
+	testenv.Contains(t, a.failure().Reason, "fell silent")
+}
+
 func TestOnlyAHostThatWasReachedIsTriedAgain(t *testing.T) {
 	for status, tries := range map[int]int{255: 1, 127: 2, 1: 2} {
 		log := filepath.Join(t.TempDir(), "log")

@@ -40,7 +40,8 @@ const (
 	// maxMessage is many times the description of a large host.
 	maxMessage = 1 << 20
 
-	aliveEvery, silenceLimit = 5 * time.Second, time.Minute
+	// Both sides say that they are alive. An agent waits for longer, since a user may suspend the coordinator.
+	aliveEvery, silenceLimit, agentSilenceLimit = 2 * time.Second, time.Minute, 10 * time.Second
 )
 
 type line struct {

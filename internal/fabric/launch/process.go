@@ -23,13 +23,17 @@ type process struct {
 	agents  map[string]*Agent
 	input   chan []byte
 	said    tail
-	// ended is closed once the process has, and each of its agents is lost.
+	// ended is closed once the process has.
 	ended chan struct{}
+	// termLimit is how long it has between SIGTERM and SIGKILL.
+	termLimit time.Duration
+	// silent is closed when the first agent falls silent.
+	silent chan struct{}
 }
 
 // startProcess leaves the process's goroutines with owner.
 func startProcess(owner *sync.WaitGroup, hosts, words, env []string) (p *process, err error) {
-	p = &process{command: exec.Command(words[0], words[1:]...), agents: make(map[string]*Agent), input: make(chan []byte), ended: make(chan struct{})}
+	p = &process{command: exec.Command(words[0], words[1:]...), agents: make(map[string]*Agent), input: make(chan []byte), ended: make(chan struct{}), silent: make(chan struct{}), termLimit: time.Second}
 	for _, host := range hosts {
 		p.agents[host] = newAgent(host, p)
 	}
@@ -47,11 +51,11 @@ func startProcess(owner *sync.WaitGroup, hosts, words, env []string) (p *process
 	}
 	owner.Go(p.read)
 	owner.Go(p.write)
+	owner.Go(p.watch)
 	return p, nil
 }
 
 func (p *process) read() {
-	defer close(p.ended)
 	readLines(p.stdout, func(l line) {
 		if a := p.agents[l.host]; a != nil {
 			a.receive(l)
@@ -60,8 +64,18 @@ func (p *process) read() {
 	_ = p.stdout.Close()
 	_ = p.stdin.Close()
 	_ = p.command.Wait() // the state tells more
+	close(p.ended)
 	for _, a := range p.agents {
 		a.lose(explainExit(p.command.Args[0], p.command.ProcessState.ExitCode(), p.said.about(a.host), a.Version() != ""))
+	}
+}
+
+func (p *process) hasEnded() bool {
+	select {
+	case <-p.ended:
+		return true
+	default:
+		return false
 	}
 }
 
@@ -81,6 +95,26 @@ func (p *process) write() {
 	}
 }
 
+func (p *process) watch() {
+	const step = 500 * time.Millisecond
+	tick, tell := time.NewTicker(step), sync.OnceFunc(func() { close(p.silent) })
+	defer tick.Stop()
+	for {
+		select {
+		case <-tick.C:
+		case <-p.ended:
+			return
+		}
+		isAnySilent := false
+		for _, a := range p.agents {
+			isAnySilent = a.age(step) || isAnySilent
+		}
+		if isAnySilent {
+			tell()
+		}
+	}
+}
+
 // stop ends the input, on which the agents end. After patience it ends the launcher, with all that it has started here.
 func (p *process) stop(patience time.Duration) {
 	_ = p.stdin.Close()
@@ -91,7 +125,7 @@ func (p *process) stop(patience time.Duration) {
 		case <-time.After(patience):
 			_ = unix.Kill(-p.command.Process.Pid, signal)
 		}
-		patience = time.Second
+		patience = p.termLimit
 	}
 	_ = p.stdout.Close() // which something outside the group may hold
 	<-p.ended

@@ -60,8 +60,12 @@ func Serve(ctx context.Context, host string, in io.ReadCloser, out io.Writer, ha
 	}()
 	var running sync.WaitGroup
 	room := make(chan struct{}, maxCalls)
+	alive := time.NewTicker(aliveEvery)
+	defer alive.Stop()
 	for ctx.Err() == nil {
 		select {
+		case <-alive.C:
+			say(kindAlive, "", nil)
 		case call := <-calls:
 			room <- struct{}{}
 			running.Go(func() {

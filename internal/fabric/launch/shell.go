@@ -62,13 +62,14 @@ func (l *Launch) keepShell(host string, rsh []string, program string, makeWay fu
 			p.stop(endLimit)
 			return
 		}
+		hasEnded := p.hasEnded()
 		p.stop(0)
 		// ssh's 255 is its own failure. Another launcher's may mean that it found no such program.
 		status := p.command.ProcessState.ExitCode()
 		if why == nil || status != 127 {
 			why = failure
 		}
-		if l.life.Err() != nil || !failure.NeedsProgram && (status == 255 || status < 0) {
+		if l.life.Err() != nil || !failure.NeedsProgram && (status == 255 || !hasEnded) {
 			break
 		}
 	}

@@ -45,7 +45,7 @@ func Open(jsonPath, htmlPath, junitPath string) (outputs Outputs, err error) {
 			continue
 		}
 		o := &output{file: os.Stdout, write: writers[i]}
-		if path != "-" {
+		if path != "-" && path != "/dev/stdout" { // which opened anew would not append
 			_, absent := os.Lstat(path)
 			o.isEmpty = absent != nil
 			o.file, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o666)
