@@ -28,7 +28,27 @@ type components struct {
 }
 
 func (r *run) componentsOf(rail *rail) components {
-	isIn := func(e *endpoint) bool { return e.isUp() && e.part == nil }
+	c := r.connect(rail, func(res *result) bool { return !r.isBad(res) })
+	if len(c.all) < 3 {
+		return c
+	}
+	// Those that cannot reach the largest at all are one group if they reach each other, however slowly.
+	isReached := make(map[int]bool)
+	for _, res := range rail.results {
+		a, b := c.of[res.pair[0]], c.of[res.pair[1]]
+		if res.isUnblamed() && res.failure() == "" && min(a, b) == 0 {
+			isReached[max(a, b)] = true
+		}
+	}
+	isCutOff := func(e *endpoint) bool { return c.failed[[2]int{0, c.of[e]}] > 0 && !isReached[c.of[e]] }
+	return r.connect(rail, func(res *result) bool {
+		return !r.isBad(res) || res.failure() == "" && isCutOff(res.pair[0]) && isCutOff(res.pair[1])
+	})
+}
+
+func (p pair) isUnblamed() bool { return p.isUp() && p[0].part == nil && p[1].part == nil }
+
+func (r *run) connect(rail *rail, joins func(*result) bool) components {
 	parent := make([]int, len(r.endpoints))
 	for id := range parent {
 		parent[id] = id
@@ -42,16 +62,16 @@ func (r *run) componentsOf(rail *rail) components {
 	var bad []*result
 	for _, res := range rail.results {
 		switch {
-		case !isIn(res.pair[0]) || !isIn(res.pair[1]):
-		case r.isBad(res):
-			bad = append(bad, res)
-		default:
+		case !res.isUnblamed():
+		case joins(res):
 			parent[root(res.pair[0].id)] = root(res.pair[1].id)
+		default:
+			bad = append(bad, res)
 		}
 	}
 	members := make(map[int][]*endpoint)
 	for _, e := range rail.endpoints {
-		if isIn(e) {
+		if e.isUp() && e.part == nil {
 			members[root(e.id)] = append(members[root(e.id)], e)
 		}
 	}
@@ -208,7 +228,7 @@ func (r *run) blamesAll(ctx context.Context, all []*endpoint) bool {
 	rail := all[0].rail
 	var pairs []pair
 	for _, res := range rail.results {
-		if res.isUp() && res.pair[0].part == nil && res.pair[1].part == nil && len(pairs) < 2 {
+		if res.isUnblamed() && len(pairs) < 2 {
 			pairs = append(pairs, res.pair)
 		}
 	}
