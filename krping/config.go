@@ -105,7 +105,9 @@ func (c *config) fitToKind() error {
 		return errors.New("op=send goes one way, so it takes no duplex")
 	case kind == Ping:
 		return c.checkKeys()
-	case c.role == Client && c.interval > 0 && (kind == Bandwidth || kind == FastRegLoop):
+	case c.role == Client && c.interval > 0 && kind == Bandwidth && !c.retry:
+		return errors.New("bw has no pauses, so it takes no interval= without retry, with which it runs in bursts")
+	case c.role == Client && c.interval > 0 && kind == FastRegLoop:
 		return fmt.Errorf("%s has no pauses, so it takes no interval=", kind)
 	case c.role == Client && kind == FastRegLoop && (c.memMode == MR || c.memMode == DMA):
 		return fmt.Errorf("fr needs mem_mode=fastreg or mw, not %s, whose keys cannot be invalidated", c.memMode)

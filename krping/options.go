@@ -86,7 +86,7 @@ func options() []option {
 		{
 			names: []string{"interval"}, value: "SECONDS",
 			set:  seconds(func(c *config, d time.Duration) { c.interval = d }),
-			help: "A client's pause between pings, or between the operations of rlat and wlat.",
+			help: "A client's pause between pings, or between the operations of rlat and wlat. With retry, bw streams for 0.1 seconds after each pause, on a new connection, so its server needs persist.",
 		},
 		{
 			names: []string{"size"}, value: "BYTES", trace: "size %s", set: setSize,

@@ -21,7 +21,7 @@ func (r *run) runClientWithRetry() error {
 	var failures int
 	var lastFailure error
 	for {
-		err := r.runClient()
+		err := r.runAttempt()
 		if err == nil || r.stop.Err() != nil || errors.Is(err, unix.EOPNOTSUPP) {
 			return r.lastAttemptEnded(err, failures, lastFailure)
 		}

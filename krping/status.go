@@ -125,6 +125,15 @@ func (p *progress) attempt() (iterations uint64, elapsed time.Duration) {
 	return figures.Iterations - p.earlier.Iterations, figures.Elapsed - p.earlier.Elapsed
 }
 
+// endBurst lets the next burst count from 0, and returns the iterations of this one.
+func (p *progress) endBurst() uint64 {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	before := p.earlier.Iterations
+	p.earlier = p.meter.Figures()
+	return p.earlier.Iterations - before
+}
+
 // failAttempt lets the next attempt count from 0, and returns the number of failures so far.
 func (p *progress) failAttempt() int {
 	p.mu.Lock()
