@@ -125,6 +125,15 @@ linters:
             - github.com/krpingd/krpingd/internal/doctor
             - github.com/krpingd/krpingd/internal/fabric
             - github.com/krpingd/krpingd/internal/hostlist
+        # Both ends of what a command asks of a daemon.
+        attach:
+          list-mode: lax
+          files: ["**/internal/attach/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/doctor
+            - github.com/krpingd/krpingd/internal/session
         # The daemon and the commands reach the tools only through their table.
         front-ends:
           list-mode: lax
@@ -135,7 +144,11 @@ linters:
             - github.com/krpingd/krpingd/krping$
             - github.com/krpingd/krpingd/procfs
             - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/attach
             - github.com/krpingd/krpingd/internal/daemon
+            - github.com/krpingd/krpingd/internal/doctor
+            - github.com/krpingd/krpingd/internal/fabric/agent
+            - github.com/krpingd/krpingd/internal/hostlist
             - github.com/krpingd/krpingd/internal/devices
             - github.com/krpingd/krpingd/internal/kmsg
             - github.com/krpingd/krpingd/internal/session

@@ -10,12 +10,14 @@ import (
 	"math"
 	"net"
 	"net/netip"
+	"os"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/krpingd/krpingd/internal/attach"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/doctor"
@@ -120,7 +122,7 @@ func (f *doctorFlags) run(ctx context.Context, out io.Writer, set *devices.Set, 
 	case len(args) == 0:
 		report = doctor.Host(set)
 	default:
-		report, err = doctor.Link(ctx, set, target)
+		report, err = checkLink(ctx, set, target)
 	}
 	switch {
 	case err != nil && ctx.Err() != nil:
@@ -140,25 +142,33 @@ func (f *doctorFlags) run(ctx context.Context, out io.Writer, set *devices.Set, 
 	return err
 }
 
+func checkLink(ctx context.Context, set *devices.Set, target doctor.Target) (*doctor.Report, error) {
+	if conn := throughDaemon(attach.Request{Op: attach.OpLink, Device: set.Default, Target: target}); conn != nil {
+		return attach.Receive[doctor.Report](ctx, conn)
+	}
+	return doctor.Link(ctx, set, target)
+}
+
 func listen(ctx context.Context, out io.Writer, set *devices.Set, addr netip.Addr, port uint16) error {
+	if conn := throughDaemon(attach.Request{Op: attach.OpListen, Device: set.Default, Target: doctor.Target{Addr: addr, Port: port}}); conn != nil {
+		return attach.Pipe(ctx, conn, nil, out)
+	}
 	listener, err := doctor.Listen(ctx, set, addr, port)
 	if err != nil {
 		return err
 	}
-	_, _ = fmt.Fprintf(out, "listening on port %d, TCP and UDP, and during a check on RDMA port %d\n", port, port+1)
-	// A reader that has stalled must not stall the checks.
-	lines := make(chan string, 64)
-	defer close(lines)
-	go func() {
-		for line := range lines {
-			_, _ = fmt.Fprintln(out, line)
-		}
-	}()
-	listener.Serve(ctx, func(line string) {
-		select {
-		case lines <- line:
-		default:
-		}
-	})
+	listener.ServeTo(ctx, out)
 	return nil
+}
+
+// throughDaemon returns a daemon that holds the port of roce0, if the request may need that. Otherwise it returns nil.
+func throughDaemon(r attach.Request) *attach.Conn {
+	if r.Op != attach.OpAgent && r.Device != "" && r.Device != devices.SoftwareRoCE || r.Target.Addr.IsLoopback() {
+		return nil
+	}
+	conn, err := attach.Dial(r)
+	if err != nil && !errors.Is(err, attach.ErrNoDaemon) && r.Device == devices.SoftwareRoCE {
+		fmt.Fprintln(os.Stderr, "krpingd: going on without the daemon, which may hold UDP port 4791:", err)
+	}
+	return conn
 }

@@ -6,14 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"net/netip"
 	"os"
-	"slices"
 	"time"
 
 	"github.com/mattn/go-shellwords"
 	"github.com/spf13/cobra"
 
+	"github.com/krpingd/krpingd/internal/attach"
+	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/fabric"
 	"github.com/krpingd/krpingd/internal/fabric/agent"
@@ -24,7 +24,6 @@ import (
 
 type fabricFlags struct {
 	hosts, launcher, rsh, baseline string
-	networks                       []string
 	port                           uint16
 	json, html, junit              string
 	// options and shell are what check makes of them.
@@ -59,7 +58,7 @@ It exits with 1 if it finds an error, with 2 for a bad command, and otherwise wi
 	flags.StringVar(&f.hosts, "hosts", "", "the `LIST` of hosts, as in node[01-64],gpu7, or @FILE (default those of the Slurm allocation)")
 	flags.StringVar(&f.launcher, "launcher", "", "what starts the agents, `slurm|ssh` (default slurm in an allocation, and else ssh)")
 	flags.StringVar(&f.rsh, "rsh", "", "use `COMMAND` in the place of ssh; it is run as COMMAND HOST WORDS...")
-	flags.StringSliceVar(&f.networks, "network", nil, "test only the addresses in `CIDR`; give it once for each rail")
+	flags.Var((*networksFlag)(&f.options.Networks), "network", "test only the addresses in `CIDR`; give it once for each rail")
 	flags.BoolVar(&f.options.IsQuick, "quick", false, "test each endpoint with a few partners, and suspects with more")
 	flags.IntVar(&f.options.Parallel, "parallel", 0, "test at most `N` pairs at once (default all that share no endpoint)")
 	flags.Uint16Var(&f.port, "port", 0, "the servers listen on `PORT`, and the doctor on the next too (default any that is free)")
@@ -86,19 +85,6 @@ func (f *fabricFlags) check(command *cobra.Command) error {
 	}
 	if f.port == math.MaxUint16 {
 		return errors.New("the doctor takes the next port, so --port must be below 65535")
-	}
-	if command.Flags().Changed("network") && len(f.networks) == 0 {
-		return errors.New("--network is empty")
-	}
-	for _, text := range f.networks {
-		network, err := netip.ParsePrefix(text)
-		if err != nil {
-			return fmt.Errorf("--network %q is not like 192.0.2.0/24 or 2001:db8::/64", text)
-		}
-		if i := slices.IndexFunc(f.options.Networks, network.Overlaps); i >= 0 {
-			return fmt.Errorf("--network %v overlaps %v, and an address can be in one rail only", network, f.options.Networks[i])
-		}
-		f.options.Networks = append(f.options.Networks, network.Masked())
 	}
 	return f.checkLauncher()
 }
@@ -153,7 +139,8 @@ func (f *fabricFlags) run(ctx context.Context, device string) (err error) {
 	case err != nil:
 		return exitError{status: statusUsage, cause: err}
 	}
-	if err = outputs.Write(result); err == nil && result.Verdict == doctor.Failed {
+	err = outputs.Write(result)
+	if err == nil && result.Verdict == doctor.Failed {
 		return exitError{status: statusFailed}
 	}
 	return err
@@ -180,7 +167,10 @@ func newFabricAgent(shared *sharedFlags) *cobra.Command {
 		RunE: action(func(_ *cobra.Command, args []string) error {
 			ctx, stop := untilSignal()
 			defer stop()
-			return agent.Run(ctx, args[0], shared.device, os.Stdin, os.Stdout)
+			if conn := throughDaemon(attach.Request{Op: attach.OpAgent, Device: shared.device, Host: args[0]}); conn != nil {
+				return attach.Pipe(ctx, conn, os.Stdin, os.Stdout)
+			}
+			return agent.Run(ctx, agent.Host{Name: args[0], Devices: devices.NewSet(shared.device, 0)}, os.Stdin, os.Stdout)
 		}),
 	}
 }

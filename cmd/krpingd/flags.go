@@ -3,11 +3,18 @@ package main
 import (
 	"cmp"
 	"errors"
+	"fmt"
+	"net/netip"
 	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
 
 	"github.com/rs/zerolog"
 	"github.com/spf13/pflag"
 
+	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/kmsg"
 )
@@ -75,4 +82,41 @@ func (f *formatFlag) Set(value string) error {
 	}
 	*f = formatFlag(value)
 	return nil
+}
+
+// networksFlag is the value of --network, which may be repeated.
+type networksFlag []netip.Prefix
+
+func (*networksFlag) String() string { return "" }
+func (*networksFlag) Type() string   { return "CIDR" }
+
+func (f *networksFlag) Set(value string) error {
+	for text := range strings.SplitSeq(value, ",") {
+		network, err := netip.ParsePrefix(text)
+		if err != nil {
+			return errors.New("that is not like 192.0.2.0/24 or 2001:db8::/64")
+		}
+		if i := slices.IndexFunc(*f, network.Overlaps); i >= 0 {
+			return fmt.Errorf("it overlaps %v, and an address can be in one only", (*f)[i])
+		}
+		*f = append(*f, network.Masked())
+	}
+	return nil
+}
+
+// secondsFlag takes what krping's options do: seconds, or a number with a unit.
+type secondsFlag time.Duration
+
+func (f *secondsFlag) String() string {
+	return strconv.FormatFloat(time.Duration(*f).Seconds(), 'f', -1, 64)
+}
+func (*secondsFlag) Type() string { return "SECONDS" }
+
+func (f *secondsFlag) Set(value string) error {
+	d, err := cmdline.ParseSeconds(value)
+	if err == nil && (d < 10*time.Millisecond || d > 24*time.Hour) {
+		return errors.New("that is not from 10ms to 24h")
+	}
+	*f = secondsFlag(d)
+	return err
 }

@@ -85,7 +85,7 @@ func newRoot() *cobra.Command {
 	root.Flags().Bool("version", false, "show the version, and the providers that are built in") // or cobra would add a -v
 	shared.declare(root.PersistentFlags())
 	_ = root.RegisterFlagCompletionFunc("device", shared.completeDevices) // the flag is there
-	root.AddCommand(newServe(&shared), newExec(&shared), newDevices(&shared), newDoctor(&shared), newFabric(&shared), newFabricAgent(&shared))
+	root.AddCommand(newServe(&shared), newExec(&shared), newDevices(&shared), newDoctor(&shared), newFabric(&shared), newFabricAgent(&shared), newStatus())
 	for _, program := range tool.Programs() {
 		root.AddCommand(newProgram(&shared, program))
 	}

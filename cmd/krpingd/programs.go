@@ -3,10 +3,12 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -38,10 +40,21 @@ func newProgram(shared *sharedFlags, p tool.Program) *cobra.Command {
 }
 
 func takeOptionString(command *cobra.Command, p tool.Program, out *cli.Console) {
+	command.PreRunE = func(command *cobra.Command, _ []string) (err error) {
+		command.Flags().Visit(func(flag *pflag.Flag) {
+			if flag.Name == "attach" && out.Attach == "" {
+				err = errors.New("--attach is empty")
+			} else if out.Attach != "" && strings.HasPrefix(flag.Name, "max-") {
+				err = fmt.Errorf("--%s does not go with --attach: the daemon has its own", flag.Name)
+			}
+		})
+		return err
+	}
 	command.Use, command.Args, command.ValidArgsFunction = p.Command+" [flags] OPTIONS", cobra.MinimumNArgs(1), completeOptions
 	command.Example = `  krpingd run server,addr=0.0.0.0,port=9999
   krpingd run client,addr=192.0.2.1,port=9999,count=1000,size=4k,validate
   krpingd run --sweep client,addr=192.0.2.1,port=9999,rlat`
+	command.Flags().StringVar(&out.Attach, "attach", "", "run the session in the daemon that is mounted on `DIR`")
 	command.Flags().BoolVar(&out.Sweep, "sweep", false, "run a client at each power of two up to size= (8M), against a persist server, and print a table")
 }
 
@@ -77,7 +90,24 @@ func longFlags(set *pflag.FlagSet) (flags []cmdline.Flag) {
 	return flags
 }
 
+// runAttached makes options of the flags that can be, since the daemon has its own.
+func (f *sharedFlags) runAttached(out *cli.Console, p tool.Program, args []string) error {
+	if f.debug {
+		args = append([]string{"debug"}, args...)
+	}
+	if f.device != "" {
+		args = append([]string{"dev=" + f.device}, args...)
+	}
+	ctx, stop := untilSignal()
+	defer stop()
+	status, err := out.RunAttached(ctx, p, args)
+	return exitError{status: status, cause: err}
+}
+
 func (f *sharedFlags) runProgram(out *cli.Console, p tool.Program, args []string) (err error) {
+	if out.Attach != "" {
+		return f.runAttached(out, p, args)
+	}
 	log := f.newLog(out.Log)
 	host := tool.Host{Sessions: session.NewTable(log, f.limits.ofSessions()), Guard: f.limits.newGuard()}
 	if !p.UsesAdapters {

@@ -2,27 +2,33 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/daemon"
+	"github.com/krpingd/krpingd/internal/daemon/mesh"
 	"github.com/krpingd/krpingd/internal/daemon/metrics"
 	"github.com/krpingd/krpingd/internal/daemon/tree"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
 )
 
+const defaultMount = "/mnt/proc"
+
 type serveFlags struct {
 	*sharedFlags
 	daemon.Options
-	logFile   string
-	logFormat formatFlag
-	detach    bool
+	logFile         string
+	logFormat       formatFlag
+	detach, noMount bool
 }
 
 func newServe(shared *sharedFlags) *cobra.Command {
@@ -38,11 +44,19 @@ func newServe(shared *sharedFlags) *cobra.Command {
   echo "server,addr=127.0.0.1,port=9999" > /mnt/proc/krping &
   echo "client,addr=127.0.0.1,port=9999,count=100,validate" > /mnt/proc/krping
   tail /mnt/proc/kmsg`,
-		Args: cobra.NoArgs,
-		RunE: action(func(*cobra.Command, []string) error { return f.serve() }),
+		Args:    cobra.NoArgs,
+		PreRunE: func(command *cobra.Command, _ []string) error { return f.check(command.Flags()) },
+		RunE:    action(func(*cobra.Command, []string) error { return f.serve() }),
 	}
 	flags := command.Flags()
-	flags.StringVar(&f.Mount, "mount", "/mnt/proc", "mount the tree on `DIR`, which must be empty or absent")
+	flags.StringVar(&f.Mount, "mount", defaultMount, "mount the tree on `DIR`, which must be empty or absent")
+	flags.BoolVar(&f.noMount, "no-mount", false, "mount no tree, and so need no FUSE: for --mesh or --start in a container")
+	f.Mesh.Interval = time.Second
+	flags.StringVar(&f.Mesh.Source, "mesh", "", "probe the hosts of `SOURCE` all the time: a hosts file, or dns:NAME")
+	flags.Uint16Var(&f.Mesh.Port, "mesh-port", mesh.DefaultPort, "the `PORT` of the mesh's servers")
+	flags.Var((*secondsFlag)(&f.Mesh.Interval), "mesh-interval", "the pause between the probes of one peer")
+	flags.Var((*secondsFlag)(&f.Mesh.BandwidthEvery), "mesh-bandwidth", "measure the bandwidth to the next peer about this often (default never)")
+	flags.Var((*networksFlag)(&f.Mesh.Networks), "network", "the mesh uses only the addresses in `CIDR`; it may be repeated")
 	flags.StringVar(&f.Group, "group", "", "let the members of `GROUP` run tests too")
 	flags.StringVar(&f.User, "user", "", "become `USER` once the tree is mounted, and let that user's group in")
 	flags.StringVar(&f.Start, "start", "", "start a session for each command in `FILE`")
@@ -53,11 +67,32 @@ func newServe(shared *sharedFlags) *cobra.Command {
 	return command
 }
 
+func (f *serveFlags) check(flags *pflag.FlagSet) error {
+	for _, name := range []string{"mesh", "mesh-port", "mesh-interval", "mesh-bandwidth", "network"} {
+		if flags.Changed(name) && f.Mesh.Source == "" {
+			return fmt.Errorf("--%s needs the SOURCE of --mesh", name)
+		}
+	}
+	switch {
+	case f.Mesh.Port == 0:
+		return errors.New("--mesh-port cannot be 0, since the peers must know it")
+	case f.noMount && flags.Changed("mount"):
+		return errors.New("--no-mount does not go with --mount")
+	case f.noMount && f.Mesh.Source+f.Start == "":
+		return errors.New("with --no-mount the daemon needs --mesh or --start, or it has nothing to do")
+	case f.noMount:
+		f.Mount = ""
+	case f.Mount == "":
+		return errors.New("--mount is empty")
+	}
+	return nil
+}
+
 func (f *serveFlags) serve() error {
 	if f.detach && !daemon.IsDetached() {
 		pid, err := daemon.Detach()
 		if err == nil {
-			fmt.Printf("krpingd: serving %s as process %d\n", f.Mount, pid)
+			fmt.Printf("krpingd: serving %s as process %d\n", cmp.Or(f.Mount, "with no tree"), pid)
 		}
 		return err
 	}

@@ -29,6 +29,8 @@ type Console struct {
 	JSON bool
 	// Sweep makes standard output a table, with a row for each session that passes.
 	Sweep bool
+	// Attach, unless empty, is the tree of the daemon that runs the session.
+	Attach string
 
 	// noSummary is for a tool that prints its own report.
 	noSummary bool
@@ -70,8 +72,10 @@ func (c *Console) Log(level zerolog.Level, _ uint64, line string) error {
 func (*Console) Started(*session.Session) {}
 
 // Finished shows a final result.
-func (c *Console) Finished(s *session.Session) {
-	if err := c.show(s.Result()); err != nil {
+func (c *Console) Finished(s *session.Session) { c.finished(s.Result()) }
+
+func (c *Console) finished(result session.Result) {
+	if err := c.show(result); err != nil {
 		c.lost.Store(&err)
 	}
 }
@@ -96,10 +100,12 @@ func (c *Console) show(result session.Result) error {
 	return nil
 }
 
+func canRedraw() bool { return term.IsTerminal(int(os.Stderr.Fd())) && os.Getenv("TERM") != "dumb" }
+
 // showProgress keeps a line up to date on a terminal, and returns when the session has ended.
 func (c *Console) showProgress(s *session.Session) {
 	var redraw <-chan time.Time
-	if term.IsTerminal(int(os.Stderr.Fd())) && os.Getenv("TERM") != "dumb" {
+	if canRedraw() {
 		ticker := time.NewTicker(redrawEvery)
 		defer ticker.Stop()
 		redraw = ticker.C

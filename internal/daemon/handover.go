@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/daemon/mesh"
 	"github.com/krpingd/krpingd/internal/daemon/metrics"
 	"github.com/krpingd/krpingd/internal/daemon/tree"
 	"github.com/krpingd/krpingd/internal/devices"
@@ -82,6 +83,11 @@ func HandOver(config tree.Config, options Options, conf *devices.Conf, log *os.F
 	if _, err := checkStartLines(options.Start, h.StartLines, config.Host()); err != nil {
 		return err
 	}
+	if options.Mesh.Source != "" {
+		if err := mesh.CheckSource(options.Mesh.Source); err != nil {
+			return err
+		}
+	}
 	if options.MetricsAddr != "" {
 		listener, err := metrics.Listen(options.MetricsAddr)
 		if err != nil {
@@ -95,6 +101,9 @@ func HandOver(config tree.Config, options Options, conf *devices.Conf, log *os.F
 		if h.Log, err = keep(log); err != nil {
 			return err
 		}
+	}
+	if options.Mount == "" {
+		return h.runAs(user)
 	}
 	if h.Tree, err = procfs.Premount(options.Mount, mountOptions(&h.Group)); err != nil {
 		return suggestRun(err)
@@ -141,5 +150,8 @@ func TakeOver() (*Handover, error) {
 
 // LeftMounted completes an error that came after root's part of --user.
 func (o Options) LeftMounted(err error) error {
+	if o.Mount == "" {
+		return err
+	}
 	return fmt.Errorf("%w; with --user, unmounting %s is left to root", err, o.Mount)
 }

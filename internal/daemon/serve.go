@@ -8,19 +8,26 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/attach"
+	"github.com/krpingd/krpingd/internal/daemon/mesh"
 	"github.com/krpingd/krpingd/internal/daemon/metrics"
 	"github.com/krpingd/krpingd/internal/daemon/tree"
 	"github.com/krpingd/krpingd/procfs"
 )
 
-// Options are the flags of the same names. Only Mount must be set.
+// Options are the flags of the same names. With no Mount there is no tree.
 type Options struct {
 	Mount, Group, User, Start, MetricsAddr string
+	// Mesh has no Source if there is none.
+	Mesh mesh.Options
 	// StartLines is what [ReadStartFile] made of Start.
 	StartLines []string
 	// Handover is set if User is, and holds what came of the others.
@@ -33,37 +40,90 @@ type Daemon struct {
 	options Options
 	server  *procfs.Server
 	scrapes *metrics.Server
+	socket  *attach.Server
+	start   *startFile
+	mesh    atomic.Pointer[mesh.Mesh]
+}
+
+// Mesh implements [tree.Daemon].
+func (d *Daemon) Mesh() *attach.Mesh {
+	if m := d.mesh.Load(); m != nil {
+		return m.Status()
+	}
+	return nil
+}
+
+// StartFile implements [tree.Daemon].
+func (d *Daemon) StartFile() []byte { return d.start.listing() }
+
+// Reload implements [tree.Daemon].
+func (d *Daemon) Reload(ctx context.Context) error {
+	err := d.start.reload(ctx)
+	if err == nil {
+		d.log("reloaded %s", d.start.path)
+	}
+	return err
 }
 
 // Start returns once the tree is mounted, and the servers of the start file listen. The caller must
 // then call Serve or Close.
 func Start(ctx context.Context, config tree.Config, options Options) (*Daemon, error) {
-	d := &Daemon{config: config, options: options}
-	if err := d.start(ctx); err != nil {
+	d := &Daemon{config: config, options: options, start: &startFile{config: config}}
+	d.config.Daemon = d
+	if options.Start != "" {
+		d.start.path, _ = filepath.Abs(options.Start) // with none, it cannot be reloaded
+	}
+	if err := d.begin(ctx); err != nil {
 		_ = d.Close() // the first error is the one to tell
 		return nil, err
 	}
 	return d, nil
 }
 
-func (d *Daemon) start(ctx context.Context) error {
+func (d *Daemon) begin(ctx context.Context) error {
 	commands, err := checkStartLines(d.options.Start, d.options.StartLines, d.config.Host())
 	if err != nil {
 		return err
 	}
+	group, err := d.group()
+	if err != nil {
+		return err
+	}
 	if d.options.MetricsAddr != "" {
-		listener, err := d.listenForScrapes()
+		scrapes, err := d.listenForScrapes()
 		if err != nil {
 			return err
 		}
-		d.scrapes = d.config.Metrics.Serve(listener)
-		d.log("metrics are at http://%v/metrics", listener.Addr())
+		d.scrapes = d.config.Metrics.Serve(scrapes)
+		d.log("metrics are at http://%v/metrics", scrapes.Addr())
 	}
-	if d.server, err = d.mount(); err != nil {
+	if d.options.Mesh.Source != "" { // first, so that no reader of the tree finds its series missing
+		m, err := mesh.Start(ctx, d.options.Mesh, d.config.Host(), d.config.Log)
+		if err != nil {
+			return err
+		}
+		d.mesh.Store(m)
+		d.config.Metrics.Add(m.Collector())
+	}
+	if d.options.Mount == "" {
+		d.log("serving with no tree as process %d", os.Getpid())
+	} else if d.server, err = d.mount(group); err != nil {
 		return err
+	} else {
+		d.log("serving %s as process %d", d.server.Dir(), os.Getpid())
 	}
-	d.log("serving %s as process %d", d.server.Dir(), os.Getpid())
-	return startAll(ctx, commands)
+	if d.socket, err = attach.Listen(group, d.answer); err != nil { // and all else works without it
+		d.log("other commands cannot work through this daemon: %v", err)
+	}
+	return d.start.load(ctx, commands, true)
+}
+
+// group returns nil if there is none.
+func (d *Daemon) group() (*int, error) {
+	if h := d.options.Handover; h != nil {
+		return &h.Group, nil
+	}
+	return lookUpGroup(d.options.Group)
 }
 
 func (d *Daemon) listenForScrapes() (net.Listener, error) {
@@ -75,17 +135,13 @@ func (d *Daemon) listenForScrapes() (net.Listener, error) {
 	return metrics.Listen(d.options.MetricsAddr)
 }
 
-func (d *Daemon) mount() (*procfs.Server, error) {
+func (d *Daemon) mount(group *int) (*procfs.Server, error) {
 	if h := d.options.Handover; h != nil {
-		server, err := h.Tree.Serve(tree.New(d.config), mountOptions(&h.Group))
+		server, err := h.Tree.Serve(tree.New(d.config), mountOptions(group))
 		if errors.Is(err, unix.EACCES) {
 			err = fmt.Errorf("user %s cannot reach %s: let it search every folder above that", d.options.User, d.options.Mount)
 		}
 		return server, err
-	}
-	group, err := lookUpGroup(d.options.Group)
-	if err != nil {
-		return nil, err
 	}
 	server, err := procfs.Mount(d.options.Mount, tree.New(d.config), mountOptions(group))
 	return server, suggestRun(err)
@@ -95,7 +151,7 @@ func mountOptions(group *int) procfs.Options { return procfs.Options{Name: "krpi
 
 func suggestRun(err error) error {
 	if errors.Is(err, procfs.ErrCannotMount) {
-		return fmt.Errorf("%w. 'krpingd run' needs no mount", err)
+		return fmt.Errorf("%w. 'krpingd run' needs no mount, nor does a daemon with --no-mount", err)
 	}
 	return err
 }
@@ -115,8 +171,12 @@ func (d *Daemon) notify(state string) {
 func (d *Daemon) Serve(ctx context.Context) error {
 	d.notify(systemd.SdNotifyReady)
 	why := "the tree was unmounted"
+	var unmounted <-chan struct{}
+	if d.server != nil {
+		unmounted = d.server.Done()
+	}
 	select {
-	case <-d.server.Done():
+	case <-unmounted:
 	case <-ctx.Done():
 		why = context.Cause(ctx).Error()
 	}
@@ -128,7 +188,15 @@ func (d *Daemon) Serve(ctx context.Context) error {
 
 // Close ends every session with ESHUTDOWN, and unmounts the tree.
 func (d *Daemon) Close() (err error) {
+	var ending sync.WaitGroup // each may wait for a peer
+	if m := d.mesh.Load(); m != nil {
+		ending.Go(m.Close)
+	}
+	if d.socket != nil {
+		ending.Go(d.socket.Close)
+	}
 	d.config.Sessions.Close()
+	ending.Wait()
 	if d.scrapes != nil {
 		err = d.scrapes.Close()
 	}

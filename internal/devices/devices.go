@@ -121,3 +121,11 @@ func (s *Set) CheckDrivers(name string, addr netip.Addr, chosen verbs.Device) er
 func ModuleFor(netdev string) string {
 	return map[string]string{"mlx5_core": "mlx5_ib", "mlx4_core": "mlx4_ib"}[sysfs.InterfaceDriver(netdev)]
 }
+
+// SoftwareRoCE is the device whose UDP port only one process of a host can have.
+const SoftwareRoCE = "roce0"
+
+// WithDefault returns the same devices with another default, which may be empty.
+func (s *Set) WithDefault(name string) *Set {
+	return &Set{Software: s.Software, Kernel: s.Kernel, Default: name}
+}

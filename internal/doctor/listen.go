@@ -96,6 +96,24 @@ func (l *Listener) Serve(ctx context.Context, log func(line string)) {
 	}
 }
 
+// ServeTo is Serve with its log as lines of text. A reader that has stalled loses some, and stalls no check.
+func (l *Listener) ServeTo(ctx context.Context, out io.Writer) {
+	_, _ = fmt.Fprintf(out, "listening on port %d, TCP and UDP, and during a check on RDMA port %d\n", l.port, l.serverPort())
+	lines := make(chan string, 64)
+	defer close(lines)
+	go func() {
+		for line := range lines {
+			_, _ = fmt.Fprintln(out, line)
+		}
+	}()
+	l.Serve(ctx, func(line string) {
+		select {
+		case lines <- line:
+		default:
+		}
+	})
+}
+
 func (l *Listener) admit(conn net.Conn) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -34,6 +34,14 @@ type Spec struct {
 	Job                 Job
 	// QuietPass leaves out the closing line of a pass, for a tool whose output must be another program's.
 	QuietPass bool
+	// Tap, unless nil, is the session's and its children's.
+	Tap Tap
+}
+
+// A Tap hears what a command with no daemon would show. A line waits for it.
+type Tap interface {
+	Log(level zerolog.Level, line string)
+	Finished(*Session)
 }
 
 // The causes with which a user of the tree stops a session.
@@ -50,6 +58,7 @@ type Session struct {
 	table            *Table
 	identity         Result // with only the fields that never change
 	quietPass        bool
+	tap              Tap
 	admitted         bool // guarded by the table
 	life             context.Context
 	stop             context.CancelCauseFunc
@@ -93,7 +102,7 @@ func (s *Session) Log(line string) { s.log(zerolog.InfoLevel, line) }
 
 // LogColumns is Log for a line that has tabs.
 func (s *Session) LogColumns(line string) {
-	s.Ring.Add(zerolog.InfoLevel, s.table.log.AddColumns(s.ID(), line))
+	s.keep(zerolog.InfoLevel, s.table.log.AddColumns(s.ID(), line))
 }
 
 // Warn adds a line that belongs on standard error.
@@ -103,7 +112,14 @@ func (s *Session) Warn(line string) { s.log(zerolog.WarnLevel, line) }
 func (s *Session) Trace(line string) { s.log(zerolog.DebugLevel, line) }
 
 func (s *Session) log(level zerolog.Level, line string) {
-	s.Ring.Add(level, s.table.log.Add(level, s.ID(), line))
+	s.keep(level, s.table.log.Add(level, s.ID(), line))
+}
+
+func (s *Session) keep(level zerolog.Level, line string) {
+	s.Ring.Add(level, line)
+	if s.tap != nil {
+		s.tap.Log(level, line)
+	}
 }
 
 // Tracing reports whether the daemon wants every session's debug lines.
@@ -121,7 +137,7 @@ func (s *Session) CheckRoom() error {
 
 // RunChild makes a session of one client of a standing server, and waits for its end.
 func (s *Session) RunChild(ctx context.Context, job Job) error {
-	child := s.table.Start(Spec{Tool: s.identity.Tool, Command: s.identity.Command, User: s.identity.User, Parent: s, Job: job, QuietPass: s.quietPass})
+	child := s.table.Start(Spec{Tool: s.identity.Tool, Command: s.identity.Command, User: s.identity.User, Parent: s, Job: job, QuietPass: s.quietPass, Tap: s.tap})
 	return child.Wait(ctx, false)
 }
 
@@ -227,7 +243,7 @@ func (s *Session) conclude(err, stop error) {
 
 // logVerdict does not let a stuck log file keep the verdict back.
 func (s *Session) logVerdict(level zerolog.Level, line string) {
-	s.Ring.Add(level, s.table.log.AddPromptly(level, s.ID(), line))
+	s.keep(level, s.table.log.AddPromptly(level, s.ID(), line))
 }
 
 func closingLine(r Result) string {

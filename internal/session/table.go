@@ -72,7 +72,7 @@ func NewTable(log *kmsg.Log, limits Limits) *Table {
 func (t *Table) Start(spec Spec) *Session {
 	ctx, stop := context.WithCancelCause(t.open)
 	s := &Session{
-		Ring: kmsg.NewRing(t.limits.LogSize), table: t, job: spec.Job, quietPass: spec.QuietPass, life: ctx, stop: stop,
+		Ring: kmsg.NewRing(t.limits.LogSize), table: t, job: spec.Job, quietPass: spec.QuietPass, tap: spec.Tap, life: ctx, stop: stop,
 		ready: make(chan struct{}), done: make(chan struct{}),
 		identity: Result{Name: spec.Name, Tool: spec.Tool, Command: escape.Line(spec.Command), Started: time.Now().UTC(), User: spec.User},
 	}
@@ -149,6 +149,9 @@ func (t *Table) makeRoom(s *Session) {
 
 func (t *Table) retire(s *Session) {
 	t.tell(Observer.Finished, s)
+	if s.tap != nil {
+		s.tap.Finished(s)
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	i := slices.Index(t.live, s)

@@ -80,8 +80,20 @@ func (h Host) parse(p Program, line string, args []string, user session.User) Co
 // Start makes a session of the command. It may be called once.
 func (c Command) Start() *session.Session { return c.sessions.Start(c.spec) }
 
+// StartTapped is Start with a tap.
+func (c Command) StartTapped(tap session.Tap) *session.Session {
+	c.spec.Tap = tap
+	return c.Start()
+}
+
 // Write is a write to a program's file.
 func (h Host) Write(ctx context.Context, p Program, line string) error {
+	c := h.Parse(p, line, session.User(procfs.Writer(ctx)))
+	return WaitForWriter(ctx, c.Start(), c.Background)
+}
+
+// WaitForWriter is [session.Session.Wait] with the context of a write.
+func WaitForWriter(ctx context.Context, s *session.Session, background bool) error {
 	// procfs would take its own cause for a success.
 	stop, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer cancel(nil)
@@ -92,8 +104,7 @@ func (h Host) Write(ctx context.Context, p Program, line string) error {
 			cancel(context.Cause(ctx))
 		}
 	})()
-	c := h.Parse(p, line, session.User(procfs.Writer(ctx)))
-	return c.Start().Wait(stop, c.Background)
+	return s.Wait(stop, background)
 }
 
 // RefuseCut makes a failed session of a line that was written to a program's file, and may be half of one.

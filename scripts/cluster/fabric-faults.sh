@@ -62,7 +62,7 @@ bit_flips() { rule node04 "udp dport 4791 meta length > 1000 numgen inc mod 20 =
 $fault
 command=(krpingd fabric --hosts "$CLUSTER_NODES")
 [[ $launcher == ssh ]] || command=(salloc --quiet --nodes 8 krpingd fabric)
-names "$findings" "${command[@]}" --device "$device" --network "${net}0/24"
+fabric_finds "$findings" "${command[@]}" --device "$device" --network "${net}0/24"
 holds "$check"
 await nothing_is_left
 echo "ok - fabric: $* ($(jq .seconds "$tmp/report") s)"

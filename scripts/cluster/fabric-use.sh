@@ -14,7 +14,7 @@ fabric=(krpingd fabric --hosts "$CLUSTER_NODES" "${plain[@]}")
 
 healthy() {
 	for run in $(seq "${RUNS:-2}"); do
-		if ((run % 2)); then names none "${fabric[@]}"; else names none salloc --quiet --nodes 8 krpingd fabric "${plain[@]}"; fi
+		if ((run % 2)); then fabric_finds none "${fabric[@]}"; else fabric_finds none salloc --quiet --nodes 8 krpingd fabric "${plain[@]}"; fi
 		holds '(.endpoints | length) == 8 and (.pairs | length == 56 and all(.state == "passed" and .gbps > 0 and .latency_us > 0))'
 	done
 	has "$tmp/summary" "^8 node08  *[0-9]"
@@ -33,7 +33,7 @@ rails() {
 	chmod +x "$tmp/my rsh"
 	use_family 6
 	for n in 3 4; do on node0$n "ip addr flush dev eth0 scope global; $(add_address $n eth0)"; done
-	names differs:node01.example+software_only:node01,node02,node03,node04 krpingd fabric --hosts "$CLUSTER_NODES,node01.example" --rsh "'$tmp/my rsh' $tmp/started"
+	fabric_finds differs:node01.example+software_only:node01,node02,node03,node04 krpingd fabric --hosts "$CLUSTER_NODES,node01.example" --rsh "'$tmp/my rsh' $tmp/started"
 	holds '[.endpoints[].rail] | unique == ["198.51.100.0/24", "2001:db8::/64"]'
 	holds '(.pairs | length == 24 and all(.state == "passed"))'
 	same "$(wc -l <"$tmp/started")" 5
@@ -57,7 +57,7 @@ odd_hosts() {
 	END
 	chmod +x "$tmp/rsh"
 	printf '\xef\xbb\xbf# rack 1\r\nnode01 slots=8\r\n\r\nnode02, node03 # two\r\nnode01\r\nbare\r\nold\r\nnew\r\nrude\r\ndown' >"$tmp/hosts"
-	names unreachable:bare+unreachable:down+unreachable:new+unreachable:old+unreachable:rude \
+	fabric_finds unreachable:bare+unreachable:down+unreachable:new+unreachable:old+unreachable:rude \
 		krpingd fabric --hosts "@$tmp/hosts" --rsh "$tmp/rsh" "${plain[@]}" --html "$tmp/html" --junit "$tmp/xml"
 	holds '.pairs | length == 6 and all(.state == "passed")'
 	for phrase in "bare .*no krpingd" "old .*too old" "new .*9.0 cannot work" "down .*Could not resolve" 'rude .*\\x1b'; do has "$tmp/summary" "$phrase"; done
@@ -69,10 +69,10 @@ odd_slurm_node() {
 	mkdir "$tmp/bin"
 	cp "$(command -v krpingd)" "$tmp/bin"
 	nsenter --mount --target "$(<"$CLUSTER_DIR/node03.pid")" mount -t tmpfs empty "$tmp/bin"
-	names unreachable:node03 env PATH=/usr/bin:/bin salloc --quiet --nodes 4 "$tmp/bin/krpingd" fabric "${plain[@]}"
+	fabric_finds unreachable:node03 env PATH=/usr/bin:/bin salloc --quiet --nodes 4 "$tmp/bin/krpingd" fabric "${plain[@]}"
 	holds '(.findings[0].text | test("no krpingd")) and (.pairs | length == 6 and all(.state == "passed"))'
 	scontrol update nodename=node02 state=drain reason=repair
-	names unreachable:node02 "${fabric[@]}" --launcher slurm
+	fabric_finds unreachable:node02 "${fabric[@]}" --launcher slurm
 	has "$tmp/summary" "drained: repair"
 	exits 2 krpingd fabric --launcher slurm --hosts 'other[1-2]' 2>"$tmp/said"
 	has "$tmp/said" "Slurm started no agent: .*srun: error"
@@ -101,24 +101,24 @@ power_cut() {
 	rule node03 drop
 	{ await are_serving && ip link set node04 down && ip link set mnode04 down; } &
 	[[ $1 == ssh ]] || fabric=(salloc --quiet --nodes 4 "${fabric[@]}")
-	names one_way:node03+unreachable:node04 "${fabric[@]}"
+	fabric_finds one_way:node03+unreachable:node04 "${fabric[@]}"
 	holds '[.pairs[] | select(.state == "passed")] | length == 2'
 }
 
 # For longer than any call may take.
 suspended() {
 	{ await are_serving && pid=$(pgrep -f '^krpingd fabric --hosts') && kill -s STOP "$pid" && sleep 22 && kill -s CONT "$pid"; } &
-	names none "${fabric[@]}" --parallel 1
+	fabric_finds none "${fabric[@]}" --parallel 1
 	holds '.seconds > 22'
 }
 
 # All are slowed alike, so only a baseline or a bound can tell.
 baseline() {
-	names none "${fabric[@]}"
+	fabric_finds none "${fabric[@]}"
 	for n in 1 2 3 4; do tc qdisc add dev node0$n root tbf rate 20mbit burst 64k latency 50ms; done
-	names slow:node01,node02,node03,node04 "${fabric[@]}" --baseline "$tmp/report"
+	fabric_finds slow:node01,node02,node03,node04 "${fabric[@]}" --baseline "$tmp/report"
 	has "$tmp/summary" "the baseline has"
-	names slow:node01,node02 krpingd fabric --hosts node01,node02 "${plain[@]}" --min-gbps 1
+	fabric_finds slow:node01,node02 krpingd fabric --hosts node01,node02 "${plain[@]}" --min-gbps 1
 	has "$tmp/summary" "the bound is 1 Gb/s"
 	holds '.pairs | all(.state == "slow" and .gbps > 0.005 and .gbps < 0.03)'
 }

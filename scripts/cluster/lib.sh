@@ -51,8 +51,8 @@ finds() {
 	jq -r '.findings[].cure' "$tmp/report" | sh -n
 }
 
-# names FINDINGS COMMAND...: a run of fabric gives those, as "CAUSE:HOST,HOST+..." in sorted order, and no other.
-names() {
+# fabric_finds FINDINGS COMMAND...: a run of fabric gives those, as "CAUSE:HOST,HOST+..." in sorted order, and no other.
+fabric_finds() {
 	local status=0
 	"${@:2}" --json "$tmp/report" >"$tmp/summary" 2>"$tmp/progress" </dev/null || status=$?
 	[[ $status -lt 2 ]] || fail "$case_name: $(cat "$tmp/progress")"
@@ -63,3 +63,7 @@ names() {
 
 # A cluster has a list of processes of its own. Nobody there may have collected one that has ended.
 nothing_is_left() { ps -eo stat=,comm= | awk '$1 !~ /^Z/ && $2 ~ /^(krpingd|srun|ssh)$/ { left = 1 } END { exit left }'; }
+
+scrape() { curl -sf --noproxy '*' "http://$1:9791/metrics"; }
+# shows NODE PATTERN [COUNT]: its metrics have so many such lines, or one.
+shows() { [[ $(scrape "$1" | grep -c -e "$2") == "${3:-1}" ]]; }

@@ -29,6 +29,9 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 		if name.hasTransport {
 			values[m.families.retransmitted.with(label)] = name.retransmitted
 		}
+		if name.isStanding && name.hasFailed && name.live == 0 { // or no alert would fire
+			values[m.families.up.with(label)] = 0
+		}
 		out <- name.latency
 	}
 	for s, value := range values {

@@ -5,6 +5,7 @@ package metrics
 import (
 	"bytes"
 	"cmp"
+	"slices"
 	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -57,6 +58,18 @@ func New(config Config) *Metrics {
 	}
 	m.registry.MustRegister(collector{m})
 	return m
+}
+
+// Add takes in more series.
+func (m *Metrics) Add(c prometheus.Collector) { m.registry.MustRegister(c) }
+
+// SetStanding tells the names of the sessions that the start file has started.
+func (m *Metrics) SetStanding(labels []string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for label, name := range m.names.byLabel {
+		name.isStanding = slices.Contains(labels, label)
+	}
 }
 
 // Started implements [session.Observer].

@@ -5,6 +5,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/session"
 )
 
@@ -25,6 +26,8 @@ type name struct {
 	iterations, failures, retransmitted uint64
 	// hasTransport says that a device has counted packets for it.
 	hasTransport bool
+	// isStanding says that the start file has it. hasFailed is for its last session.
+	isStanding, hasFailed bool
 }
 
 func newNames(most int) names { return names{most: most, byLabel: make(map[string]*name)} }
@@ -33,7 +36,7 @@ func newName(label string) *name {
 	return &name{latency: prometheus.NewHistogram(prometheus.HistogramOpts{
 		Name: "krpingd_session_latency_seconds", Help: "The time of one whole iteration, there and back.",
 		ConstLabels: prometheus.Labels{"name": label},
-		Buckets:     []float64{2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 5},
+		Buckets:     stats.LatencyBuckets(),
 	})}
 }
 
@@ -61,7 +64,7 @@ func (n *names) join(s *session.Session) *name {
 func (n *names) dropOldest() bool {
 	oldest := ""
 	for label, entry := range n.byLabel {
-		if entry.live == 0 && (oldest == "" || entry.newest < n.byLabel[oldest].newest) {
+		if entry.live == 0 && !entry.isStanding && (oldest == "" || entry.newest < n.byLabel[oldest].newest) {
 			oldest = label
 		}
 	}
@@ -72,6 +75,7 @@ func (n *names) dropOldest() bool {
 func (n *name) count(before, now *session.Progress) {
 	n.iterations += growth(before.Iterations, now.Iterations)
 	n.failures += growth(failuresIn(before), failuresIn(now))
+	n.hasFailed = now.State == session.Failed
 	n.hasTransport = n.hasTransport || now.Transport != nil
 	n.retransmitted += growth(transportOf(before).Retransmitted, transportOf(now).Retransmitted)
 }

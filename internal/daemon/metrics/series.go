@@ -37,7 +37,7 @@ func newFamilies() families {
 		failures: counter("session_failures_total",
 			"Failed sessions, failed attempts of a client with retry, and failed clients of a standing server.", "name"),
 		retransmitted: counter("session_retransmitted_total", "Packets that were sent again. Absent on a device that does not count them for a connection.", "name"),
-		up:            gauge("session_up", "1 if every live session of the name is listening or running. Absent if none is live.", "name"),
+		up:            gauge("session_up", "1 if every live session of the name is listening or running. If none is live it is absent, or 0 for a line of the start file that has failed.", "name"),
 		device:        gauge("session_device_info", "1 for the device of each live session of the name.", "name", "device"),
 		leftOut:       counter("sessions_without_series_total", "Named sessions for which --max-metric-names left no room."),
 	}

@@ -2,14 +2,18 @@
 package tree
 
 import (
+	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
+	"os"
 	"regexp"
 	"syscall"
 
 	"github.com/rs/zerolog"
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/attach"
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/daemon/metrics"
 	"github.com/krpingd/krpingd/internal/devices"
@@ -27,6 +31,25 @@ type Config struct {
 	Adapters *devices.Adapters
 	Guard    *guard.Guard
 	Metrics  *metrics.Metrics
+	Daemon   Daemon
+}
+
+// A Daemon is what a tree shows besides its sessions.
+type Daemon interface {
+	// Mesh returns nil if there is none.
+	Mesh() *attach.Mesh
+	// StartFile lists its lines, and Reload reads it again.
+	StartFile() []byte
+	Reload(ctx context.Context) error
+}
+
+// Status is what krpingd status shows.
+func (c Config) Status() *attach.Status {
+	status := &attach.Status{PID: os.Getpid(), Mesh: c.Daemon.Mesh()}
+	for _, s := range c.Sessions.Live("") {
+		status.Sessions = append(status.Sessions, s.Result())
+	}
+	return status
 }
 
 // Host returns where the tree's sessions run.
@@ -43,12 +66,16 @@ func New(config Config) procfs.Dir {
 		"metrics":  procfs.File{Snapshot: t.Metrics.Text},
 		"dat":      t.datDir(),
 		"devices":  procfs.File{Snapshot: t.Adapters.Set.Listing},
+		"start":    t.startFile(),
 		"kmsg":     logFile(t.Log.Ring),
 		"debug":    t.debugFile(),
 		"results":  t.resultsFile(),
 		"sessions": t.sessionsDir(),
 		".usage":   procfs.File{Snapshot: usage},
 		".exec":    t.execDir(),
+
+		attach.RunFolder:  t.attachDir(),
+		attach.StatusFile: procfs.File{Snapshot: t.statusJSON},
 	}
 	for _, program := range tool.Programs() {
 		files[program.Name] = programFile(t.Host(), program)
@@ -101,6 +128,23 @@ func (t tree) debugFile() procfs.File {
 			return nil
 		}),
 	}
+}
+
+func (t tree) statusJSON() []byte {
+	text, _ := json.Marshal(t.Status()) // as a result's line is
+	return text
+}
+
+func (t tree) startFile() procfs.File {
+	return procfs.File{Snapshot: t.Daemon.StartFile, Write: skippingComments(func(ctx context.Context, word string) error {
+		if word != "reload" {
+			return t.badWord("start", word, "reload")
+		}
+		if err := t.Daemon.Reload(context.WithoutCancel(ctx)); err != nil {
+			return t.refuse(cmp.Or(errno.Of(err), unix.EINVAL), "the reload failed: "+err.Error())
+		}
+		return nil
+	})}
 }
 
 func (t tree) badWord(file, word, valid string) error {

@@ -16,9 +16,17 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
+// A Host is where an agent runs.
+type Host struct {
+	Name string
+	// Devices has this host's default, which the coordinator's overrides.
+	Devices *devices.Set
+	// IsGuest says that the agent is part of a daemon, and its user has fewer rights than that.
+	IsGuest bool
+}
+
 type agent struct {
-	// device is this host's default, which the coordinator's overrides.
-	host, device string
+	host Host
 	// workers are the servers and the checks, which outlast the calls that start them.
 	workers sync.WaitGroup
 
@@ -38,10 +46,10 @@ type endpoint struct {
 	responder   *doctor.Responder
 }
 
-// Run answers a coordinator until its input or ctx ends. device may be empty.
-func Run(ctx context.Context, host, device string, in io.ReadCloser, out io.Writer) error {
-	a := &agent{host: host, device: device}
-	err := launch.Serve(ctx, host, in, out, a.handle)
+// Run answers a coordinator until its input or ctx ends.
+func Run(ctx context.Context, host Host, in io.ReadCloser, out io.Writer) error {
+	a := &agent{host: host}
+	err := launch.Serve(ctx, host.Name, in, out, a.handle)
 	a.workers.Wait()
 	for _, e := range a.endpoints {
 		e.endResponse()
@@ -101,7 +109,10 @@ func (a *agent) describe(s Selection) (Description, error) {
 	if a.endpoints != nil {
 		return Description{}, errOutOfOrder
 	}
-	a.node, a.port = doctor.Node{Set: devices.NewSet(cmp.Or(s.Device, a.device), 0), Name: a.host}, s.Port
+	if a.host.IsGuest && s.Port != 0 && s.Port < 1024 {
+		return Description{}, errors.New("only the daemon's own user may have it listen on a privileged port")
+	}
+	a.node, a.port = doctor.Node{Set: a.host.Devices.WithDefault(cmp.Or(s.Device, a.host.Devices.Default)), Name: a.host.Name}, s.Port
 	d, err := describe(a.node, s.Networks)
 	a.endpoints = make(map[netip.Addr]*endpoint)
 	for _, p := range d.Ports {

@@ -1,0 +1,156 @@
+// Package mesh keeps a standing probe from this node to each of its peers, and the series that tell how they fare.
+//
+// One goroutine follows the source (source.go), chooses the peers (peers.go) and this node's ports (ports.go), and keeps a
+// server (server.go) and a probe for each port and peer (probe.go) running. The server is an ordinary session. The probes
+// are not, since they come and go with the peers, and have series of their own (series.go).
+package mesh
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/krpingd/krpingd/internal/base/timeout"
+	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/tool"
+)
+
+// DefaultPort is that of the servers.
+const DefaultPort = 9999
+
+// Options are the same on every node.
+type Options struct {
+	// Source is the path of a hosts file, or "dns:NAME".
+	Source   string
+	Port     uint16
+	Networks []netip.Prefix
+	// Interval is the pause of each probe. BandwidthEvery, unless 0, is the mean time between this node's bursts.
+	Interval, BandwidthEvery time.Duration
+}
+
+// refreshEvery is how often the source is read.
+const refreshEvery = 2 * time.Second
+
+// A Mesh is this node's part.
+type Mesh struct {
+	options Options
+	host    tool.Host
+	log     *kmsg.Log
+	stop    context.CancelFunc
+	workers sync.WaitGroup
+
+	// These belong to the goroutine that refreshes.
+	source  *source
+	chooser chooser
+	servers servers
+	ports   ports
+
+	mu sync.Mutex
+	// state is replaced, and never changed.
+	state state
+}
+
+// state is what the last refresh has left.
+type state struct {
+	// self is this node's entry, or its host name if it has none.
+	self   string
+	listed int
+	// sourceError is why the last good list is in use.
+	sourceError error
+	probes      []*probe
+	ports       []port
+}
+
+// Start returns once the server listens, and each series exists. A hosts file must be readable then. The caller must call Close.
+func Start(ctx context.Context, options Options, host tool.Host, log *kmsg.Log) (*Mesh, error) {
+	source, err := openSource(options.Source)
+	if err != nil {
+		return nil, err
+	}
+	life, stop := context.WithCancel(ctx)
+	m := &Mesh{options: options, host: host, log: log, stop: stop, source: source, chooser: chooser{networks: options.Networks, answers: make(map[string]answer)},
+		servers: servers{host: host, port: options.Port}}
+	if err := m.refresh(life); err != nil {
+		m.Close()
+		return nil, fmt.Errorf("the mesh cannot listen (--mesh-port sets its port): %w", err)
+	}
+	m.workers.Go(func() {
+		for timeout.Sleep(life, refreshEvery) == nil {
+			_ = m.refresh(life) // a server's session logs its own failure
+		}
+	})
+	if options.BandwidthEvery > 0 {
+		m.workers.Go(func() { m.measureBandwidth(life) })
+	}
+	return m, nil
+}
+
+// Close ends the probes. The server ends with the other sessions.
+func (m *Mesh) Close() {
+	m.stop()
+	m.workers.Wait()
+}
+
+func (m *Mesh) say(level zerolog.Level, format string, args ...any) {
+	m.log.Add(level, 0, "krpingd: mesh: "+fmt.Sprintf(format, args...))
+}
+
+func (m *Mesh) current() state {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.state
+}
+
+// refresh brings the probes and the servers into line with the source. Its error is a server's.
+func (m *Mesh) refresh(ctx context.Context) error {
+	old := m.current()
+	entries, sourceError := m.source.read(ctx, m.options.Networks)
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	subnets := ownSubnets()
+	self, peers := m.chooser.choose(ctx, entries, subnets)
+	m.ports.refresh(m.host.Devices, m.options.Networks)
+	now := state{self: self, listed: len(entries), sourceError: sourceError}
+	targets := m.ports.targets(peers, subnets)
+	now.ports = m.ports.list()
+	err := m.servers.keep(ctx, targets, m.ports.hasKernelPorts)
+	now.probes = m.reconcile(ctx, old.probes, targets)
+
+	switch {
+	case sourceError != nil && fmt.Sprint(sourceError) != fmt.Sprint(old.sourceError):
+		m.say(zerolog.WarnLevel, "keeping the last good list, of %d hosts: %v", len(entries), sourceError)
+	case sourceError == nil && (old.sourceError != nil || now.listed != old.listed || !slices.Equal(now.probes, old.probes)):
+		m.say(zerolog.InfoLevel, "%s lists %d hosts, and %s probes %d of them", m.options.Source, len(entries), self, len(peers))
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.state = now
+	return err
+}
+
+// reconcile leaves alone each probe whose target is as it was. One whose address has changed keeps its series.
+func (m *Mesh) reconcile(ctx context.Context, old []*probe, targets []target) (probes []*probe) {
+	running := make(map[labels]*probe)
+	for _, p := range old {
+		running[p.labels] = p
+	}
+	for _, t := range targets {
+		p := running[t.labels]
+		delete(running, t.labels)
+		if p == nil {
+			p = newProbe(m, t.labels)
+		}
+		p.aim(ctx, t)
+		probes = append(probes, p)
+	}
+	for _, p := range running {
+		p.stop()
+	}
+	return probes
+}

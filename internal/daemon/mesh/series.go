@@ -1,0 +1,129 @@
+package mesh
+
+import (
+	"net"
+	"slices"
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/krpingd/krpingd/internal/attach"
+	"github.com/krpingd/krpingd/internal/base/stats"
+	"github.com/krpingd/krpingd/internal/base/sysfs"
+	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/session"
+)
+
+const prefix = "krpingd_mesh_"
+
+func newLatency(l labels) prometheus.Histogram {
+	return prometheus.NewHistogram(prometheus.HistogramOpts{
+		Name: prefix + "latency_seconds", Help: "The round trip of a probe, which is one RDMA Read with a packet of the full size.",
+		ConstLabels: prometheus.Labels{"peer": l.peer, "device": l.device}, Buckets: stats.LatencyBuckets(),
+	})
+}
+
+// A family makes the series of one name.
+type family func(value float64, labels ...string)
+
+type collector struct{ *Mesh }
+
+// Collector has the mesh's series.
+func (m *Mesh) Collector() prometheus.Collector { return collector{m} }
+
+// Describe leaves the collector unchecked, since its series come and go with the peers.
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+func one(is bool) float64 {
+	if is {
+		return 1
+	}
+	return 0
+}
+
+func (m collector) Collect(out chan<- prometheus.Metric) {
+	define := func(name, help string, labels ...string) family {
+		desc, kind := prometheus.NewDesc(prefix+name, help, labels, nil), prometheus.GaugeValue
+		if strings.HasSuffix(name, "_total") {
+			kind = prometheus.CounterValue
+		}
+		return func(value float64, labels ...string) {
+			for i := range labels {
+				labels[i] = strings.ToValidUTF8(labels[i], "?")
+			}
+			out <- prometheus.MustNewConstMetric(desc, kind, value, labels...)
+		}
+	}
+	now := m.current()
+	define("self_info", "1, for the name by which the other nodes know this one.", "peer")(1, now.self)
+	define("hosts", "Entries in the list that is in use.")(float64(now.listed))
+	define("source_ok", "1 if the source can be read, and 0 while the last good list is in use.")(one(now.sourceError == nil))
+
+	up := define("up", "1 if the last probe was answered with the right data.", "peer", "device")
+	failures := define("failures_total", "Connections of a probe that have failed, or could not be made.", "peer", "device", "cause")
+	retransmits := define("retransmits_total", "Packets that a probe has sent again before its answer came. Only roce0 counts them.", "peer", "device")
+	bandwidth := define("bandwidth_bytes_per_second", "That of the last burst. Absent until there is one, and once the probe has failed.", "peer", "device")
+	for _, p := range now.probes {
+		s := p.snapshot()
+		up(one(s.isUp), p.peer, p.device)
+		for _, cause := range causes() {
+			failures(float64(s.failures[cause]), p.peer, p.device, string(cause))
+		}
+		if p.device == devices.SoftwareRoCE {
+			retransmits(float64(s.retransmits), p.peer, p.device)
+		}
+		if s.gbps > 0 {
+			bandwidth(s.gbps*1e9/8, p.peer, p.device)
+		}
+		out <- p.latency
+	}
+
+	portUp := define("port_up", "1 if a port that the mesh uses is active.", "device", "interface")
+	rate := define("port_rate_bytes_per_second", "The rate of its link. Absent if that is not known.", "device", "interface")
+	troubles := define("port_errors_total", "The NIC's own counters of errors, drops and retries, for all its users.", "device", "interface", "counter")
+	var described []devices.Description
+	if slices.ContainsFunc(now.ports, func(p port) bool { return p.isKernel }) {
+		described = m.host.Devices.Describe()
+	}
+	for _, p := range now.ports {
+		isUp, gbps := p.link(described)
+		portUp(one(isUp), p.label(), p.netdev)
+		if isUp && gbps > 0 {
+			rate(gbps*1e9/8, p.label(), p.netdev)
+		}
+		counters := session.PortCounters(sysfs.Device(p.device).Counters(p.number))
+		for _, name := range counters.Troubles() {
+			troubles(float64(counters[name]), p.label(), p.netdev, name)
+		}
+	}
+}
+
+func (p port) link(described []devices.Description) (isUp bool, gbps float64) {
+	if !p.isKernel {
+		link, err := net.InterfaceByName(p.netdev)
+		return err == nil && link.Flags&net.FlagRunning != 0, sysfs.InterfaceGbps(p.netdev)
+	}
+	for _, d := range described {
+		for _, own := range d.Ports {
+			if d.Name == p.device && own.Port == p.number {
+				return own.State == "active", own.Gbps
+			}
+		}
+	}
+	return false, 0
+}
+
+// Status returns what krpingd status shows of the mesh.
+func (m *Mesh) Status() *attach.Mesh {
+	now := m.current()
+	status := &attach.Mesh{Source: m.options.Source, Self: now.self, Hosts: now.listed}
+	if now.sourceError != nil {
+		status.SourceError = now.sourceError.Error()
+	}
+	for _, p := range now.probes {
+		s := p.snapshot()
+		status.Probes = append(status.Probes, attach.Probe{Peer: p.peer, Device: p.device, Addr: s.target.addr, IsUp: s.isUp,
+			Cause: string(s.cause), Failure: s.failure, Latency: s.lastLatency, Gbps: s.gbps})
+	}
+	return status
+}

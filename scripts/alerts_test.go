@@ -1,0 +1,137 @@
+package scripts
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/krpingd/krpingd/internal/testenv"
+)
+
+// The parts of a file for promtool test rules.
+type (
+	ruleSeries struct {
+		Series string `json:"series"`
+		Values string `json:"values"`
+	}
+	ruleSample struct {
+		Labels string `json:"labels"`
+		Value  int    `json:"value"`
+	}
+	ruleQuery struct {
+		Expr    string       `json:"expr"`
+		At      string       `json:"eval_time"`
+		Samples []ruleSample `json:"exp_samples"`
+	}
+	ruleTest struct {
+		Name     string       `json:"name"`
+		Interval string       `json:"interval"`
+		Series   []ruleSeries `json:"input_series"`
+		Queries  []ruleQuery  `json:"promql_expr_test"`
+	}
+)
+
+// A fleet has nodes n1, n2 and so on. Each function names the probes, or the nodes, that have its fault from the fifth minute on.
+type fleet struct {
+	nodes                      int
+	fails, loses, stalls, slow func(from, to int) bool
+	// Each of these is one node, or 0.
+	dead, left, portDown, portErrors, stale int
+}
+
+func (f fleet) series() (all []ruleSeries) {
+	is := func(fault func(int, int) bool, from, to int) bool { return fault != nil && fault(from, to) }
+	for from := 1; from <= f.nodes; from++ {
+		isGone := from == f.dead || from == f.left
+		add := func(name, labels, well string, isFaulty bool, faulty string) {
+			if isGone && name != "up" {
+				isFaulty, faulty = true, "stale"
+			}
+			if isFaulty { // the first five minutes of well, whose values are like 0+60x25
+				well = strings.Replace(well, "x25", "x4", 1) + " " + faulty
+			}
+			all = append(all, ruleSeries{fmt.Sprintf(`%s{job="j",instance="i%d"%s}`, name, from, labels), well})
+		}
+		add("up", "", "1+0x25", isGone, "0+0x20")
+		add("krpingd_build_info", "", "1+0x25", false, "")
+		add("krpingd_mesh_self_info", fmt.Sprintf(`,peer="n%d"`, from), "1+0x25", false, "")
+		add("krpingd_mesh_source_ok", "", "1+0x25", from == f.stale, "0+0x20")
+		add("krpingd_mesh_port_up", `,device="d"`, "1+0x25", from == f.portDown, "0+0x20")
+		add("krpingd_mesh_port_errors_total", `,device="d",counter="symbol_error"`, "0+0x25", from == f.portErrors, "1+1x20")
+		add("krpingd_mesh_port_errors_total", `,device="d",counter="local_ack_timeout_err"`, "0+9x25", false, "")
+		for to := 1; to <= f.nodes; to++ {
+			probe := fmt.Sprintf(`,device="d",peer="n%d"`, to)
+			switch to {
+			case from:
+			case f.left:
+				add("krpingd_mesh_up", probe, "1+0x25", true, "stale")
+			default:
+				add("krpingd_mesh_up", probe, "1+0x25", is(f.fails, from, to) || to == f.dead, "0+0x20")
+				add("krpingd_mesh_retransmits_total", probe, "0+0x25", is(f.loses, from, to), "1+1x20")
+				add("krpingd_mesh_latency_seconds_count", probe, "0+60x25", false, "")
+				add("krpingd_mesh_latency_seconds_bucket", probe+`,le="+Inf"`, "0+60x25", false, "")
+				for _, le := range []string{"0.1", "1e-05", "3e-06"} {
+					faulty := "299+59x20"
+					if is(f.slow, from, to) {
+						faulty = "240+0x20"
+					}
+					add("krpingd_mesh_latency_seconds_bucket", probe+`,le="`+le+`"`, "0+60x25", is(f.stalls, from, to) || is(f.slow, from, to) && le == "3e-06", faulty)
+				}
+			}
+		}
+	}
+	return all
+}
+
+func TestTheAlertsNameTheHostAtFaultAndNoOther(t *testing.T) {
+	t.Parallel()
+	promtool := testenv.NeedProgram(t, "promtool")
+	of := func(nodes ...int) func(from, to int) bool {
+		return func(from, to int) bool { return slices.Contains(nodes, from) || slices.Contains(nodes, to) }
+	}
+	var tests []ruleTest
+	for name, c := range map[string]struct {
+		fleet
+		want string
+	}{
+		"healthy":         {fleet{nodes: 5}, ""},
+		"one host":        {fleet{nodes: 5, fails: of(2)}, "HostUnreachable n2"},
+		"half":            {fleet{nodes: 4, fails: of(2, 3)}, "HostUnreachable n2,HostUnreachable n3"},
+		"it hears nobody": {fleet{nodes: 5, fails: func(from, _ int) bool { return from == 2 }}, "HostUnreachable n2"},
+		"one link":        {fleet{nodes: 5, fails: func(from, to int) bool { return from*to == 6 }}, ""},
+		"a group":         {fleet{nodes: 5, fails: func(from, to int) bool { return (from < 3) != (to < 3) }}, "HostUnreachable n1,HostUnreachable n2"},
+		"dead":            {fleet{nodes: 5, dead: 4}, "HostUnreachable n4,DaemonDown n4"},
+		"dead, of two":    {fleet{nodes: 2, dead: 2}, "HostUnreachable n2,DaemonDown n2"},
+		"left":            {fleet{nodes: 5, left: 4}, ""},
+		"loss":            {fleet{nodes: 5, loses: of(3)}, "HostLosesPackets n3"},
+		"loss on a NIC":   {fleet{nodes: 5, stalls: of(3)}, "HostLosesPackets n3"},
+		"slow":            {fleet{nodes: 8, slow: of(3)}, "HostSlow n3"},
+		"port":            {fleet{nodes: 5, portDown: 1, portErrors: 5}, "PortDown n1,PortErrors n5"},
+		"stale":           {fleet{nodes: 5, stale: 1}, "MeshListStale "},
+	} {
+		const firing = `count by (alertname, peer) (ALERTS{alertstate="firing",severity=~"critical|warning"})`
+		late := ruleQuery{Expr: firing, At: "24m"}
+		for alert := range strings.FieldsFuncSeq(c.want, func(r rune) bool { return r == ',' }) {
+			rule, peer, _ := strings.Cut(alert, " ")
+			late.Samples = append(late.Samples, ruleSample{strings.Replace(fmt.Sprintf(`{alertname="RDMA%s",peer=%q}`, rule, peer), `,peer=""`, "", 1), 1})
+		}
+		tests = append(tests, ruleTest{name, "1m", c.series(), []ruleQuery{{Expr: firing, At: "4m"}, late}})
+	}
+	rules, err := filepath.Abs("examples/alerts.yml")
+	testenv.Must(t, err)
+	text, err := json.Marshal(struct {
+		Rules []string   `json:"rule_files"`
+		Tests []ruleTest `json:"tests"`
+	}{[]string{rules}, tests})
+	testenv.Must(t, err)
+	path := filepath.Join(t.TempDir(), "tests.yml")
+	testenv.Must(t, os.WriteFile(path, text, 0o600))
+	if said, err := exec.CommandContext(testenv.Context(t), promtool, "test", "rules", path).CombinedOutput(); err != nil {
+		t.Errorf("%v: %s", err, said)
+	}
+}

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# On NICs each port probes each peer, and the ports' state, rate and counters are series. No probe falls back to software.
+profiles=mlx5
+export MODELNIC_DEVICES=2
+# shellcheck source=scripts/model/lib.sh
+. "${0%/*}/lib.sh"
+shows() { [[ $(grep -c -e "$1" "$mnt/metrics") == "${2:-1}" ]]; }
+
+printf '%s\n' "$nic" "${nic%.*}.77" >"$tmp/hosts"
+start_daemon --mesh "$tmp/hosts"
+shows '^krpingd_mesh_up{device="model[01]",peer=".*\.77"} 0' 2
+shows '^krpingd_mesh_up{' 2
+shows '^krpingd_mesh_port_up{device="model[01]",interface="model[01]"} 1' 2
+shows '^krpingd_mesh_port_rate_bytes_per_second{.*} [1-9]' 2
+shows '^krpingd_mesh_retransmits_total{' 0
+echo 5 >/sys/class/infiniband/model1/ports/1/counters/symbol_error
+shows '^krpingd_mesh_port_errors_total{counter="symbol_error",device="model1",.*} 5'
+shows 'counter="port_xmit_data"' 0
+modelnic down model0
+await shows '^krpingd_mesh_port_up{device="model0",.*} 0'
+modelnic remove model1
+await shows '^krpingd_mesh_port_up{device="model1",.*} 0'
+shows '^krpingd_mesh_up{device="model' 2
