@@ -20,7 +20,9 @@ const (
 	StatusFile = ".status"
 	// RunFolder has a folder for any token. A write to its RunFile is one to krping, and a write to its StopFile stops that
 	// session with the line as the cause. A file that is named by a number has an Output: the events from that one on.
-	RunFolder, RunFile, StopFile = ".attach", "run", "stop"
+	RunFolder = ".attach"
+	RunFile   = "run"
+	StopFile  = "stop"
 )
 
 // A Status is what a daemon is doing.

@@ -71,7 +71,7 @@ func (c *Console) runSteps(ctx context.Context, p tool.Program, args []string, r
 	}
 	for i, args := range steps {
 		if i > 0 && ctx.Err() != nil {
-			return p.Statuses.Stopped, nil
+			return p.Statuses.Stopped, nil //nolint:nilerr // the status says it
 		}
 		if status, err := run(args); status != 0 {
 			return status, err

@@ -28,7 +28,7 @@ fired() { query 'max_over_time(ALERTS{alertstate="firing"}[1h])' '[.data.result[
 alerts() {
 	send_single_packets
 	echo "${net}[1-8]" >"$tmp/hosts"
-	for n in {1..8}; do start $n --device roce0 --mesh "$tmp/hosts" --mesh-bandwidth 5; done
+	for n in {1..8}; do start "$n" --device roce0 --mesh "$tmp/hosts" --mesh-bandwidth 5; done
 	cat >"$tmp/prometheus.yml" <<-END
 		global: {scrape_interval: 2s}
 		rule_files: [$(realpath "$examples/alerts.yml")]

@@ -107,10 +107,10 @@ func (all *ports) softwareTarget(p peer) target {
 	return t
 }
 
-func (from port) target(p peer, subnets map[netip.Addr]netip.Prefix) (t target, isNear bool) {
-	t = target{labels: labels{p.entry, from.label()}, deviceName: from.device}
-	for _, source := range from.addrs {
-		for _, addr := range p.addrs {
+func (p port) target(to peer, subnets map[netip.Addr]netip.Prefix) (t target, isNear bool) {
+	t = target{labels: labels{to.entry, p.label()}, deviceName: p.device}
+	for _, source := range p.addrs {
+		for _, addr := range to.addrs {
 			if subnets[source].Contains(addr) {
 				t.source, t.addr = source, addr
 				return t, true
@@ -121,7 +121,7 @@ func (from port) target(p peer, subnets map[netip.Addr]netip.Prefix) (t target, 
 		}
 	}
 	if !t.addr.IsValid() {
-		t.problem = fmt.Sprint(cmp.Or(p.err, fmt.Errorf("%s has no address of the family of %s", p.entry, from.label())))
+		t.problem = fmt.Sprint(cmp.Or(to.err, fmt.Errorf("%s has no address of the family of %s", to.entry, p.label())))
 	}
 	return t, false
 }
