@@ -41,13 +41,14 @@ type fleet struct {
 	nodes                      int
 	fails, loses, stalls, slow func(from, to int) bool
 	// Each of these is one node, or 0.
-	dead, left, portDown, portErrors, stale int
+	dead, left, portDown, portErrors, stale, otherDevice int
+	areAllDead                                           bool
 }
 
 func (f fleet) series() (all []ruleSeries) {
 	is := func(fault func(int, int) bool, from, to int) bool { return fault != nil && fault(from, to) }
 	for from := 1; from <= f.nodes; from++ {
-		isGone := from == f.dead || from == f.left
+		isGone := from == f.dead || from == f.left || f.areAllDead
 		add := func(name, labels, well string, isFaulty bool, faulty string) {
 			if isGone && name != "up" {
 				isFaulty, faulty = true, "stale"
@@ -65,7 +66,7 @@ func (f fleet) series() (all []ruleSeries) {
 		add("krpingd_mesh_port_errors_total", `,device="d",counter="symbol_error"`, "0+0x25", from == f.portErrors, "1+1x20")
 		add("krpingd_mesh_port_errors_total", `,device="d",counter="local_ack_timeout_err"`, "0+9x25", false, "")
 		for to := 1; to <= f.nodes; to++ {
-			probe := fmt.Sprintf(`,device="d",peer="n%d"`, to)
+			probe := fmt.Sprintf(`,device="d%v",peer="n%d"`, from == f.otherDevice, to)
 			switch to {
 			case from:
 			case f.left:
@@ -104,15 +105,18 @@ func TestTheAlertsNameTheHostAtFaultAndNoOther(t *testing.T) {
 		"half":            {fleet{nodes: 4, fails: of(2, 3)}, "HostUnreachable n2,HostUnreachable n3"},
 		"it hears nobody": {fleet{nodes: 5, fails: func(from, _ int) bool { return from == 2 }}, "HostUnreachable n2"},
 		"one link":        {fleet{nodes: 5, fails: func(from, to int) bool { return from*to == 6 }}, ""},
-		"a group":         {fleet{nodes: 5, fails: func(from, to int) bool { return (from < 3) != (to < 3) }}, "HostUnreachable n1,HostUnreachable n2"},
-		"dead":            {fleet{nodes: 5, dead: 4}, "HostUnreachable n4,DaemonDown n4"},
-		"dead, of two":    {fleet{nodes: 2, dead: 2}, "HostUnreachable n2,DaemonDown n2"},
-		"left":            {fleet{nodes: 5, left: 4}, ""},
-		"loss":            {fleet{nodes: 5, loses: of(3)}, "HostLosesPackets n3"},
-		"loss on a NIC":   {fleet{nodes: 5, stalls: of(3)}, "HostLosesPackets n3"},
-		"slow":            {fleet{nodes: 8, slow: of(3)}, "HostSlow n3"},
-		"port":            {fleet{nodes: 5, portDown: 1, portErrors: 5}, "PortDown n1,PortErrors n5"},
-		"stale":           {fleet{nodes: 5, stale: 1}, "MeshListStale "},
+		"one link, from a device of another name": {fleet{nodes: 5, otherDevice: 2, fails: func(from, to int) bool { return from*to == 6 }}, ""},
+		"it hears only one":                       {fleet{nodes: 6, otherDevice: 1, fails: func(from, to int) bool { return from == 1 && to != 2 }}, "HostUnreachable n1"},
+		"all dead":                                {fleet{nodes: 2, areAllDead: true}, "DaemonDown n1,DaemonDown n2"},
+		"a group":                                 {fleet{nodes: 5, fails: func(from, to int) bool { return (from < 3) != (to < 3) }}, "HostUnreachable n1,HostUnreachable n2"},
+		"dead":                                    {fleet{nodes: 5, dead: 4}, "HostUnreachable n4,DaemonDown n4"},
+		"dead, of two":                            {fleet{nodes: 2, dead: 2}, "HostUnreachable n2,DaemonDown n2"},
+		"left":                                    {fleet{nodes: 5, left: 4}, ""},
+		"loss":                                    {fleet{nodes: 5, loses: of(3)}, "HostLosesPackets n3"},
+		"loss on a NIC":                           {fleet{nodes: 5, stalls: of(3)}, "HostLosesPackets n3"},
+		"slow":                                    {fleet{nodes: 8, slow: of(3)}, "HostSlow n3"},
+		"port":                                    {fleet{nodes: 5, portDown: 1, portErrors: 5}, "PortDown n1,PortErrors n5"},
+		"stale":                                   {fleet{nodes: 5, stale: 1}, "MeshListStale "},
 	} {
 		const firing = `count by (alertname, peer) (ALERTS{alertstate="firing",severity=~"critical|warning"})`
 		late := ruleQuery{Expr: firing, At: "24m"}

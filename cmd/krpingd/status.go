@@ -20,7 +20,7 @@ func newStatus() *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE: action(func(command *cobra.Command, _ []string) error {
 			status, err := attach.ReadStatus(cmp.Or(mount, os.Getenv("KRPINGD_MOUNT"), defaultMount))
-			if errors.Is(err, attach.ErrNoDaemon) && mount == "" {
+			if errors.Is(err, attach.ErrNoTree) && mount == "" {
 				var conn *attach.Conn
 				if conn, err = attach.Dial(attach.Request{Op: attach.OpStatus}); err == nil {
 					status, err = attach.Receive[attach.Status](command.Context(), conn)

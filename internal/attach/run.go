@@ -19,6 +19,9 @@ import (
 	"github.com/krpingd/krpingd/internal/session"
 )
 
+// ErrNoTree says that a folder is no daemon's.
+var ErrNoTree = errors.New("no tree is mounted")
+
 // ReadStatus also tells whether dir is a daemon's tree.
 func ReadStatus(dir string) (*Status, error) {
 	text, err := os.ReadFile(filepath.Join(dir, StatusFile))
@@ -27,7 +30,7 @@ func ReadStatus(dir string) (*Status, error) {
 	}
 	switch {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ENOTDIR), errors.Is(err, unix.ENOTCONN):
-		return nil, fmt.Errorf("%w: no tree is mounted at %s", ErrNoDaemon, dir)
+		return nil, fmt.Errorf("%w at %s", ErrNoTree, dir)
 	case errors.Is(err, fs.ErrPermission):
 		return nil, fmt.Errorf("this user may not enter %s: the daemon's --group says who may", dir)
 	case err != nil:

@@ -3,6 +3,7 @@ package daemon
 // What other commands ask of the daemon by its socket.
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -21,7 +22,8 @@ import (
 func (d *Daemon) holdsRoCEPort() bool {
 	return slices.ContainsFunc(d.config.Sessions.Live(""), func(s *session.Session) bool {
 		p := s.Progress()
-		return p.Device == devices.SoftwareRoCE && !p.Local.Addr().IsLoopback() && !p.Peer.Addr().IsLoopback()
+		addr := cmp.Or(p.Local, p.Peer).Addr()
+		return p.Device == devices.SoftwareRoCE && addr.IsValid() && !addr.IsLoopback()
 	})
 }
 

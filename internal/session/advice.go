@@ -27,6 +27,9 @@ func (s *Session) warnOfRoute(local, remote netip.Addr) {
 
 // advise adds to a failure that the network may have caused. quiet is how long ago the last connection was made, or 0.
 func advise(err error, r Result, quiet time.Duration) error {
+	if errno.Of(err) == unix.EADDRINUSE && strings.Contains(err.Error(), "UDP port") {
+		return fmt.Errorf("%w; if krpingd's daemon has it, give krpingd run --attach and the daemon's folder", err)
+	}
 	peer := r.Peer.Addr()
 	hasFault := strings.Contains(err.Error(), "[after the injected fault ")
 	if !peer.IsValid() || peer.IsLoopback() || peer == r.Local.Addr() || hasFault {

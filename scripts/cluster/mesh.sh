@@ -106,7 +106,7 @@ sources() {
 	done <<-END
 		none|no such file
 		|names no host
-		${net}1\n${net}2\n${net}3|half written
+		${net}1\n${net}9\n${net}2\n${net}3|half written
 		${net}1\nnode02"}\n|hosts:2: .* no host name
 	END
 	shows node01 "^krpingd_mesh_failures_total{.*peer=\"${net}2\"} 0" 8
@@ -137,6 +137,8 @@ beside() {
 	for n in 1 2 3; do start $n --device roce0 --mesh "$tmp/hosts" --user 65534 --group 4242; done
 	for n in 1 2 3; do await has_up $n 2; done
 	before=$(failures 1)
+	exits 1 on node01 krpingd run "client,dev=roce0,addr=${net}2,port=9999" 2>"$tmp/said"
+	has "$tmp/said" "EADDRINUSE: .* --attach"
 	start_listener
 	finds none --device roce0 "${net}2"
 	holds 'any(.checks[]; startswith("RDMA: 64 of 64"))'

@@ -3,18 +3,24 @@ groups:
   - name: krpingd-mesh
     interval: 15s
     rules:
-      # A watcher that reaches none of its peers has no vote, and is itself the host at fault. With one peer there is no telling.
+      # Each watcher has one vote, and fails a peer if any of its ports does. A port that reaches none of several peers has no say.
+      - record: peer:krpingd_mesh_up:votes
+        expr: |
+          avg by (peer) (min by (instance, peer) (
+            krpingd_mesh_up unless on (instance, device)
+              (max by (instance, device) (krpingd_mesh_up) == 0 and count by (instance, device) (krpingd_mesh_up) > 1)
+          ))
+      # The probes of the peers that are not voted down. If most of a port's fail, the fault is its own.
+      - record: probe:krpingd_mesh_up:of_sound_peers
+        expr: krpingd_mesh_up unless on (peer) peer:krpingd_mesh_up:votes < 0.5
       - alert: RDMAHostUnreachable
         expr: |
-          count by (peer) (
-            avg by (peer, device) (
-              krpingd_mesh_up unless on (instance, device)
-                (max by (instance, device) (krpingd_mesh_up) == 0 and count by (instance, device) (krpingd_mesh_up) > 1)
-            ) < 0.5
-          )
+          peer:krpingd_mesh_up:votes < 0.5
           or count by (peer) (
-            krpingd_mesh_self_info and on (peer) krpingd_mesh_up and on (instance)
-              (max by (instance, device) (krpingd_mesh_up) == 0 and count by (instance, device) (krpingd_mesh_up) > 1)
+            krpingd_mesh_self_info and on (peer) krpingd_mesh_up and on (instance) (
+              avg by (instance, device) (probe:krpingd_mesh_up:of_sound_peers) < 0.5
+              and count by (instance, device) (probe:krpingd_mesh_up:of_sound_peers) > 1
+            )
           )
         for: 30s
         labels: {severity: critical}
@@ -58,10 +64,13 @@ groups:
         annotations:
           summary: '{{ $labels.counter }} of {{ $labels.device }} on {{ $labels.peer }} is rising. Run "krpingd doctor" there.'
 
-      # A node that the others no longer list has left, and is not missed.
+      # A node that the others no longer list has left, and is not missed, unless no daemon is left to list any.
       - alert: RDMADaemonDown
         expr: |
-          (up == 0) * on (job, instance) group_left (peer) (topk by (job, instance) (1, last_over_time(krpingd_mesh_self_info[1d])) and on (peer) krpingd_mesh_up)
+          (up == 0) * on (job, instance) group_left (peer) topk by (job, instance) (1,
+            last_over_time(krpingd_mesh_self_info[1d]) and on (peer) krpingd_mesh_up
+            or last_over_time(krpingd_mesh_self_info[1d]) unless on (job) krpingd_mesh_up
+          )
           or (up == 0 and on (job, instance) last_over_time(krpingd_build_info[1d]) unless on (job, instance) last_over_time(krpingd_mesh_self_info[1d]))
         for: 2m
         labels: {severity: critical}

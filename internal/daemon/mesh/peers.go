@@ -49,7 +49,8 @@ type chooser struct {
 	networks []netip.Prefix
 	answers  map[string]answer
 
-	// entries are those of the last call, of which self and chosen were made.
+	// entries and subnets are those of the last call, of which self and chosen were made.
+	subnets         map[netip.Addr]netip.Prefix
 	entries, chosen []string
 	self            string
 	expires         time.Time
@@ -65,8 +66,8 @@ const answerLife, failureLife = time.Minute, 5 * time.Second
 
 func (c *chooser) choose(ctx context.Context, entries []string, subnets map[netip.Addr]netip.Prefix) (self string, peers []peer) {
 	isOwn := func(addr netip.Addr) bool { return subnets[addr].IsValid() || addr.IsLoopback() }
-	if !slices.Equal(entries, c.entries) || time.Now().After(c.expires) {
-		c.entries, c.expires = entries, time.Now().Add(10*answerLife)
+	if !slices.Equal(entries, c.entries) || !maps.Equal(subnets, c.subnets) || time.Now().After(c.expires) {
+		c.entries, c.subnets, c.expires = entries, subnets, time.Now().Add(10*answerLife)
 		entries = slices.DeleteFunc(slices.Clone(entries), c.isOtherNetwork)
 		c.self = c.findSelf(ctx, entries, isOwn)
 		c.chosen = sample(entries, c.self)

@@ -69,6 +69,12 @@ func (all *ports) refresh(set *devices.Set, networks []netip.Prefix) {
 
 // targets has one for each peer in software. On NICs it has one for each port that is in a subnet with the peer or, if none is, for every port.
 func (all *ports) targets(peers []peer, subnets map[netip.Addr]netip.Prefix) (targets []target) {
+	if !all.hasKernelPorts && all.isLooking() { // one that is down has lost its routes, and must still show
+		maps.DeleteFunc(all.byName, func(name string, _ port) bool {
+			link, err := net.InterfaceByName(name)
+			return err != nil || link.Flags&net.FlagRunning != 0
+		})
+	}
 	list := all.list()
 	for _, p := range peers {
 		if !all.hasKernelPorts {

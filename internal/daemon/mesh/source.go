@@ -86,9 +86,10 @@ func (s *source) readFile() error {
 	if err != nil {
 		return err
 	}
-	last := len(entries) - 1
-	if last < len(s.entries) && slices.Equal(entries[:last], s.entries[:last]) && entries[last] != s.entries[last] && strings.HasPrefix(s.entries[last], entries[last]) && !s.endsInNewline() {
-		return fmt.Errorf("%s seems half written: it ends within the name %s", s.path, s.entries[last])
+	last := entries[len(entries)-1]
+	cut := slices.IndexFunc(s.entries, func(old string) bool { return strings.HasPrefix(old, last) && !slices.Contains(entries, old) })
+	if cut >= 0 && !slices.Contains(s.entries, last) && !s.endsInNewline() {
+		return fmt.Errorf("%s seems half written: it ends within the name %s", s.path, s.entries[cut])
 	}
 	s.entries = entries
 	return nil
