@@ -15,8 +15,11 @@ import (
 )
 
 const (
-	// wantedBuffer is what a socket asks for. The kernel cuts it to net.core.rmem_max, and doubles it.
-	wantedBuffer = 4 << 20
+	// wantedBuffer is what a socket asks for to receive in. The kernel cuts it to net.core.rmem_max, unless
+	// the process has CAP_NET_ADMIN, and doubles it.
+	wantedBuffer = 16 << 20
+	// modestBuffer is what it asks for to send from, and the least that any release asks for to receive in.
+	modestBuffer = 4 << 20
 	// stockBuffer is what that gives on a machine that nobody has tuned, as a peer's may be.
 	stockBuffer = 2 * 212992
 )
@@ -86,7 +89,7 @@ func (s *socket) set(level, option, value int) error {
 	return unix.SetsockoptInt(s.fd, level, option, value)
 }
 
-func (s *socket) setOptions() (err error) {
+func (s *socket) setOptions() error {
 	wildcard := 0
 	if s.addr.IsUnspecified() {
 		wildcard = 1
@@ -109,9 +112,13 @@ func (s *socket) setOptions() (err error) {
 		}
 	}
 	// An old kernel lacks some of these, and works without.
-	_, _ = s.set(unix.SOL_SOCKET, unix.SO_RCVBUF, wantedBuffer), s.set(unix.SOL_SOCKET, unix.SO_SNDBUF, wantedBuffer)
+	_, _ = s.set(unix.SOL_SOCKET, unix.SO_RCVBUF, wantedBuffer), s.set(unix.SOL_SOCKET, unix.SO_SNDBUF, modestBuffer)
 	_, _ = s.set(unix.IPPROTO_UDP, unix.UDP_GRO, 1), s.set(unix.SOL_SOCKET, unix.SO_RXQ_OVFL, 1)
 	s.hasGSO = s.set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0) == nil
-	s.buffer, err = unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
+	unforced, err := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
+	s.buffer, s.usualBuffer = unforced, min(unforced, 2*modestBuffer)
+	if s.set(unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, wantedBuffer) == nil {
+		s.buffer = 2 * wantedBuffer
+	}
 	return err
 }

@@ -25,6 +25,7 @@ func (s *socket) handleCM(payload []byte, p path) {
 	case m.Attribute == wire.REQ, m.Attribute == wire.SIDRRequest:
 		s.handleRequest(&m, p)
 	case m.Attribute == wire.REJ && m.RemoteID == 0 && d.withdraw(&m, p):
+	case m.RemoteID == 0 && s.takeOffer(&m, p):
 	case d.deliver(&m, p):
 	case m.Attribute == wire.DREQ: // whose first DREP was lost
 		_ = s.sendMessage(p, confirmation(&m))

@@ -11,6 +11,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/roce/internal/rc"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
@@ -155,6 +156,7 @@ func TestCongestionMarkDrawsACNP(t *testing.T) {
 	s.write(s.packet(wire.Header{Opcode: wire.WriteOnly, QPN: reply.QPN, PSN: reply.PSN}))
 	cnp, _ := s.await(wire.CNP)
 	testenv.Equal(t, "whom it is for", cnp.QPN, rawQPN)
+	testenv.Equal(t, "its DSCP", s.tos>>2, 48)
 	counters, _ := q.Packets()
 	testenv.Equal(t, "the counters", counters, verbs.PacketCounters{Sent: 1, Received: 1, ECNMarks: 1, CNPsSent: 1})
 }
@@ -213,8 +215,8 @@ func TestDeadConnectionsLeaveTheWindowToOthers(t *testing.T) {
 	// The last to time out serves the line only after it has let go of its lock.
 	testenv.Eventually(t, "a window that is all free", func() bool {
 		allowance := first.window.take(false)
-		first.window.adjust(-allowance, nil)
-		return allowance == first.window.size
+		first.window.adjust(-allowance, nil, rc.Feedback{}, 0)
+		return allowance == first.window.Size()
 	})
 	testenv.Must(t, first.Err()) // so it is not their end that has freed it
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/roce/internal/rc"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
@@ -18,7 +19,7 @@ func TestAPanicFailsOneConnection(t *testing.T) {
 		"Message": func(s *scene, q *qp) {
 			s.tell(wire.Message{Attribute: wire.DREQ, LocalID: rawID, RemoteID: q.localID, QPN: q.qpn})
 		},
-		"Window": func(_ *scene, q *qp) { q.window.adjust(0, q) },
+		"Window": func(_ *scene, q *qp) { q.window.adjust(0, q, rc.Feedback{}, 0) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t, Config{})

@@ -40,6 +40,10 @@ type qp struct {
 	unsent                  *sendBatch
 	held                    int // of the window
 	awaitsWindow, inBacklog bool
+	hasGSO                  bool
+	// These tell of the peer's last packet.
+	heardAt  time.Duration
+	peerPort uint16
 	// sendFailure is why the kernel refused part of the last sendBatch, if it did.
 	sendFailure syscall.Errno
 }
@@ -102,8 +106,8 @@ func (q *qp) join(s *socket) {
 
 // setPath follows join.
 func (q *qp) setPath(p path) {
-	// A NIC that cuts up a datagram may not number the IPv4 IDs as the ICRCs assume.
-	p.gso = q.socket.hasGSO && (p.remote.Is6() || p.staysOnMachine())
+	q.hasGSO = q.socket.hasGSO
+	p.gso = q.hasGSO && (p.remote.Is6() || p.staysOnMachine()) // where no NIC numbers the packets
 	q.device.mu.Lock()
 	defer q.device.mu.Unlock()
 	q.path, q.window = p, q.socket.joinWindow(p)

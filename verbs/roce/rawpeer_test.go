@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
@@ -57,9 +58,11 @@ func (s *scene) write(packet []byte) {
 	testenv.Must(s, err)
 }
 
-func (s *scene) packet(h wire.Header) []byte {
-	s.batch.Reset(netip.AddrPortFrom(s.theirs, wire.Port), s.ours, false)
-	s.batch.Add(&h, nil)
+func (s *scene) packet(h wire.Header) []byte { return s.packetWith(h, nil) }
+
+func (s *scene) packetWith(h wire.Header, payload []byte) []byte {
+	s.batch.Reset(inet.AddrPortOf(s.socket.LocalAddr()), s.ours, false)
+	s.batch.Add(&h, payload)
 	return s.batch.Runs()[0].Bytes
 }
 

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/verbs/roce/internal/rc"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
@@ -22,6 +23,7 @@ type receiver struct {
 	// current is the QP that is locked, if any.
 	current   *qp
 	overflows uint32
+	watch     bufferWatch
 }
 
 // progress does the I/O that it can without blocking, and reports whether anything moved.
@@ -44,12 +46,11 @@ func (s *socket) progress() (moved bool) {
 }
 
 func (s *socket) receive(datagrams int) {
-	now := s.device.now()
+	now, hasDrained := s.device.now(), s.watchBuffer(rc.CostOf(datagrams, s.batch.bytes()))
 	for i := range datagrams {
 		a := s.batch.datagram(i, &s.own)
 		if a.overflows != 0 {
-			s.device.drops.overflows.Add(uint64(a.overflows - s.overflows))
-			s.overflows = a.overflows
+			s.countOverflows(a.overflows)
 		}
 		s.flow.Set(a.from, a.to)
 		for rest, first := a.bytes, true; first || len(rest) > 0; first = false {
@@ -59,6 +60,9 @@ func (s *socket) receive(datagrams int) {
 		}
 	}
 	s.finish()
+	if hasDrained {
+		s.askSendersToRepeat()
+	}
 }
 
 // fail follows a panic in progress. With no QP in hand it was over a packet that anyone may have
@@ -111,7 +115,11 @@ func (s *socket) route(packet []byte, a *datagram, now time.Duration) {
 			q.transmit(false)
 		}
 		if q.phase == established {
+			q.heardAt, q.peerPort = now, a.from.Port()
 			q.conn.Receive(&h, payload, a.congested, now)
+			if h.Opcode.IsRequest() {
+				s.noteSender(q)
+			}
 		}
 	case connected:
 		q.counters.ICRCErrors++

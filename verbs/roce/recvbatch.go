@@ -64,3 +64,11 @@ func (in *recvBatch) read(fd, flags int) (int, syscall.Errno) {
 	}
 	return in.filled, code
 }
+
+// bytes is how many the last read has brought.
+func (in *recvBatch) bytes() (sum int) {
+	for i := range in.filled {
+		sum += int(in.headers[i].length)
+	}
+	return sum
+}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/roce/internal/rc"
 )
 
 // batchesPerTurn bounds the time for which a long message keeps the socket from receiving.
@@ -72,6 +73,8 @@ func (q *qp) fill(hasTurn bool) bool {
 		q.held += allowance
 	}
 	if allowance > 0 || hasRequests && probing || q.conn.HasAnswers() {
+		// A NIC that cuts up a datagram may not number the IPv4 IDs as the ICRCs assume. A roce0 takes any.
+		q.path.gso = q.hasGSO && (q.path.gso || q.window.peerIsRoce0.Load())
 		q.unsent = newSendBatch(q.path)
 		q.conn.Transmit(&q.unsent.Batch, allowance, q.device.now())
 	}
@@ -85,10 +88,17 @@ func (q *qp) fill(hasTurn bool) bool {
 
 // updateWindow leaves the QP holding inFlight of the window, and none of the allowance that it took.
 func (q *qp) updateWindow(inFlight int, waiter *qp) {
-	if change := inFlight - q.held; change != 0 || waiter != nil {
-		q.window.adjust(change, waiter)
+	var feedback rc.Feedback
+	if q.conn != nil {
+		feedback = q.conn.TakeFeedback()
+	}
+	if change := inFlight - q.held; change != 0 || waiter != nil || feedback != (rc.Feedback{}) {
+		q.window.adjust(change, waiter, feedback, q.heardAt)
 	}
 	q.held = inFlight
+	if feedback.RoundTrip > 0 {
+		q.offerIfDue(q.heardAt)
+	}
 }
 
 // flush reports whether the socket had room.
@@ -102,7 +112,7 @@ func (q *qp) flush() bool {
 	switch {
 	case code == 0 || code == unix.EPERM || code == unix.ENOBUFS:
 	case q.path.gso:
-		q.path.gso = false // not every interface can do it
+		q.path.gso, q.hasGSO = false, false // not every interface can do it
 	case code == unix.EMSGSIZE:
 		q.end(errno.Errorf(code, "the path to %v no longer carries the connection's MTU of %d", q.path.remote, q.rcConfig.MTU))
 	}

@@ -12,6 +12,9 @@ import (
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
+// cnpTOS is DSCP 48, by which fabrics let a CNP pass the queue that it is about.
+const cnpTOS = 48 << 2
+
 // A sendBatch is a batch of packets for one path, and the memory for sendmmsg.
 type sendBatch struct {
 	path     path
@@ -51,11 +54,15 @@ func (out *sendBatch) describe(c *control, run wire.Run, namesSource bool) (at i
 		binary.NativeEndian.PutUint32(data[16:], uint32(p.link))
 		at = addControl(c, at, unix.IPPROTO_IPV6, unix.IPV6_PKTINFO, data[:])
 	}
-	binary.NativeEndian.PutUint32(data[:], uint32(p.tos))
+	tos := p.tos
+	if run.IsCNP() {
+		tos = cnpTOS
+	}
+	binary.NativeEndian.PutUint32(data[:], uint32(tos))
 	switch {
-	case p.tos != 0 && p.local.Is4():
+	case tos != 0 && p.local.Is4():
 		at = addControl(c, at, unix.IPPROTO_IP, unix.IP_TOS, data[:4])
-	case p.tos != 0:
+	case tos != 0:
 		at = addControl(c, at, unix.IPPROTO_IPV6, unix.IPV6_TCLASS, data[:4])
 	}
 	if run.Size < len(run.Bytes) {

@@ -21,9 +21,9 @@ type socket struct {
 	own    path
 	fd     int
 	polled *soft.PolledSocket
-	// buffer is the size of the receive buffer, and hasGSO says that the kernel has GSO.
-	buffer int
-	hasGSO bool
+	// buffer is the size of the receive buffer, and usualBuffer what every roce0 on this machine has at least.
+	buffer, usualBuffer int
+	hasGSO              bool
 	// hasErrors says that a call has failed, perhaps for an ICMP error that is still to be read.
 	hasErrors atomic.Bool
 

@@ -5,32 +5,40 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/krpingd/krpingd/verbs/internal/provider"
+	"github.com/krpingd/krpingd/verbs/roce/internal/rc"
 )
 
-// A window keeps all the QPs between a socket and one peer within the peer's receive buffer, and
-// their Read data within this end's. Those that find it full wait in line.
+// A window keeps all the QPs between a socket and one peer within what the path takes and the peer's receive
+// buffer holds, and their Read data within this end's. Those that find it full wait in line.
 type window struct {
-	size  int
 	users int // guarded by the device's lock
+	// peerIsRoce0 is set by an offer, or the answer to one.
+	peerIsRoce0 atomic.Bool
 
-	mu      sync.Mutex
+	mu sync.Mutex
+	rc.PathWindow
+	offers  offers
 	used    int
 	waiting []*qp
 	waiters atomic.Int32
 }
 
+// shareOf is the largest window for a buffer, which must hold the peer's requests, and the answers to this end's,
+// which a repeated Read may overshoot.
+func shareOf(buffer int) int { return buffer * 3 / 10 }
+
 // joinWindow is called with the device's lock held, as is leaveWindow.
 func (s *socket) joinWindow(p path) *window {
 	w := s.windows[p.remote]
 	if w == nil {
-		buffer := s.buffer
-		if !p.staysOnMachine() {
-			buffer = min(buffer, stockBuffer)
+		assumed := min(s.usualBuffer, stockBuffer)
+		if p.staysOnMachine() {
+			assumed = s.usualBuffer
 		}
-		// A buffer must hold the peer's requests, and the answers to this end's, which a repeated Read may overshoot.
-		w = &window{size: buffer * 3 / 10}
+		w = &window{PathWindow: rc.NewPathWindow(shareOf(assumed))}
 		s.windows[p.remote] = w
 	}
 	w.users++
@@ -50,17 +58,19 @@ func (w *window) take(hasTurn bool) (allowance int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if hasTurn || len(w.waiting) == 0 {
-		allowance = max(min(w.size-w.used, w.size/(len(w.waiting)+1)+1), 0)
+		allowance = max(min(w.Size()-w.used, w.Size()/(len(w.waiting)+1)+1), 0)
 	}
 	w.used += allowance
 	return allowance
 }
 
 // adjust corrects what is in use, and puts waiter in line unless it is nil.
-func (w *window) adjust(change int, waiter *qp) {
+func (w *window) adjust(change int, waiter *qp, feedback rc.Feedback, now time.Duration) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.used += change
+	w.Update(feedback, w.used, now)
+	w.offers.wanted = w.offers.wanted || w.used >= min(w.Size(), shareOf(stockBuffer))/4
 	if waiter != nil {
 		w.waiting = append(w.waiting, waiter)
 		w.waiters.Add(1)
@@ -70,7 +80,7 @@ func (w *window) adjust(change int, waiter *qp) {
 func (w *window) next() *qp {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if len(w.waiting) == 0 || w.used >= w.size {
+	if len(w.waiting) == 0 || w.used >= w.Size() {
 		return nil
 	}
 	first := w.waiting[0]

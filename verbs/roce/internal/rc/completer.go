@@ -60,7 +60,7 @@ func (c *Conn) advance(packets int, now time.Duration) (finished bool) {
 	index := c.unacked.Sub(t.first)
 	// After a rewind, answers to the first try may overtake next.
 	flying := min(packets, c.next.Sub(c.unacked))
-	c.inFlight -= costOf(flying, c.bytesIn(t, index, flying))
+	c.inFlight -= CostOf(flying, c.bytesIn(t, index, flying))
 	c.unacked = c.unacked.Add(packets)
 	if flying < packets {
 		c.next = c.unacked

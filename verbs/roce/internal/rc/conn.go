@@ -27,9 +27,9 @@ type Config struct {
 	NoKeepalive bool
 }
 
-// costOf is what packets with so many bytes of payload take at most of a socket's buffer, where Linux
+// CostOf is what packets with so many bytes of payload take at most of a socket's buffer, where Linux
 // rounds each up to a power of two and adds its own records.
-func costOf(packets, bytes int) int { return 1024*packets + 2*bytes }
+func CostOf(packets, bytes int) int { return 1024*packets + 2*bytes }
 
 // A Conn is the transport of a connected QP, whose lock guards it. Times count from any fixed moment.
 type Conn struct {
@@ -71,7 +71,8 @@ func (c *Conn) Receive(h *wire.Header, payload []byte, congested bool, now time.
 	c.counters.Received++
 	c.lastHeard = now
 	if congested {
-		c.noteCongestion(now)
+		c.counters.ECNMarks++
+		c.AskToSlowDown(now)
 	}
 	switch {
 	case c.err != nil:

@@ -26,7 +26,7 @@ func (e *end) hear(h wire.Header, length int) { e.Receive(&h, make([]byte, lengt
 func (e *end) says() (text string) {
 	batch := new(wire.Batch)
 	batch.Reset(netip.AddrPortFrom(netip.IPv6Loopback(), wire.Port), netip.IPv6Loopback(), false)
-	e.Transmit(batch, costOf(64, 64*mtu), 0)
+	e.Transmit(batch, CostOf(64, 64*mtu), 0)
 	for _, run := range batch.Runs() {
 		var h wire.Header
 		_, err := h.Parse(run.Bytes)
@@ -134,6 +134,20 @@ func TestAfterATimeoutOnePacketProbesAndReadsStaySmall(t *testing.T) {
 	}
 	testenv.Equal(t, "the next request", e.says(), "0c@64")
 	testenv.Equal(t, "its packets", e.next.Sub(64), 64/2+64/growEvery)
+}
+
+func TestOnlyAGapShortensTheFirstWait(t *testing.T) {
+	e := scripted(t)
+	_, err := e.qp.Enqueue([]verbs.SendRequest{{Op: verbs.OpWrite, Local: e.list(e.memory[:2*mtu], 0)}})
+	testenv.Must(t, err)
+	testenv.Equal(t, "the request", e.says(), "06@0 08@1")
+	testenv.Equal(t, "the wait", e.Deadline(), e.AckTimeout)
+	e.hear(wire.Header{Opcode: wire.Acknowledge, Syndrome: wire.NAKSequence}, 0)
+	for _, wait := range []time.Duration{leastEarlyWait, e.AckTimeout} {
+		testenv.Equal(t, "the repeat", e.says(), "06@0 08@1")
+		testenv.Equal(t, "the wait", e.Deadline(), wait)
+		e.Expire(wait)
+	}
 }
 
 // FuzzConn gives an end that has work of its own any packets at all. It must not touch its source data.

@@ -18,7 +18,7 @@ import (
 
 const (
 	// minInFlight and maxInFlight bound the congestion window, in packets.
-	minInFlight, maxInFlight = 2, 1024
+	minInFlight, maxInFlight = 2, 8192
 	// maxReadPackets bounds what one lost response makes the peer send again.
 	maxReadPackets = 64
 	// ackEvery keeps the window moving in a long message.
@@ -107,21 +107,22 @@ func (c *Conn) bytesIn(t *transfer, from, packets int) int {
 }
 
 func (c *Conn) sendRequests(b *wire.Batch, allowance int, now time.Duration) {
+	frontier := c.frontier
 	for (allowance > 0 || c.IsProbing()) && b.HasRoom(1) && c.HasRequests() {
 		t := c.transfers.At(c.current)
 		index, packets := c.next.Sub(t.first), 1
 		if t.work.HasResponse() {
-			packets = c.sizeRead(min(t.packets-index, allowance/costOf(1, c.MTU)))
+			packets = c.sizeRead(min(t.packets-index, allowance/CostOf(1, c.MTU)))
 		}
 		length := c.bytesIn(t, index, packets)
-		cost := costOf(packets, length)
+		cost := CostOf(packets, length)
 		allowance -= cost
 		// Whatever is last to go for now must draw an answer.
 		mayStop := allowance <= 0 || !b.HasRoom(2) || c.room() == 1
 		c.sendRequest(b, t, index, length, mayStop)
 
 		if c.next == c.unacked {
-			c.deadline = now + c.timeout()
+			c.startWait(now)
 		}
 		c.counters.Sent++
 		if c.next != c.frontier {
@@ -134,6 +135,9 @@ func (c *Conn) sendRequests(b *wire.Batch, allowance int, now time.Duration) {
 		if index+packets == t.packets {
 			c.current++
 		}
+	}
+	if !c.isTiming && c.frontier != frontier {
+		c.isTiming, c.timedEnd, c.timedAt = true, c.frontier, now
 	}
 }
 

@@ -40,10 +40,18 @@ func (c *Conn) MustAnswerBefore(h *wire.Header) bool {
 	return c.responses.Len() > 0 && (kind == wire.KindSend || kind == wire.KindWrite)
 }
 
-func (c *Conn) noteCongestion(now time.Duration) {
-	c.counters.ECNMarks++
+// AskToSlowDown has a CNP sent, unless one has just gone.
+func (c *Conn) AskToSlowDown(now time.Duration) {
 	if now >= c.nextCNP {
 		c.owesCNP, c.nextCNP = true, now+cnpEvery
+	}
+}
+
+// AskToRepeat has the peer send again whatever follows the last packet that came. If the end of its burst was
+// lost, no later packet would show the gap. A peer that has sent no more ignores the NAK.
+func (c *Conn) AskToRepeat() {
+	if c.owed == 0 && c.refusal == nil {
+		c.owed = wire.NAKSequence
 	}
 }
 

@@ -133,6 +133,7 @@ type flight struct {
 	due    time.Duration
 	to     *end
 	packet []byte
+	marked bool
 }
 
 // A network is two ends, a clock, and the packets between them in the order of their arrival.
@@ -153,9 +154,10 @@ func newNetwork(t *testing.T, seed uint64, trouble float64, batch *wire.Batch) *
 	for i := range n.ends {
 		n.ends[i] = newEnd(t, Config{
 			MTU: mtu, SendPSN: psns[i], ReceivePSN: psns[1-i], IRD: reads, ORD: reads,
-			AckTimeout: time.Millisecond, Retries: 16,
+			AckTimeout: time.Duration(1+2*n.IntN(2)) * time.Millisecond, // with an early wait, or too short for one
+			Retries:    16,
 		})
-		n.ends[i].window = costOf(1, mtu) * (1 + n.IntN(40))
+		n.ends[i].window = CostOf(1, mtu) * (1 + n.IntN(40))
 	}
 	n.ends[0].peer, n.ends[1].peer = n.ends[1], n.ends[0]
 	return n

@@ -18,6 +18,9 @@ type Run struct {
 	Size  int
 }
 
+// IsCNP reports whether the run is one. A CNP has no other packet with it, so that it can have a TOS of its own.
+func (r *Run) IsCNP() bool { return Opcode(r.Bytes[0]) == CNP }
+
 // A Batch is the packets for one system call.
 type Batch struct {
 	flow    Flow
@@ -53,7 +56,7 @@ func (b *Batch) Begin(h *Header, payloadLen int) (payload []byte) {
 func (b *Batch) Finish() {
 	packet := b.pending
 	b.used += len(packet)
-	if b.join && b.count > 0 {
+	if b.join && b.count > 0 && Opcode(packet[0]) != CNP && !b.runs[b.count-1].IsCNP() {
 		run := &b.runs[b.count-1]
 		before, total := len(run.Bytes)/run.Size, len(run.Bytes)+len(packet)
 		if len(packet) <= run.Size && before*run.Size == len(run.Bytes) && before < maxRunPackets && total <= maxRunBytes {

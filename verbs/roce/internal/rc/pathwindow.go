@@ -1,0 +1,87 @@
+package rc
+
+import (
+	"math"
+	"time"
+)
+
+const (
+	// allowedDelay is how long the packets of a window may queue on their way, or a quarter of the round trip if that
+	// is more. A window that grew until a loss would fill some queue, and so lose packets on every clean link.
+	allowedDelay = 250 * time.Microsecond
+	// cautiousGrowth is the most that a round trip adds beyond the size that a loss or a CNP has left.
+	cautiousGrowth = 1.0 / 64
+)
+
+// Feedback is what a connection has learnt of its path.
+type Feedback struct {
+	// RoundTrip is that of one packet, or 0.
+	RoundTrip time.Duration
+	// Congested tells of a loss or a CNP.
+	Congested bool
+}
+
+// A PathWindow sizes what all the connections to one peer may have in flight, as a cost. It follows the delay,
+// and changes once in a round trip.
+type PathWindow struct {
+	size, least, most int
+	// threshold is where quick growth ends.
+	threshold int
+	// base is the round trip with no queue, and latest that of the last change.
+	base, latest time.Duration
+	// A round lasts until roundEnds, and shortest is the least of its round trips, or 0.
+	roundEnds, shortest time.Duration
+	wasFull             bool
+	nextFall            time.Duration
+}
+
+// NewPathWindow returns one that keeps its size until [PathWindow.Limit] allows more.
+func NewPathWindow(size int) PathWindow {
+	return PathWindow{size: size, least: size, most: size, threshold: math.MaxInt}
+}
+
+// Size is the present one.
+func (w *PathWindow) Size() int { return w.size }
+
+// Limit sets the greatest size.
+func (w *PathWindow) Limit(most int) {
+	w.most = most
+	w.resize(w.size)
+}
+
+func (w *PathWindow) resize(size int) { w.size = min(max(size, w.least), w.most) }
+
+// Update takes what a connection has learnt, and what is now in flight.
+func (w *PathWindow) Update(f Feedback, inFlight int, now time.Duration) {
+	w.wasFull = w.wasFull || inFlight >= w.size
+	if f.Congested && now >= w.nextFall {
+		w.resize(w.size / 2)
+		w.threshold, w.nextFall = w.size, now+w.latest
+	}
+	if f.RoundTrip == 0 {
+		return
+	}
+	if w.shortest == 0 || f.RoundTrip < w.shortest {
+		w.shortest = f.RoundTrip
+	}
+	if now >= w.roundEnds {
+		w.endRound(now)
+	}
+}
+
+func (w *PathWindow) endRound(now time.Duration) {
+	w.latest, w.shortest, w.roundEnds = w.shortest, 0, now+w.shortest
+	// What is left at the least size is not this end's queue: the route may have grown longer.
+	if w.base == 0 || w.latest < w.base || w.size <= w.least {
+		w.base = w.latest
+	}
+	if !w.wasFull {
+		return // it says nothing of a larger window
+	}
+	w.wasFull = false
+	// Only half of the way, since the round trip is that of the size before the last change.
+	ratio := float64(w.base+max(allowedDelay, w.base/4)) / float64(w.latest)
+	wanted := int(float64(w.size) * (1 + min(max(ratio, 0.5), 2)) / 2)
+	w.resize(min(wanted, max(w.threshold, w.size+int(float64(w.size)*cautiousGrowth))))
+	w.threshold = max(w.threshold, w.size)
+}
