@@ -16,6 +16,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
 
@@ -149,7 +150,10 @@ func (q *qp) parse() {
 		var bad *violation
 		switch data := rx.buffer[rx.start:rx.end]; {
 		case !rx.inFrame:
-			used, bad = q.parseHeader(data)
+			used = q.placeWrites(data)
+			if used == 0 {
+				used, bad = q.parseHeader(data)
+			}
 		case rx.placed < rx.header.PayloadLen:
 			used, bad = q.parsePayload(data)
 		case len(data) >= wire.TrailerLen(rx.header.PayloadLen):
@@ -164,6 +168,33 @@ func (q *qp) parse() {
 		}
 		rx.start += used
 	}
+}
+
+// placeWrites takes the small, whole Writes that data starts with, under one hold of the PD, and returns their
+// length. It stops at any that is not in order, for the other steps to say why.
+func (q *qp) placeWrites(data []byte) (used int) {
+	if _, _, _, frameLen := wire.ParseWrite(data); frameLen == 0 || frameLen > directLimit || q.rx.inWrite || q.crc {
+		return 0
+	}
+	q.holdPD()
+	for {
+		stag, offset, payload, frameLen := wire.ParseWrite(data[used:])
+		if frameLen == 0 || frameLen > directLimit {
+			break
+		}
+		target, denial := q.Remote(verbs.Remote{Addr: offset, Key: verbs.Key(stag)}, len(payload), verbs.RemoteWrite)
+		if denial != soft.Allowed {
+			break
+		}
+		copy(target, payload)
+		used += frameLen
+	}
+	q.releasePD()
+	if used > 0 {
+		q.rx.expectLarge = false
+		q.opening.noteReceived()
+	}
+	return used
 }
 
 func (q *qp) parseHeader(data []byte) (int, *violation) {

@@ -60,29 +60,30 @@ func setTOS(raw syscall.RawConn, peer netip.Addr, tos uint8) error {
 	return cmp.Or(controlErr, err)
 }
 
-// The calls on the data path never block, so they go round the scheduler.
+// The calls on the data path never block, so they go round the scheduler. Those of package syscall have the
+// fewest frames, and after a system call the CPU mispredicts each return.
 
 func (s socket) receive(into []byte) (int, syscall.Errno) {
-	n, _, code := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(s),
+	n, _, code := syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(s),
 		uintptr(unsafe.Pointer(&into[0])), uintptr(len(into)), 0, 0, 0)
 	return int(n), code
 }
 
 func (s socket) scatter(into []unix.Iovec) (int, syscall.Errno) {
-	n, _, code := unix.RawSyscall(unix.SYS_READV, uintptr(s), uintptr(unsafe.Pointer(&into[0])), uintptr(len(into)))
+	n, _, code := syscall.RawSyscall6(unix.SYS_READV, uintptr(s), uintptr(unsafe.Pointer(&into[0])), uintptr(len(into)), 0, 0, 0)
 	return int(n), code
 }
 
 func (s socket) gather(from []unix.Iovec, flags uintptr) (int, syscall.Errno) {
 	flags |= unix.MSG_NOSIGNAL
 	if len(from) == 1 {
-		n, _, code := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(s),
+		n, _, code := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(s),
 			uintptr(unsafe.Pointer(from[0].Base)), uintptr(from[0].Len), flags, 0, 0)
 		return int(n), code
 	}
 	message := unix.Msghdr{Iov: &from[0]}
 	message.SetIovlen(len(from))
-	n, _, code := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(s), uintptr(unsafe.Pointer(&message)), flags)
+	n, _, code := syscall.RawSyscall6(unix.SYS_SENDMSG, uintptr(s), uintptr(unsafe.Pointer(&message)), flags, 0, 0, 0)
 	return int(n), code
 }
 

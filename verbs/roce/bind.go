@@ -92,7 +92,7 @@ func (s *socket) set(level, option, value int) error {
 func (s *socket) setOptions() error {
 	wildcard := 0
 	if s.addr.IsUnspecified() {
-		wildcard = 1
+		wildcard, s.mode.needsControl = 1, true
 	}
 	// Only an unconnected socket that forbids fragments has the IPv4 ID and flags that the ICRC assumes.
 	needed := [][3]int{
@@ -113,7 +113,7 @@ func (s *socket) setOptions() error {
 	}
 	// An old kernel lacks some of these, and works without.
 	_, _ = s.set(unix.SOL_SOCKET, unix.SO_RCVBUF, wantedBuffer), s.set(unix.SOL_SOCKET, unix.SO_SNDBUF, modestBuffer)
-	_, _ = s.set(unix.IPPROTO_UDP, unix.UDP_GRO, 1), s.set(unix.SOL_SOCKET, unix.SO_RXQ_OVFL, 1)
+	_ = s.set(unix.SOL_SOCKET, unix.SO_RXQ_OVFL, 1)
 	s.hasGSO = s.set(unix.IPPROTO_UDP, unix.UDP_SEGMENT, 0) == nil
 	unforced, err := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
 	s.buffer, s.usualBuffer = unforced, min(unforced, 2*modestBuffer)

@@ -128,6 +128,7 @@ func (q *qp) stopTransport() {
 	q.updateWindow(0, nil)
 	q.Detach(q.socket.polled)
 	q.isAttached = false
+	q.setUnheard(false)
 }
 
 func (q *qp) stopLingering() {

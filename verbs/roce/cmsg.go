@@ -21,16 +21,19 @@ type datagram struct {
 	to    netip.Addr
 	link  link
 	// size is that of each packet but the last.
-	size      int
-	congested bool
+	size int
+	// ecn is those two bits of the IP header.
+	ecn uint8
 	// overflows is how many the socket has dropped so far, or 0.
 	overflows uint32
 	// icmp is the error of a datagram that has come back. from is then where it was going.
 	icmp syscall.Errno
 }
 
+// congestionExperienced is the ecn of a packet that a switch has marked.
+const congestionExperienced = 3
+
 func (in *recvBatch) datagram(i int, own *path) datagram {
-	const congestionExperienced = 3
 	h, native := &in.headers[i], binary.NativeEndian
 	a := datagram{bytes: in.buffers[i][:h.length], from: in.names[i].addrPort(), to: own.local, link: max(own.link, in.names[i].link()), size: int(h.length)}
 	for rest := in.controls[i].bytes()[:h.Controllen]; len(rest) >= unix.SizeofCmsghdr; {
@@ -40,9 +43,9 @@ func (in *recvBatch) datagram(i int, own *path) datagram {
 		}
 		switch [2]int32{c.Level, c.Type} {
 		case [2]int32{unix.IPPROTO_IP, unix.IP_TOS}:
-			a.congested = data[0]&3 == congestionExperienced
+			a.ecn = data[0] & 3
 		case [2]int32{unix.IPPROTO_IPV6, unix.IPV6_TCLASS}:
-			a.congested = native.Uint32(data)&3 == congestionExperienced
+			a.ecn = uint8(native.Uint32(data) & 3)
 		case [2]int32{unix.IPPROTO_IP, unix.IP_PKTINFO}:
 			a.to = netip.AddrFrom4([4]byte(data[8:]))
 		case [2]int32{unix.IPPROTO_IPV6, unix.IPV6_PKTINFO}:

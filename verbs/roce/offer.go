@@ -33,12 +33,14 @@ func (s *socket) sendOffer(p path, mark string) {
 	_ = s.sendMessage(p, &wire.Message{Attribute: wire.DREP, PrivateData: binary.BigEndian.AppendUint32([]byte(mark), uint32(s.buffer))})
 }
 
+func (o *offers) areDue(now time.Duration) bool { return o.wanted && !o.settled && now >= o.next }
+
 // offerIfDue follows a round trip, which shows that the peer is there to answer.
 func (q *qp) offerIfDue(now time.Duration) {
 	w := q.window
 	w.mu.Lock()
 	o := &w.offers
-	isDue := o.wanted && !o.settled && now >= o.next
+	isDue := o.areDue(now)
 	if isDue && o.made == maxOffers {
 		isDue, o.settled = false, true
 		if q.peerPort != wire.Port { // from which the first release sent everything. It has a socket, and knows no offers.

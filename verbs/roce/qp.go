@@ -30,8 +30,8 @@ type qp struct {
 	qpn    uint32
 	timer  *time.Timer
 
-	holdsSocket, isAttached bool
-	path                    path
+	holdsSocket, isAttached, isUnheard bool
+	path                               path
 	handshake
 	conn *rc.Conn
 	// timerDue is when the timer fires, or 0.
@@ -117,6 +117,7 @@ func (q *qp) setPath(p path) {
 func (q *qp) attach() {
 	if !q.isAttached {
 		q.isAttached = true
+		q.setUnheard(true)
 		q.Attach(q.socket.polled)
 	}
 }

@@ -24,6 +24,7 @@ type receiver struct {
 	current   *qp
 	overflows uint32
 	watch     bufferWatch
+	mode      readMode
 }
 
 // progress does the I/O that it can without blocking, and reports whether anything moved.
@@ -31,7 +32,7 @@ func (s *socket) progress() (moved bool) {
 	if s.batch == nil {
 		return false
 	}
-	n, code := s.batch.read(s.fd, 0)
+	n, code := s.batch.read(s.fd, 0, s.mode.wantsControl())
 	if n > 0 {
 		s.receive(n)
 	}
@@ -52,6 +53,7 @@ func (s *socket) receive(datagrams int) {
 		if a.overflows != 0 {
 			s.countOverflows(a.overflows)
 		}
+		s.adaptReads(&a, datagrams)
 		s.flow.Set(a.from, a.to)
 		for rest, first := a.bytes, true; first || len(rest) > 0; first = false {
 			size := min(a.size, len(rest))
@@ -115,8 +117,9 @@ func (s *socket) route(packet []byte, a *datagram, now time.Duration) {
 			q.transmit(false)
 		}
 		if q.phase == established {
+			q.setUnheard(false)
 			q.heardAt, q.peerPort = now, a.from.Port()
-			q.conn.Receive(&h, payload, a.congested, now)
+			q.conn.Receive(&h, payload, a.ecn == congestionExperienced, now)
 			if h.Opcode.IsRequest() {
 				s.noteSender(q)
 			}
@@ -152,7 +155,7 @@ func (s *socket) finish() {
 // up heeds none, since they are easy to forge, and a route may come back.
 func (s *socket) readErrors() {
 	s.hasErrors.Store(false)
-	n, _ := s.batch.read(s.fd, unix.MSG_ERRQUEUE)
+	n, _ := s.batch.read(s.fd, unix.MSG_ERRQUEUE, true)
 	if n == recvSlots {
 		s.hasErrors.Store(true)
 	}

@@ -40,7 +40,7 @@ func newRecvBatch() *recvBatch {
 func (in *recvBatch) release() { recvBatches.Put(in) }
 
 // read never blocks, so it goes round the scheduler.
-func (in *recvBatch) read(fd, flags int) (int, syscall.Errno) {
+func (in *recvBatch) read(fd, flags int, wantsControl bool) (int, syscall.Errno) {
 	for i := range in.filled {
 		h := &in.headers[i]
 		in.iovecs[i].Base = &in.buffers[i][0]
@@ -51,12 +51,19 @@ func (in *recvBatch) read(fd, flags int) (int, syscall.Errno) {
 	}
 	var n uintptr
 	var code syscall.Errno
-	if first := &in.headers[0]; in.streak < 2 && flags == 0 {
-		// After a pause there is seldom more than one, and a look for the next would delay its answer.
-		n, _, code = unix.RawSyscall(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), 0)
+	// After a pause there is seldom more than one, and a look for the next would delay its answer.
+	switch first, takesOne := &in.headers[0], in.streak < 2 && flags == 0; {
+	case takesOne && !wantsControl:
+		n, _, code = syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(fd), uintptr(unsafe.Pointer(&in.buffers[0])), uintptr(len(in.buffers[0])), 0,
+			uintptr(unsafe.Pointer(first.Name)), uintptr(unsafe.Pointer(&first.Namelen)))
+		if code == 0 {
+			first.length, first.Controllen, n = uint32(n), 0, 1
+		}
+	case takesOne:
+		n, _, code = syscall.RawSyscall6(unix.SYS_RECVMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), 0, 0, 0, 0)
 		first.length, n = uint32(n), 1
-	} else {
-		n, _, code = unix.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), recvSlots, uintptr(flags), 0, 0)
+	default:
+		n, _, code = syscall.RawSyscall6(unix.SYS_RECVMMSG, uintptr(fd), uintptr(unsafe.Pointer(first)), recvSlots, uintptr(flags), 0, 0)
 	}
 	in.filled, in.streak = int(n), min(in.streak+1, 2)
 	if code != 0 {

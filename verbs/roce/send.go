@@ -92,11 +92,12 @@ func (q *qp) updateWindow(inFlight int, waiter *qp) {
 	if q.conn != nil {
 		feedback = q.conn.TakeFeedback()
 	}
-	if change := inFlight - q.held; change != 0 || waiter != nil || feedback != (rc.Feedback{}) {
-		q.window.adjust(change, waiter, feedback, q.heardAt)
-	}
+	change := inFlight - q.held
 	q.held = inFlight
-	if feedback.RoundTrip > 0 {
+	if change == 0 && waiter == nil && feedback == (rc.Feedback{}) {
+		return
+	}
+	if mayOffer := q.window.adjust(change, waiter, feedback, q.heardAt); mayOffer {
 		q.offerIfDue(q.heardAt)
 	}
 }

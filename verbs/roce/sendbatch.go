@@ -115,10 +115,10 @@ func (s *socket) send(out *sendBatch) (failure syscall.Errno) {
 // sendSome never blocks, so it goes round the scheduler. The plainest call is the quickest.
 func sendSome(fd int, headers []mmsghdr) (int, syscall.Errno) {
 	if h := &headers[0]; len(headers) == 1 && h.Controllen == 0 {
-		_, _, code := unix.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(h.Iov.Base)), uintptr(h.Iov.Len), 0, uintptr(unsafe.Pointer(h.Name)), uintptr(h.Namelen))
+		_, _, code := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(h.Iov.Base)), uintptr(h.Iov.Len), 0, uintptr(unsafe.Pointer(h.Name)), uintptr(h.Namelen))
 		return 1, code
 	}
-	n, _, code := unix.RawSyscall6(unix.SYS_SENDMMSG, uintptr(fd), uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), 0, 0, 0)
+	n, _, code := syscall.RawSyscall6(unix.SYS_SENDMMSG, uintptr(fd), uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), 0, 0, 0)
 	return int(n), code
 }
 

@@ -65,7 +65,7 @@ func (w *window) take(hasTurn bool) (allowance int) {
 }
 
 // adjust corrects what is in use, and puts waiter in line unless it is nil.
-func (w *window) adjust(change int, waiter *qp, feedback rc.Feedback, now time.Duration) {
+func (w *window) adjust(change int, waiter *qp, feedback rc.Feedback, now time.Duration) (mayOffer bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.used += change
@@ -75,6 +75,7 @@ func (w *window) adjust(change int, waiter *qp, feedback rc.Feedback, now time.D
 		w.waiting = append(w.waiting, waiter)
 		w.waiters.Add(1)
 	}
+	return feedback.RoundTrip > 0 && w.offers.areDue(now)
 }
 
 func (w *window) next() *qp {

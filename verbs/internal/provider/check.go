@@ -3,6 +3,7 @@
 package provider
 
 import (
+	"cmp"
 	"errors"
 	"unsafe"
 
@@ -22,14 +23,14 @@ func CheckRange(what string, value, least, most int) error {
 
 // Measure checks a scatter/gather list and returns its total length.
 func Measure(list []verbs.SGE, maxSGEs, maxSize int) (int, error) {
-	if err := CheckRange("SGE count", len(list), 0, maxSGEs); err != nil {
-		return 0, err
-	}
 	length := 0
-	for _, sge := range list {
-		length += len(sge.Bytes)
+	for i := range list {
+		length += len(list[i].Bytes)
 	}
-	return length, CheckRange("message size", length, 0, maxSize)
+	if len(list) <= maxSGEs && length <= maxSize {
+		return length, nil
+	}
+	return length, cmp.Or(CheckRange("SGE count", len(list), 0, maxSGEs), CheckRange("message size", length, 0, maxSize))
 }
 
 // CheckRegion returns an EINVAL for memory that cannot be registered with those rights.

@@ -43,6 +43,9 @@ func (pd *PD) Hold() { pd.mu.RLock() }
 func (pd *PD) Release() { pd.mu.RUnlock() }
 
 func (pd *PD) lookup(key verbs.Key) *region {
+	if r := *pd.newestFor(key); r != nil && r.valid && r.key == key { // one that is closed is not valid
+		return r
+	}
 	if r := pd.regions[indexOf(key)]; r != nil && r.valid && r.key == key {
 		return r
 	}

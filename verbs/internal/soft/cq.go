@@ -28,6 +28,8 @@ type cq struct {
 	wake   chan struct{}
 	// driven is the sockets that a waiter reads. It is replaced, never changed.
 	driven atomic.Pointer[[]*PolledSocket]
+	// mayBeReady is false only while there is nothing to take, so that an idle poll needs no lock. It changes under mu.
+	mayBeReady atomic.Bool
 
 	mu      sync.Mutex
 	ring    provider.Ring[verbs.Completion]
@@ -84,9 +86,15 @@ func (c *cq) add(completion verbs.Completion) {
 	}
 }
 
-// wakeOne wakes a parked waiter if there is something for it. That one wakes the next.
+// wakeOne follows each change that may have made the queue ready. It wakes a parked waiter, which wakes the next.
 func (c *cq) wakeOne() {
-	if c.parked > 0 && c.ready() {
+	if !c.ready() {
+		return
+	}
+	if !c.mayBeReady.Load() {
+		c.mayBeReady.Store(true)
+	}
+	if c.parked > 0 {
 		select {
 		case c.wake <- struct{}{}:
 		default:
@@ -109,9 +117,17 @@ func (c *cq) wakeToSpin() {
 func (c *cq) ready() bool { return c.ring.Len() > 0 || c.err != nil }
 
 func (c *cq) take(out []verbs.Completion) (int, error) {
+	if !c.mayBeReady.Load() {
+		return 0, nil
+	}
+	return c.takeReady(out)
+}
+
+func (c *cq) takeReady(out []verbs.Completion) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.ring.Len() == 0 {
+		c.mayBeReady.Store(c.err != nil)
 		return 0, c.err
 	}
 	n := min(len(out), c.ring.Len())
@@ -163,10 +179,7 @@ func (c *cq) spinUntilReady(ctx context.Context) bool {
 	}
 	for ctx.Err() == nil {
 		moved := c.drive()
-		c.mu.Lock()
-		ready := c.ready()
-		c.mu.Unlock()
-		if ready {
+		if c.mayBeReady.Load() {
 			break
 		}
 		if !c.spin.Again(moved) {

@@ -31,6 +31,8 @@ type PD struct {
 	// invalidation or a Close has returned, no peer is still touching the memory.
 	mu      sync.RWMutex
 	regions map[uint32]*region
+	// newest has the last region of each remainder of the index, which most often saves a look in the map.
+	newest [32]*region
 	// revocations counts the keys that have ended, so that a QP can trust its last check of one.
 	revocations atomic.Uint64
 }
@@ -65,6 +67,10 @@ type grant struct {
 }
 
 func indexOf(key verbs.Key) uint32 { return uint32(key >> 8) }
+
+func (pd *PD) newestFor(key verbs.Key) **region {
+	return &pd.newest[indexOf(key)%uint32(len(pd.newest))]
+}
 
 // Unpredictable returns a number that a peer cannot guess.
 func Unpredictable() uint64 {
@@ -130,7 +136,7 @@ func (pd *PD) add(r *region) error {
 		r.key &^= 0xff // as on Linux, the first registration gets tag 1
 	}
 	r.pd, r.firstKey = pd, r.key
-	pd.regions[indexOf(r.key)] = r
+	pd.regions[indexOf(r.key)], *pd.newestFor(r.key) = r, r
 	return nil
 }
 

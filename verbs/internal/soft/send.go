@@ -123,12 +123,15 @@ func (q *QP) startTransfer(work *Work, op *provider.OpInfo) (*Work, error) {
 		*q.reads.Push() = work
 	} else if len(work.Local) == 1 {
 		q.checked = checkedSource{sge: work.Local[0], revocations: q.PD.revocations.Load()}
+		if r := q.PD.lookup(q.checked.sge.Key); r != nil && len(q.checked.sge.Bytes) > 0 { // an empty element is not checked
+			q.checked.sge.Bytes = r.memory
+		}
 	}
 	q.started++
 	return work, nil
 }
 
-// A checkedSource is the memory of the last Send or Write. A stream of small ones would otherwise
+// A checkedSource is the region of the last Send or Write. A stream of small ones would otherwise
 // spend a fifth of its time on the PD's lock.
 type checkedSource struct {
 	sge         verbs.SGE
@@ -140,8 +143,8 @@ func (c *checkedSource) covers(work *Work, pd *PD) bool {
 		return false
 	}
 	sge := &work.Local[0]
-	return sge.Key == c.sge.Key && len(sge.Bytes) <= len(c.sge.Bytes) &&
-		provider.AddressOf(sge.Bytes) == provider.AddressOf(c.sge.Bytes) && c.revocations == pd.revocations.Load()
+	offset, size := provider.AddressOf(sge.Bytes)-provider.AddressOf(c.sge.Bytes), uintptr(len(c.sge.Bytes))
+	return sge.Key == c.sge.Key && offset <= size && uintptr(len(sge.Bytes)) <= size-offset && c.revocations == pd.revocations.Load()
 }
 
 // refuse fails work, but only once the good work ahead of it has completed.

@@ -159,6 +159,19 @@ func ParseHeader(b []byte) (Header, Cause) {
 	return h, NoCause
 }
 
+// ParseWrite is a quicker [ParseHeader] for a whole FPDU that ends a Write. Its frameLen is 0 if b starts with anything else.
+func ParseWrite(b []byte) (stag uint32, offset uint64, payload []byte, frameLen int) {
+	const headerLen, control = lengthLen + taggedLen, (ddpTagged|ddpLast|ddpVersion)<<8 | rdmapVersion | uint16(OpWrite)
+	if len(b) < headerLen || binary.BigEndian.Uint16(b[2:]) != control {
+		return 0, 0, nil, 0
+	}
+	end := lengthLen + int(binary.BigEndian.Uint16(b))
+	if end < headerLen || len(b) < FrameLen(b) {
+		return 0, 0, nil, 0
+	}
+	return binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint64(b[8:]), b[headerLen:end], FrameLen(b)
+}
+
 // TrailerLen is the length of the padding and the CRC after a payload. Both kinds of header are a
 // multiple of 4 long, so nothing else matters.
 func TrailerLen(payloadLen int) int { return -payloadLen&3 + crcLen }
