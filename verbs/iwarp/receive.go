@@ -22,8 +22,8 @@ import (
 
 const (
 	bufferSize = 256 << 10
-	// directLimit is the least payload that is worth a read of its own to save a copy.
-	directLimit = 8 << 10
+	// directLimit is the least payload that is worth a read of its own to save a copy. That of a jumbo frame is not.
+	directLimit = 24 << 10
 	// lookahead is what such a read takes beyond the payload: enough for the small FPDU that ends
 	// a 64 KiB message, and the header after it.
 	lookahead = 2 << 10

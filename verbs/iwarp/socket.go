@@ -87,6 +87,12 @@ func (s socket) gather(from []unix.Iovec, flags uintptr) (int, syscall.Errno) {
 	return int(n), code
 }
 
+// limitUnsent bounds what waits behind the data in flight. The usual megabytes would have left the CPU's cache
+// by the time that they were sent. Loopback's large segments need more, to keep it busy.
+func (s socket) limitUnsent() {
+	_ = unix.SetsockoptInt(int(s), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, max(256<<10, 24*s.mss())) // it works without
+}
+
 func (s socket) mss() int {
 	mss, _ := unix.GetsockoptInt(int(s), unix.IPPROTO_TCP, unix.TCP_MAXSEG) // the next write finds any fault
 	return max(mss, leastMSS)

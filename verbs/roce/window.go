@@ -9,6 +9,7 @@ import (
 
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/roce/internal/rc"
+	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
 // A window keeps all the QPs between a socket and one peer within what the path takes and the peer's receive
@@ -53,12 +54,17 @@ func (s *socket) leaveWindow(peer netip.Addr) {
 	}
 }
 
+// turn is the least allowance. Smaller ones would split as they are freed and shared again, until each packet had a system call.
+func (w *window) turn() int { return min(w.Size()/4, rc.CostOf(16, 16*wire.MaxMTU)) }
+
+func (w *window) hasRoom() bool { return w.Size()-w.used >= w.turn() }
+
 // take reserves what is free, unless others are ahead, and a fair share if others are behind. A call of adjust must follow.
 func (w *window) take(hasTurn bool) (allowance int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if hasTurn || len(w.waiting) == 0 {
-		allowance = max(min(w.Size()-w.used, w.Size()/(len(w.waiting)+1)+1), 0)
+	if w.hasRoom() && (hasTurn || len(w.waiting) == 0) {
+		allowance = min(w.Size()-w.used, max(w.Size()/(len(w.waiting)+1), w.turn()))
 	}
 	w.used += allowance
 	return allowance
@@ -69,7 +75,7 @@ func (w *window) adjust(change int, waiter *qp, feedback rc.Feedback, now time.D
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.used += change
-	w.Update(feedback, w.used, now)
+	w.Update(feedback, waiter != nil, now)
 	w.offers.wanted = w.offers.wanted || w.used >= min(w.Size(), shareOf(stockBuffer))/4
 	if waiter != nil {
 		w.waiting = append(w.waiting, waiter)
@@ -81,7 +87,7 @@ func (w *window) adjust(change int, waiter *qp, feedback rc.Feedback, now time.D
 func (w *window) next() *qp {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if len(w.waiting) == 0 || w.used >= w.Size() {
+	if len(w.waiting) == 0 || !w.hasRoom() {
 		return nil
 	}
 	first := w.waiting[0]

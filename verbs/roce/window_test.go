@@ -26,7 +26,7 @@ func (w *window) largest() int {
 	defer w.mu.Unlock()
 	trial := w.PathWindow
 	for round := range 1000 {
-		trial.Update(rc.Feedback{RoundTrip: 1}, trial.Size(), 1<<50+time.Duration(round)*time.Second)
+		trial.Update(rc.Feedback{RoundTrip: 1}, true, 1<<50+time.Duration(round)*time.Second)
 	}
 	return trial.Size()
 }

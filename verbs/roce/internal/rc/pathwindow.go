@@ -51,9 +51,9 @@ func (w *PathWindow) Limit(most int) {
 
 func (w *PathWindow) resize(size int) { w.size = min(max(size, w.least), w.most) }
 
-// Update takes what a connection has learnt, and what is now in flight.
-func (w *PathWindow) Update(f Feedback, inFlight int, now time.Duration) {
-	w.wasFull = w.wasFull || inFlight >= w.size
+// Update takes what a connection has learnt, and whether the window has held it back.
+func (w *PathWindow) Update(f Feedback, isFull bool, now time.Duration) {
+	w.wasFull = w.wasFull || isFull
 	if f.Congested && now >= w.nextFall {
 		w.resize(w.size / 2)
 		w.threshold, w.nextFall = w.size, now+w.latest

@@ -65,7 +65,7 @@ func (s *stream) send() {
 			}
 		}
 	}
-	s.window.Update(s.sender.TakeFeedback(), s.sender.InFlight(), s.now)
+	s.window.Update(s.sender.TakeFeedback(), s.sender.InFlight() >= s.window.Size(), s.now)
 	for _, run := range s.packetsOf(s.receiver) {
 		s.back = append(s.back, flight{due: s.now + s.roundTrip/2, packet: bytes.Clone(run.Bytes)})
 	}
