@@ -16,6 +16,9 @@ const (
 	// longSpin outlasts the waking of a peer too, which in a busy virtual machine is slow. Two ends
 	// that gave up sooner would keep each other asleep.
 	longSpin = time.Millisecond
+	// A thread that takes an offered core for longer than takenAfter has run, and one that keeps it for
+	// longer than briefTurn is no peer that was waiting to answer.
+	takenAfter, briefTurn = 4 * time.Microsecond, 200 * time.Microsecond
 	// fewCQs is how many a device may have for its waiters to try long spins. More would waste too
 	// much time in learning that they do not pay.
 	fewCQs = 16
@@ -33,24 +36,28 @@ type Spinners struct {
 }
 
 // A Policy decides when the waiter on a CQ spins. A spin that finds nothing, or finds another
-// thread wanting its core, suggests that cores are short or that the peer is far away. So each such
+// thread with long use for its core, suggests that cores are short or that the peer is far away. So each such
 // spin doubles the number of waits that do without.
 type Policy struct {
 	shared *Spinners
 	cores  int32
-	epoch  time.Time
-	skip   atomic.Int32
+	// giveWay is the function of that name, but for tests.
+	giveWay func() time.Duration
+	epoch   time.Time
+	skip    atomic.Int32
 
 	// busy admits one spinner to a CQ, and guards the rest.
 	busy                  atomic.Bool
 	backoff, moves        int32
 	stillSince, nextYield time.Duration
+	// sharesCore says that the last offer of the core was taken, briefly.
+	sharesCore bool
 }
 
 // NewPolicy returns a policy, which the caller must close.
 func NewPolicy(shared *Spinners) Policy {
 	shared.policies.Add(1)
-	return Policy{shared: shared, cores: int32(runtime.GOMAXPROCS(0)), epoch: time.Now()}
+	return Policy{shared: shared, cores: int32(runtime.GOMAXPROCS(0)), giveWay: giveWay, epoch: time.Now()}
 }
 
 // Close follows that of the CQ.
@@ -85,17 +92,26 @@ func (p *Policy) Again(moved bool) bool {
 		p.nextYield = now + yieldEvery
 		runtime.Gosched()
 	}
-	if still := now - p.stillSince; still > shortSpin {
-		return still < longSpin && p.shared.policies.Load() <= fewCQs && !giveWay()
+	still := now - p.stillSince
+	if still <= shortSpin && (moved || !p.sharesCore) {
+		return true
 	}
-	return true
+	if still >= longSpin || p.shared.policies.Load() > fewCQs {
+		p.sharesCore = false
+		return false
+	}
+	// The kernel may wake a peer on this core. If both then parked, only one would be runnable at a time, and
+	// it would have no reason to part them: their round trips could stay twice as long for a whole test.
+	away := p.giveWay()
+	p.sharesCore = away > takenAfter && away <= briefTurn
+	return away <= briefTurn
 }
 
-// giveWay offers the core to other threads, and reports whether one took it.
-func giveWay() bool {
+// giveWay offers the core to other threads, and returns how long that took.
+func giveWay() time.Duration {
 	start := time.Now()
 	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
-	return time.Since(start) > 10*time.Microsecond
+	return time.Since(start)
 }
 
 // End records whether the spin found what it waited for.

@@ -91,6 +91,31 @@ func TestOnlyADeviceWithFewCQsSpinsLong(t *testing.T) {
 	}
 }
 
+func TestASpinnerTakesTurnsWithAPeerOnItsCore(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p, offers := policyOn(2, new(Spinners)), 0
+		turn := func(what string, away time.Duration, goesOn bool, wantOffers int) {
+			p.giveWay = func() time.Duration {
+				offers++
+				return away
+			}
+			testenv.Equal(t, "going on "+what, p.Again(false), goesOn)
+			testenv.Equal(t, "the offers "+what, offers, wantOffers)
+		}
+		skipped(t, p)
+		turn("at first", 0, true, 0)
+		time.Sleep(shortSpin + 1)
+		turn("after a peer's turn", briefTurn, true, 1)
+		p.End(true)
+
+		skipped(t, p)
+		turn("in the next wait, when the peer has left the core", takenAfter, true, 2)
+		turn("after that", 0, true, 2)
+		time.Sleep(shortSpin + 1)
+		turn("beside other work", briefTurn+1, false, 3)
+	})
+}
+
 func TestUntilPrefersWhatCameBeforeTheEnd(t *testing.T) {
 	errEnded, errCancelled := errors.New("ended"), errors.New("cancelled")
 	ctx, cancel := context.WithCancelCause(t.Context())
