@@ -1,14 +1,19 @@
 package rc
 
 import (
+	"cmp"
 	"math"
 	"time"
 )
 
 const (
-	// allowedDelay is how long the packets of a window may queue on their way, or a quarter of the round trip if that
+	// allowedDelay is how long the packets of a window may queue on their way, or half of the round trip if that
 	// is more. A window that grew until a loss would fill some queue, and so lose packets on every clean link.
 	allowedDelay = 250 * time.Microsecond
+	// lateRounds is how many in a row must show more delay for the window to shrink. A busy CPU makes single ones late.
+	lateRounds = 3
+	// longerRouteRounds is how many must, at the least size, for the delay to be the route's and no queue of this end's.
+	longerRouteRounds = 16
 	// cautiousGrowth is the most that a round trip adds beyond the size that a loss or a CNP has left.
 	cautiousGrowth = 1.0 / 64
 )
@@ -32,7 +37,10 @@ type PathWindow struct {
 	// A round lasts until roundEnds, and shortest is the least of its round trips, or 0.
 	roundEnds, shortest time.Duration
 	wasFull             bool
-	nextFall            time.Duration
+	// The last so many rounds have been late, and shortestLate is the least of those at the least size.
+	late         int
+	shortestLate time.Duration
+	nextFall     time.Duration
 }
 
 // NewPathWindow returns one that keeps its size until [PathWindow.Limit] allows more.
@@ -61,9 +69,7 @@ func (w *PathWindow) Update(f Feedback, isFull bool, now time.Duration) {
 	if f.RoundTrip == 0 {
 		return
 	}
-	if w.shortest == 0 || f.RoundTrip < w.shortest {
-		w.shortest = f.RoundTrip
-	}
+	w.shortest = shorter(w.shortest, f.RoundTrip)
 	if now >= w.roundEnds {
 		w.endRound(now)
 	}
@@ -71,17 +77,38 @@ func (w *PathWindow) Update(f Feedback, isFull bool, now time.Duration) {
 
 func (w *PathWindow) endRound(now time.Duration) {
 	w.latest, w.shortest, w.roundEnds = w.shortest, 0, now+w.shortest
-	// What is left at the least size is not this end's queue: the route may have grown longer.
-	if w.base == 0 || w.latest < w.base || w.size <= w.least {
-		w.base = w.latest
-	}
+	w.base = shorter(w.base, w.latest)
 	if !w.wasFull {
 		return // it says nothing of a larger window
 	}
 	w.wasFull = false
+	ratio := float64(w.base+max(allowedDelay, w.base/2)) / float64(w.latest)
+	if ratio >= 1 {
+		w.late, w.shortestLate = 0, 0
+	} else if w.noteLate() < lateRounds {
+		return
+	}
 	// Only half of the way, since the round trip is that of the size before the last change.
-	ratio := float64(w.base+max(allowedDelay, w.base/4)) / float64(w.latest)
 	wanted := int(float64(w.size) * (1 + min(max(ratio, 0.5), 2)) / 2)
 	w.resize(min(wanted, max(w.threshold, w.size+int(float64(w.size)*cautiousGrowth))))
 	w.threshold = max(w.threshold, w.size)
+}
+
+// noteLate returns how many rounds in a row have been late.
+func (w *PathWindow) noteLate() int {
+	w.late++
+	if w.size > w.least {
+		w.late = min(w.late, lateRounds)
+		return w.late
+	}
+	w.shortestLate = shorter(w.shortestLate, w.latest)
+	if w.late >= longerRouteRounds {
+		w.base, w.late, w.shortestLate = w.shortestLate, 0, 0
+	}
+	return w.late
+}
+
+// shorter takes 0 for a round trip that has not been measured.
+func shorter(known, measured time.Duration) time.Duration {
+	return min(cmp.Or(known, measured), measured)
 }

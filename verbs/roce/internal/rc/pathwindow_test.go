@@ -104,7 +104,7 @@ func (s *stream) holdsThat(what string, isSo bool, use float64) {
 func TestWindowFillsACleanPathAndNoQueue(t *testing.T) {
 	for _, path := range []bottleneck{
 		{roundTrip: 20 * time.Microsecond, perPacket: 4 * time.Microsecond, holds: 200},
-		{roundTrip: 20 * time.Microsecond, perPacket: 400 * time.Microsecond, holds: 64},
+		{roundTrip: 20 * time.Microsecond, perPacket: 400 * time.Microsecond, holds: 100},
 		{roundTrip: time.Millisecond, perPacket: 2 * time.Microsecond, holds: 400},
 		{roundTrip: 10 * time.Millisecond, perPacket: 20 * time.Microsecond, holds: 400},
 	} {
@@ -124,26 +124,26 @@ func TestWindowKeepsWithinThePeersBuffer(t *testing.T) {
 	testenv.Equal(t, "the packets in flight", s.sender.InFlight()/packetCost, 10)
 }
 
-func TestWindowFallsForAShallowQueueOrForMarks(t *testing.T) {
-	for _, path := range []bottleneck{
-		{roundTrip: 100 * time.Microsecond, perPacket: 2 * time.Microsecond, holds: 64},
-		{roundTrip: 100 * time.Microsecond, perPacket: 2 * time.Microsecond, holds: 100, marksAt: 50},
-	} {
-		s := newStream(t, path, 5000)
-		use, met := s.run(50*time.Millisecond), s.sender.counters
-		if path.marksAt > 0 {
-			s.holdsThat("heeding the marks in time", use > 0.8 && met.CNPsReceived > 0 && met.Retransmitted == 0, use)
-		} else {
-			s.holdsThat("losing little", use > 0.7 && met.Retransmitted > 0 && met.Retransmitted < met.Sent/10, use)
-		}
-	}
+func TestWindowFallsForAShallowQueue(t *testing.T) {
+	s := newStream(t, bottleneck{roundTrip: 100 * time.Microsecond, perPacket: 2 * time.Microsecond, holds: 64}, 5000)
+	use, met := s.run(50*time.Millisecond), s.sender.counters
+	s.holdsThat("losing little", use > 0.7 && met.Retransmitted > 0 && met.Retransmitted < met.Sent/10, use)
+}
+
+// The delay alone would allow a queue of 125.
+func TestWindowFallsForMarks(t *testing.T) {
+	s := newStream(t, bottleneck{roundTrip: 100 * time.Microsecond, perPacket: 2 * time.Microsecond, holds: 400, marksAt: 50}, 5000)
+	s.run(5 * time.Millisecond)
+	s.longestQueue = 0
+	use := s.run(50 * time.Millisecond)
+	s.holdsThat("keeping the queue near the mark", use > 0.9 && s.longestQueue < 70 && s.sender.counters.Retransmitted == 0, use)
 }
 
 func TestWindowFollowsARouteThatGrowsLonger(t *testing.T) {
 	s := newStream(t, bottleneck{roundTrip: 20 * time.Microsecond, perPacket: 4 * time.Microsecond, holds: 400}, 5000)
 	s.run(5 * time.Millisecond)
 	s.roundTrip = 2 * time.Millisecond
-	s.run(100 * time.Millisecond)
+	s.run(150 * time.Millisecond)
 	use := s.run(20 * time.Millisecond)
 	s.holdsThat("filling the link again", use > 0.9, use)
 }
