@@ -1,9 +1,12 @@
 # shellcheck shell=bash
 # The scenes of the soak. Each runs whole tests at the worker's address, and checks both verdicts.
 # shellcheck disable=SC2034,SC2154
-common_scenes=(ping ping ping benchmark faulty_ping bad_command transaction)
+common_scenes=(ping ping ping benchmark faulty_ping bad_command transaction perftest_pair)
 rare_scenes=(standing_server killed_writer "killed_${DEVICE:-iwarp0}_peer" "${DEVICE:-iwarp0}_garbage" faulty_dapl phases stalled
-	rping_pair stop_after_silence stop_after_failure stop_after_pass stop_in_a_pause stop_with_an_old_answer signalled_writer)
+	rping_pair stop_after_silence stop_after_failure stop_after_pass stop_in_a_pause stop_with_an_old_answer signalled_writer
+	faulty_perftest standing_perftest attached_client)
+# These take a second or more.
+long_scenes=(examined_server)
 
 # become N: each worker has an address, an adapter and session names of its own.
 become() {
@@ -178,6 +181,55 @@ iwarp0_garbage() {
 rping_pair() {
 	rping_file -s -S 9000 --background --name "${me}s"
 	passes rping_file -c -V -C 9 -S $((RANDOM % 8000 + 23)) --name "${me}c"
+	ends s passed
+}
+
+# perftest_end SESSION TEST FLAG...: iWARP needs the connection manager.
+perftest_end() {
+	local manager=-R
+	[[ $DEVICE == iwarp0 ]] || manager=
+	echo "${*:2} -d $DEVICE $manager --name $me$1" >"$mnt/perftest"
+}
+perftest_server() { perftest_end s "$@" --source_ip "$ip" --background; }
+perftest_client() { perftest_end c "$@" "$ip"; }
+
+perftest_pair() {
+	local tests=({write,read,send}_{bw,lat} "write_bw -b" "read_bw -q 9" "send_bw -q 2") size=$((RANDOM % 9000 + 8))
+	[[ $DEVICE == iwarp0 ]] || tests+=(atomic_bw atomic_lat "write_bw --write_with_imm" "send_lat -z")
+	choice=${tests[RANDOM % ${#tests[@]}]}
+	[[ $choice == atomic* ]] || choice+=" -s $size"
+	choice+=" --validate -n $((RANDOM % 20 + 5))"
+	perftest_server "$choice"
+	passes perftest_client "$choice"
+	ends s passed
+}
+
+faulty_perftest() {
+	one_of corrupt@2:EBADMSG disconnect@1:ECONNRESET bad_rkey@3:EPROTO
+	perftest_server read_lat --validate -s 64 -n 9
+	fails perftest_client read_lat --validate -s 64 -n 9 --fault "${choice%:*}"
+	ends c "${choice#*:}"
+	ends s failed
+}
+
+standing_perftest() {
+	perftest_server write_bw -n 5 --persist
+	for _ in 1 2 3; do passes perftest_client write_bw -n 5; done
+	ctl "${me}s" stop
+	ends s passed
+}
+
+attached_client() {
+	server
+	passes krpingd run --attach "$mnt" "client,$at,name=${me}c,validate,count=5" >/dev/null
+	ends s passed
+}
+
+# On a machine this busy the doctor must still find no fault in the link.
+examined_server() {
+	server persist
+	krpingd doctor --port 9999 "$ip" >"$tmp/$me.said" || fail "$(cat "$tmp/$me.said")"
+	ctl "${me}s" stop
 	ends s passed
 }
 
