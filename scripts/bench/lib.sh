@@ -4,11 +4,13 @@
 
 : "${PAIRS:=7}" "${ADDR:=127.0.0.1}"
 port=20000
+# These come before the commands of the two ends.
+at_server=() at_client=()
 
 # listening tcp|udp: waits until something has the port.
 listening() {
 	for _ in {1..3000}; do
-		[[ $(ss -Hln "--$1" "sport = :$port") ]] && return
+		[[ $("${at_server[@]}" ss -Hln "--$1" "sport = :$port") ]] && return
 		sleep 0.01
 	done
 	echo "nothing listens on port $port" >&2
@@ -17,8 +19,8 @@ listening() {
 
 # krping FILTER BOTH_ENDS CLIENT: prints a figure from the client's result.
 krping() {
-	krpingd run "server,addr=$ADDR,port=$port,$2" >/dev/null &
-	krpingd run --json "client,addr=$ADDR,port=$port,wait=60,$2,$3" 2> >(grep ' failed' >&2) | jq -e "select(.state == \"passed\") | $1"
+	"${at_server[@]}" krpingd run "server,addr=$ADDR,port=$port,$2" >/dev/null &
+	"${at_client[@]}" krpingd run --json "client,addr=$ADDR,port=$port,wait=60,$2,$3" 2> >(grep ' failed' >&2) | jq -er "select(.state == \"passed\") | $1"
 	wait $!
 }
 
