@@ -11,7 +11,8 @@ import (
 // The payload of ping n is "rdma-ping-n: " and then the letters from A to z over and over,
 // starting n letters in. It is cut to size, and its last byte is 0.
 const (
-	period = 'z' - 'A' + 1
+	alphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZ[\\]^_`abcdefghijklmnopqrstuvwxyz"
+	period   = 'z' - 'A' + 1
 	// headLen covers the longest prefix and one period.
 	headLen = 96
 )
@@ -20,13 +21,8 @@ const (
 func head(n uint64) (start [headLen]byte, prefixLen int) {
 	// The real tools count in a C int, which wraps in a day or two of pinging.
 	prefixLen = len(append(strconv.AppendInt(append(start[:0], "rdma-ping-"...), int64(int32(n)), 10), ": "...))
-	letter := byte(n % period)
-	for i := prefixLen; i < headLen; i++ {
-		start[i] = 'A' + letter
-		letter++
-		if letter == period {
-			letter = 0
-		}
+	for at, from := prefixLen, n%period; at < headLen; from = 0 {
+		at += copy(start[at:], alphabet[from:])
 	}
 	return start, prefixLen
 }
