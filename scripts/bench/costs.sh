@@ -2,7 +2,7 @@
 # The rows of compare that count a client's work, and so do not depend on the machine's speed. Valgrind counts the
 # instructions in user space. It slows the client so much that an answer is nearly always there at the first look, so
 # spinning adds little. Each figure is the difference between a long run and a short one, over that in round trips.
-# shellcheck disable=SC2154
+# shellcheck disable=SC2034,SC2154
 
 # counted COMMAND...: leaves the instructions and the system calls of a command in files.
 counted() {

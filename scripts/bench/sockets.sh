@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # The rows of compare for the software devices, beside tools that use plain sockets: on loopback, and between two nodes.
-# shellcheck disable=SC2154
+# shellcheck disable=SC2154,SC2317
 
 # sockperf_round_trip tcp|udp [TIMES]: microseconds, spinning.
 sockperf_round_trip() {

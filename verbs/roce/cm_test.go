@@ -161,6 +161,24 @@ func TestCongestionMarkDrawsACNP(t *testing.T) {
 	testenv.Equal(t, "the counters", counters, verbs.PacketCounters{Sent: 1, Received: 1, ECNMarks: 1, CNPsSent: 1})
 }
 
+func TestMarksAreSeenOnASocketThatHadDoneWithout(t *testing.T) {
+	s := newScene(t, Config{})
+	l := s.listen()
+	first, reply := s.acceptFrom(l, rawID)
+	s.ping(reply.QPN, reply.PSN)
+	first.socket.mu.Lock()
+	testenv.Equal(t, "reading control messages", first.socket.mode.wantsControl(), false)
+	first.socket.mu.Unlock()
+
+	second, reply := s.acceptFrom(l, rawID+1)
+	for i, tos := range []int{2, 2, 3} {
+		s.set(unix.IP_TOS, tos)
+		s.ping(reply.QPN, reply.PSN.Add(i))
+	}
+	counters, _ := second.Packets()
+	testenv.Equal(t, "the marks", counters.ECNMarks, 1)
+}
+
 func TestPeerThatVanishesIsATimeout(t *testing.T) {
 	s := newScene(t, Config{})
 	q, cq, _ := s.connected()
