@@ -171,6 +171,12 @@ func TestMarksAreSeenOnASocketThatHadDoneWithout(t *testing.T) {
 	first.socket.mu.Unlock()
 
 	second, reply := s.acceptFrom(l, rawID+1)
+	s.write(s.packet(wire.Header{Opcode: wire.CNP, QPN: reply.QPN}))
+	testenv.Eventually(t, "the CNP", func() bool {
+		counters, _ := second.Packets()
+		return counters.CNPsReceived == 1
+	})
+	testenv.Equal(t, "the QPs that may yet use ECN", second.socket.mode.unheard.Load(), 1)
 	for i, tos := range []int{2, 2, 3} {
 		s.set(unix.IP_TOS, tos)
 		s.ping(reply.QPN, reply.PSN.Add(i))

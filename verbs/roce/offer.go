@@ -35,6 +35,13 @@ func (s *socket) sendOffer(p path, mark string) {
 
 func (o *offers) areDue(now time.Duration) bool { return o.wanted && !o.settled && now >= o.next }
 
+// reopenOffers is for a new connection, whose peer may be another process than the last one's.
+func (w *window) reopenOffers() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.offers = offers{next: w.offers.next}
+}
+
 // offerIfDue follows a round trip, which shows that the peer is there to answer.
 func (q *qp) offerIfDue(now time.Duration) {
 	w := q.window

@@ -109,8 +109,9 @@ func (q *qp) setPath(p path) {
 	q.hasGSO = q.socket.hasGSO
 	p.gso = q.hasGSO && (p.remote.Is6() || p.staysOnMachine()) // where no NIC numbers the packets
 	q.device.mu.Lock()
-	defer q.device.mu.Unlock()
 	q.path, q.window = p, q.socket.joinWindow(p)
+	q.device.mu.Unlock()
+	q.window.reopenOffers()
 }
 
 // attach lets the waiters on the QP's CQs read its socket.

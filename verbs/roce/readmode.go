@@ -16,7 +16,7 @@ const worthJoining = 1 << 10
 type readMode struct {
 	// Neither is ever cleared.
 	needsControl, hasGRO bool
-	// unheard counts the attached QPs whose peer has yet to show whether it uses ECN.
+	// unheard counts the attached QPs that use ECN, or whose peer has yet to show whether it does.
 	unheard atomic.Int32
 }
 

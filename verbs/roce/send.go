@@ -97,8 +97,12 @@ func (q *qp) updateWindow(inFlight int, waiter *qp) {
 	if change == 0 && waiter == nil && feedback == (rc.Feedback{}) {
 		return
 	}
-	if mayOffer := q.window.adjust(change, waiter, feedback, q.heardAt); mayOffer {
-		q.offerIfDue(q.heardAt)
+	now := q.heardAt // which saves reading the clock, unless the news is a timeout
+	if feedback.Congested {
+		now = q.device.now()
+	}
+	if mayOffer := q.window.adjust(change, waiter, feedback, now); mayOffer {
+		q.offerIfDue(now)
 	}
 }
 

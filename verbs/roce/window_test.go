@@ -31,9 +31,16 @@ func (w *window) largest() int {
 	return trial.Size()
 }
 
+func (w *window) isSettled() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.offers.settled
+}
+
 func TestAnOfferIsAnsweredAndLimitsTheWindow(t *testing.T) {
 	s := newScene(t, Config{})
-	q, reply := s.acceptFrom(s.listen(), rawID)
+	l := s.listen()
+	q, reply := s.acceptFrom(l, rawID)
 	own := q.socket.buffer
 	for offered, want := range map[uint32]int{0: leastBuffer, 100_000: 100_000, 1<<32 - 1: own} {
 		s.tell(offerOf(offerMark, offered))
@@ -41,6 +48,10 @@ func TestAnOfferIsAnsweredAndLimitsTheWindow(t *testing.T) {
 		testenv.Equal(t, "the answer", string(answer[:len(answerMark)+4]), string(offerOf(answerMark, uint32(own)).PrivateData))
 		testenv.Equal(t, "the largest window", q.window.largest(), shareOf(want))
 	}
+
+	testenv.Equal(t, "being settled", q.window.isSettled(), true)
+	s.acceptFrom(l, rawID+1)
+	testenv.Equal(t, "being settled after a new connection", q.window.isSettled(), false)
 
 	stranger := s.withNewPeer()
 	stranger.tell(offerOf(offerMark, 0))
@@ -72,9 +83,7 @@ func TestAPeerThatAnswersNoOfferIsANICOrTheFirstRelease(t *testing.T) {
 				last, _ := s.await(wire.WriteLast)
 				acknowledger.write(acknowledger.packet(wire.Header{Opcode: wire.Acknowledge, QPN: reply.QPN, PSN: last.PSN, Syndrome: wire.ACK}))
 				testenv.Equal(t, "the status", s.status(cq), verbs.Success)
-				own.window.mu.Lock()
-				defer own.window.mu.Unlock()
-				return own.window.offers.settled
+				return own.window.isSettled()
 			})
 			testenv.Equal(t, "the largest window", own.window.largest(), want)
 			testenv.Equal(t, "taking it for a roce0", own.window.peerIsRoce0.Load(), false)

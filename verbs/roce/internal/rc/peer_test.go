@@ -136,12 +136,23 @@ func TestAfterATimeoutOnePacketProbesAndReadsStaySmall(t *testing.T) {
 	testenv.Equal(t, "its packets", e.next.Sub(64), 64/2+64/growEvery)
 }
 
+func TestAnOverflowDrawsANAKUnlessTheReceiverWasNotReady(t *testing.T) {
+	e := scripted(t)
+	e.AskToRepeat()
+	testenv.Equal(t, "the answer", e.says(), "11@0=60")
+	e.hear(e.aimed(wire.SendOnly, 0, 0), 0)
+	testenv.Equal(t, "the answer", e.says(), "11@0=2e")
+	e.AskToRepeat()
+	testenv.Equal(t, "the answer", e.says(), "")
+}
+
 func TestOnlyAGapShortensTheFirstWait(t *testing.T) {
 	e := scripted(t)
 	_, err := e.qp.Enqueue([]verbs.SendRequest{{Op: verbs.OpWrite, Local: e.list(e.memory[:2*mtu], 0)}})
 	testenv.Must(t, err)
 	testenv.Equal(t, "the request", e.says(), "06@0 08@1")
 	testenv.Equal(t, "the wait", e.Deadline(), e.AckTimeout)
+	e.roundTrip = time.Microsecond
 	e.hear(wire.Header{Opcode: wire.Acknowledge, Syndrome: wire.NAKSequence}, 0)
 	for _, wait := range []time.Duration{leastEarlyWait, e.AckTimeout} {
 		testenv.Equal(t, "the repeat", e.says(), "06@0 08@1")

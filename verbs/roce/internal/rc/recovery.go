@@ -60,7 +60,7 @@ func (c *Conn) TakeFeedback() (f Feedback) {
 // startWait sets the deadline for what is in flight.
 func (c *Conn) startWait(now time.Duration) {
 	wait, early := max(c.AckTimeout, min(c.AckTimeout<<min(c.timeouts, 16), longestTimeout)), max(4*c.roundTrip, leastEarlyWait)
-	c.isEarly = now < c.lossyUntil && !c.wasEarly && c.timeouts == 0 && early < wait
+	c.isEarly = now < c.lossyUntil && c.roundTrip > 0 && !c.wasEarly && c.timeouts == 0 && early < wait
 	if c.isEarly {
 		wait = early
 	}

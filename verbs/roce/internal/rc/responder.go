@@ -35,8 +35,8 @@ type responder struct {
 	// atomics has the answers to the last IRD of them, which is all that the peer can ask for again.
 	atomics provider.Ring[response]
 	// owed, unless 0, is the acknowledgement to send. After a NAK, nakSent is set until expected comes.
-	owed    wire.Syndrome
-	nakSent bool
+	owed                 wire.Syndrome
+	nakSent, wasNotReady bool
 	// refusal becomes the connection's error once its NAK has gone.
 	refusal *refusal
 
@@ -77,7 +77,7 @@ func (c *Conn) handleRequest(h *wire.Header, payload []byte) {
 			c.owed = wire.ACK
 		}
 	default:
-		c.nakSent = false
+		c.nakSent, c.wasNotReady = false, false
 		if c.owed != 0 {
 			c.owed = wire.ACK // a NAK that has yet to go is out of date
 		}
@@ -97,7 +97,7 @@ func (c *Conn) apply(h *wire.Header, payload []byte) {
 	case kind == wire.KindRead:
 		c.beginRead(h)
 	case (kind == wire.KindSend || op.HasImmediate()) && c.qp.CurrentReceive() == nil:
-		c.owed, c.nakSent = notReady, true
+		c.owed, c.nakSent, c.wasNotReady = notReady, true, true
 	case kind == wire.KindSend && c.placeSend(h, payload), kind == wire.KindWrite && c.placeWrite(h, payload):
 		c.expected, c.kind, c.placed = c.expected.Add(1), kind, c.placed+len(payload)
 		if op.IsLast() {

@@ -48,9 +48,10 @@ func (c *Conn) AskToSlowDown(now time.Duration) {
 }
 
 // AskToRepeat has the peer send again whatever follows the last packet that came. If the end of its burst was
-// lost, no later packet would show the gap. A peer that has sent no more ignores the NAK.
+// lost, no later packet would show the gap. A peer that has sent no more ignores the NAK. A gap that has had
+// its NAK gets another, since the repeat may have met the same full buffer. After an RNR NAK the peer repeats anyway.
 func (c *Conn) AskToRepeat() {
-	if c.owed == 0 && c.refusal == nil {
+	if c.owed == 0 && c.refusal == nil && !c.wasNotReady {
 		c.owed = wire.NAKSequence
 	}
 }
