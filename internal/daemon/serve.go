@@ -153,6 +153,9 @@ func suggestRun(err error) error {
 	if errors.Is(err, procfs.ErrCannotMount) {
 		return fmt.Errorf("%w. 'krpingd run' needs no mount, nor does a daemon with --no-mount", err)
 	}
+	if errors.Is(err, os.ErrPermission) {
+		return fmt.Errorf("%w. Give --mount a folder of your own, or use 'krpingd run', which needs none", err)
+	}
 	return err
 }
 

@@ -34,6 +34,8 @@ for fault in "700:may not run fusermount3" "755:fusermount3 is not setuid"; do
 	has said "^krpingd: cannot mount .*${fault#*:}.*krpingd run"
 	umount "$helper"
 done
+exits 1 as_user krpingd --mount /krpingd-test/proc 2>said
+has said "permission denied. Give --mount a folder of your own"
 exits 1 as_user /usr/bin/setpriv --no-new-privs krpingd --mount "$mnt" 2>said
 has said "no_new_privs"
 
