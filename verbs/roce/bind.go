@@ -22,6 +22,8 @@ const (
 	modestBuffer = 4 << 20
 	// stockBuffer is what that gives on a machine that nobody has tuned, as a peer's may be.
 	stockBuffer = 2 * 212992
+	// bindMoment outlasts what another process does with the port in passing.
+	bindMoment = 50 * time.Millisecond
 )
 
 func (s *socket) open(overlapped []*socket, mayShadow bool) (err error) {
@@ -63,8 +65,7 @@ func (s *socket) bindWildcard(overlapped []*socket) error {
 		}
 	}
 	// A client that is waiting for this server has its own address for a moment at each try.
-	const moment = 50 * time.Millisecond
-	err := timeout.Retry(context.Background(), moment, func() (bool, error) {
+	err := timeout.Retry(context.Background(), bindMoment, func() (bool, error) {
 		allowOverlap(1)
 		defer allowOverlap(0)
 		err := s.bind()
@@ -79,10 +80,15 @@ func (s *socket) bindWildcard(overlapped []*socket) error {
 
 func (s *socket) bindAddress(mayShadow bool) error {
 	err := s.bind()
-	if mayShadow && errors.Is(err, unix.EADDRINUSE) && s.set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) == nil {
-		err = cmp.Or(s.bind(), s.set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 0))
+	if !mayShadow || !errors.Is(err, unix.EADDRINUSE) || s.set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) != nil {
+		return err
 	}
-	return err
+	// A wildcard that has just been bound admits nobody for a moment.
+	err = timeout.Retry(context.Background(), bindMoment, func() (bool, error) {
+		err := s.bind()
+		return errors.Is(err, unix.EADDRINUSE), err
+	})
+	return cmp.Or(err, s.set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 0))
 }
 
 func (s *socket) set(level, option, value int) error {
