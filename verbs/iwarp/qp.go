@@ -90,7 +90,7 @@ func (q *qp) establish(conn *net.TCPConn, t negotiated) (verbs.ConnInfo, error) 
 		q.End(err)
 		return verbs.ConnInfo{}, err
 	}
-	s.limitUnsent()
+	s.limitUnsent(q.device.Reactor.Sockets())
 	q.socket, q.crc = s, t.CRC
 	q.tx, q.closing = newTransmitter(s.mss(), t.IRD), closing{closed: make(chan struct{}), remote: !t.Remote.Addr().IsLoopback()}
 	q.Establish(t.ORD)

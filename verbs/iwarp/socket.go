@@ -88,9 +88,14 @@ func (s socket) gather(from []unix.Iovec, flags uintptr) (int, syscall.Errno) {
 }
 
 // limitUnsent bounds what waits behind the data in flight. The usual megabytes would have left the CPU's cache
-// by the time that they were sent. Loopback's large segments need more, to keep it busy.
-func (s socket) limitUnsent() {
-	_ = unix.SetsockoptInt(int(s), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, max(256<<10, 24*s.mss())) // it works without
+// by the time that they were sent. A few connections need more than many do, and most with loopback's large segments.
+func (s socket) limitUnsent(connections int) {
+	const few = 8
+	limit := 128 << 10
+	if connections <= few {
+		limit = max(256<<10, 24*s.mss())
+	}
+	_ = unix.SetsockoptInt(int(s), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, limit) // it works without
 }
 
 func (s socket) mss() int {

@@ -57,6 +57,16 @@ func (r *Reactor) join() (*poller, error) {
 	return p, nil
 }
 
+// Sockets is how many the reactor has.
+func (r *Reactor) Sockets() (count int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, p := range r.pollers {
+		count += p.users
+	}
+	return count
+}
+
 // leave stops a poller that has lost its last user, and waits for its goroutine.
 func (r *Reactor) leave(p *poller) {
 	r.mu.Lock()
