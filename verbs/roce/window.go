@@ -55,7 +55,7 @@ func (s *socket) leaveWindow(peer netip.Addr) {
 }
 
 // turn is the least allowance. Smaller ones would split as they are freed and shared again, until each packet had a system call.
-func (w *window) turn() int { return min(w.Size()/4, rc.CostOf(16, 16*wire.MaxMTU)) }
+func (w *window) turn() int { return min(w.Size()/4, rc.CostOf(32, 32*wire.MaxMTU)) }
 
 func (w *window) hasRoom() bool { return w.Size()-w.used >= w.turn() }
 
