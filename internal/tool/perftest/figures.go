@@ -188,7 +188,10 @@ func rowOf(report wire.Report) row {
 }
 
 // isMeasuredAt tells a peer's report from the uninitialised memory that a passive perftest sends, which may parse.
-func (r row) isMeasuredAt(size int) bool { return r.size == size && r.iterations > 0 && r.rate > 1e-9 }
+// A pointer is a huge count, or a tiny rate. A true rate is 0 where perftest has failed to measure its CPU's clock.
+func (r row) isMeasuredAt(size int) bool {
+	return r.size == size && r.iterations > 0 && r.iterations < 1<<40 && (r.rate == 0 || r.rate > 1e-9)
+}
 
 // countPeers gives a passive end the result of its peer.
 func (t *test) countPeers(r row) {

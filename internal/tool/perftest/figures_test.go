@@ -76,8 +76,10 @@ func TestWhatAPassivePeerSendsIsNoReport(t *testing.T) {
 	pointer := math.Float64frombits(0x7f27aa62d9c0)
 	for report, want := range map[wire.Report]bool{
 		{Size: 65536, Iterations: 100, Average: 1000, Mpps: 0.016}: true,
-		{}:                             false,
-		{Size: 1, Iterations: 1 << 46}: false,
+		{}:                                 false,
+		{Size: 1, Iterations: 1 << 46}:     false,
+		{Size: 65536, Iterations: 1 << 46}: false,
+		{Size: 65536, Iterations: 100}:     true, // from one with no clock
 		{Size: 65536, Iterations: 100, Average: pointer, Mpps: pointer}: false,
 	} {
 		if got := rowOf(report).isMeasuredAt(65536); got != want {
