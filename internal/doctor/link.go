@@ -154,6 +154,11 @@ func (e *examination) examine(ctx context.Context) error {
 			return cmp.Or(err, e.examineServer(ctx))
 		}
 		found = dial(ctx, source, e.target.Addr, ports, 3*time.Second)
+		if found.conn == nil && found.hasConnected { // heavy loss can look like a listener that says nothing
+			if again := dial(ctx, source, e.target.Addr, ports, 3*time.Second); again.conn != nil {
+				found = again
+			}
+		}
 		e.tcpAnswers, e.isMute, e.rejection = e.tcpAnswers || found.hasAnswered, found.hasConnected, found.rejection
 	}
 	if err := e.readRoutes(ctx); err != nil {
