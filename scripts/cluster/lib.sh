@@ -67,3 +67,5 @@ nothing_is_left() { ps -eo stat=,comm= | awk '$1 !~ /^Z/ && $2 ~ /^(krpingd|srun
 scrape() { curl -sf --noproxy '*' "http://$1:9791/metrics"; }
 # shows NODE PATTERN [COUNT]: its metrics have so many such lines, or one.
 shows() { [[ $(scrape "$1" | grep -c -e "$2") == "${3:-1}" ]]; }
+# has_up N COUNT: so many of that node's probes are answered.
+has_up() { shows "node0$1" '^krpingd_mesh_up.* 1$' "$2"; }

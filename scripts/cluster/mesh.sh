@@ -16,7 +16,6 @@ start() {
 	pids[$1]=$!
 	await shows "node0$1" '^krpingd_mesh_hosts '
 }
-has_up() { shows "node0$1" '^krpingd_mesh_up.* 1$' "$2"; }
 failed_with() { scrape "node0$1" | grep "^krpingd_mesh_failures_total{cause=\"$2\",.*peer=\"$3\"} [1-9]" >/dev/null; }
 failures() { scrape "node0$1" | awk '/^krpingd_mesh_failures_total/ { n += $2 } END { print n }'; }
 
