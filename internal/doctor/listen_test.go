@@ -19,11 +19,14 @@ import (
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
-func startListener(t *testing.T) netip.AddrPort {
+func startListener(t *testing.T, changes ...func(*Listener)) netip.AddrPort {
 	addr := testenv.NeedRoCEAddr(t)
 	ctx, stop := context.WithCancel(t.Context())
 	l, err := Listen(ctx, devices.NewSet("", 0), addr, DefaultPort)
 	testenv.Must(t, err)
+	for _, change := range changes {
+		change(l)
+	}
 	var serving sync.WaitGroup
 	serving.Go(func() { l.Serve(ctx, func(string) {}) })
 	t.Cleanup(func() {
@@ -70,6 +73,28 @@ func TestListenerSurvivesGarbageAndAFlood(t *testing.T) {
 	testenv.Eventually(t, "an echo", func() bool { return echoes(t.Context(), loopback, at) })
 	mustPass(t, "iwarp0", at)
 	mustPass(t, "roce0", at)
+}
+
+// A stallingListener leaves its first connections unanswered, as TCP does under heavy loss.
+type stallingListener struct {
+	net.Listener
+	stalls int
+}
+
+func (l *stallingListener) Accept() (net.Conn, error) {
+	for {
+		conn, err := l.Listener.Accept()
+		if err != nil || l.stalls == 0 {
+			return conn, err
+		}
+		l.stalls--
+		_, _ = io.Copy(io.Discard, conn)
+		_ = conn.Close()
+	}
+}
+
+func TestListenerThatStallsTwiceIsFound(t *testing.T) {
+	mustPass(t, "iwarp0", startListener(t, func(l *Listener) { l.tcp = &stallingListener{Listener: l.tcp, stalls: 2} }))
 }
 
 func TestListenerLimitsOneAsker(t *testing.T) {

@@ -5,7 +5,9 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"sync"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -205,6 +207,30 @@ func TestSocketIsBoundOnlyWhileItIsNeeded(t *testing.T) {
 	free, err := net.ListenUDP("udp4", net.UDPAddrFromAddrPort(netip.AddrPortFrom(s.ours, wire.Port)))
 	testenv.Must(t, err)
 	testenv.Must(t, free.Close())
+}
+
+// A server admits others to its port only after it has bound, and a client may come in between.
+func TestClientWaitsToBeAdmittedToAPort(t *testing.T) {
+	s := newScene(t, Config{})
+	server, err := s.socket.SyscallConn()
+	testenv.Must(t, err)
+	admit := func(on int) {
+		_ = server.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, on) })
+	}
+	testenv.Eventually(t, "a bind", func() bool { // a busy machine may admit too late
+		admit(0)
+		var late sync.WaitGroup
+		defer late.Wait()
+		late.Go(func() {
+			time.Sleep(bindMoment / 2)
+			admit(1)
+		})
+		client, err := s.device.acquire(s.theirs, true)
+		if err == nil {
+			client.release()
+		}
+		return err == nil
+	})
 }
 
 func TestDeadConnectionsLeaveTheWindowToOthers(t *testing.T) {
