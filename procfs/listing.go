@@ -34,6 +34,9 @@ func (d *dirNode) Readdir(ctx context.Context) (fs.DirStream, syscall.Errno) {
 
 func (d *dirNode) listEntries() []byte {
 	text := fmt.Appendf(nil, "%d ./\n%[1]d ../\n", fuse.S_IFDIR)
+	if d.dir.List == nil {
+		return text
+	}
 	for _, name := range d.dir.List() {
 		if entry := d.dir.Lookup(name); entry != nil {
 			text = fmt.Appendf(text, "%d %s/\n", entry.fileType(), name)

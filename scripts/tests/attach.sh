@@ -22,6 +22,7 @@ krpingd run --attach "$mnt" "server,$at,persist,background,name=standing"
 alike 0 "client,$at,count=10,validate,persist"
 alike 0 --sweep "client,$at,rlat,size=4,count=10"
 alike 1 "client,addr=$ip,port=1,wait=0"
+find "$mnt" >"$tmp/found" # which enters the folders that have no list, too
 alike 2 "client,$at,colour=red"
 exits 2 krpingd run --attach "$mnt" --max-memory 1M "client,$at" 2>/dev/null
 krpingd run --attach "$mnt" --json "client,$at,count=3,name=mine" >"$tmp/out" 2>/dev/null
