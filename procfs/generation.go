@@ -21,8 +21,10 @@ const (
 type generation struct {
 	number uint64
 
-	mu        sync.Mutex
-	names     map[string]*generation // a file or a link has none
+	mu    sync.Mutex
+	names map[string]*generation // a file or a link has none
+	// recent has the names that were looked up since the last sweep.
+	recent    map[string]bool
 	gone      int
 	nextSweep time.Time
 }
@@ -52,7 +54,10 @@ func (d *dirNode) recordLookup(name string, entry Node) *generation {
 	if g.names == nil {
 		g.names = map[string]*generation{}
 	}
-	g.names[name] = known
+	if g.recent == nil {
+		g.recent = map[string]bool{}
+	}
+	g.names[name], g.recent[name] = known, true
 	return known
 }
 
@@ -65,13 +70,16 @@ func (g *generation) get(name string) *generation {
 // sweep counts the names that have gone, and drops them. It calls dir without the lock.
 func (g *generation) sweep(dir Dir) {
 	var names []string
+	var recent map[string]bool
 	g.mu.Lock()
 	if now := time.Now(); now.After(g.nextSweep) {
 		g.nextSweep, names = now.Add(sweepEvery), slices.Collect(maps.Keys(g.names))
+		recent, g.recent = g.recent, nil
 	}
 	g.mu.Unlock()
 	for _, name := range names {
-		if dir.Lookup(name) == nil {
+		// A directory with no list may have every name that is asked for, so there only use keeps one.
+		if dir.List == nil && !recent[name] || dir.Lookup(name) == nil {
 			g.mu.Lock()
 			delete(g.names, name)
 			g.gone++

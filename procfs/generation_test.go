@@ -12,13 +12,18 @@ import (
 )
 
 func TestNamesThatAreGoneAreLetGo(t *testing.T) {
+	t.Run("listed", func(t *testing.T) { testPassingNames(t, func() []string { return nil }) })
+	t.Run("with every name and no list", func(t *testing.T) { testPassingNames(t, nil) })
+}
+
+func testPassingNames(t *testing.T, list func() []string) {
 	testenv.NeedFUSE(t)
 	var present atomic.Int64
 	var held atomic.Int64
 	server, err := Mount(t.TempDir(), FixedDir(map[string]Node{"passing": Dir{
-		List: func() []string { return nil },
+		List: list,
 		Lookup: func(name string) Node {
-			if name != fmt.Sprint(present.Load()) {
+			if list != nil && name != fmt.Sprint(present.Load()) {
 				return nil
 			}
 			content := new([64]byte)

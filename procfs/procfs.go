@@ -40,7 +40,7 @@ type Node interface{ fileType() uint32 }
 type Dir struct {
 	// Lookup returns the entry with that name, or nil.
 	Lookup func(name string) Node
-	// List returns the names of the entries.
+	// List returns the names of the entries. Without it the directory looks empty, and Lookup may take any name.
 	List func() []string
 }
 
