@@ -96,7 +96,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 		q.sendReply(r, params)
 	})
 	if replied {
-		r.socket.release()
+		r.releaseSocket()
 	} else {
 		r.refuse(wire.ReasonNoResources, nil)
 	}
@@ -150,7 +150,13 @@ func (r *request) conclude(m *wire.Message) {
 	r.device.retire(r)
 	r.device.mu.Unlock()
 	_ = r.socket.sendMessage(r.path, m) // a repeat of the REQ gets it again
+	r.releaseSocket()
+}
+
+// releaseSocket also forgets it, since the request is remembered for long, and a socket leads to CQs.
+func (r *request) releaseSocket() {
 	r.socket.release()
+	r.socket = nil
 }
 
 func rejection(of *wire.Message, reason wire.Reason) *wire.Message {

@@ -233,6 +233,21 @@ func TestClientWaitsToBeAdmittedToAPort(t *testing.T) {
 	})
 }
 
+func TestPastRequestsKeepNoSocket(t *testing.T) {
+	s := newScene(t, Config{})
+	l := s.listen()
+	q, _ := s.acceptFrom(l, rawID)
+	q.Disconnect()
+	s.tell(s.request(rawID + 1))
+	testenv.Must(t, s.next(l).Reject(nil))
+	s.device.mu.Lock()
+	defer s.device.mu.Unlock()
+	testenv.Equal(t, "the requests", len(s.device.requests), 2)
+	for _, r := range s.device.requests {
+		testenv.Equal(t, "the socket", r.socket, nil)
+	}
+}
+
 func TestDeadConnectionsLeaveTheWindowToOthers(t *testing.T) {
 	s := newScene(t, Config{})
 	l := s.listen()
