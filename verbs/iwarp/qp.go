@@ -121,6 +121,9 @@ func (q *qp) progress() bool {
 		return false
 	}
 	received := q.receive()
+	if !received && !q.tx.socketFull {
+		return false // whoever posted has transmitted
+	}
 	return q.transmit() || received
 }
 
