@@ -97,12 +97,16 @@ func (b *batch) admit(h *wire.Header, mss int) bool {
 	if b.segmentRoom == 0 {
 		b.segmentRoom = mss
 	}
-	if b.crc && frameLen > b.segmentRoom || b.length >= maxBatchBytes || len(b.marks) == maxFrames ||
-		len(b.staging)+frameLen > stagingSize || len(b.iovecs)+iovecsPerFrame > maxIovecs {
+	if b.crc && frameLen > b.segmentRoom || !b.hasRoom(frameLen) {
 		return false
 	}
 	b.segmentRoom -= frameLen
 	return true
+}
+
+func (b *batch) hasRoom(frameLen int) bool {
+	return b.length < maxBatchBytes && len(b.marks) < maxFrames &&
+		len(b.staging)+frameLen <= stagingSize && len(b.iovecs)+iovecsPerFrame <= maxIovecs
 }
 
 // flags keeps TCP from joining a record to the next, or else lets it wait for more.

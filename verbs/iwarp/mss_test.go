@@ -37,8 +37,8 @@ func TestNoFPDUIsLargerThanASegment(t *testing.T) {
 		testenv.Must(t, raw.Control(func(fd uintptr) { segment, err = unix.GetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG) }))
 		testenv.Must(t, err)
 
-		s.post(verbs.SendRequest{Op: verbs.OpWrite, Local: s.first(size)})
-		for left := size; left > 0; {
+		s.post(verbs.SendRequest{Op: verbs.OpWrite, Local: s.first(size)}, verbs.SendRequest{Op: verbs.OpWrite, Local: s.first(copyLimit)})
+		for left := size + copyLimit; left > 0; {
 			_, payload := p.frame()
 			if fpdu := (taggedOverhead + len(payload) + 3) &^ 3; fpdu > segment {
 				t.Fatalf("an FPDU has %d bytes and a segment %d", fpdu, segment)

@@ -26,7 +26,7 @@ type subject struct {
 	memory []byte
 }
 
-const subjectMemory = 32 << 20
+const subjectMemory, subjectDepth = 32 << 20, 2 * maxFrames
 
 func newSubject(t *testing.T, config Config) *subject { return newSubjectOf(t, config, subjectMemory) }
 
@@ -39,7 +39,7 @@ func newSubjectOf(t *testing.T, config Config, size int) *subject {
 	testenv.Must(t, err)
 	s.mr, err = s.pd.Register(s.memory, verbs.LocalWrite|verbs.RemoteRead|verbs.RemoteWrite)
 	testenv.Must(t, err)
-	s.qp, err = s.device.CreateQP(verbs.QPConfig{PD: s.pd, SendCQ: s.cq, RecvCQ: s.cq, SendDepth: 32, RecvDepth: 8})
+	s.qp, err = s.device.CreateQP(verbs.QPConfig{PD: s.pd, SendCQ: s.cq, RecvCQ: s.cq, SendDepth: subjectDepth, RecvDepth: 8, MaxSGEs: 2})
 	testenv.Must(t, err)
 	testenv.CloseLater(t, s.qp)
 	return s

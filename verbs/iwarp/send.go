@@ -112,11 +112,10 @@ func (q *qp) beginResponse() bool {
 	return true
 }
 
-func (q *qp) beginWork() bool {
-	if q.opening.held {
-		return false
-	}
-	work, err := q.StartNext()
+func (q *qp) beginWork() bool { return !q.opening.held && q.beginStarted(q.StartNext()) }
+
+// beginStarted takes the results of [soft.QP.StartNext].
+func (q *qp) beginStarted(work *soft.Work, err error) bool {
 	if err != nil {
 		q.terminate(err, wire.Terminate{Cause: wire.CauseLocalFailure})
 	}
@@ -193,9 +192,29 @@ func (q *qp) fill() bool {
 		m.active = !m.header.Last
 		if m.header.Last && m.work != nil {
 			b.finishes(m.work)
+			q.frameWrites(b)
 		}
 	}
 	return q.connected()
+}
+
+// frameWrites adds the small Writes that are next, in a quarter of the time that the general steps take.
+// It begins any other work that it meets, for those to go on with.
+func (q *qp) frameWrites(b *batch) {
+	if b.crc || q.tx.responses.Len() > 0 {
+		return
+	}
+	limit := min(copyLimit, wire.OpWrite.MaxPayload(q.tx.mss))
+	for b.hasRoom(wire.MaxHeaderLen + limit + wire.MaxTrailerLen) {
+		work, err := q.StartNext()
+		if work == nil || work.Op != verbs.OpWrite || len(work.Local) != 1 || work.Length > limit {
+			q.beginStarted(work, err)
+			return
+		}
+		b.stage(wire.AppendWrite(b.staging, uint32(work.Remote.Key), work.Remote.Addr, work.Local[0].Bytes))
+		b.urgent = b.urgent || work.Flags&verbs.More == 0
+		b.finishes(work)
+	}
 }
 
 // frame adds the next FPDU of m to b. It fails if the memory of a Read Response has been revoked.

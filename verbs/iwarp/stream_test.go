@@ -2,6 +2,7 @@ package iwarp
 
 import (
 	"bytes"
+	"slices"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -60,6 +61,43 @@ func TestAnyFramingAndAnySegmentation(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestAnyListOfWorkLeavesAsPosted(t *testing.T) {
+	s := newSubject(t, Config{})
+	p, _ := s.accept(usualRequest(), verbs.ConnParams{})
+	for i := range 2 * copyLimit {
+		s.memory[i] = byte(i % 251)
+	}
+	length := rapid.OneOf(rapid.IntRange(0, 9), rapid.IntRange(copyLimit-1, copyLimit+1))
+	request := rapid.Custom(func(t *rapid.T) verbs.SendRequest {
+		r := verbs.SendRequest{Op: rapid.SampledFrom([]verbs.Opcode{verbs.OpWrite, verbs.OpSend}).Draw(t, "op"), Flags: verbs.Unsignaled}
+		for _, n := range rapid.SliceOfN(length, 0, 2).Draw(t, "SGEs") {
+			r.Local = append(r.Local, s.first(n)...)
+		}
+		return r
+	})
+	rapid.Check(t, func(t *rapid.T) {
+		kinds := rapid.SliceOfN(request, 1, 4).Draw(t, "requests")
+		list := slices.Repeat(kinds, rapid.SampledFrom([]int{1, subjectDepth / len(kinds)}).Draw(t, "times")) // the latter fills batches
+		for i := range list {
+			list[i].Remote = verbs.Remote{Key: 7, Addr: uint64(i)}
+		}
+		list[len(list)-1].Flags = 0
+		s.post(list...)
+		for i, r := range list {
+			var want []byte
+			for _, sge := range r.Local {
+				want = append(want, sge.Bytes...)
+			}
+			h, payload := p.message()
+			isWrite := h == wire.Header{Opcode: wire.OpWrite, Last: true, STag: 7, Offset: uint64(i), PayloadLen: len(want)}
+			if isWrite != (r.Op == verbs.OpWrite) || !bytes.Equal(payload, want) {
+				t.Fatalf("%v %d of %d bytes came as %+v", r.Op, i, len(want), h)
+			}
+		}
+		testenv.Equal(s, "the status", s.wait().Status, verbs.Success)
+	})
 }
 
 func TestEachMistakeDrawsItsTerminate(t *testing.T) {

@@ -26,6 +26,10 @@ const (
 	ddpLast      = 0x40
 	ddpVersion   = 0x01
 	rdmapVersion = 0x40
+
+	writeHeaderLen = lengthLen + taggedLen
+	// endsWrite is the two control bytes of the last FPDU of a Write.
+	endsWrite = (ddpTagged|ddpLast|ddpVersion)<<8 | rdmapVersion | uint16(OpWrite)
 )
 
 // Opcode is an RDMAP message type.
@@ -161,15 +165,24 @@ func ParseHeader(b []byte) (Header, Cause) {
 
 // ParseWrite is a quicker [ParseHeader] for a whole FPDU that ends a Write. Its frameLen is 0 if b starts with anything else.
 func ParseWrite(b []byte) (stag uint32, offset uint64, payload []byte, frameLen int) {
-	const headerLen, control = lengthLen + taggedLen, (ddpTagged|ddpLast|ddpVersion)<<8 | rdmapVersion | uint16(OpWrite)
-	if len(b) < headerLen || binary.BigEndian.Uint16(b[2:]) != control {
+	if len(b) < writeHeaderLen || binary.BigEndian.Uint16(b[2:]) != endsWrite {
 		return 0, 0, nil, 0
 	}
 	end := lengthLen + int(binary.BigEndian.Uint16(b))
-	if end < headerLen || len(b) < FrameLen(b) {
+	if end < writeHeaderLen || len(b) < FrameLen(b) {
 		return 0, 0, nil, 0
 	}
-	return binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint64(b[8:]), b[headerLen:end], FrameLen(b)
+	return binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint64(b[8:]), b[writeHeaderLen:end], FrameLen(b)
+}
+
+// AppendWrite is a quicker [AppendFrame] for a Write in one FPDU, with no CRC. b must have the capacity.
+func AppendWrite(b []byte, stag uint32, offset uint64, payload []byte) []byte {
+	frame := b[len(b):][:writeHeaderLen+len(payload)+TrailerLen(len(payload))]
+	binary.BigEndian.PutUint64(frame[len(frame)-8:], 0) // first, since it covers more than the trailer
+	binary.BigEndian.PutUint64(frame, uint64(taggedLen+len(payload))<<48|uint64(endsWrite)<<32|uint64(stag))
+	binary.BigEndian.PutUint64(frame[8:], offset)
+	copy(frame[writeHeaderLen:], payload)
+	return b[:len(b)+len(frame)]
 }
 
 // TrailerLen is the length of the padding and the CRC after a payload. Both kinds of header are a

@@ -104,6 +104,15 @@ func TestHandshakeRoundTrip(t *testing.T) {
 	})
 }
 
+func TestAppendWriteAgreesWithAppendFrame(t *testing.T) {
+	h := Header{Opcode: OpWrite, Last: true, STag: 0x81828384, Offset: 0x9192939495969798}
+	for length := range 10 {
+		payload, used := []byte("123456789")[:length], []byte(strings.Repeat("x", 64))
+		got, want := AppendWrite(used[:3], h.STag, h.Offset, payload), AppendFrame([]byte("xxx"), h, payload, false)
+		testenv.Equal(t, "the frame", hex.EncodeToString(got), hex.EncodeToString(want))
+	}
+}
+
 func TestLongestFrameFitsItsSegment(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		mss, opcode := rapid.IntRange(536, 65495).Draw(t, "mss"), Opcode(rapid.Uint8Max(6).Draw(t, "opcode"))
