@@ -2,6 +2,7 @@
 package route
 
 import (
+	"iter"
 	"net"
 	"net/netip"
 	"slices"
@@ -18,7 +19,7 @@ func Interface(local, remote netip.Addr) string {
 	if local.IsValid() && !local.IsUnspecified() {
 		options.SrcAddr = local.AsSlice()
 	}
-	routes, err := netlink.RouteGetWithOptions(remote.AsSlice(), &options)
+	routes, err := onOwnStack(func() ([]netlink.Route, error) { return netlink.RouteGetWithOptions(remote.AsSlice(), &options) })
 	if err != nil || len(routes) == 0 {
 		return ""
 	}
@@ -27,8 +28,7 @@ func Interface(local, remote netip.Addr) string {
 
 // Owners returns those that have the address, or any address at all if it is a wildcard.
 func Owners(addr netip.Addr) (names []string) {
-	all, _ := netlink.AddrList(nil, netlink.FAMILY_ALL)
-	for _, a := range all {
+	for _, a := range addrList(nil) {
 		if addr.IsUnspecified() || a.IP.Equal(net.IP(addr.AsSlice())) {
 			names = append(names, nameOf(a.LinkIndex))
 		}
@@ -38,7 +38,7 @@ func Owners(addr netip.Addr) (names []string) {
 }
 
 func nameOf(index int) string {
-	link, err := netlink.LinkByIndex(index)
+	link, err := onOwnStack(func() (netlink.Link, error) { return netlink.LinkByIndex(index) })
 	if err != nil {
 		return ""
 	}
@@ -47,12 +47,11 @@ func nameOf(index int) string {
 
 // Addrs returns those of an interface that are not link-local.
 func Addrs(name string) (addrs []netip.Addr) {
-	link, err := netlink.LinkByName(name)
+	link, err := linkByName(name)
 	if err != nil {
 		return nil
 	}
-	all, _ := netlink.AddrList(link, netlink.FAMILY_ALL)
-	for _, a := range all {
+	for _, a := range addrList(link) {
 		if addr, ok := netip.AddrFromSlice(a.IP); ok && !addr.IsLinkLocalUnicast() {
 			addrs = append(addrs, addr.Unmap())
 		}
@@ -62,7 +61,7 @@ func Addrs(name string) (addrs []netip.Addr) {
 
 // MTU returns that of an interface, or 0.
 func MTU(name string) int {
-	link, err := netlink.LinkByName(name)
+	link, err := linkByName(name)
 	if err != nil {
 		return 0
 	}
@@ -85,6 +84,24 @@ func Detour(local, remote netip.Addr) (owner, by string) {
 
 // IsVirtual reports whether an interface only holds addresses, and has no link of its own.
 func IsVirtual(name string) bool {
-	link, err := netlink.LinkByName(name)
+	link, err := linkByName(name)
 	return err != nil || link.Attrs().Flags&net.FlagLoopback != 0 || link.Type() == "dummy" || link.Type() == "vrf"
+}
+
+func linkByName(name string) (netlink.Link, error) {
+	return onOwnStack(func() (netlink.Link, error) { return netlink.LinkByName(name) })
+}
+
+func addrList(link netlink.Link) []netlink.Addr {
+	all, _ := onOwnStack(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
+	return all
+}
+
+// onOwnStack runs a netlink query, whose 64 KiB buffer would leave every session with a stack of 128 KiB.
+// Unlike a goroutine, a coroutine stays in the caller's network namespace and hands it any panic.
+func onOwnStack[T any](query func() (T, error)) (T, error) {
+	next, stop := iter.Pull2(func(yield func(T, error) bool) { yield(query()) })
+	defer stop()
+	answer, err, _ := next()
+	return answer, err
 }
