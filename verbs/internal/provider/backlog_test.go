@@ -1,6 +1,7 @@
 package provider
 
 import (
+	"runtime"
 	"slices"
 	"testing"
 
@@ -28,4 +29,17 @@ func TestABacklogRefusesTheNewestAndLosesNone(t *testing.T) {
 	testenv.Fails(t, err, unix.EINVAL, "the listener is closed")
 	_, err = b.Close()
 	testenv.Fails(t, err, unix.EINVAL)
+}
+
+func TestAnEmptyBacklogHoldsNoRoomForRequests(t *testing.T) {
+	testenv.NeedExactAllocations(t)
+	ctx := testenv.Context(t)
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	b := NewBacklog[*int](ctx, 1<<20)
+	runtime.ReadMemStats(&after)
+	if grown := after.TotalAlloc - before.TotalAlloc; grown > 1<<20 {
+		t.Errorf("it took %d bytes", grown)
+	}
+	testenv.Equal(t, "being taken", b.Offer(nil), true)
 }
