@@ -41,6 +41,7 @@ type Dir struct {
 	// Lookup returns the entry with that name, or nil.
 	Lookup func(name string) Node
 	// List returns the names of the entries. Without it the directory looks empty, and Lookup may take any name.
+	// An entry that is not looked up for a second or two then gets a new inode, so getcwd may fail in it.
 	List func() []string
 }
 
