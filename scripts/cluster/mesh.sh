@@ -121,7 +121,7 @@ names() {
 	for n in 1 2 3; do echo "$net$n node0$n"; done >>/etc/hosts
 	echo 'node[01-03],ghost' >"$tmp/hosts"
 	for n in 1 2 3; do start $n --device roce0 --mesh "$tmp/hosts" --network "${net}0/24" --mesh-port 7000; done
-	await has_up 1 2
+	for n in 1 2 3; do await has_up $n 2; done
 	shows node01 '^krpingd_mesh_up{device="roce0",peer="\(node02\|node03\|ghost\)"}' 3
 	await failed_with 1 no_address ghost
 	on node01 krpingd status >"$tmp/status"
