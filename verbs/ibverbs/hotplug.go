@@ -9,6 +9,7 @@ package ibverbs
 import "C"
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -113,7 +114,7 @@ func (p *Provider) pause() bool {
 	select {
 	case <-p.stop:
 		return false
-	case <-time.After(scanEvery):
+	case <-time.After(cmp.Or(p.scanEvery, scanEvery)):
 		return true
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"sync"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -26,7 +27,7 @@ func guestDevice(t *testing.T) (*device, netip.Addr) {
 	if err != nil {
 		testenv.Lacks(t, "the lab: use scripts/interop/run")
 	}
-	var provider Provider
+	provider := Provider{scanEvery: time.Hour} // a scan allocates, which a slow guest would count against the data path
 	testenv.CloseLater(t, &provider)
 	served, err := provider.Serving(addr)
 	testenv.Must(t, err)

@@ -16,6 +16,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -46,6 +47,8 @@ type Provider struct {
 	depopulate context.CancelCauseFunc
 	// stop is closed to end the workers.
 	stop chan struct{}
+	// scanEvery replaces the constant in tests.
+	scanEvery time.Duration
 }
 
 // Devices lists the devices that the kernel has now, by name.
