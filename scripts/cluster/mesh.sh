@@ -5,8 +5,9 @@
 . "${0%/*}/lib.sh"
 if [[ ! ${CLUSTER_DIR:-} ]]; then
 	echo alerts | each_in_a_cluster 9 &
-	printf '%s\n' 'causes '{roce0,iwarp0}' '{4,6} sources names beside | AT_ONCE=3 each_in_a_cluster 3 && wait $!
-	exit
+	printf '%s\n' 'causes '{roce0,iwarp0}' '{4,6} sources names beside | AT_ONCE=3 each_in_a_cluster 3 || status=$?
+	wait $! || status=$?
+	exit "${status:-0}"
 fi
 examples=${0%/*}/../examples
 
