@@ -96,7 +96,7 @@ func (p *Provider) scan() (names []string) {
 }
 
 func (p *Provider) scanUntilStopped() {
-	for p.pause() {
+	for p.pause(cmp.Or(p.scanEvery, scanEvery)) {
 		// A listing is netlink and sysfs traffic, which a NIC's test is spared.
 		if !slices.ContainsFunc(p.openDevices(), func(d *device) bool { return d.isSoftware() || d.alive.Err() != nil }) {
 			continue
@@ -109,12 +109,12 @@ func (p *Provider) scanUntilStopped() {
 	}
 }
 
-// pause waits for the time between two scans, and reports whether to go on.
-func (p *Provider) pause() bool {
+// pause waits, and reports whether to go on.
+func (p *Provider) pause(d time.Duration) bool {
 	select {
 	case <-p.stop:
 		return false
-	case <-time.After(cmp.Or(p.scanEvery, scanEvery)):
+	case <-time.After(d):
 		return true
 	}
 }
@@ -214,7 +214,7 @@ func (p *Provider) beginRetire(d *device) {
 func (p *Provider) retire(d *device) {
 	d.fail(context.Cause(d.alive))
 	for d.close() != nil {
-		if !p.pause() {
+		if !p.pause(scanEvery) {
 			return
 		}
 	}
