@@ -8,7 +8,6 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
-	"time"
 )
 
 func (e *examination) examineServer(ctx context.Context) error {
@@ -138,7 +137,7 @@ func (e *examination) surveyRDMA(ctx context.Context) error {
 
 func (e *examination) examineConnections(ctx context.Context) error {
 	p := e.pinger(e.serverPort)
-	flows := min(max(int(2*time.Second/p.turn()), 8), 32)
+	flows := 32
 	if e.rdma != nil {
 		flows = 4
 	}

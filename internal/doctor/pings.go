@@ -143,8 +143,11 @@ func (p pinger) run(ctx context.Context, pings ...ping) (pingRound, error) {
 
 // tryFlows makes many connections, and again with more patience if any fails.
 func (p pinger) tryFlows(ctx context.Context, flows int, o *observations) error {
+	atOnce := min(max(int(2*time.Second/p.turn()), 8), flows)
 	for _, patience := range []time.Duration{1500 * time.Millisecond, 3500 * time.Millisecond} {
-		round, err := p.run(ctx, slices.Repeat([]ping{p.ping(pingSize, patience, "count=2")}, flows)...)
+		round, err := sampleFlows(flows, atOnce, func(n int) (pingRound, error) {
+			return p.run(ctx, slices.Repeat([]ping{p.ping(pingSize, patience, "count=2")}, n)...)
+		})
 		if err != nil {
 			return err
 		}
@@ -154,6 +157,18 @@ func (p pinger) tryFlows(ctx context.Context, flows int, o *observations) error 
 		}
 	}
 	return nil
+}
+
+// sampleFlows goes on while all pass and there is time. Eight alone would miss one bad path in three on one run in 26.
+func sampleFlows(flows, atOnce int, run func(n int) (pingRound, error)) (round pingRound, err error) {
+	for start := time.Now(); len(round) < flows && round.allPassed() && time.Since(start) < 3*time.Second; {
+		more, err := run(min(atOnce, flows-len(round)))
+		if err != nil {
+			return nil, err
+		}
+		round = append(round, more...)
+	}
+	return round, nil
 }
 
 // trySizes runs a burst of large pings and, if that falls silent, every size beside it again.
