@@ -26,7 +26,8 @@ func TestFlowsAreSampledUntilOneFailsOrTimeIsUp(t *testing.T) {
 				batch := make(pingRound, n)
 				for i := range batch {
 					time.Sleep(c.each)
-					if made++; made == c.bad {
+					made++
+					if made == c.bad {
 						batch[i].err = unix.ETIMEDOUT
 					}
 				}
