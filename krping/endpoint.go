@@ -80,9 +80,18 @@ func (e *endpoint) newTest() (func() error, error) {
 	return (&benchmark{endpoint: e}).run, nil
 }
 
+// workDepth is the room in the send queue for the test's own work. A ping never posts more than pingDepth requests, and
+// unused slots would be a quarter of its session's memory. So a ping gets a deeper queue only if txdepth= changes the default.
+func (c *config) workDepth() int {
+	if c.kind() == Ping && c.txDepth == defaults().txDepth {
+		return pingDepth
+	}
+	return max(c.txDepth, pingDepth)
+}
+
 func (e *endpoint) openQueues() error {
 	c, info := e.config, e.memory.info
-	sendDepth, signaled := min(max(c.txDepth, pingDepth)+otherSends, info.Limits.QueueDepth), pingDepth
+	sendDepth, signaled := min(c.workDepth()+otherSends, info.Limits.QueueDepth), pingDepth
 	if kind := c.kind(); kind == Bandwidth || kind == FastRegLoop {
 		signaled = sendDepth
 	}

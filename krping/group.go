@@ -53,10 +53,8 @@ func (g *group) close(result *error) {
 }
 
 // run runs the test on all connections at once, with the options that the ends have agreed.
-func (g *group) run(stop context.Context, agreed config, peer peerKind) error {
-	for i, e := range g.endpoints {
-		*e.config = agreed.shareOf(i)
-	}
+func (g *group) run(stop context.Context, agreed *config, peer peerKind) error {
+	g.share(agreed)
 	if len(g.endpoints) == 1 {
 		return g.endpoints[0].run(stop, peer)
 	}
@@ -71,6 +69,16 @@ func (g *group) run(stop context.Context, agreed config, peer peerKind) error {
 	}
 	running.Wait()
 	return g.result
+}
+
+// share gives each connection its share of the test. It is not inlined, because its copies of the config would then
+// stay on the session's stack for as long as the test runs.
+//
+//go:noinline
+func (g *group) share(agreed *config) {
+	for i, e := range g.endpoints {
+		*e.config = agreed.shareOf(i)
+	}
 }
 
 // ended keeps the result that says most. A failure ends the other connections, at this end and so at the peer,

@@ -126,12 +126,10 @@ func (m *Meter) Figures() Figures {
 	return figures
 }
 
-// Latency sums up the times so far, and is zero if there are none. It works on a copy, since the test
-// needs the lock for each completion, and a wait for it would show as the slowest iteration.
-func (m *Meter) Latency() Latency { return m.copyLatencies().summarize() }
-
-func (m *Meter) copyLatencies() histogramCopy {
+// Latency sums up the times so far, and is zero if there are none. The test needs the lock for each completion, so
+// the lock is held only for one pass over the buckets in use, which takes about a microsecond.
+func (m *Meter) Latency() Latency {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.latencies.copy()
+	return m.latencies.summarize()
 }

@@ -24,19 +24,6 @@ func TestPercentiles(t *testing.T) {
 	}
 }
 
-func TestPercentilesAreFoundWithoutTheLock(t *testing.T) {
-	var meter Meter
-	meter.Add(Work{Took: time.Millisecond})
-	copied := meter.copyLatencies()
-	for range 100 {
-		meter.Add(Work{Took: time.Second})
-	}
-	meter.mu.Lock()
-	defer meter.mu.Unlock()
-	const ms = time.Millisecond
-	testenv.Equal(t, "the earlier figures", copied.summarize(), Latency{ms, ms, ms, ms, ms})
-}
-
 func TestTheClockCountsOnlyWhileItRuns(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var meter Meter

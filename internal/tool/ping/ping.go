@@ -23,13 +23,12 @@ type Env struct {
 
 // Parse makes a job of an option string, which is the one argument.
 func Parse(env Env, args []string) (session.Job, harness.Options, error) {
-	options := harness.Options{Name: krping.NameIn(args[0])}
 	test, err := krping.Parse(args[0])
 	if err != nil {
-		return nil, options, err
+		return nil, harness.Options{Name: krping.NameIn(args[0])}, err
 	}
 	status := test.Status()
-	options.Background, options.IsServer = status.Background, status.Role == krping.Server
+	options := harness.Options{Name: status.Name, Background: status.Background, IsServer: status.Role == krping.Server}
 	return Job{Env: env, Test: test}, options, nil
 }
 
