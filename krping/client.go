@@ -17,10 +17,13 @@ import (
 )
 
 // runClient is the whole life of a client.
-func (r *run) runClient() (err error) {
+func (r *run) runClient() error { return r.runGroup(r.connectGroup) }
+
+// connectGroup makes all the connections of a client.
+func (r *run) connectGroup(g *group) (peerKind, error) {
 	addrs, err := r.lookUp()
 	if err != nil {
-		return err
+		return 0, err
 	}
 	device, route, err := r.locate(addrs[0])
 	if len(addrs) > 1 && errors.Is(err, unix.EHOSTUNREACH) { // as from a host that has only IPv6
@@ -29,41 +32,39 @@ func (r *run) runClient() (err error) {
 		}
 	}
 	if err != nil {
-		return err
+		return 0, err
 	}
 	mode, err := r.modeOn(device)
 	if err != nil {
-		return err
+		return 0, err
 	}
 	r.log.trace("rdma_resolve_addr - rdma_resolve_route successful")
-	var g group
-	defer g.close(&err)
 	if err := g.open(r, device, mode); err != nil {
-		return err
+		return 0, err
 	}
 	if err := r.config.fitDevice(device.Info().Name, g.endpoints[0].work.qp); err != nil {
-		return err
+		return 0, err
 	}
 	member := membership{Group: rand.Uint64(), Count: uint16(len(g.endpoints))}
 	conn, route, err := r.connect(g.endpoints[0], member, route, addrs)
 	if err != nil {
-		return pingstep.Mark(pingstep.Connect, err)
+		return 0, pingstep.Mark(pingstep.Connect, err)
 	}
 	peer := peerKindOf(conn.PrivateData, welcomeLen)
 	if peer != foreignPeer {
 		r.config.adoptWelcome(conn.PrivateData)
 	} else if err := cmp.Or(r.config.errNeedsKrpingd(), r.config.checkMTU(conn)); err != nil {
-		return err
+		return 0, err
 	}
 	for _, e := range g.endpoints[1:] {
 		if _, err := r.connectOnce(e, member, route, r.config.Timeout); err != nil {
-			return fmt.Errorf("connection %d of %d: %w", e.index+1, member.Count, err)
+			return 0, fmt.Errorf("connection %d of %d: %w", e.index+1, member.Count, err)
 		}
 	}
 	r.noteEstablished(conn, peer, nil)
 	r.log.trace("rdma_connect successful")
 	r.ready()
-	return g.run(r.stop, r.config, peer)
+	return peer, nil
 }
 
 func (r *run) locate(server netip.Addr) (verbs.Device, verbs.Route, error) {

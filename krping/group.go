@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/stack"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -23,6 +24,25 @@ type group struct {
 	mu     sync.Mutex
 	result error
 	isCut  bool
+}
+
+// runGroup has connect open a group and make its connections, and then runs the test on them. Connecting needs twice
+// the stack that the test does, so it runs on a borrowed stack.
+func (r *run) runGroup(connect func(*group) (peerKind, error)) (err error) {
+	var g group
+	defer g.close(&err)
+	peer, err := stack.Borrow(func() (peer peerKind, err error) {
+		err = errno.Catch(func() error { // here, so that the error names the place of a panic
+			peer, err = connect(&g)
+			return err
+		})
+		g.share(r.config)
+		return peer, err
+	})
+	if err != nil {
+		return err
+	}
+	return g.run(r.stop, peer)
 }
 
 // open makes every endpoint before any connects, so that a device's limit costs the peer nothing. The
@@ -52,9 +72,15 @@ func (g *group) close(result *error) {
 	}
 }
 
-// run runs the test on all connections at once, with the options that the ends have agreed.
-func (g *group) run(stop context.Context, agreed *config, peer peerKind) error {
-	g.share(agreed)
+// share gives each connection its share of the test, with the options that the ends have agreed.
+func (g *group) share(agreed *config) {
+	for i, e := range g.endpoints {
+		*e.config = agreed.shareOf(i)
+	}
+}
+
+// run runs the test on all connections at once.
+func (g *group) run(stop context.Context, peer peerKind) error {
 	if len(g.endpoints) == 1 {
 		return g.endpoints[0].run(stop, peer)
 	}
@@ -69,16 +95,6 @@ func (g *group) run(stop context.Context, agreed *config, peer peerKind) error {
 	}
 	running.Wait()
 	return g.result
-}
-
-// share gives each connection its share of the test. It is not inlined, because its copies of the config would then
-// stay on the session's stack for as long as the test runs.
-//
-//go:noinline
-func (g *group) share(agreed *config) {
-	for i, e := range g.endpoints {
-		*e.config = agreed.shareOf(i)
-	}
 }
 
 // ended keeps the result that says most. A failure ends the other connections, at this end and so at the peer,

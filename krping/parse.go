@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/agnivade/levenshtein"
 	"golang.org/x/sys/unix"
@@ -31,10 +32,13 @@ func NameIn(command string) string {
 	return c.Name
 }
 
+// optionTable is built once, and never changed.
+var optionTable = sync.OnceValue(options)
+
 // parse returns what it understood even of a bad command.
 func parse(command string) (config, error) {
 	command = strings.TrimSpace(command)
-	c, table := defaults(), options()
+	c, table := defaults(), optionTable()
 	c.trace = []string{"krping: proc write |" + command + "|"}
 	var complaints []string
 	for token := range strings.SplitSeq(command, ",") {

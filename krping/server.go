@@ -25,7 +25,12 @@ func (r *run) runServer() error {
 }
 
 // serveClient answers a request, one way or the other, and runs the test with its client.
-func (r *run) serveClient(request verbs.Request, join joiner) (err error) {
+func (r *run) serveClient(request verbs.Request, join joiner) error {
+	return r.runGroup(func(g *group) (peerKind, error) { return r.acceptGroup(g, request, join) })
+}
+
+// acceptGroup accepts all the connections of a client, or rejects the client.
+func (r *run) acceptGroup(g *group, request verbs.Request, join joiner) (peerKind, error) {
 	asked := request.Info()
 	r.progress.update(func(s *Status) { s.Local, s.Peer = asked.Local, asked.Remote })
 	r.log.traceEvent(connectRequest, request)
@@ -33,22 +38,20 @@ func (r *run) serveClient(request verbs.Request, join joiner) (err error) {
 
 	peer := peerKindOf(asked.PrivateData, helloLen)
 	if err := r.adopt(asked, peer); err != nil {
-		return reject(request, err)
+		return 0, reject(request, err)
 	}
 	mode, err := r.modeOn(request.Device())
 	if err != nil {
-		return reject(request, err)
+		return 0, reject(request, err)
 	}
-	var g group
-	defer g.close(&err)
 	if err := g.open(r, request.Device(), mode); err != nil {
-		return reject(request, err)
+		return 0, reject(request, err)
 	}
 
 	r.log.trace("accepting client connection request")
 	conn, err := r.accept(g.endpoints[0], request, peer)
 	if err != nil {
-		return pingstep.Mark(pingstep.Connect, err)
+		return 0, pingstep.Mark(pingstep.Connect, err)
 	}
 	for _, e := range g.endpoints[1:] {
 		further, err := r.awaitJoin(join, g.endpoints[0].work.qp)
@@ -56,11 +59,11 @@ func (r *run) serveClient(request verbs.Request, join joiner) (err error) {
 			_, err = r.accept(e, further, peer)
 		}
 		if err != nil {
-			return fmt.Errorf("connection %d of %d: %w", e.index+1, len(g.endpoints), err)
+			return 0, fmt.Errorf("connection %d of %d: %w", e.index+1, len(g.endpoints), err)
 		}
 	}
 	r.noteEstablished(conn, peer, request)
-	return g.run(r.stop, r.config, peer)
+	return peer, nil
 }
 
 // adopt fits the test to the client, or returns why it cannot.

@@ -11,6 +11,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/stack"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/session/guard"
@@ -88,8 +89,13 @@ func (c Command) StartTapped(tap session.Tap) *session.Session {
 
 // Write is a write to a program's file.
 func (h Host) Write(ctx context.Context, p Program, line string) error {
-	c := h.Parse(p, line, session.User(procfs.Writer(ctx)))
-	return WaitForWriter(ctx, c.Start(), c.Background)
+	var background bool
+	s, _ := stack.Borrow(func() (*session.Session, error) { // the writer's goroutine lasts as long as the session
+		c := h.Parse(p, line, session.User(procfs.Writer(ctx)))
+		background = c.Background
+		return c.Start(), nil
+	})
+	return WaitForWriter(ctx, s, background)
 }
 
 // WaitForWriter is [session.Session.Wait] with the context of a write.

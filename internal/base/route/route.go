@@ -1,13 +1,17 @@
 // Package route asks the kernel which network interface an address has or is reached by.
+//
+// Each query runs on a borrowed stack, because its 64 KiB buffer would leave every session with a stack of 128 KiB.
 package route
 
 import (
-	"iter"
 	"net"
 	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/stack"
 )
 
 // Interface returns the one by which packets from local leave for remote, or "". local may be the zero value.
@@ -19,7 +23,7 @@ func Interface(local, remote netip.Addr) string {
 	if local.IsValid() && !local.IsUnspecified() {
 		options.SrcAddr = local.AsSlice()
 	}
-	routes, err := onOwnStack(func() ([]netlink.Route, error) { return netlink.RouteGetWithOptions(remote.AsSlice(), &options) })
+	routes, err := stack.Borrow(func() ([]netlink.Route, error) { return netlink.RouteGetWithOptions(remote.AsSlice(), &options) })
 	if err != nil || len(routes) == 0 {
 		return ""
 	}
@@ -37,12 +41,19 @@ func Owners(addr netip.Addr) (names []string) {
 	return slices.Compact(names)
 }
 
+// nameOf uses an ioctl, because every session asks, and parsing netlink's description of a link allocates 8 KiB.
 func nameOf(index int) string {
-	link, err := onOwnStack(func() (netlink.Link, error) { return netlink.LinkByIndex(index) })
+	socket, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
 	if err != nil {
 		return ""
 	}
-	return link.Attrs().Name
+	defer func() { _ = unix.Close(socket) }()
+	var request unix.Ifreq
+	request.SetUint32(uint32(index))
+	if unix.IoctlIfreq(socket, unix.SIOCGIFNAME, &request) != nil {
+		return ""
+	}
+	return request.Name()
 }
 
 // Addrs returns those of an interface that are not link-local.
@@ -89,19 +100,10 @@ func IsVirtual(name string) bool {
 }
 
 func linkByName(name string) (netlink.Link, error) {
-	return onOwnStack(func() (netlink.Link, error) { return netlink.LinkByName(name) })
+	return stack.Borrow(func() (netlink.Link, error) { return netlink.LinkByName(name) })
 }
 
 func addrList(link netlink.Link) []netlink.Addr {
-	all, _ := onOwnStack(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
+	all, _ := stack.Borrow(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
 	return all
-}
-
-// onOwnStack runs a netlink query, whose 64 KiB buffer would leave every session with a stack of 128 KiB.
-// Unlike a goroutine, a coroutine stays in the caller's network namespace and hands it any panic.
-func onOwnStack[T any](query func() (T, error)) (T, error) {
-	next, stop := iter.Pull2(func(yield func(T, error) bool) { yield(query()) })
-	defer stop()
-	answer, err, _ := next()
-	return answer, err
 }
