@@ -57,13 +57,10 @@ type regionRef struct {
 	end    int
 }
 
-// Connections share batches, so that an idle one holds none.
-var batches = sync.Pool{New: func() any {
-	return &batch{
-		staging: make([]byte, 0, stagingSize), iovecs: make([]unix.Iovec, 0, maxIovecs),
-		marks: make([]mark, 0, maxFrames), refs: make([]regionRef, 0, maxIovecs),
-	}
-}}
+// Connections share batches, so that an idle one holds none. A batch starts empty and keeps the capacity that it has
+// needed. A full-sized batch takes 180 KiB, and the garbage collector makes a goroutine wait for so large an allocation.
+// Meanwhile the next connection would find the pool empty too, and hundreds would allocate at once.
+var batches = sync.Pool{New: func() any { return new(batch) }}
 
 func newBatch(crc bool) *batch {
 	b, _ := batches.Get().(*batch)

@@ -112,9 +112,7 @@ func (q *qp) drain() {
 		_ = unix.Shutdown(int(q.socket), unix.SHUT_WR) // the read finds any fault
 		q.polled.WantWrite(false)
 	}
-	discard, _ := buffers.Get().(*[bufferSize]byte)
-	defer buffers.Put(discard)
-	if n, code := q.socket.receive(discard[:]); n == 0 || code != 0 && !wouldBlock(code) {
+	if n, code := q.socket.discard(); n == 0 || code != 0 && !wouldBlock(code) {
 		q.closeSocket()
 	}
 }

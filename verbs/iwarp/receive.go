@@ -9,7 +9,6 @@ package iwarp
 //     control.go takes Read Requests and Terminates.
 
 import (
-	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -21,7 +20,6 @@ import (
 )
 
 const (
-	bufferSize = 256 << 10
 	// directLimit is the least payload that is worth a read of its own to save a copy. That of a jumbo frame is not.
 	directLimit = 24 << 10
 	// lookahead is what such a read takes beyond the payload: enough for the small FPDU that ends
@@ -31,12 +29,8 @@ const (
 	readsPerTurn = 8
 )
 
-// Connections share buffers, so that an idle one holds none.
-var buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
-
 type receiver struct {
-	buffer     *[bufferSize]byte // only while it holds something
-	start, end int               // of the bytes that are not yet parsed
+	inbound
 	// expectLarge says that the last long FPDU was worth placing directly, so the next may be.
 	expectLarge bool
 
@@ -55,9 +49,7 @@ type receiver struct {
 // receive handles what the socket has, and reports whether that was anything.
 func (q *qp) receive() (moved bool) {
 	rx := &q.rx
-	if rx.buffer == nil {
-		rx.buffer, _ = buffers.Get().(*[bufferSize]byte)
-	}
+	rx.takeBuffer()
 	for range readsPerTurn {
 		n, asked, code := q.read()
 		switch {
@@ -74,10 +66,7 @@ func (q *qp) receive() (moved bool) {
 			break
 		}
 	}
-	if rx.start == rx.end || !q.connected() {
-		buffers.Put(rx.buffer)
-		rx.buffer, rx.start, rx.end = nil, 0, 0
-	}
+	rx.returnBuffer(!q.connected())
 	return moved
 }
 
@@ -98,9 +87,7 @@ func connectionLost(code syscall.Errno) error {
 // read makes one system call, and returns how many bytes it got and how many it asked for.
 func (q *qp) read() (n, asked int, code syscall.Errno) {
 	rx := &q.rx
-	if rx.start == rx.end || bufferSize-rx.start < wire.MaxFrameLen {
-		rx.start, rx.end = 0, copy(rx.buffer[:], rx.buffer[rx.start:rx.end])
-	}
+	rx.makeRoom()
 	room, payloadDue := rx.buffer[rx.end:], 0
 	if rx.inFrame {
 		payloadDue = rx.header.PayloadLen - rx.placed

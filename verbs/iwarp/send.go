@@ -9,6 +9,8 @@ package iwarp
 //  4. flush hands the batch to TCP in one system call, and completes the work that TCP has taken.
 
 import (
+	"slices"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
@@ -205,13 +207,15 @@ func (q *qp) frameWrites(b *batch) {
 		return
 	}
 	limit := min(copyLimit, wire.OpWrite.MaxPayload(q.tx.mss))
-	for b.hasRoom(wire.MaxHeaderLen + limit + wire.MaxTrailerLen) {
+	longestFrame := wire.MaxHeaderLen + limit + wire.MaxTrailerLen
+	for b.hasRoom(longestFrame) {
 		work, err := q.StartNext()
 		if work == nil || work.Op != verbs.OpWrite || len(work.Local) != 1 || work.Length > limit {
 			q.beginStarted(work, err)
 			return
 		}
-		b.stage(wire.AppendWrite(b.staging, uint32(work.Remote.Key), work.Remote.Addr, work.Local[0].Bytes))
+		staging := slices.Grow(b.staging, longestFrame) // AppendWrite needs the capacity to be there.
+		b.stage(wire.AppendWrite(staging, uint32(work.Remote.Key), work.Remote.Addr, work.Local[0].Bytes))
 		b.urgent = b.urgent || work.Flags&verbs.More == 0
 		b.finishes(work)
 	}

@@ -69,6 +69,12 @@ func (s socket) receive(into []byte) (int, syscall.Errno) {
 	return int(n), code
 }
 
+// discard drops bytes that have arrived. With MSG_TRUNC, TCP needs no buffer for them.
+func (s socket) discard() (int, syscall.Errno) {
+	n, _, code := syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(s), 0, largeBufferSize, unix.MSG_TRUNC, 0, 0)
+	return int(n), code
+}
+
 func (s socket) scatter(into []unix.Iovec) (int, syscall.Errno) {
 	n, _, code := syscall.RawSyscall6(unix.SYS_READV, uintptr(s), uintptr(unsafe.Pointer(&into[0])), uintptr(len(into)), 0, 0, 0)
 	return int(n), code

@@ -245,3 +245,19 @@ func TestIdleConnectionHoldsNoBuffer(t *testing.T) {
 	defer q.Mu.Unlock()
 	testenv.Equal(t, "holding a buffer", q.rx.buffer != nil || q.tx.batch != nil, false)
 }
+
+func TestHalfAHeaderHoldsNoBuffer(t *testing.T) {
+	s := newSubject(t, Config{})
+	p, _ := s.accept(usualRequest(), verbs.ConnParams{})
+	s.postRecv(8)
+	frame := wire.AppendFrame(nil, untagged(wire.OpSend, 1), []byte("whole"), false)
+	p.write(frame[:3])
+	q, _ := s.qp.(*qp)
+	testenv.Eventually(t, "the first bytes, with no buffer", func() bool {
+		q.Mu.Lock()
+		defer q.Mu.Unlock()
+		return q.rx.end == 3 && q.rx.buffer == nil
+	})
+	p.write(frame[3:])
+	testenv.Equal(t, "the length received", s.wait().Length, len("whole"))
+}
