@@ -48,9 +48,20 @@ func checkPayload(payload []byte, number, n uint64) error {
 		(known == len(text) || bytes.Equal(text[headLen:], text[headLen-period:len(text)-period])) {
 		return nil
 	}
-	want := make([]byte, len(payload))
-	fillPayload(want, number)
-	return compare(payload, want, n)
+	want := func(at int) byte {
+		switch {
+		case at == len(text):
+			return 0
+		case at < headLen:
+			return start[at]
+		}
+		return start[headLen-period+(at-headLen)%period]
+	}
+	at := 0
+	for payload[at] == want(at) {
+		at++
+	}
+	return harness.MismatchAt(fmt.Sprint("ping ", n), payload, at, want)
 }
 
 func compare(got, want []byte, n uint64) error {

@@ -26,11 +26,21 @@ func Mismatch(where string, got, want []byte) error {
 	for got[at] == want[at] {
 		at++
 	}
+	return MismatchAt(where, got[:len(want)], at, func(i int) byte { return want[i] })
+}
+
+// MismatchAt is Mismatch for a caller that has found the first wrong byte, and can compute the right byte at any offset.
+// It needs no second buffer, which would be memory that no limit has counted.
+func MismatchAt(where string, got []byte, at int, want func(offset int) byte) error {
 	if where != "" {
 		where += ", "
 	}
-	end := min(at+8, len(want))
-	return errno.Errorf(unix.EBADMSG, "data mismatch! %soffset %d of %d: expected % x, got % x", where, at, len(want), want[at:end], got[at:end])
+	var expected []byte
+	for i := at; i < min(at+8, len(got)); i++ {
+		expected = append(expected, want(i))
+	}
+	return errno.Errorf(unix.EBADMSG, "data mismatch! %soffset %d of %d: expected % x, got % x",
+		where, at, len(got), expected, got[at:][:len(expected)])
 }
 
 // Fill sets every byte of data to value.

@@ -221,7 +221,7 @@ func (t *thread) verify(iteration int) error {
 			at := slices.IndexFunc(data, func(b byte) bool { return b != want })
 			t.Printf("Test[%x]: Validation Error :: %d\nTest[%[1]x]: Expected %[3]x Got %x", ep.port, k, want, data[at])
 			where := fmt.Sprintf("iteration %d, OP %d (%v), port %d", iteration, k, o, ep.port)
-			return fmt.Errorf("%w%s", harness.Mismatch(where, data, bytes.Repeat([]byte{want}, len(data))), knownFault(o))
+			return fmt.Errorf("%w%s", harness.MismatchAt(where, data, at, func(int) byte { return want }), knownFault(o))
 		}
 	}
 	return nil

@@ -46,10 +46,7 @@ func (c content) check(buffer []byte, or content) error {
 	}
 	for i, got := range suspect {
 		if got != c.at(i) && got != or.at(i) {
-			want := make([]byte, len(buffer))
-			c.put(want)
-			copy(want, buffer[:i])
-			return harness.Mismatch("", buffer, want)
+			return harness.MismatchAt("", buffer, i, c.at)
 		}
 	}
 	return nil
