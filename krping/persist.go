@@ -35,7 +35,20 @@ func (r *run) newChild(request verbs.Request, join joiner) *Test {
 	c.Name, c.Background, c.persist, c.trace, c.warnings = "", false, false, nil, nil
 	child := newTest(c)
 	child.request, child.join, child.serverFaults = request, join, r.faults
+	child.progress.status.preview(c, request.Info().PrivateData)
 	return child
+}
+
+// preview shows what a client asks for, so that [Env.RunClient] can refuse the test before it takes any memory.
+// If the hello does not fit the server's command, the test itself rejects the client.
+func (s *Status) preview(c config, hello []byte) {
+	switch {
+	case !fromKrpingd(hello) && !c.sizeGiven:
+		s.Size = 0
+	case fromKrpingd(hello) && c.adopt(hello) == nil:
+		s.describe(&c)
+		s.Validate = c.validate
+	}
 }
 
 // serveChild runs the test for one client, and adds its figures to the server's.

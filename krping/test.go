@@ -48,6 +48,8 @@ type Env struct {
 	Timed func(took time.Duration)
 	// RunClient runs the test that a standing server has made for one client, and returns its
 	// result. It is called on many goroutines at once. By default the test runs with this Env.
+	// Before the test runs, its Status shows what the client has asked for. Size is 0 if the server
+	// has no size= and the client is not krpingd, because such a client tells its size only later.
 	RunClient func(ctx context.Context, client *Test) error
 	// Admit is Device for such a test: it returns the request to answer in the place of the one
 	// that the server's listener gave.

@@ -118,6 +118,9 @@ func (s *server) runClient(ctx context.Context, client *krping.Test, device verb
 	if s.clients.Add(1) > maxClients {
 		return errBusy
 	}
+	if asked := client.Status(); asked.Kind == krping.Bandwidth && asked.Validate { // Its slots would take megabytes.
+		return errors.New("the doctor's server takes no bw with validate")
+	}
 	ctx, cancel := context.WithTimeout(ctx, sessionLimit)
 	defer cancel()
 	err := client.Run(ctx, QuietEnv(device))

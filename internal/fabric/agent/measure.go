@@ -23,7 +23,7 @@ const (
 	maxClients, clientLimit = 32, 20 * time.Second
 )
 
-var errNoPartner = errors.New("that client is no part of the test")
+var errNoPartner = errors.New("this server belongs to a run of krpingd fabric, and takes only the tests of that run")
 
 // serve waits a little for a port that is in use, as it is by the agent of a run that has just been ended.
 func (a *agent) serve(ctx context.Context, e *endpoint, transport verbs.Transport) (s Server, err error) {
@@ -51,7 +51,7 @@ func (a *agent) startServer(ctx context.Context, e *endpoint, transport verbs.Tr
 	env.Ready = func() { close(ready) }
 	env.RunClient = func(ctx context.Context, client *krping.Test) error {
 		defer clients.Add(-1)
-		if s := client.Status(); clients.Add(1) > maxClients || s.Size > writeSize || s.QPs > 1 {
+		if clients.Add(1) > maxClients || !isPartner(client.Status()) {
 			return errNoPartner
 		}
 		ctx, cancel := context.WithTimeout(ctx, clientLimit)
