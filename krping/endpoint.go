@@ -80,19 +80,23 @@ func (e *endpoint) newTest() (func() error, error) {
 	return (&benchmark{endpoint: e}).run, nil
 }
 
-// workDepth is the room in the send queue for the test's own work. A ping never posts more than pingDepth requests, and
-// unused slots would be a quarter of its session's memory. So a ping gets a deeper queue only if txdepth= changes the default.
-func (c *config) workDepth() int {
-	if c.kind() == Ping && c.txDepth == defaults().txDepth {
+// workDepth is the room in the send queue for the test's own work. Only bw and fr post more than pingDepth requests at
+// once. On a software device the unused slots would be a large part of a session's memory, so the other tests get a
+// deeper queue there only if txdepth= changes the default.
+func (e *endpoint) workDepth() int {
+	c := e.config
+	if !c.postsMany() && e.memory.info.Provider != kernelProvider && c.txDepth == defaults().txDepth {
 		return pingDepth
 	}
 	return max(c.txDepth, pingDepth)
 }
 
+func (c *config) postsMany() bool { return c.kind() == Bandwidth || c.kind() == FastRegLoop }
+
 func (e *endpoint) openQueues() error {
 	c, info := e.config, e.memory.info
-	sendDepth, signaled := min(c.workDepth()+otherSends, info.Limits.QueueDepth), pingDepth
-	if kind := c.kind(); kind == Bandwidth || kind == FastRegLoop {
+	sendDepth, signaled := min(e.workDepth()+otherSends, info.Limits.QueueDepth), pingDepth
+	if c.postsMany() {
 		signaled = sendDepth
 	}
 	queues := verbs.QPConfig{PD: e.memory.pd, SendDepth: sendDepth, RecvDepth: c.inboxes(), MaxInline: c.inlineWanted()}

@@ -17,6 +17,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -256,9 +257,14 @@ func (c *config) adoptWelcome(welcome []byte) {
 	}
 }
 
-// rejection is the private data that tells a client why, cut to limit bytes.
+// rejection is the private data that tells a client why, cut to limit bytes. An error about a limit names that limit
+// last, so it loses its leading clauses and not its end.
 func rejection(why error, limit int) []byte {
-	data := magic + why.Error()
+	text, isAboutLimit := why.Error(), errors.Is(why, unix.EAGAIN) || errors.Is(why, unix.ENOMEM)
+	for isAboutLimit && len(magic)+len(text) > limit && strings.Contains(text, ": ") {
+		_, text, _ = strings.Cut(text, ": ")
+	}
+	data := magic + text
 	return []byte(data[:min(len(data), limit)])
 }
 

@@ -40,8 +40,9 @@ type memory struct {
 	work *workQueue
 	log  *logger
 
-	pd    verbs.PD
-	scope harness.Scope
+	pd       verbs.PD
+	scope    harness.Scope
+	reserved []byte
 	// slot is the fast-registration region or the window, in the modes that have one.
 	slot keySlot
 }
@@ -55,7 +56,17 @@ func (m *memory) open() (err error) {
 	return nil
 }
 
+// reserve allocates size bytes now, and keeps them for a later alloc of that size.
+func (m *memory) reserve(size int) (err error) {
+	m.reserved, err = m.alloc(size)
+	return err
+}
+
 func (m *memory) alloc(size int) ([]byte, error) {
+	if reserved := m.reserved; len(reserved) == size {
+		m.reserved = nil
+		return reserved, nil
+	}
 	buffer, err := m.device.Alloc(size)
 	if err != nil {
 		return nil, err

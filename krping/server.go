@@ -47,6 +47,9 @@ func (r *run) acceptGroup(g *group, request verbs.Request, join joiner) (peerKin
 	if err := g.open(r, request.Device(), mode); err != nil {
 		return 0, reject(request, err)
 	}
+	if err := g.reserveBuffers(peer); err != nil {
+		return 0, reject(request, err)
+	}
 
 	r.log.trace("accepting client connection request")
 	conn, err := r.accept(g.endpoints[0], request, peer)
