@@ -1,14 +1,17 @@
 package main
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"math"
 	"strconv"
+	"sync"
 
 	"github.com/spf13/pflag"
-	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/cmdline"
+	"github.com/krpingd/krpingd/internal/base/headroom"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/session/guard"
@@ -17,23 +20,24 @@ import (
 
 // limitFlags are every command's, since a server with no mount has clients too.
 type limitFlags struct {
-	sessions, memory, handshakes, history, log, sessionLog, metricNames amount
+	sessions, handshakes, log, sessionLog, metricNames amount
+	// memory and history are 0 unless they were given, because their defaults depend on room.
+	memory, history amount
+	room            func() *headroom.Headroom
 }
 
 func (l *limitFlags) declare(flags *pflag.FlagSet) {
-	var machine unix.Sysinfo_t
-	_ = unix.Sysinfo(&machine) // it fails only for a bad address
 	defaults := session.DefaultLimits()
 	*l = limitFlags{
-		sessions: amount(defaults.Live), history: amount(defaults.History), sessionLog: amount(defaults.LogSize),
-		memory:     amount(min(uint64(machine.Totalram)*uint64(machine.Unit)/2, math.MaxInt) &^ (1<<20 - 1)), //nolint:unconvert // it has 32 bits on some machines
-		handshakes: iwarp.DefaultMaxHandshakes, log: kmsg.DefaultSize, metricNames: 1000,
+		sessions: amount(defaults.Live), sessionLog: amount(defaults.LogSize), handshakes: iwarp.DefaultMaxHandshakes,
+		log: kmsg.DefaultSize, metricNames: 1000, room: sync.OnceValue(headroom.Measure),
 	}
 	flags.Var(&l.sessions, "max-sessions", "the most live sessions")
 	flags.Var(&l.memory, "max-memory", "the most bytes of buffers and queues, in all sessions together")
-	flags.Lookup("max-memory").DefValue = "half of the machine's"
+	flags.Lookup("max-memory").DefValue = "half of what the machine, the cgroup and ulimit allow"
 	flags.Var(&l.handshakes, "max-handshakes", "the most connections that a software listener lets be in their handshake")
 	flags.Var(&l.history, "max-history", "the most finished sessions to keep")
+	flags.Lookup("max-history").DefValue = fmt.Sprint(defaults.History, ", or fewer with little memory")
 	flags.Var(&l.log, "max-log", "the most bytes in kmsg")
 	flags.Var(&l.sessionLog, "max-session-log", "the most bytes in the log of each session")
 	flags.Var(&l.metricNames, "max-metric-names", "the most session names that have metrics of their own")
@@ -41,13 +45,18 @@ func (l *limitFlags) declare(flags *pflag.FlagSet) {
 
 func (l *limitFlags) ofSessions() session.Limits {
 	limits := session.DefaultLimits()
-	limits.Live, limits.History, limits.LogSize = int(l.sessions), int(l.history), int(l.sessionLog)
+	// By default, finished sessions with full logs may take a quarter of the memory.
+	const resultSize = 4 << 10
+	historyThatFits := max(int(l.room().Bytes()/4)/(limits.LogSize+resultSize), 1)
+	limits.History = cmp.Or(int(l.history), min(limits.History, historyThatFits))
+	limits.Live, limits.LogSize = int(l.sessions), int(l.sessionLog)
 	return limits
 }
 
 // newGuard allows for an IPv4 and an IPv6 listener in each session, and for the data ports of one kdapltest.
 func (l *limitFlags) newGuard() *guard.Guard {
-	return guard.New(int64(l.memory), 2*min(int64(l.sessions), math.MaxInt32)+1024)
+	memory := cmp.Or(int64(l.memory), l.room().Bytes()/2)
+	return guard.New(memory, 2*min(int64(l.sessions), math.MaxInt32)+1024).Within(l.room())
 }
 
 // An amount is a number from 1 up, with k, M or G for powers of 1024.

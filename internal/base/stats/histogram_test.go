@@ -22,7 +22,9 @@ func TestPercentilesAreThoseOfHdrHistogram(t *testing.T) {
 			own.record(time.Duration(d))
 			_ = reference.RecordValue(d) // it is in range
 		}
-		at := func(percent float64) time.Duration { return min(time.Duration(reference.ValueAtPercentile(percent)), own.max) }
+		at := func(percent float64) time.Duration {
+			return min(time.Duration(reference.ValueAtPercentile(percent)), own.max)
+		}
 		if got, want := own.summarize(), (Latency{own.min, at(50), at(99), at(99.9), own.max}); got != want {
 			t.Fatalf("got %v, want %v", got, want)
 		}

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/headroom"
 	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -20,6 +21,9 @@ import (
 // A Guard is what all sessions share. A nil one limits nothing.
 type Guard struct {
 	memory, listeners budget
+	room              *headroom.Headroom
+	// admitting makes the checks of room and of memory one step.
+	admitting sync.Mutex
 }
 
 // New returns a guard of so many bytes of buffers and queues, and so many listeners.
@@ -67,68 +71,32 @@ type device struct {
 	verbs.Device
 	guard   *Guard
 	session Session
-}
-
-// TakeMemory counts so many bytes towards the limit, until the caller gives them back.
-func (g *Guard) TakeMemory(size int) (giveBack func(), err error) {
-	if g == nil {
-		return func() {}, nil
-	}
-	memory := &g.memory
-	giveBack = memory.take(int64(max(size, 0)))
-	if giveBack == nil {
-		return nil, errno.Errorf(unix.EAGAIN, "%d bytes more would pass the daemon's limit of %d for buffers and queues, of which %d are in use (--max-memory sets this)",
-			size, memory.most, memory.used.Load())
-	}
-	return giveBack, nil
-}
-
-func (d *device) Alloc(size int) (verbs.Buffer, error) {
-	giveBack, err := d.guard.TakeMemory(size)
-	if err != nil {
-		return nil, err
-	}
-	inner, err := d.Device.Alloc(size)
-	if err != nil {
-		giveBack()
-		return nil, err
-	}
-	return &buffer{Buffer: inner, giveBack: giveBack}, nil
-}
-
-type buffer struct {
-	verbs.Buffer
-	giveBack func()
-}
-
-func (b *buffer) Close() error {
-	defer b.giveBack()
-	return b.Buffer.Close()
+	qps     openQPs
 }
 
 func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
-	// About what a software device takes for a request with its completion, and for an SGE.
-	const perRequest, perSGE = 160, 32
-	giveBack, err := d.guard.TakeMemory((config.SendDepth + config.RecvDepth) * (perRequest + perSGE*max(config.MaxSGEs, 1)))
+	q := &qp{device: d}
+	var err error
+	q.giveBack, err = d.guard.allocate(qpCost(d.Info(), config), headroom.OnHeap, func() (err error) {
+		q.QP, err = d.Device.CreateQP(config)
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
-	inner, err := d.Device.CreateQP(config)
-	if err != nil {
-		giveBack()
-		return nil, err
-	}
-	return &qp{QP: inner, device: d, giveBack: giveBack}, nil
+	q.closed = d.qps.add()
+	return q, nil
 }
 
 type qp struct {
 	verbs.QP
-	device   *device
-	giveBack func()
+	device           *device
+	giveBack, closed func()
 }
 
 func (q *qp) Close() error {
 	defer q.giveBack()
+	defer q.closed()
 	defer q.device.watch("closing a QP")()
 	return q.QP.Close()
 }
@@ -168,11 +136,19 @@ func (g *Guard) TakePort(port uint16, session Session) (giveBack func(), err err
 	if err := checkPort(port, session.IsGuest()); err != nil || g == nil {
 		return func() {}, err
 	}
-	giveBack = g.listeners.take(1)
-	if giveBack == nil {
+	giveBackPort := g.listeners.take(1)
+	if giveBackPort == nil {
 		return nil, errno.Errorf(unix.EAGAIN, "the daemon has its limit of %d listeners (--max-sessions sets this)", g.listeners.most)
 	}
-	return giveBack, nil
+	giveBackMemory, err := g.TakeMemory(listenerCost)
+	if err != nil {
+		giveBackPort()
+		return nil, err
+	}
+	return func() {
+		giveBackPort()
+		giveBackMemory()
+	}, nil
 }
 
 // checkPort refuses a guest a port that needs privilege.

@@ -57,14 +57,15 @@ func configOn(d verbs.Device) verbs.QPConfig {
 }
 
 func TestSessionsShareTheMemory(t *testing.T) {
-	g := New(1000, 0)
+	const limit = 100_000
+	g := New(limit, 0)
 	first, second := deviceOf(g, new(recorder)), deviceOf(g, new(recorder))
-	most := must(first.Alloc(900))
-	testenv.Fails(t, errorOf(second.Alloc(101)), unix.EAGAIN, "101 bytes more", "900 are in use", "--max-memory")
+	most := must(first.Alloc(limit - 100))
+	testenv.Fails(t, errorOf(second.Alloc(101)), unix.EAGAIN, "101 bytes more", "--max-memory", "99900 are in use")
 	testenv.Fails(t, errorOf(second.CreateQP(configOn(second))), unix.EAGAIN)
 	testenv.Must(t, most.Close())
 	_ = most.Close() // which must not give it back twice
-	testenv.Fails(t, errorOf(second.Alloc(1001)), unix.EAGAIN)
+	testenv.Fails(t, errorOf(second.Alloc(limit+1)), unix.EAGAIN)
 
 	testenv.Fails(t, errorOf(second.Alloc(-1)), unix.EINVAL)
 	testenv.Fails(t, errorOf(second.CreateQP(verbs.QPConfig{SendDepth: 1})), unix.EINVAL)
@@ -73,7 +74,7 @@ func TestSessionsShareTheMemory(t *testing.T) {
 }
 
 func TestListenersAreCounted(t *testing.T) {
-	d := deviceOf(New(0, 2), new(recorder))
+	d := deviceOf(New(1<<20, 2), new(recorder))
 	first := must(d.Listen(anyPort))
 	testenv.Fails(t, errorOf(d.Listen(first.Addr())), unix.EADDRINUSE)
 	testenv.CloseLater(t, must(d.Listen(anyPort)))

@@ -127,7 +127,10 @@ func (j *job) runLimit(ctx context.Context, adapter string, l limit) (err error)
 func (r *limitRun) count(call string, most int, create func(*limitRun, *fixture) error) (int, error) {
 	for made := range most {
 		k := r.sets[made%len(r.sets)]
-		err := create(r, k)
+		err := r.chargeObject(k)
+		if err == nil {
+			err = create(r, k)
+		}
 		err = cmp.Or(context.Cause(r.ctx), k.err, err)
 		switch {
 		case err == nil:
@@ -142,6 +145,21 @@ func (r *limitRun) count(call string, most int, create func(*limitRun, *fixture)
 		}
 	}
 	return most, nil
+}
+
+// chargeObject counts one more object towards --max-memory. The guard counts only buffers, QPs and listeners by itself,
+// and a software adapter has no limit of its own on the other objects.
+func (r *limitRun) chargeObject(k *fixture) error {
+	const objectCost = 8 << 10 // An EVD, which is the largest, takes about 5 KiB.
+	giveBack, err := r.Guard.TakeMemory(objectCost)
+	if err != nil {
+		return fmt.Errorf("%w: %w", err, kdapl.ErrInsufficientResources)
+	}
+	k.scope.Add(func() error {
+		giveBack()
+		return nil
+	})
+	return nil
 }
 
 // atFreePort steps over the ports that others have. Qualifiers map to only so many.

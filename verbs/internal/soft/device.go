@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"fmt"
 	"sync"
 	"sync/atomic"
 
@@ -56,7 +57,23 @@ func (*Device) Alloc(size int) (verbs.Buffer, error) {
 	if unix.Sysinfo(&machine) == nil && uint64(size)/uint64(machine.Unit) > uint64(machine.Totalram)/2 { //nolint:unconvert // it has 32 bits on some machines
 		return nil, errno.Errorf(unix.ENOMEM, "cannot allocate %d bytes, which is over half of the machine's memory", size)
 	}
+	if err := tryMapping(size); err != nil {
+		return nil, fmt.Errorf("the system refused %d bytes: %w", size, err)
+	}
 	return &buffer{bytes: make([]byte, size)}, nil
+}
+
+// tryMapping asks the kernel whether the heap could grow by a large size, as a resource limit may forbid.
+func tryMapping(size int) error {
+	const large, heapStep = 4 << 20, 64 << 20
+	if size < large {
+		return nil
+	}
+	trial, err := unix.Mmap(-1, 0, size+heapStep, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return err
+	}
+	return unix.Munmap(trial)
 }
 
 // A buffer is on the Go heap, where the race detector sees it and a late access cannot crash.
