@@ -29,7 +29,8 @@ func (d *device) Alloc(size int) (verbs.Buffer, error) {
 	b := &buffer{device: d, place: place, waitsForQPs: place == headroom.Mapped && software}
 	var err error
 	b.giveBack, err = g.allocate(size, place, func() (err error) {
-		if b.Buffer, err = alloc(size); err == nil && place == headroom.Mapped {
+		b.Buffer, err = alloc(size)
+		if err == nil && place == headroom.Mapped {
 			g.room.AddMapped(int64(size))
 		}
 		return err

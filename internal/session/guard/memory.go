@@ -67,7 +67,8 @@ func (g *Guard) admit(size int64, place headroom.Place) (giveBack, allocated fun
 	if allocated, err = g.room.Admit(size, inUse, place); err != nil {
 		return nil, nil, err
 	}
-	if giveBack = g.memory.take(size); giveBack == nil {
+	giveBack = g.memory.take(size)
+	if giveBack == nil {
 		allocated()
 		return nil, nil, errno.Errorf(unix.EAGAIN, "%d bytes more would pass the limit of %d for buffers and queues (--max-memory), "+
 			"of which %d are in use", size, g.memory.most, inUse)

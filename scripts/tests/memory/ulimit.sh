@@ -49,7 +49,7 @@ try_daemon() {
 }
 
 own_adapter >"$tmp/dat.conf"
-(ip=127.15.${ip#127.*.} && own_adapter) >"$tmp/other.conf" # Two processes cannot share an address on roce0.
+own_adapter | sed 's/"127[.][0-9]*/"127.15/' >"$tmp/other.conf" # Two processes cannot share an address on roce0.
 try_daemon roce0 --dat-conf "$tmp/dat.conf"
 try_daemon iwarp0 --dat-conf "$tmp/dat.conf" --max-memory 100G
 
