@@ -87,7 +87,7 @@ func (r *run) noteEstablished(conn verbs.ConnInfo, peer peerKind, request verbs.
 		r.log.print("validate is off: wlat can check only the data of a krpingd peer, since another's may still be arriving")
 	}
 	r.progress.update(func(s *Status) {
-		s.Connected, s.Local, s.Peer, s.Validate = true, conn.Local, conn.Remote, c.validate
+		s.Connected, s.Local, s.Peer, s.Validate = true, conn.Local, conn.Remote, c.checksData()
 	})
 	r.log.traceEvent(established, request)
 	r.log.trace("ESTABLISHED")

@@ -31,3 +31,6 @@ const (
 	Bandwidth    Kind = "bw"
 	FastRegLoop  Kind = "fr"
 )
+
+// checksData reports whether this end compares the data that it gets. The client of a ping always compares its echo.
+func (c *config) checksData() bool { return c.validate || c.role == Client && c.kind() == Ping }

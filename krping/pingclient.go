@@ -33,9 +33,7 @@ func (p *pingClient) run() error {
 func (p *pingClient) ping(n, _ uint64) (uint64, error) {
 	source, sink := p.source.local.Bytes, p.sink.local.Bytes
 	fillPayload(source, n)
-	if p.config.validate {
-		poison(sink)
-	}
+	poison(sink)
 
 	start := time.Now()
 	if err := p.advertise(p.source); err != nil {
@@ -51,10 +49,8 @@ func (p *pingClient) ping(n, _ uint64) (uint64, error) {
 	took := time.Since(start)
 	p.work.watch.Disarm()
 
-	if p.config.validate {
-		if err := compare(sink, source, n); err != nil {
-			return 0, err
-		}
+	if err := compare(sink, source, n); err != nil {
+		return 0, err
 	}
 	p.log.data("ping data: ", sink)
 	p.meter.Add(stats.Work{Iterations: 1, Payload: p.config.payload(), Took: took})

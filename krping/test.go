@@ -58,7 +58,7 @@ func newTest(c config) *Test {
 	t := &Test{config: c}
 	t.progress.status = Status{
 		Name: c.Name, Background: c.Background, Standing: c.persist, Retries: c.retry,
-		Role: c.role, MemMode: c.memMode, Validate: c.validate,
+		Role: c.role, MemMode: c.memMode, Validate: c.checksData(),
 	}
 	t.progress.status.describe(&c)
 	return t

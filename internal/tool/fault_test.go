@@ -219,9 +219,16 @@ func TestArgumentCannotMakeALine(t *testing.T) {
 	testenv.Equal(t, "a forged line", strings.Contains(b.logged(), "\nPASSED"), false)
 }
 
-func TestCorruptionThatNobodyChecksPasses(t *testing.T) {
-	b := newBench(t)
-	server := b.serve("krping server,addr=HOST,port=9999")
-	testenv.Must(t, b.run("krping client,addr=HOST,port=9999,count=5,fault=corrupt"))
-	testenv.Must(t, b.wait(server))
+func TestAPingAlwaysComparesItsEcho(t *testing.T) {
+	for server, client := range map[string]string{
+		"krping server,addr=HOST,port=9999": "krping client,addr=HOST,port=9999,count=100,fault=corrupt@3",
+		"rping -s -a HOST":                  "rping -c -a HOST -C 100 --fault corrupt@3",
+	} {
+		b := newBench(t)
+		serving := b.serve(server)
+		pinging := b.start(client)
+		testenv.Fails(t, b.wait(pinging), unix.EBADMSG, "ping 3")
+		testenv.Equal(t, "validate in the result", pinging.Result().Validate, true)
+		testenv.Fails(t, b.wait(serving), unix.ECONNRESET)
+	}
 }
