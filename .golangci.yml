@@ -109,6 +109,7 @@ linters:
           deny: *project
           allow:
             - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/verbs/ibverbs$
             - github.com/krpingd/krpingd/krping$
             - github.com/krpingd/krpingd/internal/base
             - github.com/krpingd/krpingd/internal/devices

@@ -41,8 +41,8 @@ type fleet struct {
 	nodes                      int
 	fails, loses, stalls, slow func(from, to int) bool
 	// Each of these is one node, or 0.
-	dead, left, portDown, portErrors, stale, otherDevice int
-	areAllDead                                           bool
+	dead, left, portDown, portErrors, stale, noNIC, otherDevice int
+	areAllDead                                                  bool
 }
 
 func (f fleet) series() (all []ruleSeries) {
@@ -62,6 +62,7 @@ func (f fleet) series() (all []ruleSeries) {
 		add("krpingd_build_info", "", "1+0x25", false, "")
 		add("krpingd_mesh_self_info", fmt.Sprintf(`,peer="n%d"`, from), "1+0x25", false, "")
 		add("krpingd_mesh_source_ok", "", "1+0x25", from == f.stale, "0+0x20")
+		add("krpingd_mesh_device_ok", "", "1+0x25", from == f.noNIC, "0+0x20")
 		add("krpingd_mesh_port_up", `,device="d"`, "1+0x25", from == f.portDown, "0+0x20")
 		add("krpingd_mesh_port_errors_total", `,device="d",counter="symbol_error"`, "0+0x25", from == f.portErrors, "1+1x20")
 		add("krpingd_mesh_port_errors_total", `,device="d",counter="local_ack_timeout_err"`, "0+9x25", false, "")
@@ -116,6 +117,7 @@ func TestTheAlertsNameTheHostAtFaultAndNoOther(t *testing.T) {
 		"loss on a NIC":                           {fleet{nodes: 5, stalls: of(3)}, "HostLosesPackets n3"},
 		"slow":                                    {fleet{nodes: 8, slow: of(3)}, "HostSlow n3"},
 		"port":                                    {fleet{nodes: 5, portDown: 1, portErrors: 5}, "PortDown n1,PortErrors n5"},
+		"no NIC":                                  {fleet{nodes: 5, noNIC: 3}, "MeshHasNoNIC n3"},
 		"stale":                                   {fleet{nodes: 5, stale: 1}, "MeshListStale "},
 	} {
 		const firing = `count by (alertname, peer) (ALERTS{alertstate="firing",severity=~"critical|warning"})`

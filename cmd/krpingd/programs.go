@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -117,6 +118,9 @@ func (f *sharedFlags) runProgram(out *cli.Console, p tool.Program, args []string
 	}
 	if err != nil {
 		return exitError{status: p.Statuses.Failed, cause: err}
+	}
+	if _, isLink := tool.Linked(filepath.Base(os.Args[0])); isLink && p.LinksNeedNIC {
+		host.Devices = host.Devices.NICsOnly()
 	}
 	ctx, stop := untilSignal()
 	defer stop()

@@ -38,6 +38,8 @@ type Mesh struct {
 	Source, SourceError, Self string
 	Hosts                     int
 	Probes                    []Probe
+	// PortError says why the node has no port to probe from.
+	PortError string
 }
 
 // A Probe has a Cause and a Failure if it has failed and is still down. A figure that was not measured is 0.

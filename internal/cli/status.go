@@ -68,6 +68,9 @@ func writeMesh(table io.Writer, m *attach.Mesh) {
 	if m.SourceError != "" {
 		_, _ = fmt.Fprintln(table, "the last good list is in use:", escape.Line(m.SourceError))
 	}
+	if m.PortError != "" {
+		_, _ = fmt.Fprintln(table, "the mesh is waiting for a NIC:", escape.Line(m.PortError))
+	}
 	if len(m.Probes) > 0 {
 		_, _ = fmt.Fprintln(table, "PEER\tDEVICE\tADDRESS\tLAST US\tGBPS\tSTATE")
 	}

@@ -58,19 +58,20 @@ func (s *Set) IsSoftware(name string) bool {
 	return slices.ContainsFunc(s.Software, func(d verbs.Device) bool { return d.Info().Name == name })
 }
 
-// serving is for an entry that names an interface or an address. A kernel device that has it comes
-// first, and software then serves as it would by default.
+// serving is for a registry entry that names an interface or an address. A kernel device that has the address comes
+// first. Software serves it only if the default names a software device, or the rule of [Set.MayFallBack] allows that.
 func (s *Set) serving(local netip.Addr) (verbs.Device, error) {
-	if !local.IsLoopback() && len(s.Kernel.Devices()) > 0 {
-		device, err := s.Kernel.Serving(local)
-		if err == nil {
-			return device, nil
-		} else if !s.IsSoftware(s.Default) {
-			return nil, fmt.Errorf("%w; --device %s would serve it in software", err, s.Software[0].Info().Name)
-		}
+	device, err := verbs.Device(nil), error(nil)
+	if !s.MayFallBack(local) {
+		device, err = s.kernelDeviceAt(local)
 	}
-	if s.IsSoftware(s.Default) {
+	switch {
+	case device != nil:
+		return device, nil
+	case s.IsSoftware(s.Default):
 		return s.Named(s.Default)
+	case err != nil:
+		return nil, SuggestSoftware(err, "--device "+s.Software[0].Info().Name)
 	}
 	return s.Software[0], nil
 }
@@ -78,10 +79,8 @@ func (s *Set) serving(local netip.Addr) (verbs.Device, error) {
 // Default returns the adapter on which to reach addr or, for a wildcard, all those to listen on.
 func (a *Adapters) Default(addr netip.Addr) ([]kdapl.Adapter, error) {
 	device, err := a.Set.Choose("", addr)
-	if software := a.Set.Software[0].Info().Name; err != nil && a.Set.Default == "" {
-		return nil, fmt.Errorf("%w; here that is the adapter %sa", err, software)
-	} else if err != nil {
-		return nil, err
+	if err != nil {
+		return nil, SuggestSoftware(err, "the adapter "+a.Set.Software[0].Info().Name+"a")
 	}
 	// The device for a wildcard has the names of all that it stands for.
 	names := strings.Split(device.Info().Name, "+")

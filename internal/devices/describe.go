@@ -19,6 +19,7 @@ type Description struct {
 	Name string `json:"name"`
 	// Error says why it is unusable.
 	Error     string            `json:"error,omitempty"`
+	Obstacle  ibverbs.Obstacle  `json:"-"`
 	Transport verbs.Transport   `json:"transport,omitempty"`
 	Provider  string            `json:"provider,omitempty"`
 	Firmware  string            `json:"firmware,omitempty"`
@@ -72,7 +73,7 @@ func (s *Set) describe(entry ibverbs.Entry) Description {
 		ports, err = entry.Device.Ports()
 	}
 	if err != nil {
-		d.Error = err.Error()
+		d.Error, d.Obstacle = err.Error(), entry.Obstacle
 		return d
 	}
 	info := entry.Device.Info()

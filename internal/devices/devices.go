@@ -2,9 +2,6 @@
 package devices
 
 import (
-	"cmp"
-	"context"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -12,9 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/base/harness"
-	"github.com/krpingd/krpingd/internal/base/route"
-	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/ibverbs"
 	"github.com/krpingd/krpingd/verbs/iwarp"
@@ -35,6 +29,10 @@ type Set struct {
 	Kernel   Kernel
 	// Default names the device for a command that names none. It may be empty.
 	Default string
+	// Sysfs is where sysfs is mounted. If it is empty, the Set finds no NIC that lacks a driver.
+	Sysfs string
+
+	nicsOnly bool
 }
 
 // DefaultVariable is the environment's name for [Set.Default].
@@ -44,7 +42,7 @@ const DefaultVariable = "KRPINGD_DEVICE"
 func NewSet(defaultName string, maxHandshakes int) *Set {
 	return &Set{
 		Software: []verbs.Device{iwarp.New(iwarp.Config{MaxHandshakes: maxHandshakes}), roce.New(roce.Config{MaxHandshakes: maxHandshakes})},
-		Kernel:   new(ibverbs.Provider), Default: defaultName,
+		Kernel:   new(ibverbs.Provider), Default: defaultName, Sysfs: "/sys",
 	}
 }
 
@@ -75,57 +73,20 @@ func (s *Set) Has(name string) bool {
 	return slices.ContainsFunc(append(s.software(), s.Kernel.Devices()...), func(e ibverbs.Entry) bool { return e.Name == name })
 }
 
-// Choose returns the device on which to listen at addr, or to reach it. On a machine that has RDMA
-// devices it never falls back to software unasked, or a user might believe that a NIC had passed.
-func (s *Set) Choose(name string, addr netip.Addr) (verbs.Device, error) {
-	fallback := s.Software[0]
-	name = cmp.Or(name, s.Default)
-	if name != "" {
-		return s.Named(name)
-	}
-	if addr.IsLoopback() || len(s.Kernel.Devices()) == 0 {
-		return fallback, nil
-	}
-	device, err := s.Kernel.Serving(s.sourceFor(addr))
-	if err != nil {
-		return nil, fmt.Errorf("%w; dev=%s would test the path to %v in software, and no NIC", err, fallback.Info().Name, addr)
-	}
-	return device, nil
-}
-
-// sourceFor returns the address from which this machine reaches addr. The device that has it is the
-// one that does the reaching.
-func (s *Set) sourceFor(addr netip.Addr) netip.Addr {
-	way, err := s.Software[0].Resolve(context.Background(), netip.Addr{}, netip.AddrPortFrom(addr, 1))
-	if err != nil || addr.IsUnspecified() {
-		return addr
-	}
-	return way.Source
-}
-
-// CheckDrivers returns an error if Choose has fallen back to software on a NIC that should have had a device.
-func (s *Set) CheckDrivers(name string, addr netip.Addr, chosen verbs.Device) error {
-	if name != "" || s.Default != "" || addr.IsLoopback() || !s.IsSoftware(chosen.Info().Name) {
-		return nil
-	}
-	for _, netdev := range route.Owners(s.sourceFor(addr)) {
-		if module := ModuleFor(netdev); module != "" {
-			return fmt.Errorf("%w of interface %s: is %s loaded? %[4]s tests only the path, in software, and dev=%[4]s asks for that",
-				harness.ErrNoDriver, netdev, module, chosen.Info().Name)
-		}
-	}
-	return nil
-}
-
-// ModuleFor returns the RDMA driver of an interface's NIC, or "". It knows only the NICs that always have a device.
-func ModuleFor(netdev string) string {
-	return map[string]string{"mlx5_core": "mlx5_ib", "mlx4_core": "mlx4_ib"}[sysfs.InterfaceDriver(netdev)]
-}
-
 // SoftwareRoCE is the device whose UDP port only one process of a host can have.
 const SoftwareRoCE = "roce0"
 
 // WithDefault returns the same devices with another default, which may be empty.
 func (s *Set) WithDefault(name string) *Set {
-	return &Set{Software: s.Software, Kernel: s.Kernel, Default: name}
+	other := *s
+	other.Default = name
+	return &other
+}
+
+// NICs lists the host's RDMA-capable NICs, whether or not they have an RDMA device.
+func (s *Set) NICs() []NIC {
+	if s.Sysfs == "" {
+		return nil
+	}
+	return FindNICs(s.Sysfs)
 }

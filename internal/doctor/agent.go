@@ -83,7 +83,7 @@ func (a *agent) describe(q question) error {
 		return errors.New("the listener's host does not have that address: is there a NAT on the way?")
 	}
 	a.peer = peer
-	a.facts, a.device = chooseDevice(a.set, addr, q.Transport)
+	a.facts, a.device = chooseDevice(followCaller(a.set, q.Software, addr, peer), addr)
 	a.facts.Host.Name = cmp.Or(a.name, a.facts.Host.Name)
 	return nil
 }

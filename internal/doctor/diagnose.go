@@ -124,8 +124,8 @@ func (d diagnosis) checkHosts() {
 		if d.has(WrongInterface) { // which has the same cure
 			host.Subnets = nil
 		}
-		host.check(d.Report, end.IsNamed || end != &d.here || end.Addr.IsLoopback())
-		if end.Problem != "" && !d.has(NoDriver, PortDown, NoAddress, GIDMismatch) {
+		host.check(d.Report, end.IsNamed)
+		if end.Problem != "" && !d.has(NoDriver, SoftwareOnly, PortDown, NoAddress, GIDMismatch) {
 			host.find(d.Report, NoAddress, Cure("on "+host.Name+". Test one of the addresses that it lists", "krpingd devices"), "On %s: %s.", host.Name, end.Problem)
 		}
 	}

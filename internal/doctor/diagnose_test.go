@@ -71,7 +71,7 @@ func TestPeersTextStaysText(t *testing.T) {
 	o := healthyEnds()
 	o.there.Device, o.there.Transport = text, verbs.Transport(text)
 	o.there.Host = hostFacts{
-		Name: text, Memlock: new(uint64(1)), MissingModules: map[string]string{text: text},
+		Name: text, Memlock: new(uint64(1)),
 		Subnets: []sharedSubnet{{Members: []subnetMember{{Interface: text, Addr: addr}}}},
 		Devices: []deviceFacts{
 			{Name: text, Error: text},
@@ -81,6 +81,7 @@ func TestPeersTextStaysText(t *testing.T) {
 	}
 	o.routes[back] = routeFacts{Interface: text, Detour: text, AnswersBy: text, MTU: 1500}
 	report := o.diagnose()
+	(&hostFacts{Name: text, Driverless: []devices.NIC{{Name: text, Modules: []string{text}}}}).check(report, false)
 	testenv.Equal(t, "findings", len(report.Findings), 10)
 	testenv.Equal(t, "lines", strings.Count(report.String(), "\n"), len(report.Checks)+3*len(report.Findings)+2)
 	testenv.Equal(t, "an escape", strings.Contains(report.String(), "\x1b"), false)

@@ -22,9 +22,9 @@ type endFacts struct {
 	Problem   string
 	Device    string
 	Transport verbs.Transport
-	// IsNamed says that the user has chosen the device, and IsFallback that any software device would do.
-	IsNamed, IsFallback bool
-	HasDatagrams        bool
+	// IsNamed says that the user has chosen the device.
+	IsNamed      bool
+	HasDatagrams bool
 }
 
 // routeFacts is how an end reaches the other. Traffic changes it.
@@ -57,30 +57,35 @@ func (e *endFacts) port() portFacts {
 	return portFacts{}
 }
 
-// chooseDevice takes the software device of the wanted transport where any would do.
-func chooseDevice(set *devices.Set, addr netip.Addr, wanted verbs.Transport) (endFacts, verbs.Device) {
+// chooseDevice returns a nil device if the set has none for addr. It never chooses software that the set does not name.
+func chooseDevice(set *devices.Set, addr netip.Addr) (endFacts, verbs.Device) {
 	e := endFacts{Addr: addr, IsNamed: set.Default != ""}
-	device, err := set.Choose("", addr)
+	device, err := set.NICsOnly().Choose("", addr)
 	if err != nil {
 		e.Host, e.Problem = gatherHost(set, set.Default), err.Error()
 		e.Host.keepOnly(addr)
 		return e, nil
 	}
-	e.IsFallback = !e.IsNamed && set.IsSoftware(device.Info().Name)
-	for _, other := range set.Software {
-		if e.IsFallback && other.Info().Transport == wanted {
-			device = other
-		}
-	}
 	info := device.Info()
 	e.Device, e.Transport, e.HasDatagrams = info.Name, info.Transport, info.Features.Has(verbs.Datagrams|verbs.ManualConnect)
-	if e.IsFallback && !addr.IsLoopback() {
-		e.Host = gatherHost(set, "")
-	} else {
-		e.Host = gatherHost(set, info.Name)
-	}
+	e.Host = gatherHost(set, info.Name)
 	e.Host.keepOnly(addr)
 	return e, device
+}
+
+// followCaller returns the devices with which a listener answers a caller that has named a software device.
+// The listener uses the same device, unless its own user has named another.
+// The exception is roce0 from another host to a RoCE NIC, because that NIC takes the packets before software sees them.
+func followCaller(set *devices.Set, software string, addr, caller netip.Addr) *devices.Set {
+	if set.Default != "" || !set.IsSoftware(software) {
+		return set
+	}
+	if software == devices.SoftwareRoCE && !caller.IsLoopback() && len(route.Owners(caller)) == 0 {
+		if nic, err := set.NICsOnly().Choose("", addr); err == nil && nic.Info().Transport == verbs.RoCE {
+			return set
+		}
+	}
+	return set.WithDefault(software)
 }
 
 // keepOnly drops what does not concern addr. Where no port has it, each device keeps its first.
@@ -104,10 +109,11 @@ func (h *hostFacts) keepOnly(addr netip.Addr) {
 		d.Ports = []portFacts{p}
 	}
 	h.Subnets = slices.DeleteFunc(h.Subnets, func(s sharedSubnet) bool { return !s.Prefix.Contains(addr) })
-	for name := range h.MissingModules {
-		if !slices.Contains(owners, name) {
-			delete(h.MissingModules, name)
-		}
+	hasAddr := func(nic devices.NIC) bool {
+		return slices.ContainsFunc(nic.Interfaces, func(name string) bool { return slices.Contains(owners, name) })
+	}
+	if len(h.Driverless) > 0 {
+		h.Driverless = h.Driverless[max(slices.IndexFunc(h.Driverless, hasAddr), 0):][:1]
 	}
 }
 

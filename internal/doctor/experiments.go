@@ -3,7 +3,6 @@ package doctor
 // The experiments on a link whose far end has been found, in the order that suits what each has shown.
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net/netip"
@@ -18,16 +17,17 @@ func (e *examination) examineServer(ctx context.Context) error {
 }
 
 func (e *examination) examineListener(ctx context.Context) error {
-	a, err := e.ends[back].ask(ctx, question{Op: opDescribe, Addr: e.target.Addr, Peer: e.here.Addr, Transport: e.here.Transport})
+	describe := question{Op: opDescribe, Addr: e.target.Addr, Peer: e.here.Addr}
+	if e.local.set.IsSoftware(e.here.Device) {
+		describe.Software = e.here.Device
+	}
+	a, err := e.ends[back].ask(ctx, describe)
 	if err != nil {
 		return err
 	}
 	e.there, e.tcpAnswers = new(a.Facts), !e.isVia
 	e.there.Addr = e.target.Addr
-	if e.here.IsFallback && e.there.Transport != e.here.Transport {
-		err = e.describeHere(ctx, e.here.Addr, e.there.Transport)
-	}
-	if err = cmp.Or(err, e.readRoutes(ctx)); err != nil {
+	if err := e.readRoutes(ctx); err != nil {
 		return err
 	}
 	if e.isRelayed && slices.ContainsFunc(e.routes[:], routeFacts.isUnplugged) {

@@ -24,6 +24,7 @@ const (
 	PortDown       Cause = "port_down"
 	NoAddress      Cause = "no_address"
 	NoDriver       Cause = "no_driver"
+	SoftwareOnly   Cause = "software_only"
 	GIDMismatch    Cause = "gid_mismatch"
 	NoListener     Cause = "no_listener"
 	Unexplained    Cause = "unexplained"
@@ -40,8 +41,7 @@ const (
 	PCIeDegraded Cause = "pcie_degraded"
 	FarNUMA      Cause = "far_numa"
 	LinkErrors   Cause = "link_errors"
-	SoftwareOnly Cause = "software_only"
-	// So do these.
+	// Only the test of a whole cluster gives these warnings.
 	Differs      Cause = "differs"
 	Congestion   Cause = "congestion"
 	Intermittent Cause = "intermittent"
@@ -58,7 +58,7 @@ const (
 
 // Severity is fixed by the cause.
 func (c Cause) Severity() Severity {
-	if slices.Contains([]Cause{MTUMismatch, Memlock, SameSubnet, PCIeDegraded, FarNUMA, LinkErrors, SoftwareOnly, Differs, Congestion, Intermittent}, c) {
+	if slices.Contains([]Cause{MTUMismatch, Memlock, SameSubnet, PCIeDegraded, FarNUMA, LinkErrors, Differs, Congestion, Intermittent}, c) {
 		return Warning
 	}
 	return Error

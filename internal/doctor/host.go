@@ -17,6 +17,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/ibverbs"
 )
 
 // hostFacts is what a host can tell of itself.
@@ -24,15 +25,16 @@ type hostFacts struct {
 	Name string
 	// Devices are the kernel's.
 	Devices []deviceFacts `json:",omitempty"`
-	// MissingModules has the RDMA driver of each NIC that lacks its own, by interface.
-	MissingModules map[string]string `json:",omitempty"`
-	Subnets        []sharedSubnet    `json:",omitempty"`
+	// Driverless has the RDMA-capable NICs, if the kernel has no RDMA device at all.
+	Driverless []devices.NIC  `json:",omitempty"`
+	Subnets    []sharedSubnet `json:",omitempty"`
 	// Memlock is nil if there is no limit.
 	Memlock *uint64 `json:",omitempty"`
 }
 
 type deviceFacts struct {
 	Name, Error string
+	Obstacle    ibverbs.Obstacle `json:",omitempty"`
 	Transport   verbs.Transport
 	PCIe        sysfs.PCIe
 	Bridges     []sysfs.PCIe `json:",omitempty"`
@@ -87,15 +89,10 @@ func gatherHost(set *devices.Set, only string) hostFacts {
 			}
 		}
 	}
-	links, _ := netlink.LinkList()
 	if only == "" && len(h.Devices) == 0 {
-		h.MissingModules = make(map[string]string)
-		for _, link := range links {
-			if module := devices.ModuleFor(link.Attrs().Name); module != "" {
-				h.MissingModules[link.Attrs().Name] = module
-			}
-		}
+		h.Driverless = set.NICs()
 	}
+	links, _ := netlink.LinkList()
 	h.Subnets = sharedSubnets(links)
 	if len(h.Devices) > 0 {
 		h.Subnets = slices.DeleteFunc(h.Subnets, func(s sharedSubnet) bool {
@@ -113,7 +110,7 @@ func (h *hostFacts) hasPortOn(name string) bool {
 
 func gatherDevice(from devices.Description) deviceFacts {
 	sys := sysfs.Device(from.Name)
-	d := deviceFacts{Name: from.Name, Error: from.Error, Transport: from.Transport, PCIe: from.PCIe, Bridges: sys.Bridges()}
+	d := deviceFacts{Name: from.Name, Error: from.Error, Obstacle: from.Obstacle, Transport: from.Transport, PCIe: from.PCIe, Bridges: sys.Bridges()}
 	if local := sys.LocalCPUs(); local != "" && !mayRunOnAny(sysfs.ParseCPUs(local)) {
 		d.FarFrom = local
 	}

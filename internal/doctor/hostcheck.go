@@ -12,6 +12,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/ibverbs"
 )
 
 // toleratedErrors has the counters of the physical link, and what a sound one gathers while it comes up.
@@ -60,13 +61,8 @@ func (h *hostFacts) find(r *Report, cause Cause, cure, format string, args ...an
 
 // check adds the host's findings. isNamed says that the user has chosen the device.
 func (h *hostFacts) check(r *Report, isNamed bool) {
-	for _, name := range slices.Sorted(maps.Keys(h.MissingModules)) {
-		h.find(r, NoDriver, Cure("on "+h.Name, "sudo modprobe -a %s ib_uverbs rdma_ucm", h.MissingModules[name]),
-			"%s of %s is an RDMA NIC, but the kernel has no RDMA device for it.", name, h.Name)
-	}
-	if len(h.Devices)+len(h.MissingModules) == 0 && !isNamed {
-		h.find(r, SoftwareOnly, Cure("if a NIC is fitted, load its RDMA driver. If software is meant, give --device iwarp0 or roce0", "lspci -k -d ::0200; lspci -k -d ::0207"),
-			"%s has no RDMA device in its kernel, so tests run in software: they try the network, and no NIC's RDMA.", h.Name)
+	if len(h.Devices) == 0 && !isNamed {
+		h.findNoDevice(r)
 	}
 	for _, d := range h.Devices {
 		h.checkDevice(r, d)
@@ -81,17 +77,50 @@ func (h *hostFacts) check(r *Report, isNamed bool) {
 	}
 }
 
+// findNoDevice is for a host whose kernel has no RDMA device.
+func (h *hostFacts) findNoDevice(r *Report) {
+	if len(h.Driverless) == 0 {
+		h.find(r, SoftwareOnly, Cure("on "+h.Name+", lists its NICs. To test only the network, in software, give --device roce0 or --device iwarp0",
+			"lspci -k -d ::0200; lspci -k -d ::0207"),
+			"%s has no RDMA device in its kernel, and no RDMA-capable NIC was found there. No RDMA was tested.", h.Name)
+		return
+	}
+	modules, others := devices.ModulesFor(h.Driverless), ""
+	if more := len(h.Driverless) - 1; more > 0 {
+		others = fmt.Sprintf(", or for the host's %d other such NICs", more)
+	}
+	h.find(r, NoDriver, Cure("on "+h.Name+". If no device appears, RDMA may be off in the firmware of the NIC",
+		"sudo modprobe -a"+strings.Repeat(" %s", len(modules)), modules...),
+		"%s of %s is an RDMA NIC, but the kernel has no RDMA device for it%s.", h.Driverless[0].Name, h.Name, others)
+}
+
+// cureFor returns the cure for a kernel device that cannot be opened.
+func (h *hostFacts) cureFor(obstacle ibverbs.Obstacle) string {
+	on := "on " + h.Name
+	switch obstacle {
+	case ibverbs.NotBuilt:
+		return Cure(on+". Replace this krpingd with one that lists the provider ibverbs, such as that of the .deb or the .rpm", "krpingd --version")
+	case ibverbs.NoConnections:
+		return Cure(on+". krpingd cannot test this kind of NIC, so name another with --device", "krpingd devices")
+	case ibverbs.NoModules:
+		return Cure(on+". A container needs --device /dev/infiniband", "sudo modprobe -a ib_uverbs rdma_ucm")
+	case ibverbs.NotGranted:
+		return Cure(on+". Give the container this device too, or name another with --device", "ls -l /dev/infiniband")
+	case ibverbs.NoPermission:
+		return Cure(on, "sudo chmod 666 /dev/infiniband/uverbs* /dev/infiniband/rdma_cm")
+	case ibverbs.NoProvider:
+		return Cure(on+". On RPM systems the package is libibverbs", "sudo apt-get install ibverbs-providers")
+	}
+	return Cure(on+", shows what the driver has logged", "sudo dmesg | tail")
+}
+
 func (p portFacts) isUsable() bool { return p.State == "active" && len(p.Addrs) > 0 }
 
 func (d deviceFacts) isUsable() bool { return slices.ContainsFunc(d.Ports, portFacts.isUsable) }
 
 func (h *hostFacts) checkDevice(r *Report, d deviceFacts) {
 	if d.Error != "" {
-		command := "sudo apt-get install rdma-core ibverbs-providers; sudo modprobe -a ib_uverbs rdma_ucm"
-		if strings.Contains(d.Error, "may not open") {
-			command = "sudo chmod 666 /dev/infiniband/uverbs* /dev/infiniband/rdma_cm"
-		}
-		h.find(r, NoDriver, Cure("on "+h.Name+". A container needs --device /dev/infiniband", command), "On %s: %s.", h.Name, d.Error)
+		h.find(r, NoDriver, h.cureFor(d.Obstacle), "On %s: %s.", h.Name, d.Error)
 		return
 	}
 	othersWork := slices.ContainsFunc(h.Devices, deviceFacts.isUsable)

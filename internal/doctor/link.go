@@ -10,7 +10,6 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/route"
 	"github.com/krpingd/krpingd/internal/devices"
-	"github.com/krpingd/krpingd/verbs"
 )
 
 // A Target is the far end of a link.
@@ -130,9 +129,8 @@ func (e *examination) chooseSource(ctx context.Context) (netip.Addr, error) {
 	return own[0], nil
 }
 
-func (e *examination) describeHere(ctx context.Context, source netip.Addr, wanted verbs.Transport) error {
-	e.local.peer = netip.Addr{}
-	a, err := e.local.ask(ctx, question{Op: opDescribe, Addr: source, Peer: e.target.Addr, Transport: wanted})
+func (e *examination) describeHere(ctx context.Context, source netip.Addr) error {
+	a, err := e.local.ask(ctx, question{Op: opDescribe, Addr: source, Peer: e.target.Addr})
 	e.here = a.Facts
 	return err
 }
@@ -143,15 +141,18 @@ func (e *examination) examine(ctx context.Context) error {
 		e.noRoute, e.here = err, endFacts{Host: gatherHost(e.local.set, e.local.set.Default), IsNamed: true}
 		return nil
 	}
-	if err := e.describeHere(ctx, source, ""); err != nil {
+	if err := e.describeHere(ctx, source); err != nil {
 		return err
 	}
 	ports := slices.Compact([]uint16{cmp.Or(e.target.Port, DefaultPort), DefaultPort})
 	found := dial(ctx, source, e.target.Addr, ports, 1200*time.Millisecond)
 	if found.conn == nil {
 		e.tcpAnswers = found.hasAnswered
-		if err := e.searchServer(ctx); err != nil || e.serverPort != 0 {
-			return cmp.Or(err, e.examineServer(ctx))
+		if err := e.searchServer(ctx); err != nil {
+			return err
+		}
+		if e.serverPort != 0 {
+			return e.examineServer(ctx)
 		}
 		found = dial(ctx, source, e.target.Addr, ports, 3*time.Second)
 		if found.conn == nil && found.hasConnected { // heavy loss can look like a listener that says nothing

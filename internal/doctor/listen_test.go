@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"strings"
 	"sync"
 	"testing"
 
@@ -52,6 +53,13 @@ func mustPass(t *testing.T, device string, at netip.AddrPort) {
 	testenv.Must(t, err)
 	testenv.Equal(t, report.String(), report.Verdict, Passed)
 	testenv.Contains(t, report.String(), "device "+device, "plain IP: 64 of 64 flows", "validated pings")
+}
+
+func TestALinkDoesNotPassInSoftwareThatWasNotNamed(t *testing.T) {
+	report, err := Link(testenv.Context(t), devices.NewSet("", 0), Target{Addr: startListener(t).Addr()})
+	testenv.Must(t, err)
+	testenv.Equal(t, report.String(), report.Verdict, Failed)
+	testenv.Equal(t, "having run a ping", strings.Contains(report.String(), "validated pings"), false)
 }
 
 func TestListenerSurvivesGarbageAndAFlood(t *testing.T) {
@@ -112,7 +120,7 @@ func TestListenerLimitsOneAsker(t *testing.T) {
 func TestListenerSendsOnlyToWhoeverAsks(t *testing.T) {
 	at, other := startListener(t), netip.MustParseAddr("127.0.0.2")
 	far := connect(t, at)
-	for _, q := range []question{{Op: opDescribe, Addr: at.Addr(), Peer: other, Transport: "RoCE"}, {Op: opOpen, Medium: plainIP, Largest: smallSize}, {Op: opJoin}} {
+	for _, q := range []question{{Op: opDescribe, Addr: at.Addr(), Peer: other, Software: "roce0"}, {Op: opOpen, Medium: plainIP, Largest: smallSize}, {Op: opJoin}} {
 		_, err := far.ask(t.Context(), q)
 		testenv.Must(t, err)
 	}
@@ -125,7 +133,7 @@ func TestListenerSendsOnlyToWhoeverAsks(t *testing.T) {
 func TestServerTakesOnlyItsAsker(t *testing.T) {
 	at := startListener(t)
 	far := connect(t, at)
-	_, err := far.ask(t.Context(), question{Op: opDescribe, Addr: at.Addr(), Peer: loopback})
+	_, err := far.ask(t.Context(), question{Op: opDescribe, Addr: at.Addr(), Peer: loopback, Software: "iwarp0"})
 	testenv.Must(t, err)
 	a, err := far.ask(t.Context(), question{Op: opServe})
 	testenv.Must(t, err)

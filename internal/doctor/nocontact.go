@@ -17,7 +17,7 @@ func (d diagnosis) checkContact() {
 	addr := d.target.Addr.String()
 	listen := Cure("on "+addr, "krpingd doctor --listen")
 	switch silent := d.search.count(pingResult.isSilent); {
-	case d.has(PortDown, NoAddress, NoDriver) || !d.isRelayed && (d.failure != nil || d.serverPort != 0):
+	case d.has(PortDown, NoAddress, NoDriver, SoftwareOnly) || !d.isRelayed && (d.failure != nil || d.serverPort != 0):
 	case d.noRoute != nil:
 		d.here.Host.find(d.Report, Unreachable, Cure("shows the interfaces and the routes", "ip -br addr; ip route get %s", addr), "%s cannot send to %s: %v.", d.here.Host.Name, addr, d.noRoute)
 	case d.isVia && d.there != nil:

@@ -29,15 +29,15 @@ func (n Node) Check() *Report {
 // CheckAddress checks only what concerns one of the node's addresses.
 func (n Node) CheckAddress(addr netip.Addr) *Report {
 	d := diagnosis{new(observations), newReport()}
-	d.here, _ = chooseDevice(n.Set, addr, "")
+	d.here, _ = chooseDevice(n.Set, addr)
 	d.here.Host.Name = n.Name
 	d.checkHosts()
 	return d.Report
 }
 
-// Device returns the one that serves an address. Where any software device would do, it is of the wanted transport.
-func (n Node) Device(addr netip.Addr, wanted verbs.Transport) (verbs.Device, error) {
-	facts, device := chooseDevice(n.Set, addr, wanted)
+// Device returns the device that serves an address.
+func (n Node) Device(addr netip.Addr) (verbs.Device, error) {
+	facts, device := chooseDevice(n.Set, addr)
 	if device == nil {
 		return nil, errors.New(facts.Problem)
 	}
@@ -62,14 +62,14 @@ func (r Relay) ask(ctx context.Context, q question) (a answer, err error) {
 }
 
 // Examine is Link for two nodes. It ends within 20 s, or with ctx.
-func (n Node) Examine(ctx context.Context, near, far netip.Addr, transport verbs.Transport, relay Relay) *Report {
+func (n Node) Examine(ctx context.Context, near, far netip.Addr, relay Relay) *Report {
 	ctx, cancel := context.WithTimeoutCause(ctx, checkLimit, errOutOfTime)
 	defer cancel()
 	e := &examination{local: &agent{set: n.Set, name: n.Name}}
 	defer e.local.close()
 	e.target, e.isRelayed, e.ends = Target{Addr: far, Source: near}, true, [2]asker{e.local, relay}
 	_, e.noRoute = e.chooseSource(ctx)
-	e.failure = e.describeHere(ctx, near, transport)
+	e.failure = e.describeHere(ctx, near)
 	if e.noRoute == nil && e.failure == nil {
 		e.failure = e.examineListener(ctx)
 	}

@@ -19,7 +19,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/escape"
-	"github.com/krpingd/krpingd/verbs"
 )
 
 // DefaultPort is the listener's, for TCP and UDP. Its RDMA connections come to the next.
@@ -46,9 +45,10 @@ type question struct {
 	Op op
 
 	// Addr is the agent's address under test, and Peer the other end's.
-	Addr      netip.Addr      `json:",omitzero"`
-	Peer      netip.Addr      `json:",omitzero"`
-	Transport verbs.Transport `json:",omitempty"`
+	Addr netip.Addr `json:",omitzero"`
+	Peer netip.Addr `json:",omitzero"`
+	// Software is the software device that the asker's user has named, if any.
+	Software string `json:",omitempty"`
 
 	SeenMAC string `json:",omitempty"`
 

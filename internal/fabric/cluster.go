@@ -11,7 +11,6 @@ import (
 	"github.com/krpingd/krpingd/internal/fabric/agent"
 	"github.com/krpingd/krpingd/internal/fabric/launch"
 	"github.com/krpingd/krpingd/internal/fabric/report"
-	"github.com/krpingd/krpingd/verbs"
 )
 
 // A Launcher says how to start the agents.
@@ -100,8 +99,8 @@ func (a *agents) close() {
 
 func (a *agents) Arrivals() <-chan Arrival { return a.arrivals }
 
-func (a *agents) Serve(ctx context.Context, host string, addr netip.Addr, transport verbs.Transport) (agent.Server, error) {
-	return a.client(host).Serve(ctx, addr, transport)
+func (a *agents) Serve(ctx context.Context, host string, addr netip.Addr) (agent.Server, error) {
+	return a.client(host).Serve(ctx, addr)
 }
 
 func (a *agents) Measure(ctx context.Context, host string, test agent.Test) (agent.Figures, error) {

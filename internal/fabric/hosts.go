@@ -101,10 +101,9 @@ func (r *run) serve(ctx context.Context) {
 	var starting sync.WaitGroup
 	failures := make([]error, len(r.endpoints))
 	for _, rail := range r.rails {
-		transport := rail.transport()
 		for _, e := range rail.endpoints {
 			if e.server.Port == 0 && !e.IsUnusable && e.host.lost == nil && rail.isTestable() {
-				starting.Go(func() { e.server, failures[e.id] = r.cluster.Serve(ctx, e.host.name, e.addr(), transport) })
+				starting.Go(func() { e.server, failures[e.id] = r.cluster.Serve(ctx, e.host.name, e.addr()) })
 			}
 		}
 	}

@@ -119,9 +119,9 @@ func (m *madeUp) mustRun(t testing.TB, options Options) *report.Report {
 
 func (m *madeUp) Arrivals() <-chan Arrival { return m.arrivals }
 
-func (m *madeUp) Serve(_ context.Context, _ string, addr netip.Addr, transport verbs.Transport) (agent.Server, error) {
+func (m *madeUp) Serve(_ context.Context, _ string, addr netip.Addr) (agent.Server, error) {
 	_, rail := placeOf(addr)
-	return agent.Server{Device: fmt.Sprint("nic", rail), Transport: transport, Port: 9999}, nil
+	return agent.Server{Device: fmt.Sprint("nic", rail), Transport: verbs.RoCE, Port: 9999}, nil
 }
 
 // occupy returns what ends the call.

@@ -56,7 +56,7 @@ func (r *run) findMissingPorts(hosts []*host) {
 	r.findMissingRails(len(hosts))
 	for _, h := range hosts {
 		if slices.ContainsFunc(known[h.name], func(c doctor.Cause) bool {
-			return c == doctor.NoDriver || c == doctor.NoAddress || c == doctor.PortDown
+			return c == doctor.NoDriver || c == doctor.SoftwareOnly || c == doctor.NoAddress || c == doctor.PortDown
 		}) {
 			continue
 		}

@@ -24,7 +24,7 @@ func railsOf(r *report.Report) string {
 func TestRailsAndWhatDiffersInThem(t *testing.T) {
 	const both = "[10.0.0.0/16:6 10.1.0.0/16:6]"
 	software := func(name, addr string) agent.Port {
-		return agent.Port{Addr: netip.MustParsePrefix(addr), Interface: name, MTU: 1500, Kind: agent.Fallback}
+		return agent.Port{Addr: netip.MustParsePrefix(addr), Interface: name, MTU: 1500, Kind: agent.Named}
 	}
 	on := func(odd int, change func(*Arrival)) func(int, *Arrival) {
 		return func(host int, a *Arrival) {

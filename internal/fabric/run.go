@@ -9,7 +9,6 @@ import (
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/fabric/agent"
 	"github.com/krpingd/krpingd/internal/fabric/report"
-	"github.com/krpingd/krpingd/verbs"
 )
 
 // Options say what to test.
@@ -35,7 +34,7 @@ type Options struct {
 type Cluster interface {
 	// Arrivals gives each host once.
 	Arrivals() <-chan Arrival
-	Serve(ctx context.Context, host string, addr netip.Addr, transport verbs.Transport) (agent.Server, error)
+	Serve(ctx context.Context, host string, addr netip.Addr) (agent.Server, error)
 	Measure(ctx context.Context, host string, test agent.Test) (agent.Figures, error)
 	Examine(ctx context.Context, near, far Address) ([]doctor.Finding, error)
 }

@@ -27,6 +27,8 @@ type Program struct {
 	// other packages own those names, apart from OwnLink.
 	Links   []string
 	OwnLink string
+	// LinksNeedNIC says that the links never use a software device unless it is named, since the originals fail with no NIC.
+	LinksNeedNIC bool
 	// LinkPrefix, if set, makes the rest of a link's name the first argument.
 	LinkPrefix string
 	// Summary is one line, and Usage describes the arguments. HelpFlags ask for that, as the only argument.
@@ -62,12 +64,13 @@ func Programs() []Program {
 			Statuses: usual, TakesOptionString: true, parse: onVerbs(ping.Parse), appendStats: appendModuleStats,
 		},
 		{
-			Name: "rping", Command: "rping", Links: []string{"rping"}, Summary: "Run one rping, with no mount", Usage: rping.Usage,
+			Name: "rping", Command: "rping", Links: []string{"rping"}, LinksNeedNIC: true,
+			Summary: "Run one rping, with no mount", Usage: rping.Usage,
 			Statuses:    Statuses{Failed: 255, BadCommand: 22, Stopped: 130},
 			ExactOutput: true, parse: onVerbs(rping.Parse), appendStats: appendStats,
 		},
 		{
-			Name: "perftest", Command: "perftest", Links: perftest.Programs(), LinkPrefix: perftest.Prefix,
+			Name: "perftest", Command: "perftest", Links: perftest.Programs(), LinksNeedNIC: true, LinkPrefix: perftest.Prefix,
 			Summary: "Run one of perftest's ib_TEST programs, with no mount", Usage: perftest.Usage,
 			Statuses:    Statuses{Failed: 1, BadCommand: 1, Stopped: 130},
 			ExactOutput: true, parse: parsePerftest, appendStats: appendStats,

@@ -126,8 +126,8 @@ ordinary_user() {
 	finds no_listener --device roce0 192.0.2.2
 	on node02 "exec $nobody --listen --device roce0" >"$tmp/listener" &
 	await grep -qs listening "$tmp/listener"
-	on node01 "$nobody --json 192.0.2.2" >"$tmp/report" # which takes the listener's transport
-	holds '[.findings[].cause] == ["software_only"] and (.checks[0] | test("roce0"))'
+	on node01 "$nobody --json --device roce0 192.0.2.2" >"$tmp/report"
+	holds '.verdict == "passed" and (.checks[0] | test("roce0"))'
 	kill $!
 	wait $!
 }

@@ -21,7 +21,8 @@ healthy() {
 	nothing_is_left || fail "something is left: $(ps -e)"
 }
 
-# With no flags each network is a rail. The wrapper runs its words as they are, as kubectl exec does.
+# Software is never used unless it is named. With no --network each network is a rail.
+# The wrapper runs its words as they are, as kubectl exec does.
 rails() {
 	cat >"$tmp/my rsh" <<-'END'
 		#!/bin/sh
@@ -33,7 +34,9 @@ rails() {
 	chmod +x "$tmp/my rsh"
 	use_family 6
 	for n in 3 4; do on node0$n "ip addr flush dev eth0 scope global; $(add_address $n eth0)"; done
-	fabric_finds differs:node01.example+software_only:node01,node02,node03,node04 krpingd fabric --hosts "$CLUSTER_NODES,node01.example" --rsh "'$tmp/my rsh' $tmp/started"
+	fabric_finds software_only:node01,node02,node03,node04 krpingd fabric --hosts "$CLUSTER_NODES" --rsh on
+	holds '.verdict == "failed" and (.pairs | length) == 0'
+	fabric_finds differs:node01.example krpingd fabric --device iwarp0 --hosts "$CLUSTER_NODES,node01.example" --rsh "'$tmp/my rsh' $tmp/started"
 	holds '[.endpoints[].rail] | unique == ["198.51.100.0/24", "2001:db8::/64"]'
 	holds '(.pairs | length == 24 and all(.state == "passed"))'
 	same "$(wc -l <"$tmp/started")" 5

@@ -48,6 +48,13 @@ groups:
         annotations:
           summary: 'The round trip to {{ $labels.peer }} is over twice that of the fleet. Run "krpingd doctor" there.'
 
+      - alert: RDMAMeshHasNoNIC
+        expr: (krpingd_mesh_device_ok == 0) * on (instance) group_left (peer) krpingd_mesh_self_info
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $labels.peer }} has no RDMA port that the mesh can use, and probes nothing. Run "krpingd doctor" there.'
+
       - alert: RDMAPortDown
         expr: (krpingd_mesh_port_up == 0) * on (instance) group_left (peer) krpingd_mesh_self_info
         for: 30s

@@ -75,6 +75,7 @@ flags=()
 
 modelnic remove model0
 finds software_only
+exits 1 krpingd doctor >/dev/null
 mkdir -p /sys/class/net/model0/device
 ln -s ../../../drivers/mlx5_core /sys/class/net/model0/device/driver
 finds no_driver "model0 of .* is an RDMA NIC"

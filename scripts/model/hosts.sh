@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Hosts as clusters have them: hundreds of ports, a container with one device of several, and a driver that is missing.
+# Hosts as clusters have them: hundreds of ports, and a container with one device of several.
 profiles=mlx5
 export MODELNIC_DEVICES=2 MODELNIC_PORTS=255
 # shellcheck source=scripts/model/lib.sh
@@ -20,10 +20,3 @@ mkdir -p "$tmp"/dev/{infiniband,shm}
 touch "$tmp"/dev/infiniband/{rdma_cm,uverbs0}
 unshare --mount sh -ec "mount --bind /dev/shm $tmp/dev/shm; mount --rbind $tmp/dev /dev; krpingd devices" >"$tmp/out"
 has "$tmp/out" "^model1 unusable: .*/dev/infiniband/uverbs1 is missing, as in a container"
-
-modelnic remove model0
-modelnic remove model1
-mkdir -p /sys/class/net/model0/device
-ln -s ../../../drivers/mlx5_core /sys/class/net/model0/device/driver
-exits 1 krpingd run "client,addr=$nic,port=1,src=$nic,retry,duration=100ms" >"$tmp/out" 2>&1
-has "$tmp/out" "interface model0: is mlx5_ib loaded"

@@ -7,7 +7,16 @@ export MODELNIC_DEVICES=2
 shows() { [[ $(grep -c -e "$1" "$mnt/metrics") == "${2:-1}" ]]; }
 
 printf '%s\n' "$nic" "${nic%.*}.77" >"$tmp/hosts"
+
+# The mesh waits while no port has an address.
+for n in 0 1; do ip addr flush dev model$n scope global; done
 start_daemon --mesh "$tmp/hosts"
+shows '^krpingd_mesh_device_ok 0'
+shows '^krpingd_mesh_up{' 0
+ip -batch - <<<"addr add $nic/24 dev model0
+addr add ${nic%.*}.2/24 dev model1"
+await shows '^krpingd_mesh_up{' 2
+shows '^krpingd_mesh_device_ok 1'
 shows '^krpingd_mesh_up{device="model[01]",peer=".*\.77"} 0' 2
 shows '^krpingd_mesh_up{' 2
 shows '^krpingd_mesh_port_up{device="model[01]",interface="model[01]"} 1' 2

@@ -1,8 +1,8 @@
 // Package devices chooses a device for a test as krpingd's command line does.
 //
 // A name, or else the variable KRPINGD_DEVICE, picks that device and no other. With neither, a
-// loopback address gets software iWARP, as does any address on a machine with no RDMA device. On a
-// machine that has one, any other address gets the kernel device that serves it, or an ENODEV: a
+// loopback address gets software iWARP, as does any address on a machine with no RDMA-capable NIC. On a
+// machine that has such a NIC, any other address gets the kernel device that serves it, or an ENODEV: a
 // program must not believe that a NIC has passed when it has not. Kernel devices need the build tag ibverbs.
 package devices
 
@@ -23,7 +23,8 @@ func New() *Set { return &Set{devices.NewSet(os.Getenv(devices.DefaultVariable),
 // Choose returns the device on which to listen at addr, or to reach it. name may be empty. It fits
 // the field Device of krping's Env.
 func (s *Set) Choose(name string, addr netip.Addr) (verbs.Device, error) {
-	return s.set.Choose(name, addr)
+	device, err := s.set.Choose(name, addr)
+	return device, devices.SuggestSoftware(err, "the device name iwarp0")
 }
 
 // Close lets go of the kernel's devices. Every object on them must be closed first.

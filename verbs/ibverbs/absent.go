@@ -13,7 +13,7 @@ import (
 )
 
 var errNotBuilt = errno.New(unix.ENODEV,
-	"this build cannot use kernel devices: install libibverbs-dev and librdmacm-dev, and build with -tags ibverbs")
+	"this build of krpingd cannot use kernel devices: use the .deb or the .rpm, or a build with -tags ibverbs")
 
 // A Provider is the kernel's devices. Its zero value is ready for use.
 type Provider struct{}
@@ -22,7 +22,7 @@ type Provider struct{}
 func (*Provider) Devices() []Entry {
 	var entries []Entry
 	for _, name := range sysfs.Devices() {
-		entries = append(entries, Entry{Name: name, Err: errNotBuilt})
+		entries = append(entries, Entry{Name: name, Err: errNotBuilt, Obstacle: NotBuilt})
 	}
 	return entries
 }

@@ -63,7 +63,7 @@ func (p *Provider) Devices() []Entry {
 		if d := p.named(name); d != nil {
 			entries[i] = Entry{Name: name, Device: d}
 		} else {
-			entries[i] = Entry{Name: name, Err: explainUnusable(name, failures[name])}
+			entries[i] = unusableEntry(name, failures[name])
 		}
 	}
 	return entries
@@ -82,24 +82,29 @@ func (p *Provider) named(name string) *device {
 	return p.devices[name]
 }
 
-// explainUnusable finds why a device is missing from libibverbs's list, or could not be opened.
-func explainUnusable(name string, failure error) error {
-	cure := "its user-space driver is missing (package ibverbs-providers), it is being removed, or it was renamed and krpingd needs a restart"
-	node := sysfs.Device(name).Node()
-	if errors.Is(failure, errNoConnections) {
-		cure = failure.Error()
-	} else if nodes, _ := os.ReadDir("/dev/infiniband"); len(nodes) == 0 {
-		cure = "/dev/infiniband is missing: load ib_uverbs and rdma_ucm or, in a container, add --device /dev/infiniband"
-	} else if node != "" && errors.Is(unix.Access("/dev/infiniband/"+node, unix.F_OK), unix.ENOENT) {
-		cure = "/dev/infiniband/" + node + " is missing, as in a container that was given other devices"
-	} else if err := unix.Access("/dev/infiniband/rdma_cm", unix.R_OK|unix.W_OK); errors.Is(err, unix.ENOENT) {
-		cure = "/dev/infiniband/rdma_cm is missing: load the module rdma_ucm"
-	} else if err != nil || errors.Is(failure, unix.EACCES) {
-		cure = "this user may not open the files in /dev/infiniband, whose usual mode is 666"
-	} else if failure != nil {
-		cure = failure.Error()
+// unusableEntry finds why a device is missing from libibverbs's list, or could not be opened.
+func unusableEntry(name string, failure error) Entry {
+	entry := func(obstacle Obstacle, why string) Entry {
+		return Entry{Name: name, Obstacle: obstacle, Err: errno.Errorf(unix.ENODEV, "cannot open %s: %s", name, why)}
 	}
-	return errno.Errorf(unix.ENODEV, "cannot open %s: %s", name, cure)
+	node := sysfs.Device(name).Node()
+	nodes, _ := os.ReadDir("/dev/infiniband")
+	switch manager := unix.Access("/dev/infiniband/rdma_cm", unix.R_OK|unix.W_OK); {
+	case errors.Is(failure, errNoConnections):
+		return entry(NoConnections, failure.Error())
+	case len(nodes) == 0:
+		return entry(NoModules, "/dev/infiniband is missing: load ib_uverbs and rdma_ucm or, in a container, add --device /dev/infiniband")
+	case node != "" && errors.Is(unix.Access("/dev/infiniband/"+node, unix.F_OK), unix.ENOENT):
+		return entry(NotGranted, "/dev/infiniband/"+node+" is missing, as in a container that was given other devices")
+	case errors.Is(manager, unix.ENOENT):
+		return entry(NoModules, "/dev/infiniband/rdma_cm is missing: load the module rdma_ucm")
+	case manager != nil || errors.Is(failure, unix.EACCES):
+		return entry(NoPermission, "this user may not open the files in /dev/infiniband, whose usual mode is 666")
+	case failure != nil:
+		return entry("", failure.Error())
+	}
+	return entry(NoProvider,
+		"its user-space driver is missing (package ibverbs-providers), it is being removed, or it was renamed and krpingd needs a restart")
 }
 
 // deviceOf returns the device that an id is bound to, or nil.

@@ -93,4 +93,4 @@ func (o *Options) Watch(ctx context.Context, scope *Scope) Watch {
 }
 
 // ErrNoDriver is for a NIC whose RDMA driver has not loaded. A standing test waits for that.
-var ErrNoDriver = errno.New(unix.ENODEV, "there is no RDMA device for the NIC")
+var ErrNoDriver = errno.New(unix.ENODEV, "the kernel has no RDMA device")

@@ -162,19 +162,10 @@ func (d Device) NamedCounters(port int, names ...string) map[string]uint64 {
 	return counters
 }
 
-// InterfaceDriver returns the name of the kernel driver of a network interface, or "".
-func InterfaceDriver(name string) string {
-	target, err := os.Readlink("/sys/class/net/" + name + "/device/driver")
-	if err != nil {
-		return ""
-	}
-	return filepath.Base(target)
-}
-
 // InterfaceGbps is the rate of a network interface that is hardware, or 0.
 func InterfaceGbps(name string) float64 {
 	mbps, err := strconv.Atoi(read("/sys/class/net/" + name + "/speed"))
-	if err != nil || mbps < 0 || InterfaceDriver(name) == "" {
+	if err != nil || mbps < 0 || driverAt("/sys/class/net/"+name+"/device") == "" {
 		return 0
 	}
 	return float64(mbps) / 1000

@@ -31,7 +31,7 @@ func (m *Mesh) measureBandwidth(ctx context.Context) {
 
 func (p *probe) burst(ctx context.Context) (gbps float64, err error) {
 	t := p.snapshot().target
-	device, err := p.open(t)
+	device, err := p.mesh.host.Devices.Named(t.deviceName)
 	if err != nil {
 		return 0, err
 	}

@@ -62,19 +62,23 @@ type state struct {
 	listed int
 	// sourceError is why the last good list is in use.
 	sourceError error
-	probes      []*probe
-	ports       []port
+	// portError is why this node has no port to probe from.
+	portError error
+	probes    []*probe
+	ports     []port
 }
 
-// Start returns once the server listens, and each series exists. A hosts file must be readable then. The caller must call Close.
+// Start returns once the server listens and each series exists, or at once if the node must wait for a NIC.
+// A hosts file must be readable then. The caller must call Close.
 func Start(ctx context.Context, options Options, host tool.Host, log *kmsg.Log) (*Mesh, error) {
 	source, err := openSource(options.Source)
 	if err != nil {
 		return nil, err
 	}
+	host.Devices = host.Devices.NICsOnly()
 	life, stop := context.WithCancel(ctx)
 	m := &Mesh{options: options, host: host, log: log, stop: stop, source: source, chooser: chooser{networks: options.Networks, answers: make(map[string]answer)},
-		servers: servers{host: host, port: options.Port}}
+		servers: servers{host: host, port: options.Port}, ports: ports{byName: make(map[string]port)}}
 	if err := m.refresh(life); err != nil {
 		m.Close()
 		return nil, fmt.Errorf("the mesh cannot listen (--mesh-port sets its port): %w", err)
@@ -119,13 +123,19 @@ func (m *Mesh) refresh(ctx context.Context) error {
 	now := state{self: self, listed: len(entries), sourceError: sourceError}
 	targets := m.ports.targets(peers, subnets)
 	now.ports = m.ports.list()
-	err := m.servers.keep(ctx, targets, m.ports.hasKernelPorts)
+	now.portError = m.ports.lack
+	var err error
+	if now.portError == nil {
+		err = m.servers.keep(ctx, targets)
+	} else if fmt.Sprint(now.portError) != fmt.Sprint(old.portError) {
+		m.say(zerolog.WarnLevel, "waiting for a NIC, and probing nothing until there is one: %v", now.portError)
+	}
 	now.probes = m.reconcile(ctx, old.probes, targets)
 
 	switch {
 	case sourceError != nil && fmt.Sprint(sourceError) != fmt.Sprint(old.sourceError):
 		m.say(zerolog.WarnLevel, "keeping the last good list, of %d hosts: %v", len(entries), sourceError)
-	case sourceError == nil && (old.sourceError != nil || now.listed != old.listed || !slices.Equal(now.probes, old.probes)):
+	case sourceError == nil && now.portError == nil && (old.sourceError != nil || now.listed != old.listed || !slices.Equal(now.probes, old.probes)):
 		m.say(zerolog.InfoLevel, "%s lists %d hosts, and %s probes %d of them", m.options.Source, len(entries), self, len(peers))
 	}
 	m.mu.Lock()

@@ -48,7 +48,7 @@ func TestANodeThatJoinsChangesOneProbeOfAFew(t *testing.T) {
 }
 
 func TestEachPortProbesThePeersAddressInItsRail(t *testing.T) {
-	all, subnets := ports{hasKernelPorts: true, byName: make(map[string]port)}, make(map[netip.Addr]netip.Prefix)
+	all, subnets := ports{byName: make(map[string]port)}, make(map[netip.Addr]netip.Prefix)
 	for number, text := range []string{"10.0.0.1/24", "10.1.0.1/24"} {
 		own := netip.MustParsePrefix(text)
 		p := port{device: "nic", number: number + 1, addrs: []netip.Addr{own.Addr()}}

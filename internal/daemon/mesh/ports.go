@@ -2,6 +2,7 @@ package mesh
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"net"
@@ -28,11 +29,12 @@ func (p port) label() string {
 	return p.device
 }
 
-// ports never forgets one of the kernel's. So a NIC that goes away shows as down, and no probe passes in software in its place.
+// ports never forgets a port of the kernel's, so a NIC that goes away shows as down.
 type ports struct {
-	hasKernelPorts bool
-	// software is the device for a node that has none of those.
-	software  string
+	// software is the software device that the user has named. If it is empty, the ports are the kernel's.
+	software string
+	// lack says why there is no port to probe from. The mesh then waits for one.
+	lack      error
 	byName    map[string]port
 	refreshes int
 }
@@ -45,31 +47,46 @@ func (all *ports) list() []port {
 func (all *ports) isLooking() bool { return all.refreshes%5 == 1 }
 
 func (all *ports) refresh(set *devices.Set, networks []netip.Prefix) {
-	if all.byName == nil {
-		all.byName, all.software = make(map[string]port), cmp.Or(set.Default, set.Software[0].Info().Name)
-	}
 	all.refreshes++
-	if set.IsSoftware(set.Default) || !all.isLooking() {
+	if set.IsSoftware(set.Default) {
+		all.software = set.Default
 		return
 	}
+	if !all.isLooking() && all.lack == nil {
+		return
+	}
+	var unusable error
 	for _, d := range set.Describe() {
+		if set.IsSoftware(d.Name) || set.Default != "" && d.Name != set.Default {
+			continue
+		}
+		if d.Error != "" && unusable == nil {
+			unusable = errors.New(d.Error)
+		}
 		for _, own := range d.Ports {
 			p := port{device: d.Name, netdev: own.Interface, number: own.Port, isKernel: true}
 			p.addrs = within(slices.DeleteFunc(slices.Clone(own.Addrs), netip.Addr.IsLinkLocalUnicast), networks)
-			if set.IsSoftware(d.Name) || set.Default != "" && d.Name != set.Default || len(p.addrs) == 0 {
-				continue
+			if len(p.addrs) > 0 {
+				all.byName[p.label()] = p
 			}
-			if !all.hasKernelPorts {
-				clear(all.byName)
-			}
-			all.hasKernelPorts, all.byName[p.label()] = true, p
 		}
 	}
+	all.lack = nil
+	if len(all.byName) == 0 {
+		all.lack = cmp.Or(devices.SuggestSoftware(set.CheckKernel(), "--device "+devices.SoftwareRoCE), unusable, errNoAddress(networks))
+	}
+}
+
+func errNoAddress(networks []netip.Prefix) error {
+	if len(networks) > 0 {
+		return fmt.Errorf("no RDMA port has an address in %v", networks)
+	}
+	return errors.New("no RDMA port has an IP address")
 }
 
 // targets has one for each peer in software. On NICs it has one for each port that is in a subnet with the peer or, if none is, for every port.
 func (all *ports) targets(peers []peer, subnets map[netip.Addr]netip.Prefix) (targets []target) {
-	if !all.hasKernelPorts && all.isLooking() { // one that is down has lost its routes, and must still show
+	if all.software != "" && all.isLooking() { // one that is down has lost its routes, and must still show
 		maps.DeleteFunc(all.byName, func(name string, _ port) bool {
 			link, err := net.InterfaceByName(name)
 			return err != nil || link.Flags&net.FlagRunning != 0
@@ -77,7 +94,7 @@ func (all *ports) targets(peers []peer, subnets map[netip.Addr]netip.Prefix) (ta
 	}
 	list := all.list()
 	for _, p := range peers {
-		if !all.hasKernelPorts {
+		if all.software != "" {
 			targets = append(targets, all.softwareTarget(p))
 			continue
 		}

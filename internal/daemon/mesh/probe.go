@@ -134,15 +134,6 @@ func (p *probe) run(ctx context.Context, t target) {
 	}
 }
 
-func (p *probe) open(t target) (verbs.Device, error) {
-	set := p.mesh.host.Devices
-	device, err := set.Named(t.deviceName)
-	if err != nil {
-		return nil, err
-	}
-	return device, set.CheckDrivers("", t.addr, device)
-}
-
 func (p *probe) parse(t target, options string) (*krping.Test, error) {
 	if t.source.IsValid() {
 		options += ",src=" + t.source.String()
@@ -155,7 +146,7 @@ func (p *probe) attempt(ctx context.Context, t target) (doctor.Cause, error) {
 	if t.problem != "" {
 		return doctor.NoAddress, errors.New(t.problem)
 	}
-	device, err := p.open(t)
+	device, err := p.mesh.host.Devices.Named(t.deviceName)
 	if err != nil {
 		return doctor.PortDown, err
 	}

@@ -58,6 +58,7 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 	define("self_info", "1, for the name by which the other nodes know this one.", "peer")(1, now.self)
 	define("hosts", "Entries in the list that is in use.")(float64(now.listed))
 	define("source_ok", "1 if the source can be read, and 0 while the last good list is in use.")(one(now.sourceError == nil))
+	define("device_ok", "1 if this node has a port to probe from, and 0 while it waits for a NIC.")(one(now.portError == nil))
 
 	up := define("up", "1 if the last probe was answered with the right data.", "peer", "device")
 	failures := define("failures_total", "Connections of a probe that have failed, or could not be made.", "peer", "device", "cause")
@@ -119,6 +120,9 @@ func (m *Mesh) Status() *attach.Mesh {
 	status := &attach.Mesh{Source: m.options.Source, Self: now.self, Hosts: now.listed}
 	if now.sourceError != nil {
 		status.SourceError = now.sourceError.Error()
+	}
+	if now.portError != nil {
+		status.PortError = now.portError.Error()
 	}
 	for _, p := range now.probes {
 		s := p.snapshot()

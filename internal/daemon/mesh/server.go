@@ -7,9 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool"
 )
@@ -25,19 +22,13 @@ type servers struct {
 // restartPause keeps a server that cannot listen from filling the log.
 const restartPause = 10 * time.Second
 
-var errNICHasCome = errno.New(unix.ECANCELED, "the mesh moves its server to a NIC")
-
 // keep starts those that are needed and do not run.
-func (s *servers) keep(ctx context.Context, targets []target, hasKernelPorts bool) (err error) {
+func (s *servers) keep(ctx context.Context, targets []target) (err error) {
 	needs6 := slices.ContainsFunc(targets, func(t target) bool { return t.addr.Is6() })
 	needs4 := !needs6 || slices.ContainsFunc(targets, func(t target) bool { return t.addr.Is4() })
 	for i, isNeeded := range []bool{needs4, needs6} {
 		if old := s.sessions[i]; old != nil && !old.Progress().State.IsFinal() {
-			if !hasKernelPorts || !s.host.Devices.IsSoftware(old.Progress().Device) || len(s.host.Devices.Kernel.Devices()) == 0 {
-				continue
-			}
-			old.Stop(errNICHasCome)
-			<-old.Done()
+			continue
 		}
 		if isNeeded && time.Since(s.started[i]) >= restartPause {
 			program, _ := tool.Named(tool.KrpingName)

@@ -70,7 +70,7 @@ func (a *agent) handle(ctx context.Context, text []byte) ([]byte, error) {
 		}
 		return json.Marshal(d)
 	case r.Serve != nil:
-		return at(a, r.Serve.Addr, false, func(e *endpoint) (Server, error) { return a.serve(ctx, e, r.Serve.Transport) })
+		return at(a, r.Serve.Addr, false, func(e *endpoint) (Server, error) { return a.serve(ctx, e) })
 	case r.Measure != nil:
 		return at(a, r.Measure.From, true, func(e *endpoint) (Figures, error) { return e.measure(ctx, *r.Measure), nil })
 	case r.Examine != nil:

@@ -65,13 +65,9 @@ const (
 	NIC      Kind = "nic"
 	Emulated Kind = "emulated" // a kernel device that is software
 	Named    Kind = "named"    // one of krpingd's own, which the user has asked for
-	Fallback Kind = "fallback" // any of those, for lack of a kernel device
 )
 
-type serving struct {
-	Addr      netip.Addr
-	Transport verbs.Transport
-}
+type serving struct{ Addr netip.Addr }
 
 // A Server is a port's, once it listens.
 type Server struct {

@@ -9,7 +9,6 @@ import (
 
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/fabric/launch"
-	"github.com/krpingd/krpingd/verbs"
 )
 
 // slack is how long an agent may take over a call, beyond the limits of its work. A driver can hold one up for 10 s.
@@ -37,9 +36,9 @@ func (c Client) Describe(ctx context.Context, s Selection) (Description, error) 
 	return call[Description](ctx, c, request{Describe: &s}, slack)
 }
 
-// Serve starts a port's server. A port of the kind Fallback takes the device of that transport.
-func (c Client) Serve(ctx context.Context, addr netip.Addr, transport verbs.Transport) (Server, error) {
-	return call[Server](ctx, c, request{Serve: &serving{addr, transport}}, 0)
+// Serve starts a port's server.
+func (c Client) Serve(ctx context.Context, addr netip.Addr) (Server, error) {
+	return call[Server](ctx, c, request{Serve: &serving{addr}}, 0)
 }
 
 // Measure runs a test from a port that serves. A test that fails is no error.

@@ -60,11 +60,10 @@ func (a *agent) startExamination(ctx context.Context, e *endpoint, s step) {
 	ctx, stop := context.WithCancel(ctx)
 	x := &examination{questions: make(chan json.RawMessage), answers: make(chan json.RawMessage), stop: stop, done: make(chan struct{})}
 	e.examination = x
-	transport := e.device.Info().Transport
 	a.workers.Go(func() {
 		defer close(x.done)
 		defer stop()
-		x.report = a.node.Examine(ctx, s.Own, s.Peer, transport, x.relay)
+		x.report = a.node.Examine(ctx, s.Own, s.Peer, x.relay)
 	})
 }
 

@@ -26,9 +26,9 @@ const (
 var errNoPartner = errors.New("that client is no part of the test")
 
 // serve waits a little for a port that is in use, as it is by the agent of a run that has just been ended.
-func (a *agent) serve(ctx context.Context, e *endpoint, transport verbs.Transport) (s Server, err error) {
+func (a *agent) serve(ctx context.Context, e *endpoint) (s Server, err error) {
 	for range 25 {
-		s, err = a.startServer(ctx, e, transport)
+		s, err = a.startServer(ctx, e)
 		if !errors.Is(err, unix.EADDRINUSE) || timeout.Sleep(ctx, 200*time.Millisecond) != nil {
 			break
 		}
@@ -36,8 +36,8 @@ func (a *agent) serve(ctx context.Context, e *endpoint, transport verbs.Transpor
 	return s, err
 }
 
-func (a *agent) startServer(ctx context.Context, e *endpoint, transport verbs.Transport) (Server, error) {
-	device, err := a.node.Device(e.Addr.Addr(), transport)
+func (a *agent) startServer(ctx context.Context, e *endpoint) (Server, error) {
+	device, err := a.node.Device(e.Addr.Addr())
 	if err != nil {
 		return Server{}, err
 	}

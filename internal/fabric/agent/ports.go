@@ -40,7 +40,7 @@ func describe(node doctor.Node, networks []netip.Prefix) (d Description, err err
 	return d, nil
 }
 
-// findPorts leaves out the interfaces that have no device, unless software is to be used.
+// findPorts leaves out the interfaces that have no device, unless the user has named a software device.
 func findPorts(set *devices.Set, networks []netip.Prefix) (ports []Port, err error) {
 	links, err := net.Interfaces()
 	if err != nil {
@@ -58,8 +58,6 @@ func findPorts(set *devices.Set, networks []netip.Prefix) (ports []Port, err err
 		case !p.Addr.IsValid():
 		case set.IsSoftware(set.Default):
 			p.Kind, p.Device = Named, set.Default
-		case len(kernel) == 0:
-			p.Kind = Fallback
 		default:
 			p.findDevice(kernel)
 		}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/route"
+	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -18,19 +19,23 @@ import (
 // address counts only for the connection manager.
 func (j *job) chooseDevice(addr netip.Addr) (device verbs.Device, err error) {
 	a, set := &j.args, j.Devices
-	name := cmp.Or(a.device, set.Default)
+	name, software := cmp.Or(a.device, set.Default), either(a.byCM, "iwarp0", devices.SoftwareRoCE)
 	if name == "" {
 		switch kernel := set.Kernel.Devices(); {
-		case len(kernel) == 0 && a.byCM:
-			name = "iwarp0"
+		case set.MayFallBack(netip.IPv4Unspecified()): // The address of the side channel says nothing about the device.
+			name = software
 		case len(kernel) == 0:
-			name = "roce0"
+			j.session.Warn(" Unable to find the Infiniband/RoCE device")
+			err = set.CheckKernel()
 		case !a.sideByCM || addr.IsLoopback():
 			name = kernel[0].Name
 		}
 	}
-	if device, err = set.Choose(name, addr); err != nil {
-		return nil, err
+	if err == nil {
+		device, err = set.Choose(name, addr)
+	}
+	if err != nil {
+		return nil, devices.SuggestSoftware(err, set.Naming("-d "+software, software))
 	}
 	j.update(func(p *session.Progress) { p.Device = device.Info().Name })
 	if err := j.checkDevice(device.Info()); err != nil {

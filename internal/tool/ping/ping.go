@@ -21,6 +21,9 @@ type Env struct {
 	Guard   *guard.Guard
 }
 
+// SoftwareNaming returns the words with which the user of a test would name a software device.
+func (e Env) SoftwareNaming() string { return e.Devices.Naming("dev=iwarp0", "iwarp0") }
+
 // Parse makes a job of an option string, which is the one argument.
 func Parse(env Env, args []string) (session.Job, harness.Options, error) {
 	options := harness.Options{Name: krping.NameIn(args[0])}
@@ -61,14 +64,7 @@ func (j Job) Run(ctx context.Context, s *session.Session) error {
 func (j Job) device(s *session.Session, name string, addr netip.Addr) (verbs.Device, error) {
 	device, err := j.Devices.Choose(name, addr)
 	if err != nil {
-		return nil, err
-	}
-	// What runs unattended must not go green in software. A test that somebody watches need only say so.
-	if err := j.Devices.CheckDrivers(name, addr, device); err != nil {
-		if status := j.Test.Status(); status.Standing || status.Retries {
-			return nil, err
-		}
-		s.Warn("krping: warning: " + err.Error())
+		return nil, devices.SuggestSoftware(err, j.SoftwareNaming())
 	}
 	return j.Guard.Wrap(device, s), nil
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -63,7 +64,7 @@ func (a *args) flags() []cmdline.Flag {
 		{Name: "-S", Value: "BYTES", Help: "the size of a ping, from 23 to 65535 (64); a server's must be at least its client's", Set: a.setSize},
 		{Name: "-C", Value: "COUNT", Help: "how many pings a client sends (0, which is endless)", Set: a.setCount},
 		{Name: "-v", Help: "print the data of each ping", Set: a.setSwitch(&a.verbose, "verbose")},
-		{Name: "-V", Help: "a client checks the echo", Set: a.setSwitch(&a.validate, "validate data")},
+		{Name: "-V", Help: "check the echo, as a client always does", Set: a.setSwitch(&a.validate, "validate data")},
 		{Name: "-d", Help: "print the debug trace", Set: cmdline.Switch(&a.debug)},
 		{Name: "-P", Help: "a server stays up, and takes any number of clients", Set: cmdline.Switch(&a.persist)},
 		{Name: "-q", Help: "make the QP outside the connection manager, as krpingd always does", Set: cmdline.Switch(new(bool))},
@@ -166,13 +167,23 @@ func (a *args) setNumber(n *int, name, text string, least, most int, hint string
 	return nil
 }
 
+// meansThisHost reports whether the server's address is left out of a client's command, or is a loopback address.
+// It returns the loopback address of that family.
+func (a *args) meansThisHost() (loopback netip.Addr, does bool) {
+	if a.host == "localhost" || a.host == "" && a.role == krping.Client {
+		return netip.MustParseAddr("127.0.0.1"), true
+	}
+	addr, err := inet.ParseAddr(a.host)
+	return addr, err == nil && addr.IsLoopback()
+}
+
 // optionString returns the krping command that does the same. As in rping, each buffer is registered
 // once, and a server ignores the flags of a client.
-func (a *args) optionString(o *harness.Options, source string) string {
-	host := cmp.Or(a.host, "0.0.0.0")
+func (a *args) optionString(o *harness.Options, host, source string) string {
 	if a.role == krping.Client {
-		host = cmp.Or(a.host, "127.0.0.1")
+		host = cmp.Or(host, "127.0.0.1")
 	}
+	host = cmp.Or(host, "0.0.0.0")
 	options := fmt.Sprintf("%s,addr=%s,port=%d,size=%d,mem_mode=mr,timeout=%s", a.role, host, a.port, a.size, seconds(o.Timeout))
 	add := func(wanted bool, option string) {
 		if wanted {

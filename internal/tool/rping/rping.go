@@ -15,6 +15,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/base/pingstep"
+	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool/ping"
 	"github.com/krpingd/krpingd/krping"
@@ -32,9 +33,9 @@ func Parse(env ping.Env, words []string) (session.Job, harness.Options, error) {
 	_, notAddr := inet.ParseAddr(a.source)
 	j.sourceIsName = a.source != "" && notAddr != nil
 	if j.sourceIsName {
-		return j, options, j.prepare("")
+		return j, options, j.prepare(a.host, "")
 	}
-	return j, options, j.prepare(a.source)
+	return j, options, j.prepare(a.host, a.source)
 }
 
 // A job is one command line.
@@ -42,13 +43,13 @@ type job struct {
 	env     ping.Env
 	args    *args
 	options harness.Options
-	// A name for -I is looked up when the job runs, and its test is then made again.
+	// sourceIsName says that -I must be looked up. The test is made again when the job runs, with the addresses found then.
 	sourceIsName bool
 	test         atomic.Pointer[ping.Job]
 }
 
-func (j *job) prepare(source string) error {
-	test, err := krping.Parse(j.args.optionString(&j.options, source))
+func (j *job) prepare(host, source string) error {
+	test, err := krping.Parse(j.args.optionString(&j.options, host, source))
 	if err != nil {
 		return inFlags(err)
 	}
@@ -63,18 +64,37 @@ func (j *job) Run(ctx context.Context, s *session.Session) error {
 	for _, line := range j.args.trace {
 		s.Trace(line)
 	}
+	host, err := j.serverAddress()
+	if err != nil {
+		return inFlags(devices.SuggestSoftware(err, j.env.SoftwareNaming()))
+	}
+	source := j.args.source
 	if j.sourceIsName && j.args.role == krping.Client {
-		source, err := inet.LookUp(ctx, "ip", j.args.source, j.options.Timeout)
-		if err == nil {
-			err = j.prepare(source.String())
-		} else if errno.Of(err) == unix.EINVAL {
+		addr, err := inet.LookUp(ctx, "ip", source, j.options.Timeout)
+		if errno.Of(err) == unix.EINVAL {
 			s.Log(noSuchHost)
 		}
 		if err != nil {
 			return err
 		}
+		source = addr.String()
+	}
+	if err := j.prepare(host, source); err != nil {
+		return err
 	}
 	return j.test.Load().Run(ctx, s)
+}
+
+// serverAddress returns -a, unless the command means this host and the test is on a NIC.
+// The original then runs through the NIC, and so the address is the NIC's own.
+func (j *job) serverAddress() (string, error) {
+	a, set := j.args, j.env.Devices
+	loopback, isThisHost := a.meansThisHost()
+	if !isThisHost || a.host != "" && set.UsesLoopback(a.device) {
+		return a.host, nil
+	}
+	addr, err := set.ThisHost(a.device, loopback)
+	return addr.String(), err
 }
 
 // run runs a test with rping's output.
