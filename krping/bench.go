@@ -57,14 +57,20 @@ func (b *benchmark) run() error {
 }
 
 func (b *benchmark) measure() error {
+	c := b.config
+	var share *loop.Share
+	if c.kind() == Bandwidth && (c.role == Client || c.duplex) {
+		share = b.group.window.Join(c.size) // This comes before the start, so that the first stream does not take the whole window.
+		defer share.Leave()
+	}
 	b.work.watch.Disarm()
 	b.start = b.group.start.await()
 	b.work.watch.Arm()
-	switch c := b.config; {
+	switch {
 	case c.kind() == WriteLatency:
 		return b.runWriteLatency()
-	case c.kind() == Bandwidth && (c.role == Client || c.duplex):
-		return b.runStream()
+	case share != nil:
+		return b.runStream(share)
 	case c.op == verbs.OpSend:
 		return b.runSink()
 	case c.role == Server:

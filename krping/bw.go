@@ -3,10 +3,12 @@ package krping
 // bw keeps up to txdepth operations in flight. The completion of a Write or a Send does not show that it
 // arrived, and the answer to a Read behind it does. So a probe, which is a Read of one byte, follows them
 // now and then, and the clock stops at the answer to the last. With validate the operations go in rounds,
-// each to a slot of its own, and the probe reads Writes back.
+// each to a slot of its own, and the probe reads Writes back. The streams of a test share a [loop.Window],
+// which keeps their backlog short on a slow link.
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"math"
 	"runtime"
@@ -21,6 +23,8 @@ import (
 
 const (
 	probeEvery = 250 * time.Millisecond
+	// lookEvery is how often a stream that waits for its turn looks for its deadline, and for its peer's notices.
+	lookEvery = 50 * time.Millisecond
 	// maxInFlight keeps large operations from queueing for longer than a stop may take.
 	maxInFlight = 64 << 20
 	// duplexGrace is how long a server may go on writing after its client has finished. The client
@@ -35,15 +39,18 @@ type stream struct {
 	loop  loop.Loop
 	op    verbs.Opcode
 	probe [1]verbs.SendRequest
+	share *loop.Share
+	// isStopped says that one end has been stopped, and so the goal is final.
+	isStopped bool
 
 	// Each counts operations. ready is those that may be posted, and probed those ahead of the latest probe.
 	goal, ready, posted, completed, probed, arrived uint64
 	lastProbe, goodbyeAt                            time.Time
 }
 
-func (b *benchmark) runStream() (err error) {
+func (b *benchmark) runStream(share *loop.Share) (err error) {
 	c := b.config
-	s := &stream{benchmark: b, op: c.streamOp(), goal: uint64(cmp.Or(c.clientCount, c.count, math.MaxInt))}
+	s := &stream{benchmark: b, share: share, op: c.streamOp(), goal: uint64(cmp.Or(c.clientCount, c.count, math.MaxInt))}
 	if c.role == Server && b.messages.peerIsKrpingd() && c.clientCount == 0 {
 		s.goal = math.MaxInt // it goes on for as long as its client does
 	}
@@ -81,26 +88,8 @@ func (s *stream) buildRequests() {
 
 func (s *stream) run() error {
 	s.lastProbe = time.Now()
-	stopped, isCrowded := false, s.config.connections() > runtime.GOMAXPROCS(0)
-	for s.arrived < s.goal {
-		now := time.Now()
-		switch {
-		case s.posted == s.goal, stopped, s.config.validate && s.posted < s.ready:
-		case s.posted == 0 && s.config.connections() > 1: // its turn has only now come, though the test has begun
-			if s.messages.askedToStop || s.ending.isRequested() {
-				s.goal, stopped = 1, true
-			} else if s.deadlineReached(now) {
-				s.goal = 1
-			}
-		case s.messages.askedToStop, s.ending.isRequested() && s.posted == 0:
-			s.goal, stopped = s.posted, true
-			continue
-		case s.ending.isRequested(): // one more, so that an answer follows the stop
-			s.goal, stopped = s.posted+1, true
-		case s.posted > 0 && s.deadlineReached(now):
-			s.goal = s.posted
-			continue
-		}
+	isCrowded := s.config.connections() > runtime.GOMAXPROCS(0)
+	for now := time.Now(); s.arrived < s.adjustGoal(now); now = time.Now() {
 		if err := s.advance(now); err != nil {
 			return fmt.Errorf("after %d %ss: %w", s.completed, strings.TrimPrefix(s.op.String(), "RDMA "), err)
 		}
@@ -108,18 +97,60 @@ func (s *stream) run() error {
 			runtime.Gosched()
 		}
 	}
+	s.share.Leave()
 	s.streamed = time.Since(s.start)
 	s.sends += s.posted
 	s.work.watch.Disarm()
 	if s.config.role == Server {
-		return s.finishServer(stopped)
+		return s.finishServer()
 	}
 	finish := s.ending.finish
-	if stopped {
+	if s.isStopped {
 		finish = s.ending.finishEarly
 	}
 	defer s.countPeersStream()
 	return finish(s.completed)
+}
+
+// adjustGoal cuts the goal short at a stop or at the deadline, and returns the goal.
+func (s *stream) adjustGoal(now time.Time) uint64 {
+	switch {
+	case s.posted == s.goal, s.isStopped, s.config.validate && s.posted < s.ready:
+	case s.posted == 0 && s.config.connections() > 1: // The test has begun, but this connection has not yet had its turn.
+		if s.messages.askedToStop || s.ending.isRequested() {
+			s.goal, s.isStopped = 1, true
+		} else if s.deadlineReached(now) {
+			s.goal = min(s.allowed(), 1)
+		}
+	case s.messages.askedToStop, s.ending.isRequested() && s.posted == 0:
+		s.goal, s.isStopped = s.posted, true
+	case s.ending.isRequested(): // It posts one more, so that an answer follows the stop.
+		s.goal, s.isStopped = s.posted+1, true
+	case s.posted > 0 && s.deadlineReached(now):
+		s.goal = s.posted
+	}
+	return s.goal
+}
+
+// completesEarly reports whether an operation may complete while it is still in this host's TCP socket.
+func (s *stream) completesEarly() bool {
+	return s.memory.info.Transport == verbs.IWARP && s.op != verbs.OpRead
+}
+
+// delivered counts the operations that no longer load the link.
+func (s *stream) delivered() uint64 {
+	if s.completesEarly() {
+		return s.arrived
+	}
+	return s.completed
+}
+
+// allowed is how many operations the window lets the stream have posted in all.
+func (s *stream) allowed() uint64 {
+	if s.isStopped {
+		return s.goal
+	}
+	return min(s.share.Limit(s.posted, s.delivered()), s.goal)
 }
 
 // deadlineReached ends a server's stream at once if its client has ended short of its count.
@@ -131,15 +162,26 @@ func (s *stream) deadlineReached(now time.Time) bool {
 }
 
 func (s *stream) advance(now time.Time) error {
+	allowed := s.allowed()
+	if allowed == s.delivered() && s.posted < s.goal && (!s.config.validate || s.arrived == s.ready) {
+		return s.awaitTurn()
+	}
 	s.work.watch.Arm()
-	s.prepare()
-	isDue := s.posted == s.goal || s.config.validate && s.posted == s.ready || !s.config.validate && now.Sub(s.lastProbe) >= probeEvery
-	if isDue && s.op != verbs.OpRead && s.probed == s.arrived && s.posted > s.probed {
-		if err := s.postProbe(now); err != nil {
-			return err
+	s.prepare(allowed)
+	limit := min(s.ready, allowed)
+	if s.op != verbs.OpRead && s.probed == s.arrived {
+		// The window moves only at the answer to a probe, if operations complete early. A probe that follows
+		// the first half of the share is answered while the second half keeps the link busy.
+		paces, halfway := s.completesEarly() && !s.config.validate && !s.isStopped, s.share.Halfway()
+		if paces && s.posted < halfway {
+			limit = min(limit, halfway)
+		}
+		if s.posted > s.probed && (s.isProbeDue(now) || paces && s.posted >= halfway) {
+			if err := s.postProbe(now); err != nil {
+				return err
+			}
 		}
 	}
-	limit := min(s.ready, s.goal)
 	if s.op == verbs.OpSend {
 		limit = min(limit, s.config.sendsAllowed(s.messages.credits)-s.sends)
 	}
@@ -147,12 +189,38 @@ func (s *stream) advance(now time.Time) error {
 	return cmp.Or(s.reap(p), err)
 }
 
+func (s *stream) isProbeDue(now time.Time) bool {
+	if s.config.validate {
+		return s.posted == s.ready
+	}
+	return s.posted == s.goal || now.Sub(s.lastProbe) >= probeEvery
+}
+
+// awaitTurn is for a stream that has nothing on its way, and no room in the window. Its peer owes it nothing meanwhile.
+func (s *stream) awaitTurn() error {
+	s.work.watch.Disarm()
+	select {
+	case <-s.share.Turn():
+		return nil
+	case <-s.work.watch.Done():
+		return context.Cause(s.work.watch)
+	case <-time.After(lookEvery):
+	}
+	var others [creditInboxes]verbs.Completion
+	n, err := s.work.cq.Poll(others[:])
+	return cmp.Or(s.reap(&loop.Progress{Started: s.posted, Completed: s.completed, Others: others[:n], Profile: s.profile}), err)
+}
+
+// slot returns the place of operation n in the buffers.
+func (s *stream) slot(n uint64) int { return int(n % uint64(len(s.Requests))) }
+
 // readsBack reports whether the probe brings the data of a round.
 func (s *stream) readsBack() bool { return s.config.validate && s.op == verbs.OpWrite }
 
 func (s *stream) postProbe(now time.Time) error {
 	if sink := &s.probe[0].Local[0]; s.readsBack() {
 		sink.Bytes = sink.Bytes[:int(s.posted-s.probed)*s.config.size]
+		s.probe[0].Remote = s.Requests[s.slot(s.probed)].Remote
 		poison(sink.Bytes)
 	}
 	s.probed, s.lastProbe = s.posted, now
@@ -161,24 +229,25 @@ func (s *stream) postProbe(now time.Time) error {
 }
 
 // prepare moves ready on: by a round with validate, and by what the queue has room for with a fault.
-func (s *stream) prepare() {
+// A round ends at the last slot, or sooner if the window allows less.
+func (s *stream) prepare(allowed uint64) {
 	first := s.ready
 	switch {
 	case s.config.validate && s.arrived < s.ready:
 		return
 	case s.config.validate:
-		s.ready = min(s.goal, first+uint64(len(s.Requests)))
+		s.ready = min(allowed, first+uint64(len(s.Requests)-s.slot(first)))
 	case s.faults != nil:
-		s.ready = min(s.goal, s.completed+uint64(s.Depth))
+		s.ready = min(allowed, s.completed+uint64(s.Depth))
 	default:
 		s.ready = s.goal
 		return
 	}
 	for n := first; n < s.ready; n++ {
 		if s.config.validate && s.op == verbs.OpRead {
-			poison(s.source(int(n - first)).Bytes)
+			poison(s.source(s.slot(n)).Bytes)
 		} else if s.config.validate {
-			fillStreamed(s.source(int(n-first)).Bytes, n)
+			fillStreamed(s.source(s.slot(n)).Bytes, n)
 		}
 		s.faults.Before(s.iteration(n), nil)
 	}
@@ -237,13 +306,14 @@ func (s *stream) handleNotice(c *verbs.Completion) error {
 
 // confirm takes the operations up to probed for arrived, if their data is right.
 func (s *stream) confirm() (err error) {
-	for slot := 0; s.config.validate && s.arrived+uint64(slot) < s.probed && err == nil; slot++ {
-		data, n := s.source(slot).Bytes, s.arrived+uint64(slot)
+	for n := s.arrived; s.config.validate && n < s.probed && err == nil; n++ {
+		slot := s.slot(n)
+		data := s.source(slot).Bytes
 		if s.op == verbs.OpRead {
 			s.faults.Arrived(s.iteration(n), data)
 			err = s.checkRead(data, slot, s.iteration(n))
 		} else if s.readsBack() {
-			back := s.probe[0].Local[0].Bytes[slot*len(data):][:len(data)]
+			back := s.probe[0].Local[0].Bytes[int(n-s.arrived)*len(data):][:len(data)]
 			s.faults.Arrived(s.iteration(n), back)
 			err = compare(back, data, s.iteration(n))
 		}
@@ -255,8 +325,8 @@ func (s *stream) confirm() (err error) {
 }
 
 // finishServer waits for the client, so that neither leaves while the other still streams.
-func (s *stream) finishServer(stopped bool) error {
-	if stopped {
+func (s *stream) finishServer() error {
+	if s.isStopped {
 		return harness.ErrAnswered
 	}
 	if err := s.messages.awaitGoodbye(); err != nil {

@@ -63,7 +63,7 @@ func (r *run) runClient() (err error) {
 	r.noteEstablished(conn, peer, nil)
 	r.log.trace("rdma_connect successful")
 	r.ready()
-	return g.run(r.stop, *r.config, peer)
+	return g.run(r.stop, *r.config, peer, conn.Path)
 }
 
 func (r *run) locate(server netip.Addr) (verbs.Device, verbs.Route, error) {

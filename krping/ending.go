@@ -163,6 +163,8 @@ func (e *ending) clientLeft(iterations uint64) error {
 		return errno.New(unix.ECONNRESET, "the client left in its warm-up")
 	case iterations < uint64(e.config.count):
 		return errno.Errorf(unix.ECONNRESET, "the client left after %d of %d %ss", iterations, e.config.count, unit)
+	case iterations == 0 && e.config.connections() > 1 && e.messages.gotGoodbye():
+		return nil // On a slow link, the client's time can run out before every connection has had a turn.
 	case iterations == 0 && e.config.kind() == Ping && !e.messages.peerIsKrpingd():
 		return errno.New(unix.ECONNRESET, "the client left before its first ping; the module's fr client does that, and needs a server with fr")
 	case iterations == 0:

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -17,6 +18,8 @@ import (
 type group struct {
 	endpoints []*endpoint
 	start     barrier
+	// window limits what the streams of a bw have on their way.
+	window *loop.Window
 	// These count endpoints. The last to finish reports for all.
 	registered, unfinished atomic.Int32
 
@@ -53,7 +56,8 @@ func (g *group) close(result *error) {
 }
 
 // run runs the test on all connections at once, with the options that the ends have agreed.
-func (g *group) run(stop context.Context, agreed config, peer peerKind) error {
+func (g *group) run(stop context.Context, agreed config, peer peerKind, path verbs.Path) error {
+	g.window = loop.NewWindow(path.Gbps)
 	for i, e := range g.endpoints {
 		*e.config = agreed.shareOf(i)
 	}

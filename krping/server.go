@@ -60,7 +60,7 @@ func (r *run) serveClient(request verbs.Request, join joiner) (err error) {
 		}
 	}
 	r.noteEstablished(conn, peer, request)
-	return g.run(r.stop, *r.config, peer)
+	return g.run(r.stop, *r.config, peer, conn.Path)
 }
 
 // adopt fits the test to the client, or returns why it cannot.

@@ -36,6 +36,8 @@ type ConnParams struct {
 	// AckTimeout, unless 0, is how long this end first waits for an acknowledgement, rounded up to 4.096 µs
 	// times a power of two. iWARP leaves that to TCP.
 	AckTimeout time.Duration
+	// Retries, unless nil, is how often this end sends a packet again before it gives up, from 0 to 7. iWARP leaves that to TCP.
+	Retries *int
 	// CRC asks for MPA CRCs. They are used both ways if either end asks.
 	CRC bool
 }

@@ -111,6 +111,10 @@ type QP interface {
 	// Packets reports the transport's counters, which are final once the QP has ended, or false
 	// if the device shows none.
 	Packets() (PacketCounters, bool)
+	// Unacknowledged returns how many bytes, with their headers, the QP has handed to TCP and the peer's host has not yet
+	// acknowledged. Software iWARP completes a Send or a Write as soon as TCP has it, so only a 0 here shows that the work has
+	// arrived. The call also prompts the peer to acknowledge at once. Any other device, and a QP that has ended, gives 0.
+	Unacknowledged() int
 	// Close disconnects and frees the QP. Outstanding work may vanish without a completion.
 	Close() error
 

@@ -25,10 +25,10 @@ func (s *Session) warnOfRoute(local, remote netip.Addr) {
 	}
 }
 
-// advise adds to a failure that the network may have caused. quiet is how long ago the last connection was made, or 0.
+// advise adds to a failure that the network may have caused. quiet is how long ago the last handshake ended, or 0 if there was none.
 func advise(err error, r Result, quiet time.Duration) error {
 	if errno.Of(err) == unix.EADDRINUSE && strings.Contains(err.Error(), "UDP port") {
-		return fmt.Errorf("%w; if krpingd's daemon has it, give krpingd run --attach and the daemon's folder", err)
+		return fmt.Errorf("%w; if krpingd's daemon has the port, run the test in the daemon: %s", err, howToAttach(r.Tool))
 	}
 	peer := r.Peer.Addr()
 	hasFault := strings.Contains(err.Error(), "[after the injected fault ")
@@ -55,6 +55,14 @@ func advise(err error, r Result, quiet time.Duration) error {
 	return fmt.Errorf("%w; to find the cause, start krpingd doctor --listen at the other end, and run: krpingd doctor%s %s", err, device, escape.Word(peer.String()))
 }
 
+// howToAttach says how a tool's test is run in a daemon. Only krpingd run has a flag for that.
+func howToAttach(tool string) string {
+	if tool == "krping" {
+		return "give krpingd run --attach DIR, where DIR is the daemon's folder"
+	}
+	return "write the arguments to the file " + tool + " in the daemon's folder"
+}
+
 // safeSize is a payload that every path carries.
 const safeSize = 1024
 
@@ -64,9 +72,10 @@ func onlySmallPacketsPassed(r Result) bool {
 	if r.Transport != nil && r.Transport.Received-r.Transport.Duplicates > handshake {
 		return false
 	}
-	const socketBuffer = 4 << 20 // in software, iWARP's Writes complete once they are there
-	noneArrived := r.Iterations == 0 || r.Gbps == 0 && r.Counters.WriteBytes+r.Counters.SendBytes <= socketBuffer
-	return noneArrived && r.Size > safeSize && (r.Role == "client" || r.Test == "ping") && (r.Path == nil || r.Path.MTU == 0 || r.Path.MTU > safeSize)
+	const socketBuffer = 4 << 20 // Software iWARP completes a Write once it is there. Elsewhere a completion proves arrival.
+	isIWARP := r.Path == nil || r.Path.MTU == 0
+	noneArrived := r.Iterations == 0 || isIWARP && r.Gbps == 0 && r.Counters.WriteBytes+r.Counters.SendBytes <= socketBuffer
+	return noneArrived && r.Size > safeSize && (r.Role == "client" || r.Test == "ping") && (isIWARP || r.Path.MTU > safeSize)
 }
 
 func smallerMTU(r Result) string {

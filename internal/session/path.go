@@ -45,8 +45,9 @@ type portWatch struct {
 	conn   verbs.ConnInfo
 	before PortCounters
 	// rose is set once the job has returned.
-	rose        PortCounters
-	connectedAt time.Time
+	rose PortCounters
+	// handshakeAt is zero if the latest connection was made by hand, since no RDMA packet has then crossed the path.
+	handshakeAt time.Time
 }
 
 // Connected is told of each connection that the session makes. The path is that of the latest.
@@ -56,7 +57,10 @@ func (s *Session) Connected(device verbs.Device, conn verbs.ConnInfo) {
 	samePort := w.device != nil && w.device.Info().Name == name && w.conn.Path.Port == conn.Path.Port
 	samePath := samePort && w.conn.Path == conn.Path && w.conn.Local.Addr() == conn.Local.Addr() && w.conn.Remote.Addr() == conn.Remote.Addr()
 	before := w.before
-	w.connectedAt = time.Now()
+	w.handshakeAt = time.Time{}
+	if conn.RequestMTU != 0 || device.Info().Transport == verbs.IWARP {
+		w.handshakeAt = time.Now()
+	}
 	w.mu.Unlock()
 	if samePath {
 		return
@@ -111,14 +115,14 @@ func (w *portWatch) current() *Path {
 	return w.path
 }
 
-// sinceConnected is 0 if there has been no connection.
-func (w *portWatch) sinceConnected() time.Duration {
+// sinceHandshake is 0 if the latest connection had none.
+func (w *portWatch) sinceHandshake() time.Duration {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.connectedAt.IsZero() {
+	if w.handshakeAt.IsZero() {
 		return 0
 	}
-	return time.Since(w.connectedAt)
+	return time.Since(w.handshakeAt)
 }
 
 // risen is nil if that cannot be told.

@@ -188,7 +188,7 @@ func TestLimitsAndCasesTellTheTruth(t *testing.T) {
 
 func TestDefaultAdapterNeverHidesANIC(t *testing.T) {
 	b := newBench(t, ibverbs.Entry{Name: "nic0", Err: errno.New(unix.EACCES, "its files are closed")})
-	testenv.Fails(t, b.run("kdapltest -T S"), unix.ENODEV, "dev=iwarp0", "the adapter iwarp0a")
+	testenv.Fails(t, b.run("kdapltest -T S"), unix.ENODEV, "the adapter iwarp0a")
 	testenv.Fails(t, b.run("kdapltest -T S -D nic0a"), unix.ENODEV, "cannot open adapter nic0a: its files are closed")
 	testenv.Equal(t, "the errno", errno.Of(b.run("dtest -P nic0a")), unix.ENODEV)
 	b.serve(server)

@@ -43,6 +43,9 @@ func TestPerftestInEveryWay(t *testing.T) {
 		{"roce0", bandwidth + " atomic_bw", "-b -q 3 -e -t 4", 90}, {"roce0", "write_bw read_bw atomic_bw", "-l 4 -Q 2 --perform_warm_up", 30},
 		{"roce0", "atomic_bw atomic_lat", "-A CMP_AND_SWAP", 30}, {"roce0", "write_bw write_lat", "--write_with_imm -r 3", 30},
 		{"roce0", "send_bw send_lat", "-c UD -R", 30}, {"roce0", "send_bw send_lat", "-c UD -a -m 512", 9 * 30}, {"roce0", "send_bw", "-c UD -b -q 2 -R", 60},
+		{"roce0", "send_bw send_lat", "--send_with_imm --use-srq", 30}, {"roce0", "send_bw send_lat", "-c UD -R --use-srq", 30},
+		{"roce0", bandwidth, "--mr_per_qp -q 3 --retry_count 9 --disable_numa", 90}, {"roce0", "write_bw send_lat", "--numa_node 0 -e", 30},
+		{"iwarp0", "send_bw", "-R --use-srq -r 3", 30},
 		{"iwarp0", bandwidth + " write_lat read_lat send_lat", "-R -s 5000", 30}, {"iwarp0", "send_bw", "-R -b -q 2 -r 3 -e", 60},
 	} {
 		for test := range strings.FieldsSeq(c.tests) {
@@ -140,16 +143,62 @@ func TestPerftestRefusesByName(t *testing.T) {
 		"write_bw --use_cuda=0": "--use_cuda 0: it cannot be honoured", "write_bw --re": "--re may be --recv_post_list or", "write_bw --nosuch": "unknown option",
 		"write_bw -c UD": "only for the send tests", "read_lat -b": "-b is only for the bandwidth tests", "write_bw -o 4": "-o is only for",
 		"atomic_bw -s 16": "8 bytes", "write_bw -n 4": "from 5 to", "write_bw -s 2G": "from 1 byte", "write_bw -D 2 -f 1": "leaves nothing",
-		"write_bw --output=latency": "not a figure of write_bw", "write_bw --rate_limit=1 --rate_limit_type=HW": "krpingd has SW",
+		"write_bw --output=latency": "not a figure of write_bw", "write_bw --rate_limit=1 --rate_limit_type=PP": "krpingd has SW",
 		"write_bw HOST --persist": "no host", "write_bw --out_json": "absolute path",
+		"write_bw --use-srq": "only for the send tests", "write_bw --pin_cores=3-1": "a list of CPUs", "write_bw --pin_cores=0 --numa_node=0": "only one of",
 	} {
 		testenv.Fails(t, b.run("perftest "+command), unix.EINVAL, says)
 	}
 	for command, says := range map[string]string{
-		"write_bw -d iwarp0": "without -R", "atomic_lat -R": "device iwarp0 has no atomics", "send_bw -R -c UD": "-c UD", "write_bw -R -m 1024": "-m",
-		"write_bw -S 3": "-S", "read_bw -o 200": "-o 200: device roce0 takes at most 128",
+		"write_bw -d iwarp0": "without -R", "atomic_lat -R": "device iwarp0 has no atomics", "send_bw -R -c UD": "-c UD",
+		"send_bw -R --send_with_imm": "--send_with_imm: device iwarp0 has no immediate data", "write_bw --force-link=IB": "has the link layer Ethernet",
 	} {
 		testenv.Fails(t, b.run("perftest "+command), unix.EOPNOTSUPP, says)
+	}
+}
+
+func TestPerftestIgnoresWhatTheOriginalIgnores(t *testing.T) {
+	for _, command := range []string{
+		"write_bw --cpu_util -f 1 -r 64 --report-both -S 3 --rate_units=M", "write_bw -R -S 3 --pkey_index=1 --ipv6 -x 3 -m 1024",
+		"write_lat --perform_warm_up -Q 5 -w 1e9 --rate_limit=1", "send_bw --perform_warm_up --recv_post_list=4 --force-link=Ethernet",
+		"read_bw -o 200 -r 1 --cqe_poll=16 --disable_dynamic_polling --no_lock --no_enhanced_reorder", "read_lat --client --vlan_en",
+		"write_bw -d iwarp0 -R -m 1024 -u 20 -x 3 --retry_count=3",
+	} {
+		b := newBenchOn(t, "roce0")
+		server, client := b.perftestPair(command+" -n 5", "", "")
+		b.bothPass(server, client)
+		testenv.Equal(t, "the iterations of "+command, client.Result().Iterations, 5)
+		testenv.Equal(t, "a column that was not measured", strings.Contains(b.logged(), "CPU_Util"), false)
+	}
+}
+
+func TestQPsShareTheirReceives(t *testing.T) {
+	for device, flags := range map[string]string{"roce0": "-r 8 -b", "iwarp0": "-R -r 8"} {
+		b := newBenchOn(t, device)
+		server, client := b.perftestPair("send_bw --use-srq -q 4 -n 100 -s 64 "+flags, "", "")
+		b.bothPass(server, client)
+		testenv.Equal(t, "the receives", server.Result().Counters.RecvMsgs, 400)
+		testenv.Contains(t, b.logged(), "Using SRQ      : ON")
+	}
+}
+
+func TestPerftestRefusesAPlaceThatTheHostLacks(t *testing.T) {
+	for flags, says := range map[string]string{"--pin_cores=1023": "cannot do --pin_cores 1023", "--numa_node=1023": "no such node"} {
+		b := newBenchOn(t, "roce0")
+		server, client := b.perftestPair("write_bw", "", flags)
+		testenv.Fails(t, b.wait(client), unix.EINVAL, says)
+		testenv.Fails(t, b.wait(server), unix.ECONNRESET)
+	}
+}
+
+// With few slots, a Write used to overtake the reading back of the message before it.
+func TestValidationPassesGoodDataAndFindsBadDataAtEverySize(t *testing.T) {
+	for _, size := range []string{"1", "4K", "300K", "512K", "1M", "4M"} {
+		b, command := newBenchOn(t, "iwarp0"), "write_bw -R --validate -n 10 -s "+size
+		b.bothPass(b.perftestPair(command, "", ""))
+		server, client := b.perftestPair(command, "", "--fault corrupt@7")
+		testenv.Fails(t, b.wait(client), unix.EBADMSG, "message 7 of QP 1")
+		testenv.Fails(t, b.wait(server), unix.ECONNRESET)
 	}
 }
 

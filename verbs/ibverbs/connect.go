@@ -159,8 +159,11 @@ func (d *device) changes(params verbs.ConnParams) C.struct_krp_connection {
 	if params.AckTimeout != 0 {
 		change.timeout = C.int(provider.TimeCode(params.AckTimeout))
 	}
-	if d.vendor == vendorRxe {
-		change.retries = 6 // to rxe alone the usual 7 means forever
+	if params.Retries != nil {
+		change.retries = C.int(*params.Retries)
+	}
+	if d.vendor == vendorRxe && (params.Retries == nil || *params.Retries == mostRetries) {
+		change.retries = mostRetries - 1 // To rxe alone the usual 7 means forever.
 	}
 	return change
 }

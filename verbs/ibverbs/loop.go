@@ -9,7 +9,6 @@ package ibverbs
 import "C"
 
 import (
-	"cmp"
 	"context"
 	"time"
 	"unsafe"
@@ -53,7 +52,11 @@ func (q *qp) NewLoop(config loop.Config) (loop.Loop, error) {
 	}
 	l := &nativeLoop{Config: config, qp: q, c: (*C.struct_krp_loop)(C.calloc(1, C.sizeof_struct_krp_loop))}
 	l.describe()
-	if err := cmp.Or(l.buildRequests(), l.buildReceives()); err != nil {
+	err := l.buildRequests()
+	if err == nil {
+		err = l.buildReceives()
+	}
+	if err != nil {
 		l.free()
 		return nil, err
 	}
@@ -116,7 +119,7 @@ func (l *nativeLoop) buildReceives() error {
 // isShortSend is true of those that can be posted faster than a peer posts their receives.
 func isShortSend(r *verbs.SendRequest) bool {
 	const page = 4096
-	return r.Op == verbs.OpSend && len(r.Local) == 1 && len(r.Local[0].Bytes) <= page
+	return (r.Op == verbs.OpSend || r.Op == verbs.OpSendImmediate) && len(r.Local) == 1 && len(r.Local[0].Bytes) <= page
 }
 
 func (l *nativeLoop) describe() {

@@ -90,7 +90,7 @@ static inline bool krp_loop_repost(struct krp_loop *loop)
 			last = last->next;
 		loop->next_receive = last->next;
 		last->next = NULL;
-		loop->post_error = krp_code(ibv_post_recv(loop->qp, first, &bad));
+		loop->post_error = krp_code(loop->qp->srq ? ibv_post_srq_recv(loop->qp->srq, first, &bad) : ibv_post_recv(loop->qp, first, &bad));
 		last->next = loop->next_receive;
 		loop->owed -= count;
 	}

@@ -53,12 +53,13 @@ type qp struct {
 	// unclaimed is what has come for a loop's receives, and no loop has counted.
 	unclaimed struct{ messages, bytes uint64 }
 	// local is set from Prepare on, and to is where a datagram QP sends.
-	local     *localEnd
-	to        destination
-	timer     *time.Timer
-	nudges    nudger
-	keepalive keepalive
-	held      hold
+	local      *localEnd
+	to         destination
+	timer      *time.Timer
+	nudges     nudger
+	ackPrompts ackPrompts
+	keepalive  keepalive
+	held       hold
 	// lastReceive is kept only on siw.
 	lastReceive time.Time
 }

@@ -129,10 +129,39 @@ func (n *nudger) stop() {
 	n.sent = maxNudges
 }
 
+// ackPrompts counts the empty Writes that have followed the work up to one record. It is guarded by its QP's lock.
+type ackPrompts struct {
+	after uint32
+	sent  int
+}
+
+// Unacknowledged is 0 on a NIC, which completes work only when the peer has acknowledged it.
+func (q *qp) Unacknowledged() int {
+	if !q.device.isSiw() {
+		return 0
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if !q.connected || q.halted {
+		return 0
+	}
+	p := &q.ackPrompts
+	if p.after != q.sends.oldest {
+		*p = ackPrompts{after: q.sends.oldest}
+	}
+	state, _ := tcpInfo(q.keepalive.local, q.keepalive.remote)
+	queued := max(state.unacknowledged-p.sent*provider.EmptyWriteLen, 0)
+	if queued > 0 && p.sent < provider.AckPrompts && q.sends.records.Len() == 0 && q.held.timer == nil {
+		C.krp_post_empty_write(q.c, idNudge, 0) // If this fails, the QP is about to fail too.
+		p.sent++
+	}
+	return queued
+}
+
 // withRoomForEmptyWrites returns the depth to ask of the device for a send queue.
 func (d *device) withRoomForEmptyWrites(depth int) int {
 	if d.isSiw() {
-		depth += maxNudges
+		depth += maxNudges + provider.AckPrompts
 	}
 	return min(depth+1, d.info.Limits.QueueDepth) // with a keepalive
 }

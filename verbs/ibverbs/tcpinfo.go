@@ -25,12 +25,19 @@ type inetDiagRequest struct {
 
 const (
 	inetDiagInfo = 2
-	// inetDiagMsgLen is the size of inet_diag_msg, which the attributes follow.
-	inetDiagMsgLen = 72
+	// inetDiagMsgLen is the size of inet_diag_msg, which the attributes follow. Its field idiag_wqueue is at wqueueAt.
+	inetDiagMsgLen, wqueueAt = 72, 60
 )
 
+// tcpState is what the kernel tells of one TCP connection.
+type tcpState struct {
+	unix.TCPInfo
+	// unacknowledged counts the bytes that have been written to the socket, and that the peer has not acknowledged.
+	unacknowledged int
+}
+
 // tcpInfo asks the kernel about a TCP connection whose socket this process does not have.
-func tcpInfo(local, remote netip.AddrPort) (info unix.TCPInfo, found bool) {
+func tcpInfo(local, remote netip.AddrPort) (info tcpState, found bool) {
 	request := inetDiagRequest{
 		Family: unix.AF_INET6, Protocol: unix.IPPROTO_TCP, Extensions: 1 << (inetDiagInfo - 1),
 		States: ^uint32(0), Cookie: [2]uint32{^uint32(0), ^uint32(0)},
@@ -57,11 +64,12 @@ func tcpInfo(local, remote netip.AddrPort) (info unix.TCPInfo, found bool) {
 	if len(messages) == 0 || messages[0].Header.Type != unix.SOCK_DIAG_BY_FAMILY {
 		return info, false
 	}
+	info.unacknowledged = int(binary.NativeEndian.Uint32(messages[0].Data[wqueueAt:]))
 	for rest := messages[0].Data[inetDiagMsgLen:]; len(rest) >= unix.SizeofRtAttr; {
 		length, kind := int(binary.NativeEndian.Uint16(rest)), binary.NativeEndian.Uint16(rest[2:])
 		if kind == inetDiagInfo { // an older kernel's is shorter
 			padded := append(bytes.Clone(rest[unix.SizeofRtAttr:length]), make([]byte, unix.SizeofTCPInfo)...)
-			_, err := binary.Decode(padded, binary.NativeEndian, &info)
+			_, err := binary.Decode(padded, binary.NativeEndian, &info.TCPInfo)
 			return info, err == nil
 		}
 		rest = rest[min(max((length+3)&^3, unix.SizeofRtAttr), len(rest)):]

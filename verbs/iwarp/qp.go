@@ -103,10 +103,28 @@ func (q *qp) PostSend(requests []verbs.SendRequest) (int, error) {
 	q.Mu.Lock()
 	defer q.unlock()
 	posted, err := q.Enqueue(requests)
+	q.tx.ackPrompts = 0
 	if !q.tx.socketFull {
 		q.transmit()
 	}
 	return posted, err
+}
+
+func (q *qp) Unacknowledged() int {
+	q.Mu.Lock()
+	defer q.unlock()
+	if !q.connected() || q.opening.held {
+		return 0
+	}
+	tx := &q.tx
+	queued, _ := unix.IoctlGetInt(int(q.socket), unix.SIOCOUTQ) // It cannot fail on a connected socket.
+	queued = max(queued-tx.ackPrompts*provider.EmptyWriteLen, 0)
+	if queued > 0 && tx.ackPrompts < provider.AckPrompts && !tx.socketFull {
+		tx.emptyWriteDue = true
+		tx.ackPrompts++
+		q.transmit()
+	}
+	return queued
 }
 
 // Packets has nothing to tell, since TCP keeps its own.

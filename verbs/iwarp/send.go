@@ -33,6 +33,8 @@ type transmitter struct {
 	responses                   provider.Ring[wire.ReadRequest]
 	responseWasLast             bool
 	emptyWriteDue, emptyReadDue bool
+	// ackPrompts counts the empty Writes that have followed the last post, to draw an acknowledgement.
+	ackPrompts int
 
 	message    message
 	batch      *batch // only while there is something to write

@@ -110,7 +110,7 @@ func (q *qp) sendReply(r *request, params verbs.ConnParams) {
 	q.info.IRD, q.info.ORD = min(q.info.IRD, max(params.IRD, 1)), min(q.info.ORD, max(params.ORD, 1))
 	q.rcConfig.PeerQPN, q.rcConfig.SendPSN, q.rcConfig.MTU = asked.QPN, asked.PSN, cmp.Or(params.MTU, asked.MTU)
 	q.rcConfig.AckTimeout = min(max(cmp.Or(asked.AckTimeout, mostAckTimeout), leastAckTimeout), mostAckTimeout).Duration()
-	q.setAckTimeout(params)
+	q.setRecovery(params)
 
 	m := q.newMessage(wire.REP)
 	m.QPN, m.PSN, m.IRD, m.ORD = q.qpn, q.rcConfig.ReceivePSN, uint8(q.info.IRD), uint8(q.info.ORD)

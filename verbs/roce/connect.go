@@ -47,7 +47,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 			Local: netip.AddrPortFrom(route.Source, ephemeralPort()), Remote: route.Remote, IRD: max(params.IRD, 1), ORD: max(params.ORD, 1),
 		}
 		q.rcConfig.MTU, q.rcConfig.AckTimeout = cmp.Or(params.MTU, mtu), ackTimeout.Duration()
-		q.setAckTimeout(params)
+		q.setRecovery(params)
 		q.mtuIsFixed = params.MTU != 0
 		q.sendRequest(bytes.Clone(params.PrivateData))
 	})

@@ -1,6 +1,7 @@
 package roce
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
@@ -172,14 +173,15 @@ func (q *qp) establish() {
 	if q.isDatagram {
 		q.DatagramMTU = q.rcConfig.MTU
 	} else {
-		q.rcConfig.Retries, q.rcConfig.NoKeepalive = wire.Retries, q.isManual
+		q.rcConfig.NoKeepalive = q.isManual
 		q.conn = rc.New(q.QP, q.rcConfig, &q.counters, q.device.now())
 		q.setTimer(q.conn.Deadline())
 	}
 	close(q.connected)
 }
 
-func (q *qp) setAckTimeout(params verbs.ConnParams) {
+func (q *qp) setRecovery(params verbs.ConnParams) {
+	q.rcConfig.Retries = *cmp.Or(params.Retries, new(int(wire.Retries)))
 	if params.AckTimeout != 0 {
 		q.rcConfig.AckTimeout = wire.TimeCode(provider.TimeCode(params.AckTimeout)).Duration()
 	}

@@ -74,7 +74,7 @@ func (q *qp) ConnectTo(peer verbs.QPAddress, params verbs.ConnParams) (verbs.Con
 	}
 	q.rcConfig.PeerQPN, q.rcConfig.ReceivePSN, q.peerQKey = peer.QPN, wire.PSN(peer.PSN), peer.QKey
 	q.rcConfig.MTU, q.rcConfig.AckTimeout = params.MTU, ackTimeout.Duration()
-	q.setAckTimeout(params)
+	q.setRecovery(params)
 	q.establish()
 	return q.info, nil
 }

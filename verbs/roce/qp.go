@@ -56,6 +56,9 @@ func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 	return &qp{QP: queues, device: d, datagrams: datagrams{isDatagram: config.Datagram, qkey: provider.ResolvedQKey}}, nil
 }
 
+// Unacknowledged is always 0, since work completes only when the peer has acknowledged it.
+func (*qp) Unacknowledged() int { return 0 }
+
 func (q *qp) Packets() (verbs.PacketCounters, bool) {
 	q.Mu.Lock()
 	defer q.Mu.Unlock()

@@ -1,12 +1,15 @@
 package harness
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -38,6 +41,24 @@ func (c *Connections) Gone() (gone bool) {
 		gone = gone || !errors.Is(err, unix.ECONNREFUSED)
 	}
 	return gone
+}
+
+// AwaitDelivery returns once all completed work has reached the peer, or its connection has ended.
+func (c *Connections) AwaitDelivery(ctx context.Context) error {
+	c.mu.Lock()
+	qps := slices.Clone(c.qps)
+	c.mu.Unlock()
+	// No event announces an acknowledgement. Each pause is a small part of the wait so far, so it adds little to a figure.
+	const pausesInWait = 100
+	start := time.Now()
+	for _, qp := range qps {
+		for qp.Unacknowledged() > 0 {
+			if err := timeout.Sleep(ctx, time.Since(start)/pausesInWait); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // OnNewQP returns d, made to call each of notes with every QP that it creates.

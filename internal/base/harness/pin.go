@@ -19,7 +19,7 @@ var pinned atomic.Int32
 func PinTo(cpu int) (unpin func(), err error) {
 	var only unix.CPUSet
 	only.Set(cpu)
-	return pin(only)
+	return Pin(only)
 }
 
 // PinNear keeps the calling goroutine on the NUMA node of a device, until it calls unpin. It does
@@ -34,14 +34,15 @@ func PinNear(device string) (unpin func()) {
 		near[i] = allowed[i] & local[i]
 	}
 	if near.Count() > 0 && near != allowed {
-		if unpin, err := pin(near); err == nil {
+		if unpin, err := Pin(near); err == nil {
 			return unpin
 		}
 	}
 	return func() {}
 }
 
-func pin(cpus unix.CPUSet) (unpin func(), err error) {
+// Pin keeps the calling goroutine on some CPUs, until it calls unpin.
+func Pin(cpus unix.CPUSet) (unpin func(), err error) {
 	if pinned.Add(1) > maxPinned {
 		pinned.Add(-1)
 		return nil, errno.Errorf(unix.EAGAIN, "this process has its limit of %d pinned threads", maxPinned)

@@ -41,6 +41,8 @@ type Config struct {
 	// Those that are left count for the QP's next loop. A stream that has them needs no requests.
 	Receives      []verbs.RecvRequest
 	FirstReceives int
+	// SRQ must be set if the QP takes its receives from one. Receives are then posted there.
+	SRQ verbs.SRQ
 	// Echo, if set, has two timed loops answer each other.
 	Echo *Echo
 	// Spin keeps a Run from sleeping.

@@ -243,7 +243,11 @@ func (l *portable) postReceives(count int) error {
 		l.receiveList = append(l.receiveList, verbs.RecvRequest{ID: ReceiveID, Local: l.Receives[l.receivesPosted%len(l.Receives)].Local})
 		l.receivesPosted++
 	}
-	_, err := l.qp.PostRecv(l.receiveList)
+	post := l.qp.PostRecv
+	if l.SRQ != nil {
+		post = l.SRQ.PostRecv
+	}
+	_, err := post(l.receiveList)
 	return l.refused(err)
 }
 

@@ -49,7 +49,12 @@ func (d Device) LocalCPUs() string {
 	if !known {
 		return ""
 	}
-	return cmp.Or(read(d.path("device/local_cpulist")), read(fmt.Sprintf("/sys/devices/system/node/node%d/cpulist", node)))
+	return cmp.Or(read(d.path("device/local_cpulist")), NodeCPUs(node))
+}
+
+// NodeCPUs lists the CPUs of a NUMA node in the same form.
+func NodeCPUs(node int) string {
+	return read(fmt.Sprintf("/sys/devices/system/node/node%d/cpulist", node))
 }
 
 // ParseCPUs reads a list as LocalCPUs gives it.

@@ -127,6 +127,9 @@ func (r *Run) Do(ctx context.Context, s *session.Session, faults *fault.Injector
 	return r.Faults.Verdict(err)
 }
 
+// AwaitDelivery returns once all of the session's completed work has reached the peer. A clock must not stop before that.
+func (r *Run) AwaitDelivery(ctx context.Context) error { return r.connections.AwaitDelivery(ctx) }
+
 // Before precedes the work of iteration n.
 func (r *Run) Before(n int) { r.Faults.Before(uint64(n), nil) }
 

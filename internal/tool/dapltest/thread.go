@@ -52,6 +52,12 @@ func (t *thread) run(peer peer) error {
 	if err := t.sync(nil); err != nil {
 		return harness.During("in the end sync", err)
 	}
+	// The server starts the end sync without waiting for the client's Writes and Sends, so these may still be on their way.
+	if !t.isServer {
+		if err := t.AwaitDelivery(t.Context); err != nil {
+			return harness.During("waiting for the last data to arrive", err)
+		}
+	}
 	t.took = time.Since(start)
 	return t.each(func(ep *endpoint) error { return ep.Disconnect(t.Watch) })
 }

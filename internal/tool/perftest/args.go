@@ -64,13 +64,19 @@ type args struct {
 	port, devicePort, gidIndex    int
 	ipv6, ipv6GID, byCM, sideByCM bool
 
-	size, iterations, seconds, margin, qps                    int
-	allSizes, endless, duplex, reversed, datagrams, immediate bool
-	atomicType                                                string
+	size, iterations, seconds, margin, qps         int
+	allSizes, endless, duplex, reversed, datagrams bool
+	// immediate says that each Write or Send has immediate data.
+	immediate  bool
+	atomicType string
 
 	txDepth, rxDepth, postList, cqMod, reads, inline int
 	mtu, ackTimeout, serviceLevel, pkeyIndex, tos    int
 	events, warmsUp, strictOrder                     bool
+	retries, waitDestroy                             int
+	sharesReceives, regionPerQP                      bool
+	linkType                                         string
+	placement
 
 	rate, leastBandwidth, leastRate float64
 	rateUnit                        string
@@ -88,15 +94,19 @@ type args struct {
 
 func parse(words []string) (*args, error) {
 	a := &args{
-		port: 18515, devicePort: 1, gidIndex: unset, qps: 1, margin: unset, inline: unset, tos: unset, postList: 1, burst: 1,
-		atomicType: fetchAndAdd, rateUnit: "g", given: make(map[string]bool),
+		port: 18515, devicePort: 1, gidIndex: unset, qps: 1, margin: unset, inline: unset, tos: unset, retries: unset, postList: 1, burst: 1,
+		atomicType: fetchAndAdd, rateUnit: "g", placement: placement{numaNode: unset}, given: make(map[string]bool),
 	}
-	// The command takes --device for itself, so this one serves the file.
-	words, err := cmdline.TakeLongFlags(append(a.ownFlags(), cmdline.Flag{Name: "--device", Value: "NAME", Set: cmdline.Text(&a.device)}), words)
+	// These are never cut short. The command takes --device for itself, so the --device here serves the file.
+	words, err := cmdline.TakeLongFlags(append(a.ownFlags(),
+		cmdline.Flag{Name: "--device", Value: "NAME", Set: cmdline.Text(&a.device)},
+		cmdline.Flag{Name: "--com_rdma_cm", Set: cmdline.Switch(&a.sideByCM)},        // The help of 6.06 spells it so.
+		cmdline.Flag{Name: "--report-histogrm", Set: cmdline.Switch(&a.listsSorted)}, // perftest's parser spells it so.
+	), words)
 	if err != nil {
 		return nil, err
 	}
-	flags, all := a.flags(), refusedFlags()
+	flags, all := a.flags(), slices.Concat(refusedFlags(), ignoredFlags())
 	for _, f := range flags {
 		noted := f.Flag
 		noted.Set = func(text string) error {
@@ -105,7 +115,6 @@ func parse(words []string) (*args, error) {
 		}
 		all = append(all, noted)
 	}
-	all = append(all, cmdline.Flag{Name: "--com_rdma_cm", Set: cmdline.Switch(&a.sideByCM)}) // as the help of 6.06 spells it
 	rest, err := cmdline.ParseGNU(all, words)
 	if err == nil {
 		err = a.takeWords(rest)
@@ -118,6 +127,7 @@ func parse(words []string) (*args, error) {
 			return nil, fmt.Errorf("%s is only for %s", f.Name, f.scope.name)
 		}
 	}
+	a.dropUnusedFlags()
 	a.fillDefaults()
 	return a, a.check()
 }
@@ -137,6 +147,29 @@ func (a *args) takeWords(words []string) error {
 		return inet.CheckHost(a.host)
 	}
 	return fmt.Errorf("there is room for one host, and the command has %.80q and %.80q", words[1], words[2])
+}
+
+// dropUnusedFlags forgets each flag that perftest accepts in this test and then ignores.
+func (a *args) dropUnusedFlags() {
+	isTimed := a.seconds > 0 && !a.endless
+	if !isTimed {
+		a.margin, a.showsCPU = unset, false
+	}
+	if isTimed || !a.isLatency {
+		a.listsSorted, a.listsUnsorted = false, false
+	}
+	if a.isLatency {
+		a.cqMod, a.rate, a.leastBandwidth, a.leastRate = 0, 0, 0, 0
+	}
+	if !a.usesReceives() {
+		a.rxDepth = 0
+	}
+	if a.byCM {
+		a.serviceLevel, a.pkeyIndex, a.ipv6GID = 0, 0, a.ipv6GID && a.ipv6
+	}
+	a.allSizes = a.allSizes && !a.endless
+	a.warmsUp = a.warmsUp && !a.isLatency && !a.usesReceives()
+	a.showsBoth = a.showsBoth && a.duplex && !a.endless && (!isTimed || !a.usesReceives())
 }
 
 func (a *args) fillDefaults() {
@@ -183,16 +216,15 @@ func (a *args) check() error {
 		{a.port == 0 && a.dials(), "-p 0 is for the end that has no host"},
 		{a.datagrams && a.verb != sendVerb, "-c UD is only for the send tests"},
 		{a.verb == atomicVerb && a.size != atomicLen, "an atomic has 8 bytes, so it takes neither -a nor another -s"},
-		{a.allSizes && a.seconds > 0, "-a goes with neither -D nor --run_infinitely"},
+		{a.allSizes && a.seconds > 0, "-a does not go with -D"},
 		{a.seconds > 0 && !a.endless && 2*a.margin >= a.seconds, "-f leaves nothing of -D: it counts twice"},
-		{a.isLatency && (a.qps > 1 || a.postList > 1 || a.cqMod > 1), "a latency test has one message in flight, so -q, -l and -Q can only be 1"},
-		{(a.listsSorted || a.listsUnsorted) && a.seconds > 0, "-H and -U do not go with -D"},
+		{a.isLatency && (a.qps > 1 || a.postList > 1), "a latency test has one message in flight, so -q and -l can only be 1"},
 		{a.inline > 0 && a.hasResponses(), "-I is only for the write and send tests"},
 		{a.postList > a.txDepth, "-l cannot be more than -t or -n"},
 		{a.postList > 1 && a.cqMod > 0 && a.postList%a.cqMod != 0, "-l must be a multiple of -Q"},
-		{a.serviceLevel != 0 && a.byCM, "-S does not go with -R, where the connection manager chooses: use -T"},
 		{a.onlyFigure != "" && (a.onlyFigure == "latency") != a.isLatency, "--output=" + a.onlyFigure + " is not a figure of " + a.name},
-		{a.showsBoth && (a.endless || a.seconds > 0 && a.usesReceives()), "--report-both needs the peer's figures, which this test does not exchange"},
+		{a.sharesReceives && a.validates && a.qps > 1, "--validate cannot tell which QP has filled a shared receive, so with --use-srq it takes only -q 1"},
+		{one(a.cores != "")+one(a.numaNode != unset)+one(a.ignoresNUMA) > 1, "give only one of --pin_cores, --numa_node and --disable_numa"},
 		{a.given["--out_json_file"] && a.jsonFile == "", "--out_json_file needs a name"},
 	} {
 		if rule.broken {
@@ -216,6 +248,10 @@ func (a *args) role() string {
 }
 
 func (a *args) usesReceives() bool { return a.verb == sendVerb || a.immediate }
+
+// immediateFlag is the flag that asks this test for immediate data.
+func (a *args) immediateFlag() string { return "--" + string(a.verb) + "_with_imm" }
+
 func (a *args) hasResponses() bool { return a.verb == readVerb || a.verb == atomicVerb }
 
 // echoes reports whether each end answers the other's message with its own.
@@ -231,6 +267,8 @@ func (a *args) duration() time.Duration { return time.Duration(a.seconds) * time
 
 func (a *args) opcode() verbs.Opcode {
 	switch {
+	case a.immediate && a.verb == sendVerb:
+		return verbs.OpSendImmediate
 	case a.immediate:
 		return verbs.OpWriteImmediate
 	case a.verb == atomicVerb && a.atomicType != fetchAndAdd:

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"net/netip"
 	"sync"
 	"time"
@@ -32,7 +33,9 @@ type transport interface {
 
 // news is what the peer has said out of turn.
 type news struct {
-	beats, arrived uint64
+	beats, arrived, receipts uint64
+	// peersRate is that of the last receipt.
+	peersRate float64
 	// finished is the count of all that it has posted, once it has.
 	finished    *uint64
 	askedToStop bool
@@ -136,6 +139,11 @@ func (c *channel) takeFrame(frame wire.Frame) (err error) {
 	case wire.Finished:
 		c.news.finished = new(uint64)
 		*c.news.finished, err = frame.Count()
+	case wire.Receipt:
+		var bits uint64
+		bits, err = frame.Count()
+		c.news.peersRate = math.Float64frombits(bits)
+		c.news.receipts++
 	case wire.Stop:
 		c.news.askedToStop = true
 	case wire.Failure:

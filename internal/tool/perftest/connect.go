@@ -21,10 +21,16 @@ import (
 // The Q_Keys of datagrams: perftest's own, and the connection manager's.
 const manualQKey, resolvedQKey = 0x11111111, 0x01234567
 
+// mostRetries is the most that the wire has room for. librdmacm lowers a larger --retry_count to it too.
+const mostRetries = 7
+
 func (t *test) connParams() verbs.ConnParams {
 	params := verbs.ConnParams{IRD: t.reads, ORD: t.reads, TOS: uint8(max(t.tos, 0)), ZeroTOS: t.tos == 0}
 	if t.readsBack() {
 		params.IRD, params.ORD = min(t.info.Limits.Reads, checkedReads), min(t.info.Limits.Reads, checkedReads)
+	}
+	if t.retries != unset {
+		params.Retries = new(min(t.retries, mostRetries))
 	}
 	if t.ackTimeout != 0 {
 		params.AckTimeout = 4096 * time.Nanosecond << t.ackTimeout
@@ -153,7 +159,7 @@ func (t *test) acceptConnection(requests <-chan verbs.Request, l *lane, params v
 	case request := <-requests:
 		defer caller{request: request}.turnAway()
 		if t.datagrams && t.sends() { // for the datagram that shows the way back
-			if _, err := l.qp.PostRecv([]verbs.RecvRequest{{Local: []verbs.SGE{l.target}}}); err != nil {
+			if err := t.postReceive(l, l.target); err != nil {
 				return verbs.ConnInfo{}, err
 			}
 		}
@@ -163,22 +169,17 @@ func (t *test) acceptConnection(requests <-chan verbs.Request, l *lane, params v
 	}
 }
 
-// noteConnection fills in the keys, and checks that the connection manager has chosen as the flags ask.
+// noteConnection fills in the keys. The report shows the GID and the MTU that the connection manager has chosen, whatever -x and -m say.
 func (t *test) noteConnection(l *lane, info verbs.ConnInfo) error {
 	path := info.Path
 	l.own.QPN, l.own.LID, l.own.GID, l.own.GIDIndex = cmp.Or(info.QPN, l.qp.Number()), uint32(t.localPort.LID), path.GID.Addr, int32(path.GID.Index)
 	switch {
 	case t.isSoftware() || t.info.Transport == verbs.IWARP:
 		l.own.GID, l.own.GIDIndex = netip.AddrFrom16(info.Local.Addr().As16()), int32(max(t.gidIndex, 0))
-	case t.gidIndex != unset && t.gidIndex != path.GID.Index:
-		return errno.Errorf(unix.EOPNOTSUPP, "cannot do -x %d: with -R the address chooses the GID, and it has chosen %d", t.gidIndex, path.GID.Index)
 	case t.given["-i"] && t.devicePort != path.Port:
 		return errno.Errorf(unix.EOPNOTSUPP, "cannot do -i %d: with -R the address chooses the port, and it has chosen %d", t.devicePort, path.Port)
 	case t.gidIndex == unset && t.info.Transport == verbs.InfiniBand:
 		l.own.GID, l.own.GIDIndex = netip.Addr{}, unset
-	}
-	if t.mtu != 0 && path.MTU > t.mtu && !t.datagrams {
-		return errno.Errorf(unix.EOPNOTSUPP, "cannot do -m %d: with -R perftest takes the connection manager's MTU of %d", t.mtu, path.MTU)
 	}
 	if !t.datagrams {
 		t.pathMTU = cmp.Or(path.MTU, t.pathMTU)

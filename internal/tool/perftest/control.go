@@ -50,7 +50,7 @@ func (c *control) open(device verbs.Device) error {
 		return err
 	}
 	c.scope.Add(pd.Close)
-	if c.memory, _, err = register(&c.scope, device, pd, (controlInboxes+1)*wire.MaxFrame, verbs.LocalWrite); err != nil {
+	if c.memory, _, err = registerNew(&c.scope, device, pd, (controlInboxes+1)*wire.MaxFrame, verbs.LocalWrite); err != nil {
 		return err
 	}
 	if c.cq, c.qp, err = createQueues(&c.scope, device, verbs.QPConfig{PD: pd, SendDepth: 1, RecvDepth: controlInboxes}); err != nil {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -46,7 +47,7 @@ func (j *job) chooseDevice(addr netip.Addr) (device verbs.Device, err error) {
 
 // checkDevice refuses by name each flag that the device cannot honour.
 func (c *command) checkDevice(info verbs.DeviceInfo) error {
-	a, isIWARP := &c.args, info.Transport == verbs.IWARP
+	a := &c.args
 	lacks := func(f verbs.Features) bool { return !info.Features.Has(f) }
 	for _, rule := range []struct {
 		broken    bool
@@ -54,14 +55,11 @@ func (c *command) checkDevice(info verbs.DeviceInfo) error {
 	}{
 		{a.verb == atomicVerb && lacks(verbs.Atomics), a.name, "has no atomics, which roce0 has"},
 		{a.datagrams && lacks(verbs.Datagrams), "-c UD", "has no datagrams, which roce0 has"},
-		{a.immediate && lacks(verbs.ImmediateData), "--write_with_imm", "has no immediate data, which roce0 has"},
+		{a.immediate && lacks(verbs.ImmediateData), a.immediateFlag(), "has no immediate data, which roce0 has"},
+		{a.sharesReceives && lacks(verbs.SharedReceiveQueue), "--use-srq", "has no shared receive queues"},
+		{a.linkType != "" && !strings.EqualFold(a.linkType, linkTypeOf(info)), "--force-link " + a.linkType, "has the link layer " + linkTypeOf(info)},
 		{!a.byCM && lacks(verbs.ManualConnect), "a test without -R", "is iWARP, which connects only through the connection manager"},
-		{a.mtu != 0 && isIWARP, "-m", "is iWARP, where TCP chooses the segments"},
-		{a.ackTimeout != 0 && isIWARP, "-u", "is iWARP, where TCP has the timers"},
-		{a.gidIndex > 0 && isIWARP, fmt.Sprint("-x ", a.gidIndex), "is iWARP, which has only GID 0"},
-		{a.serviceLevel != 0 && c.Devices.IsSoftware(info.Name), "-S", "has no service levels: use --tclass"},
 		{a.size > info.Limits.MessageSize, fmt.Sprint("-s ", a.size), fmt.Sprint("takes at most ", info.Limits.MessageSize)},
-		{a.reads > info.Limits.Reads, fmt.Sprint("-o ", a.reads), fmt.Sprint("takes at most ", info.Limits.Reads)},
 		{a.txDepth > info.Limits.QueueDepth-otherSends, fmt.Sprint("-t ", a.txDepth), fmt.Sprint("takes at most ", info.Limits.QueueDepth-otherSends)},
 		{a.rxDepth > info.Limits.QueueDepth && a.given["-r"], fmt.Sprint("-r ", a.rxDepth), fmt.Sprint("takes at most ", info.Limits.QueueDepth)},
 		{a.rxDepth < leastCreditDepth && a.usesCredits(info), fmt.Sprint("-r ", a.rxDepth), fmt.Sprint("is iWARP, which needs at least ", leastCreditDepth)},
@@ -71,6 +69,10 @@ func (c *command) checkDevice(info verbs.DeviceInfo) error {
 		}
 	}
 	return nil
+}
+
+func linkTypeOf(info verbs.DeviceInfo) string {
+	return either(info.Transport == verbs.InfiniBand, "IB", "Ethernet")
 }
 
 // portOf returns the one that -i names, if it can be used.

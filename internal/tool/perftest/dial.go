@@ -73,10 +73,13 @@ func (j *job) prepareToMeet(device verbs.Device) (source netip.Addr, err error) 
 		return a.source, err
 	}
 	gid, err := gidAt(port, a.gidIndex)
-	if a.byCM && device.Info().Transport == verbs.RoCE && !gid.Addr.IsLinkLocalUnicast() {
-		return cmp.Or(a.source, gid.Addr.Unmap()), err
+	switch {
+	case !a.byCM:
+		return a.source, err
+	case err == nil && device.Info().Transport == verbs.RoCE && !gid.Addr.IsLinkLocalUnicast():
+		return cmp.Or(a.source, gid.Addr.Unmap()), nil
 	}
-	return a.source, err
+	return a.source, nil // With -R, perftest ignores a GID that the connection manager cannot use.
 }
 
 // ownAddress stands for localhost, which the connection manager does not give to a NIC.

@@ -130,7 +130,10 @@ func (t *test) patiently(exchanges func() error) error {
 	})
 	var serving sync.WaitGroup
 	if t.isSoftware() && !t.sends() && !t.receives() { // such a device answers soonest while somebody waits on it
-		serving.Go(func() { _, _ = t.lanes[0].cq.Wait(ctx, make([]verbs.Completion, 1)) })
+		serving.Go(func() {
+			defer t.pinWorker()()
+			_, _ = t.lanes[0].cq.Wait(ctx, make([]verbs.Completion, 1))
+		})
 	}
 	t.waiting = ctx
 	defer func() {

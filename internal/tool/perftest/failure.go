@@ -40,7 +40,7 @@ func (m *measurement) cureForSilence() string {
 	switch {
 	case m.side.latest().end != nil || m.info.Transport == verbs.IWARP:
 		return ""
-	case m.completed.Load()+m.received.Load() > 0:
+	case m.delivered.Load()+m.received.Load() > 0:
 		return "; the path has failed in mid-test, or the peer has hung"
 	case m.info.Transport == verbs.InfiniBand:
 		return "; check that both ports are on one fabric (-d, -i), and in one partition"

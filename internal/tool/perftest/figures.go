@@ -31,8 +31,16 @@ type row struct {
 
 func (r row) bytesPerSecond() float64 { return r.rate * float64(r.size) }
 
-func (m *measurement) bandwidthRow(s span) row {
-	return row{size: m.messageSize(), iterations: s.messages, rate: float64(s.messages) / max(s.elapsed, 1).Seconds()}
+// bandwidthRow takes a span of the tally, and the same span of the inbound tally.
+func (m *measurement) bandwidthRow(own, inbound span) row {
+	r := row{size: m.messageSize(), iterations: own.messages, rate: m.tally.rateOf(own)}
+	if m.swapsReceipts() && m.sends() && m.peersRate < r.rate {
+		r.rate = max(m.peersRate, 0)
+	}
+	if m.sumsBothDirections() {
+		r.iterations, r.rate = r.iterations+inbound.messages, r.rate+m.inbound.rateOf(inbound)
+	}
+	return r
 }
 
 // messageSize believes the messages, since an old peer may have another -s.
@@ -44,17 +52,23 @@ func (m *measurement) messageSize() int {
 }
 
 func (m *measurement) row() (row, error) {
-	if m.all.elapsed == 0 { // all came at once
-		m.all.elapsed = m.now() - m.last
+	if m.all.messages == 0 && !m.isLatency { // On a very slow link, every message may have arrived within the first margin.
+		m.all = m.overall
+		m.meter.Add(stats.Work{Iterations: m.all.messages, Payload: m.all.messages * uint64(m.size), Elapsed: m.all.elapsed})
 	}
-	if silence := m.origin + m.until - m.last; m.isTimed() && m.datagrams && !m.sends() && silence > 0 { // which is part of the time that counts
+	if silence := m.origin + m.until - m.last; m.isTimed() && m.datagrams && !m.sends() && silence > 0 { // It is part of the time that counts.
 		m.all.elapsed += silence
 		m.meter.Add(stats.Work{Elapsed: silence})
 	}
-	r := m.bandwidthRow(m.all)
-	if err := m.countMissing(&r); err != nil {
-		return r, err
+	lost, err := m.countMissing()
+	if err == nil {
+		err = m.swapReceipts()
 	}
+	if err != nil {
+		return row{}, err
+	}
+	r := m.bandwidthRow(m.all, m.inbound.all)
+	r.lost = lost
 	switch {
 	case r.iterations == 0, m.isLatency && m.iterations == 0 && m.timed.messages == 0:
 		return r, errno.New(unix.ETIMEDOUT, "no message completed in the time that counts: give a longer -D, or a smaller -s or -Q")
@@ -65,34 +79,45 @@ func (m *measurement) row() (row, error) {
 	case m.seeksPeak():
 		r.peak = max(peakRate(m.mergedMarks())/float64(m.perMessage), r.rate)
 	}
+	m.settleResult(r)
 	return r, nil
 }
 
+// settleResult makes the rate in the session's result that of the row.
+func (m *measurement) settleResult(r row) {
+	switch {
+	case m.mayLoseUnseen():
+		m.countReceived(r, m.interval.elapsed)
+	case !m.isLatency && r.rate > 0:
+		m.meter.Add(stats.Work{Elapsed: time.Duration(float64(r.iterations)/r.rate*float64(time.Second)) - m.all.elapsed})
+	}
+}
+
 // countMissing fails a test with a count that has not had it. Under -D, a loss of datagrams only shows in the result.
-func (m *measurement) countMissing(r *row) error {
+func (m *measurement) countMissing() (lost uint64, err error) {
 	sent, received := m.goal*uint64(m.qps), m.received.Load()
 	if m.news.finished != nil {
 		sent = *m.news.finished
 	}
-	if !m.receives() || m.iterations == 0 && (m.news.finished == nil || m.isLatency) { // whose last may be on its way
-		return nil
+	if !m.receives() || m.iterations == 0 && (m.news.finished == nil || m.isLatency) { // Its last message may be on its way.
+		return 0, nil
 	}
-	r.lost = sent - min(received, sent)
+	lost = sent - min(received, sent)
 	if m.datagrams {
-		m.noteLost(r.lost)
+		m.noteLost(lost)
 	}
-	if r.lost == 0 || m.iterations == 0 {
-		return nil
+	if lost == 0 || m.iterations == 0 {
+		return lost, nil
 	}
 	if !m.datagrams {
-		return errno.Errorf(unix.EPROTO, "the peer finished after %d of %d messages", received, sent)
+		return lost, errno.Errorf(unix.EPROTO, "the peer finished after %d of %d messages", received, sent)
 	}
-	loss := errno.Errorf(unix.ETIMEDOUT, "%d of %d datagrams were lost%s", r.lost, sent, m.cureForLoss())
-	if r.iterations == 0 {
-		return loss
+	loss := errno.Errorf(unix.ETIMEDOUT, "%d of %d datagrams were lost%s", lost, sent, m.cureForLoss())
+	if m.all.messages == 0 {
+		return lost, loss
 	}
 	m.shortfall = cmp.Or(m.shortfall, loss)
-	return nil
+	return lost, nil
 }
 
 // mergedMarks has the counts of all lanes together.
@@ -209,7 +234,7 @@ func (t *test) conclude(own row, theirs *row) {
 		scale := float64(theirs.size) / float64(own.size)
 		sum.rate, sum.peak = sum.rate+theirs.rate*scale, sum.peak+theirs.peak*scale
 		// The result has both directions, in this end's time.
-		t.meter.Add(stats.Work{Payload: uint64(min(theirs.bytesPerSecond()*float64(own.iterations)/own.rate, 1<<62))})
+		t.meter.Add(stats.Work{Payload: uint64(min(theirs.bytesPerSecond()*float64(own.iterations)/max(own.rate, 1e-9), 1<<62))})
 	}
 	if t.allSizes {
 		size := session.Size{Size: own.size, Iterations: own.iterations, Gbps: sum.bytesPerSecond() * 8 / 1e9, Latency: t.Latency()}

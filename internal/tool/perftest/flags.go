@@ -14,7 +14,7 @@ import (
 	"github.com/krpingd/krpingd/internal/tool/perftest/wire"
 )
 
-// A flag applies to the tests of which scope is true, or to all. In the others it would do nothing, and is refused.
+// A flag with a scope is refused in the other tests, as perftest refuses it. [args.dropUnusedFlags] has those that perftest ignores.
 type flag struct {
 	cmdline.Flag
 	scope *scope
@@ -29,16 +29,11 @@ func (a *args) flags() []flag {
 	var (
 		bandwidth = &scope{"the bandwidth tests", func(a *args) bool { return !a.isLatency }}
 		latency   = &scope{"the latency tests", func(a *args) bool { return a.isLatency }}
-		oneSided  = &scope{"write_bw, read_bw and atomic_bw", func(a *args) bool { return !a.isLatency && !a.usesReceives() }}
-		receives  = &scope{"the send tests, and --write_with_imm", (*args).usesReceives}
 		responses = &scope{"the read and atomic tests", (*args).hasResponses}
 		atomics   = &scope{"the atomic tests", func(a *args) bool { return a.verb == atomicVerb }}
 		writes    = &scope{"the write tests", func(a *args) bool { return a.verb == writeVerb }}
-		timed     = &scope{"a test with -D", func(a *args) bool { return a.seconds > 0 && !a.endless }}
-		byHand    = &scope{"a test without -R, where the connection manager chooses", func(a *args) bool { return !a.byCM }}
-		ownGID    = &scope{"a test without -R, or one with --ipv6-addr too", func(a *args) bool { return !a.byCM || a.ipv6 }}
+		sends     = &scope{"the send tests", func(a *args) bool { return a.verb == sendVerb }}
 		paced     = &scope{"a test with --rate_limit", func(a *args) bool { return a.rate > 0 }}
-		duplex    = &scope{"a test with -b", func(a *args) bool { return a.duplex }}
 		on        = cmdline.Switch
 		number    = cmdline.Number
 	)
@@ -47,10 +42,10 @@ func (a *args) flags() []flag {
 		return flag{cmdline.Flag{Name: name, Long: long, Value: value, Help: help, Set: set}, in}
 	}
 	return []flag{
-		row("-d --ib-dev", "NAME", "the device (the first NIC, or else roce0, or with -R iwarp0)", cmdline.Text(&a.device), nil),
+		row("-d --ib-dev", "NAME", "the device (the first NIC)", cmdline.Text(&a.device), nil),
 		row("-i --ib-port", "N", "its port (1)", number(&a.devicePort, 1, 255), nil),
 		row("-x --gid-index", "N", "the GID (on RoCE, one of IPv4 and version 2)", number(&a.gidIndex, 0, 255), nil),
-		row("--ipv6", "", "prefer a GID of IPv6", on(&a.ipv6GID), ownGID),
+		row("--ipv6", "", "prefer a GID of IPv6", on(&a.ipv6GID), nil),
 		row("-p --port", "PORT", "the port of the side channel (18515)", number(&a.port, 0, math.MaxUint16), nil),
 		row("--ipv6-addr", "", "use IPv6 for the side channel", on(&a.ipv6), nil),
 		row("--source_ip", "ADDR", "this end's address on the side channel", a.setSource, nil),
@@ -62,38 +57,48 @@ func (a *args) flags() []flag {
 		row("-a --all", "", "run each size from 2 bytes to 8 MiB", on(&a.allSizes), nil),
 		row("-n --iters", "N", "messages on each QP (1000; write_bw 5000)", number(&a.iterations, minIterations, maxIterations), nil),
 		row("-D --duration", "SECONDS", "run this long, and not for -n", number(&a.seconds, 1, math.MaxInt32), nil),
-		row("-f --margin", "SECONDS", "leave this much at each end out of the figures (a quarter of -D)", number(&a.margin, 0, math.MaxInt32), timed),
+		row("-f --margin", "SECONDS", "leave this much at each end out of the figures (a quarter of -D)", number(&a.margin, 0, math.MaxInt32), nil),
 		row("--run_infinitely", "", "print a row every -D seconds (5), until it is stopped", on(&a.endless), bandwidth),
 		row("-b --bidirectional", "", "both ends send, and show the sum", on(&a.duplex), bandwidth),
 		row("--reversed", "", "the end that has no host sends", on(&a.reversed), nil),
 		row("-q --qp", "N", "how many QPs (1)", number(&a.qps, 1, maxQPs), nil),
 		row("-t --tx-depth", "N", "the depth of a send queue (128; latency 1)", number(&a.txDepth, 1, maxDepth), nil),
-		row("-r --rx-depth", "N", "the depth of a receive queue (512)", number(&a.rxDepth, 1, maxDepth), receives),
+		row("-r --rx-depth", "N", "the depth of a receive queue (512)", number(&a.rxDepth, 1, maxDepth), nil),
 		row("-l --post_list", "N", "requests in one post (1)", number(&a.postList, 1, maxDepth), nil),
 		row("-Q --cq-mod", "N", "requests for each completion (100; 1 above 8192 bytes)", number(&a.cqMod, 1, maxDepth), nil),
 		row("-o --outs", "N", "Reads or atomics in flight (the device's most)", number(&a.reads, 1, 255), responses),
 		row("-I --inline_size", "BYTES", "the largest message that goes within its request (0; latency about 220)", number(&a.inline, 0, 1024), nil),
 		row("-m --mtu", "BYTES", "the path MTU, up to the port's", a.setMTU, nil),
 		row("-u --qp-timeout", "N", "wait 4 µs × 2^N for an acknowledgement (14)", number(&a.ackTimeout, 1, 31), nil),
+		row("--retry_count", "N", "how often a packet is sent again, up to 7 (7)", number(&a.retries, 0, math.MaxInt32), nil),
 		row("-S --sl", "N", "the service level (0)", number(&a.serviceLevel, 0, 15), nil),
-		row("--pkey_index", "N", "the partition (0)", number(&a.pkeyIndex, 0, math.MaxUint16), byHand),
+		row("--pkey_index", "N", "the partition (0)", number(&a.pkeyIndex, 0, math.MaxUint16), nil),
 		row("-T --tos", "N", "the IP type of service", number(&a.tos, 0, math.MaxUint8), nil),
 		row("--tclass", "N", "the same", number(&a.tos, 0, math.MaxUint8), nil),
 		row("-A --atomic_type", "TYPE", "FETCH_AND_ADD, the default, or CMP_AND_SWAP", oneOf(&a.atomicType, fetchAndAdd, "CMP_AND_SWAP"), atomics),
 		row("--write_with_imm", "", "each Write has immediate data, and takes a receive", on(&a.immediate), writes),
+		row("--send_with_imm", "", "each Send has immediate data", on(&a.immediate), sends),
+		row("--use-srq", "", "the QPs share one receive queue, whose depth is -r", on(&a.sharesReceives), sends),
+		row("--mr_per_qp", "", "register one memory region for each QP", on(&a.regionPerQP), nil),
+		row("--use_hugepages", "", "take the buffers from the reserved huge pages", on(&a.hugePages), nil),
+		row("--pin_cores", "LIST", "run on these CPUs, such as 5 or 0-3,8", a.setCores, nil),
+		row("--numa_node", "N", "run on this NUMA node, and keep the buffers there (the NIC's)", number(&a.numaNode, 0, maxNUMANode), nil),
+		row("--disable_numa", "", "do not keep to the NIC's NUMA node", on(&a.ignoresNUMA), nil),
+		row("--force-link", "IB|Ethernet", "fail unless the port has this link layer", a.setLinkType, nil),
+		row("--wait_destroy", "SECONDS", "keep the QPs for so long after the test", number(&a.waitDestroy, 0, math.MaxInt32), nil),
 		row("-e --events", "", "sleep until a completion comes", on(&a.events), nil),
-		row("--perform_warm_up", "", "first send one queue of requests that do not count", on(&a.warmsUp), oneSided),
+		row("--perform_warm_up", "", "first send one queue of requests that do not count", on(&a.warmsUp), nil),
 		row("--disable_pcie_relaxed", "", "register memory without relaxed ordering", on(&a.strictOrder), nil),
 		row("--use_old_post_send", "", "post with ibv_post_send, as krpingd always does", on(new(bool)), nil),
-		row("--rate_limit", "RATE", "send no faster", positive(&a.rate), bandwidth),
-		row("--rate_units", "g|M|p", "Gb, the default, MiB or messages, each a second", oneOf(&a.rateUnit, "g", "M", "p"), paced),
-		row("--rate_limit_type", "SW", "the limit is kept in software, and not by the NIC", oneOf(new(string), "SW"), paced),
+		row("--rate_limit", "RATE", "send no faster", positive(&a.rate), nil),
+		row("--rate_units", "g|M|p", "Gb, the default, MiB or messages, each a second", oneOf(&a.rateUnit, "g", "M", "p"), nil),
+		row("--rate_limit_type", "SW|HW", "krpingd keeps to the limit in software with either", oneOf(new(string), "SW", "HW"), nil),
 		row("--burst_size", "N", "messages that go together under that limit (1)", number(&a.burst, 1, maxDepth), paced),
-		row("-w --limit_bw", "RATE", "fail below this average, in the unit that is shown", limit(&a.leastBandwidth), bandwidth),
-		row("-y --limit_msgrate", "MPPS", "fail below so many million messages a second", limit(&a.leastRate), bandwidth),
+		row("-w --limit_bw", "RATE", "fail below this average, in the unit that is shown", limit(&a.leastBandwidth), nil),
+		row("-y --limit_msgrate", "MPPS", "fail below so many million messages a second", limit(&a.leastRate), nil),
 		row("--report_gbits", "", "show Gb/s, and not MiB/s", on(&a.gigabits), nil),
-		row("--report-both", "", "also show each direction", on(&a.showsBoth), duplex),
-		row("--cpu_util", "", "also show this process's use of a core", on(&a.showsCPU), timed),
+		row("--report-both", "", "also show each direction", on(&a.showsBoth), nil),
+		row("--cpu_util", "", "also show this process's use of a core", on(&a.showsCPU), nil),
 		row("-N --noPeak", "", "do not look for the peak", on(&a.noPeak), nil),
 		row("-H --report-histogram", "", "list the samples, sorted", on(&a.listsSorted), latency),
 		row("-U --report-unsorted", "", "list them as they came", on(&a.listsUnsorted), latency),
@@ -174,6 +179,14 @@ func (a *args) setConnection(text string) error {
 	a.datagrams = text == "UD"
 	if text != "RC" && text != "UD" {
 		return errors.New("krpingd has only RC and UD")
+	}
+	return nil
+}
+
+func (a *args) setLinkType(text string) error {
+	a.linkType = text
+	if !strings.EqualFold(text, "IB") && !strings.EqualFold(text, "Ethernet") {
+		return errors.New("give IB or Ethernet")
 	}
 	return nil
 }

@@ -46,19 +46,33 @@ func part(all verbs.SGE, offset, length int) verbs.SGE {
 
 func roundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
 
-// register returns new memory, which the scope frees.
-func register(scope *harness.Scope, device verbs.Device, pd verbs.PD, size int, access verbs.Access) (verbs.SGE, verbs.Remote, error) {
+// allocate returns new memory, which the scope frees.
+func allocate(scope *harness.Scope, device verbs.Device, size int) ([]byte, error) {
 	buffer, err := device.Alloc(size)
 	if err != nil {
-		return verbs.SGE{}, verbs.Remote{}, err
+		return nil, err
 	}
 	scope.Add(buffer.Close)
-	mr, err := pd.Register(buffer.Bytes(), access)
+	return buffer.Bytes(), nil
+}
+
+// register makes a region over memory. The scope closes the region.
+func register(scope *harness.Scope, pd verbs.PD, memory []byte, access verbs.Access) (verbs.SGE, verbs.Remote, error) {
+	mr, err := pd.Register(memory, access)
 	if err != nil {
 		return verbs.SGE{}, verbs.Remote{}, fmt.Errorf("cannot register memory: %w", err)
 	}
 	scope.Add(mr.Close)
-	return verbs.SGE{Bytes: buffer.Bytes(), Key: mr.LocalKey()}, mr.Remote(), nil
+	return verbs.SGE{Bytes: memory, Key: mr.LocalKey()}, mr.Remote(), nil
+}
+
+// registerNew is allocate and then register.
+func registerNew(scope *harness.Scope, device verbs.Device, pd verbs.PD, size int, access verbs.Access) (verbs.SGE, verbs.Remote, error) {
+	memory, err := allocate(scope, device, size)
+	if err != nil {
+		return verbs.SGE{}, verbs.Remote{}, err
+	}
+	return register(scope, pd, memory, access)
 }
 
 // createQueues gives a QP one CQ for all its work.
@@ -69,6 +83,9 @@ func createQueues(scope *harness.Scope, device verbs.Device, config verbs.QPConf
 	}
 	scope.Add(cq.Close)
 	config.SendCQ, config.RecvCQ = cq, cq
+	if config.SRQ != nil {
+		config.RecvDepth = 0
+	}
 	qp, err := device.CreateQP(config)
 	if err != nil {
 		return nil, nil, err
@@ -116,8 +133,10 @@ func (t *test) openLanes() (err error) {
 	for range t.qps {
 		t.lanes = append(t.lanes, &lane{own: wire.Keys{Reads: uint32(t.reads)}})
 	}
-	if err := cmp.Or(t.openMemory(), t.openCredits()); err != nil {
-		return err
+	for _, open := range []func() error{t.openMemory, t.openCredits, t.openSRQ} {
+		if err := open(); err != nil {
+			return err
+		}
 	}
 	t.scope.Add(t.closeLanes)
 	for i, l := range t.lanes {
@@ -152,7 +171,7 @@ func (t *test) closeLanes() (err error) {
 	return err
 }
 
-// openMemory makes one region for all lanes.
+// openMemory makes one region for all lanes or, with --mr_per_qp, one for each.
 func (t *test) openMemory() error {
 	area, inboxes, header := max(t.size, t.page), 0, 0
 	if t.validates {
@@ -169,14 +188,25 @@ func (t *test) openMemory() error {
 	}
 	area, areas := roundUp(area, t.page), 2+int(one(t.readsBack()))
 	each := areas*area + roundUp(inboxes*stride, t.page)
-	all, remote, err := register(&t.scope, t.device, t.pd, each*t.qps, t.access())
+	memory, err := t.allocate(each * t.qps)
 	if err != nil {
 		return err
 	}
-	clear(all.Bytes) // so that the test meets no page fault
+	clear(memory) // so that the test meets no page fault
+	lanesInRegion := t.qps
+	if t.regionPerQP {
+		lanesInRegion = 1
+	}
+	var all verbs.SGE
+	var remote verbs.Remote
 	noise := rand.NewChaCha8([32]byte{})
 	for i, l := range t.lanes {
-		at := i * each
+		at := i % lanesInRegion * each
+		if at == 0 {
+			if all, remote, err = register(&t.scope, t.pd, memory[i*each:][:lanesInRegion*each], t.access()); err != nil {
+				return err
+			}
+		}
 		l.source, l.target, l.readBack = part(all, at, area), part(all, at+area, area), part(all, at+(areas-1)*area, area)
 		l.own.Addr, l.own.RKey = remote.Add(at+area).Addr, uint32(remote.Key)
 		_, _ = noise.Read(l.source.Bytes)
@@ -193,9 +223,41 @@ func (t *test) openMemory() error {
 // receiveDepth has one more than an echo needs, since a receive is posted again after the answer has gone.
 func (t *test) receiveDepth() int { return max(t.rxDepth, 2) }
 
+// receivesPerLane is how many receives each lane keeps posted. The lanes split the depth of an SRQ between them,
+// except on iWARP, where the credits of each lane promise its sender the whole depth.
+func (t *test) receivesPerLane() int {
+	if !t.sharesReceives || t.usesCredits(t.info) {
+		return t.receiveDepth()
+	}
+	return (t.receiveDepth() + t.qps - 1) / t.qps
+}
+
+func (t *test) openSRQ() (err error) {
+	if !t.sharesReceives || !t.receives() {
+		return nil
+	}
+	if t.srq, err = t.pd.CreateSRQ(t.receivesPerLane()*t.qps, 1); err != nil {
+		return harness.During("cannot do --use-srq", err)
+	}
+	t.scope.Add(t.srq.Close)
+	return nil
+}
+
+// postReceive is for a receive that is no part of a measurement.
+func (t *test) postReceive(l *lane, into verbs.SGE) error {
+	post := l.qp.PostRecv
+	if t.srq != nil {
+		post = t.srq.PostRecv
+	}
+	_, err := post([]verbs.RecvRequest{{Local: []verbs.SGE{into}}})
+	return err
+}
+
 func (t *test) openQueues(l *lane) (err error) {
 	config := verbs.QPConfig{PD: t.pd, SendDepth: t.txDepth + otherSends, RecvDepth: 1, MaxInline: t.inlineWanted(), Datagram: t.datagrams}
-	if t.receives() {
+	if t.srq != nil { // One lane may take all the receives, so its CQ needs room for them.
+		config.SRQ, config.RecvDepth = t.srq, t.receiveDepth()+t.qps
+	} else if t.receives() {
 		config.RecvDepth = t.receiveDepth()
 	}
 	if t.readsBack() {

@@ -17,7 +17,6 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/loop"
-	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -43,11 +42,14 @@ type measurement struct {
 	scope      harness.Scope
 	epoch      time.Time
 
-	// These count messages, of all lanes.
-	started, completed, received, receivedBytes atomic.Uint64
+	// These count messages, of all lanes. A message is delivered once it is known to have reached the peer.
+	// A datagram counts as delivered when it has been sent, and receipts.go corrects the figures for that.
+	started, delivered, received, receivedBytes atomic.Uint64
 
 	mu sync.Mutex
+	// tally has this end's own messages or, if it sends none, the peer's. inbound has the peer's in a test with -b.
 	tally
+	inbound tally
 	supervision
 }
 
@@ -60,6 +62,13 @@ type runner struct {
 	goal        uint64
 	hasLastGoal bool
 	marks       []loop.Mark
+	// share is nil unless the lane sends a stream.
+	share *loop.Share
+	// delivered counts messages, and checkedAt is when the QP was last asked about them.
+	delivered uint64
+	checkedAt time.Duration
+	// isCovered says that the last request that was posted will give a completion.
+	isCovered bool
 }
 
 func (t *test) newMeasurement(size int) *measurement {
@@ -93,10 +102,11 @@ func (t *test) measure(size int) (own row, err error) {
 	err = m.run()
 	t.meter.AddTimes(m.samples) // only now, since the peer's samples would show the time that it takes
 	if err != nil {
-		return own, fmt.Errorf("after %d messages of %d bytes: %w", max(m.completed.Load(), m.received.Load()), size, err)
+		return own, fmt.Errorf("after %d messages of %d bytes: %w", max(m.delivered.Load(), m.received.Load()), size, err)
 	}
+	used := cpu.percent()
 	own, err = m.row()
-	own.cpu = cpu.percent()
+	own.cpu = used
 	return own, err
 }
 
@@ -104,11 +114,22 @@ func (m *measurement) now() time.Duration { return time.Since(m.epoch) }
 
 // shares reports whether the loops leave all waiting to their goroutine.
 func (m *measurement) shares() bool {
-	return !m.isLatency && (!m.events || m.duplex && m.isThrottled())
+	return !m.isLatency && (!m.events || m.duplex && (m.isThrottled() || m.receives() && m.qps > 1))
 }
 
 func (m *measurement) seeksPeak() bool {
 	return !m.isLatency && !m.noPeak && m.sends() && m.goal <= maxPeakIterations
+}
+
+// completesEarly reports whether a message may complete while it is still in this host's TCP socket.
+func (m *measurement) completesEarly() bool {
+	return m.info.Transport == verbs.IWARP && !m.isLatency && !m.hasResponses() && !m.readsBack()
+}
+
+// marksArrivals reports whether the peak can be found from the times of the completions.
+// Where a completion does not show that the message has arrived, the peak is the average.
+func (m *measurement) marksArrivals() bool {
+	return m.seeksPeak() && !m.completesEarly() && !m.datagrams
 }
 
 // open builds the requests, and posts the first receives.
@@ -125,8 +146,12 @@ func (m *measurement) open() error {
 			return nil
 		})
 	}
+	window := loop.NewWindow(m.localPort.Gbps)
 	for _, l := range m.lanes {
-		r := &runner{lane: l}
+		r := &runner{lane: l, isCovered: true}
+		if m.sends() && !m.isLatency {
+			r.share = window.Join(m.size)
+		}
 		if m.sends() {
 			r.goal = min(m.goal, endlessGoal/m.perMessage) * m.perMessage
 		}
@@ -146,7 +171,7 @@ func (m *measurement) open() error {
 }
 
 func (m *measurement) loopConfig(l *lane) loop.Config {
-	c := loop.Config{CQ: l.cq, Spin: !m.events, Sleep: m.events, Shares: m.shares()}
+	c := loop.Config{CQ: l.cq, SRQ: m.srq, Spin: !m.events, Sleep: m.events, Shares: m.shares()}
 	if m.sends() {
 		c.Requests = m.requests(l)
 	}
@@ -154,7 +179,7 @@ func (m *measurement) loopConfig(l *lane) loop.Config {
 		next := int(l.consumed % uint64(len(l.inboxes)))
 		c.Receives = slices.Concat(l.inboxes[next:], l.inboxes[:next])
 		if !l.hasReceives {
-			c.FirstReceives = m.receiveDepth()
+			c.FirstReceives = m.receivesPerLane()
 		}
 	}
 	switch {
@@ -164,11 +189,11 @@ func (m *measurement) loopConfig(l *lane) loop.Config {
 			c.PostList = loop.AnyLength
 		}
 	case m.echoes() && m.usesReceives():
-		c.Echo = &loop.Echo{Responds: m.isClient() == m.immediate} // the server writes first, and the client sends first
+		c.Echo = &loop.Echo{Responds: m.isClient() == (m.verb == writeVerb)} // the server writes first, and the client sends first
 	case m.echoes():
 		c.Echo = &loop.Echo{Responds: m.isClient(), Watched: &l.target.Bytes[m.size-1]}
 	}
-	if m.seeksPeak() {
+	if m.marksArrivals() {
 		c.Epoch = m.epoch
 	}
 	if m.validates || m.faults != nil {
@@ -197,6 +222,7 @@ func (m *measurement) run() error {
 	var working sync.WaitGroup
 	for i := range m.runners {
 		working.Go(func() {
+			defer m.pinWorker()()
 			if err := errno.Catch(func() error { return m.work(ctx, m.runners[i:i+1]) }); err != nil {
 				cancel(err)
 			}
@@ -226,7 +252,7 @@ func (m *measurement) workUntil(turn context.Context, runners []*runner, yielder
 	for turn.Err() == nil {
 		finished, moved := true, false
 		for _, r := range runners {
-			if r.seen.Done >= r.goal && (!m.receives() || r.seen.Received >= m.goal) {
+			if m.hasDelivered(r) && (!m.receives() || r.seen.Received >= m.goal) {
 				continue
 			}
 			stepped, err := m.step(turn, r)
@@ -251,60 +277,4 @@ func (m *measurement) workUntil(turn context.Context, runners []*runner, yielder
 		}
 	}
 	return false, nil
-}
-
-// step runs a lane's loop once, and counts what it has done.
-func (m *measurement) step(ctx context.Context, r *runner) (moved bool, err error) {
-	limit := m.limitOf(r)
-	if limit <= r.seen.Done && !m.receives() {
-		return false, nil
-	}
-	p, err := r.loop.Run(ctx, limit)
-	now, before := m.now(), r.seen
-	r.seen = *p
-	for _, c := range p.Others {
-		if c.Status != verbs.Success {
-			return false, m.completionError(r.lane, c)
-		}
-		r.credits.inFlight = false
-	}
-	if p.Started == before.Started && p.Completed == before.Completed && p.Done == before.Done && p.Received == before.Received {
-		return len(p.Others) > 0, cmp.Or(err, m.giveCredit(r))
-	}
-	r.marks = append(r.marks, p.Marks...)
-	sent, received := p.Done/m.perMessage-before.Done/m.perMessage, p.Received-before.Received
-	m.started.Add(p.Started/m.perMessage - before.Started/m.perMessage)
-	m.completed.Add(sent)
-	m.received.Add(received)
-	m.receivedBytes.Add(p.ReceivedBytes - before.ReceivedBytes)
-	if times := p.Times; !m.isWarmUp {
-		if before.Done == 0 && len(times) > 0 { // which has the wait for the peer to start. perftest has one fewer too.
-			times = times[1:]
-		}
-		m.count(now, sent, received, times)
-	}
-	return true, cmp.Or(err, m.giveCredit(r))
-}
-
-// count puts messages into the figures, if they are due there.
-func (m *measurement) count(now time.Duration, sent, received uint64, times []time.Duration) {
-	messages := sent
-	if !m.sends() || m.duplex && m.iterations == 0 { // where the ends exchange no figures
-		messages += received
-	}
-	m.mu.Lock()
-	elapsed, counts := m.add(now, messages, times)
-	m.mu.Unlock()
-	if !counts {
-		return
-	}
-	work := stats.Work{Counters: stats.Repeated(m.opcode(), m.size, sent), Iterations: messages, Payload: messages * uint64(m.size), Elapsed: elapsed}
-	work.Counters.Add(stats.Repeated(verbs.OpRecv, m.size, 1), received)
-	if m.echoes() {
-		work.Payload *= 2
-	}
-	m.meter.Add(work)
-	if m.iterations == 0 {
-		m.meter.AddTimes(times)
-	}
 }

@@ -62,8 +62,10 @@ func (t *test) negotiate() (err error) {
 	switch {
 	case t.validates && !t.peer.isKrpingd():
 		return errno.Errorf(unix.EOPNOTSUPP, "cannot do --validate: the peer is perftest %v, and not krpingd", t.peer.version)
-	case t.immediate && t.peer.version < wire.WithImmediate:
+	case t.immediate && t.verb == writeVerb && t.peer.version < wire.WithImmediate:
 		return errno.Errorf(unix.EOPNOTSUPP, "cannot do --write_with_imm: the peer is perftest %v, which lacks it", t.peer.version)
+	case t.datagrams && t.sends() && t.leastBandwidth+t.leastRate > 0 && !t.swapsReceipts():
+		return errno.New(unix.EOPNOTSUPP, "cannot do -w or -y at the sender of datagrams: the peer does not say how many arrive, so give them to the receiver")
 	}
 	return tooLarge
 }
@@ -78,7 +80,10 @@ func exchangeParsed[T any](t *test, own []byte, parse func([]byte) (T, error)) (
 
 // fitToDevice settles what the command has left open.
 func (t *test) fitToDevice() error {
-	t.reads = cmp.Or(t.reads, t.info.Limits.Reads)
+	t.reads = min(cmp.Or(t.reads, t.info.Limits.Reads), t.info.Limits.Reads)
+	if t.isSoftware() { // As on Soft-RoCE, a service level changes nothing.
+		t.serviceLevel = 0
+	}
 	if !t.hasResponses() {
 		t.reads = 1
 	}
@@ -115,7 +120,7 @@ func one(is bool) uint32 {
 
 func (t *test) parameters() wire.Parameters {
 	test := wire.Test{
-		Verb:        map[verb]uint32{sendVerb: wire.Send, writeVerb: wire.Write + one(t.immediate), readVerb: wire.Read, atomicVerb: wire.Atomic}[t.verb],
+		Verb:        map[verb]uint32{sendVerb: wire.Send + one(t.immediate), writeVerb: wire.Write + one(t.immediate), readVerb: wire.Read, atomicVerb: wire.Atomic}[t.verb],
 		Method:      wire.AllSizes*one(t.allSizes) + wire.Endless*one(t.endless),
 		Connection:  wire.UD * one(t.datagrams),
 		IsBandwidth: one(!t.isLatency), FetchesAndAdds: one(t.opcode() == verbs.OpFetchAdd), IsTimed: one(t.seconds > 0), ShowsMiB: one(!t.gigabits),
@@ -124,7 +129,7 @@ func (t *test) parameters() wire.Parameters {
 	}
 	return wire.Parameters{Test: test, MaxReads: uint32(t.info.Limits.Reads), Extras: &wire.Extras{
 		IsClient: t.isClient(), IsDuplex: t.duplex, Validates: t.validates, ConnectsByCM: t.byCM,
-		RxDepth: uint32(t.rxDepth), DatagramWindow: uint32(t.datagramWindow()), ID: t.id,
+		RxDepth: uint32(t.rxDepth), DatagramWindow: uint32(t.datagramWindow()), ID: t.id, GivesReceipts: true,
 	}}
 }
 
@@ -166,6 +171,7 @@ func differences(own, theirs wire.Parameters) (all []string) {
 		return all // and the defaults differ with it
 	}
 	toggle("--write_with_imm", own.Verb == wire.WriteImmediate, theirs.Verb == wire.WriteImmediate)
+	toggle("--send_with_imm", own.Verb == wire.SendImmediate, theirs.Verb == wire.SendImmediate)
 	toggle("-a", own.Method == wire.AllSizes, theirs.Method == wire.AllSizes)
 	toggle("--run_infinitely", own.Method == wire.Endless, theirs.Method == wire.Endless)
 	value("-c", connectionOf(own.Test), connectionOf(theirs.Test))
@@ -194,7 +200,10 @@ func differences(own, theirs wire.Parameters) (all []string) {
 }
 
 func testOf(t wire.Test) string {
-	name := map[uint32]verb{wire.Send: sendVerb, wire.Write: writeVerb, wire.WriteImmediate: writeVerb, wire.Read: readVerb, wire.Atomic: atomicVerb}[t.Verb]
+	name := map[uint32]verb{
+		wire.Send: sendVerb, wire.SendImmediate: sendVerb, wire.Write: writeVerb, wire.WriteImmediate: writeVerb,
+		wire.Read: readVerb, wire.Atomic: atomicVerb,
+	}[t.Verb]
 	if name == "" {
 		return "of another kind"
 	}

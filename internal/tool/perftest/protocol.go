@@ -18,11 +18,13 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool/perftest/wire"
 	"github.com/krpingd/krpingd/verbs"
@@ -46,6 +48,8 @@ type test struct {
 	localPort verbs.Port
 	pd        verbs.PD
 	lanes     []*lane
+	// srq is set if the lanes share their receives.
+	srq verbs.SRQ
 
 	// waiting, if set, is the context of an exchange in the place of the timeout's.
 	waiting context.Context
@@ -75,6 +79,9 @@ func (j *job) runTest(requested context.Context, device verbs.Device, side *chan
 	if t.device, err = j.faults.Open(device); err == nil {
 		err = t.run(data)
 	}
+	if err == nil && t.waitDestroy > 0 {
+		_ = timeout.Sleep(requested, time.Duration(t.waitDestroy)*time.Second) // A stop only cuts the wait short.
+	}
 	if err != nil && !errors.Is(err, harness.ErrAnswered) {
 		err = t.explain(err)
 		side.tell(wire.Frame{Kind: wire.Failure, Payload: []byte(err.Error())})
@@ -86,9 +93,11 @@ func (t *test) run(data *dispatcher) (err error) {
 	if t.localPort, err = t.findPort(); err != nil {
 		return err
 	}
-	if t.sends() || t.receives() {
-		defer harness.PinNear(t.info.Name)()
+	unpin, err := t.pin()
+	if err != nil {
+		return err
 	}
+	defer unpin()
 	if err := t.negotiate(); err != nil {
 		return err
 	}
@@ -185,7 +194,7 @@ func (t *test) runSize(size int) (own row, err error) {
 		t.holdToLimits(own)
 		return own, nil
 	}
-	sumsUp := t.duplex && (t.iterations > 0 || !t.usesReceives())
+	sumsUp := t.duplex && !t.sumsBothDirections()
 	hasBarrier := t.allSizes && !t.isLatency && (t.usesReceives() || t.duplex)
 	if hasBarrier && t.verb != sendVerb {
 		err = t.lastBarrier()

@@ -22,6 +22,8 @@ const (
 	inTransit = 500 * time.Millisecond
 	// timerSlack is the most by which the peer's timer of -D may end sooner than this end's.
 	timerSlack = time.Second
+	// peerOverrun is how long after -D this end still serves a real perftest, whose queues may hold far more.
+	peerOverrun = 3 * time.Second
 	// datagramPatience is the silence after which a datagram counts as lost, if nothing else tells.
 	datagramPatience = 3 * time.Second
 	// listenEvery keeps the side channel's lock out of most steps.
@@ -31,8 +33,10 @@ const (
 // supervision is guarded by the measurement's lock. Times count from its epoch.
 type supervision struct {
 	lastMove, lastBeat, lastListen time.Duration
-	hasMoved                       bool
-	news                           news
+	// lastLook is when the last round of steps ended. A round that finds nothing shows that nothing had arrived by then.
+	lastLook time.Duration
+	hasMoved bool
+	news     news
 	// isEnding says that each lane is to post one last message, whose completion covers all before it.
 	isEnding, hasToldCount bool
 	endingSince            time.Duration
@@ -40,16 +44,21 @@ type supervision struct {
 	lanesEnding int
 	lastTotal   uint64
 	throttle
+	receipts
 }
 
 func (m *measurement) begin(now time.Duration) {
-	m.lastMove, m.lastBeat, m.lastListen, m.start = now, now, now, now
-	m.last, m.until = m.side.lastItem.Sub(m.epoch), endlessGoal // no message comes before the barrier
+	m.lastMove, m.lastBeat, m.lastListen, m.pacedFrom = now, now, now, now
+	barrier := m.side.lastItem.Sub(m.epoch) // No message of the peer's comes before the barrier.
+	m.start, m.last, m.underWay, m.until = barrier, barrier, uint64(len(m.runners)), endlessGoal
 	if m.isTimed() {
 		margin := time.Duration(m.margin) * time.Second
 		m.from, m.until = margin, m.duration()-margin
 	}
+	m.lastLook = barrier
+	m.inbound = tally{from: m.from, until: m.until, start: barrier, last: barrier, underWay: m.underWay}
 	if m.sends() {
+		m.underWay = 0
 		m.tally.begin(now)
 	}
 }
@@ -62,11 +71,15 @@ func (m *measurement) supervise(moved bool) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if !m.hasBegun {
-		m.last = now
+		m.last = m.lastLook
 	}
+	if !m.inbound.hasBegun {
+		m.inbound.last = m.lastLook
+	}
+	m.lastLook = now
 	if moved {
 		m.lastMove, m.hasMoved = now, true
-	} else if m.rate > 0 && m.sends() && !m.isEnding && m.started.Load() == m.completed.Load() { // it is owed nothing
+	} else if m.rate > 0 && m.sends() && !m.isEnding && m.started.Load() == m.delivered.Load() { // it is owed nothing
 		m.lastMove = now
 	}
 	if now-m.lastListen < listenEvery {
@@ -78,18 +91,24 @@ func (m *measurement) supervise(moved bool) error {
 		m.side.tell(wire.Frame{Kind: wire.Beat})
 	}
 	m.tellArrivals()
-	if m.endless && !m.isWarmUp {
-		if interval, isDue := m.cut(m.duration()); isDue {
-			m.conclude(m.bandwidthRow(interval), nil)
-		}
+	if m.endless && !m.isWarmUp && m.interval.elapsed >= m.duration() {
+		m.endInterval()
 	}
-	if !m.isEnding && !m.isWarmUp && (m.isTimed() && m.pastEnd(now, 0) || m.endless && (m.stop.Requested() || m.news.askedToStop)) {
+	if !m.isEnding && !m.isWarmUp && m.isTimeToEnd(now) {
 		m.isEnding, m.endingSince = true, now
 	}
 	if m.hasFinishedSending() {
 		m.tellCount()
 	}
 	return m.judge(now)
+}
+
+// isTimeToEnd is true when -D has run out, at this end or at the only sender, or when an endless test has been stopped.
+func (m *measurement) isTimeToEnd(now time.Duration) bool {
+	if m.endless {
+		return m.stop.Requested() || m.news.askedToStop
+	}
+	return m.isTimed() && (m.pastEnd(now, 0) || !m.sends() && m.hasBegun && m.news.finished != nil)
 }
 
 // pastEnd reports whether -D has run out, or will within some time.
@@ -100,9 +119,9 @@ func (m *measurement) pastEnd(now, within time.Duration) bool {
 // hasFinishedSending reports whether all that this end is to post has completed.
 func (m *measurement) hasFinishedSending() bool {
 	if m.iterations > 0 {
-		return m.completed.Load() == m.goal*uint64(m.qps)
+		return m.delivered.Load() == m.goal*uint64(m.qps)
 	}
-	return m.isEnding && m.lanesEnding == len(m.runners) && m.completed.Load() == m.lastTotal
+	return m.isEnding && m.lanesEnding == len(m.runners) && m.delivered.Load() == m.lastTotal
 }
 
 // tellCount lets a krpingd receiver know when it has all, and the other end of a timed echo that no more comes.
@@ -148,16 +167,16 @@ func (m *measurement) isOver(now time.Duration) bool {
 	quiet, isFresh := now-m.lastMove, m.hasMoved && m.lastMove > m.endingSince-m.slack()
 	switch {
 	case m.isLatency && (!m.echoes() || m.peer.isKrpingd()): // which says so if its timer has ended first
-		return m.completed.Load() > 0 && (m.lastMove >= m.endingSince || m.news.finished != nil)
+		return m.delivered.Load() > 0 && (m.lastMove >= m.endingSince || m.news.finished != nil)
 	case m.isLatency: // the peer may have stopped answering already
-		return isFresh && m.completed.Load() > 0
+		return isFresh && m.delivered.Load() > 0
 	case m.peer.isKrpingd() || m.hasPassiveEnd():
 		return (!m.sends() || m.hasFinishedSending()) && (!m.receives() || m.hasAllThatWillCome(quiet))
 	case m.endless: // as perftest will go on
 		return m.hasFinishedSending() && m.sends() || m.lastMove > m.endingSince && !m.sends()
 	}
 	// perftest stops receiving by its own timer, so a Send may never complete.
-	return isFresh && (quiet > lookEvery || m.Timeout > 0 && now > m.endingSince+m.Timeout)
+	return isFresh && (quiet > lookEvery || now > m.endingSince+peerOverrun)
 }
 
 // hasAllThatWillCome reports whether the peer has finished sending.

@@ -1,7 +1,7 @@
 package perftest
 
-// What holds a sender back: --rate_limit, the credits of send_bw on iWARP, and the window of a software
-// device that receives datagrams.
+// What holds a sender back: the window that keeps its backlog short, --rate_limit, the credits of send_bw on iWARP,
+// and the window of a software device that receives datagrams.
 
 import (
 	"encoding/binary"
@@ -22,7 +22,7 @@ const (
 
 // throttle is guarded by the measurement's lock.
 type throttle struct {
-	start time.Duration
+	pacedFrom time.Duration
 	// told is the datagrams that the peer knows to have come, and forgiven those of this end's that it has given up.
 	told, forgiven uint64
 }
@@ -44,7 +44,7 @@ func (t *test) openCredits() error {
 	if !t.usesCredits(t.info) {
 		return nil
 	}
-	words, remote, err := register(&t.scope, t.device, t.pd, 2*creditLen*t.qps, verbs.LocalWrite|verbs.RemoteWrite)
+	words, remote, err := registerNew(&t.scope, t.device, t.pd, 2*creditLen*t.qps, verbs.LocalWrite|verbs.RemoteWrite)
 	for i := 0; i < t.qps && err == nil; i++ {
 		l, at := t.lanes[i], 2*creditLen*i
 		l.credits.inbox, l.credits.outbox = part(words, at, creditLen), part(words, at+creditLen, creditLen)
@@ -120,17 +120,19 @@ func (m *measurement) isThrottled() bool {
 
 // limitOf returns how many repetitions a lane's loop may have started by now.
 func (m *measurement) limitOf(r *runner) uint64 {
-	if m.isLatency || !m.sends() || m.iterations > 0 && !m.isThrottled() {
+	if r.share == nil {
 		return r.goal
+	}
+	started := (r.seen.Started + m.perMessage - 1) / m.perMessage
+	allowed := min(r.share.Limit(started, r.delivered), r.goal/m.perMessage)
+	if m.iterations > 0 && !m.isThrottled() {
+		return allowed * m.perMessage
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	started := (r.seen.Started + m.perMessage - 1) / m.perMessage
-	if m.isEnding && !r.hasLastGoal {
-		r.goal, r.hasLastGoal = (started+1)*m.perMessage, true
-		m.lanesEnding, m.lastTotal = m.lanesEnding+1, m.lastTotal+started+1
+	if m.isEnding {
+		allowed = m.lastGoalOf(r, started)
 	}
-	allowed := r.goal / m.perMessage
 	if m.rate > 0 && !m.isEnding {
 		allowed = min(allowed, m.paced())
 	}
@@ -151,9 +153,20 @@ func (m *measurement) limitOf(r *runner) uint64 {
 	return max(allowed*m.perMessage, r.seen.Started)
 }
 
+// lastGoalOf returns how many messages a lane sends in all, once the measurement is ending. A lane posts one more message if its
+// last request would give no completion. In an endless test the first lane always does, so that an answer follows the stop.
+func (m *measurement) lastGoalOf(r *runner, started uint64) uint64 {
+	if !r.hasLastGoal {
+		last := started + uint64(one(!r.isCovered || m.endless && m.lanesEnding == 0))
+		r.goal, r.hasLastGoal = last*m.perMessage, true
+		m.lanesEnding, m.lastTotal = m.lanesEnding+1, m.lastTotal+last
+	}
+	return r.goal / m.perMessage
+}
+
 // paced is how many messages --rate_limit allows each lane by now.
 func (m *measurement) paced() uint64 {
 	perSecond := m.rate * map[string]float64{"g": 1e9 / 8 / float64(m.size), "M": (1 << 20) / float64(m.size), "p": 1}[m.rateUnit]
-	bursts := math.Floor((m.now() - m.throttle.start).Seconds() * perSecond / float64(m.qps*m.burst))
+	bursts := math.Floor((m.now() - m.pacedFrom).Seconds() * perSecond / float64(m.qps*m.burst))
 	return uint64(min((bursts+1)*float64(m.burst), 1<<62))
 }

@@ -61,7 +61,10 @@ func (m *measurement) addChecks(l *lane, config *loop.Config) {
 	}
 	config.Requests = requests
 	if config.Depth > 0 && m.sends() {
-		config.Depth, config.SignalEvery = min(max(config.Depth, int(m.perMessage)), len(requests)), 1
+		// A Write must not be posted until the Read of the last message in its slot has completed. The peer
+		// reads the slot only as it sends the answer, so a Write that follows too soon changes what is read back.
+		ring := len(requests) - int(one(m.readsBack()))
+		config.Depth, config.SignalEvery = min(max(config.Depth, int(m.perMessage)), ring), 1
 		config.PostList = min(config.PostList, config.Depth)
 	}
 }

@@ -55,6 +55,7 @@ func CheckParams(params verbs.ConnParams, maxData, maxReads int) error {
 		CheckPrivateData(params.PrivateData, maxData),
 		CheckRange("IRD", params.IRD, 0, maxReads),
 		CheckRange("ORD", params.ORD, 0, maxReads),
+		CheckRange("retry count", *cmp.Or(params.Retries, new(0)), 0, 7),
 	)
 }
 

@@ -18,6 +18,8 @@ const (
 	Stop
 	// Failure has the cause, as text.
 	Failure
+	// Receipt has the bits of a float: the rate at which datagrams arrived in the last interval of an endless test.
+	Receipt
 )
 
 const (

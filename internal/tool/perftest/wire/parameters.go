@@ -48,6 +48,8 @@ type Extras struct {
 	DatagramWindow uint32
 	// ID tells this end's data connections from those of others.
 	ID uint64
+	// GivesReceipts says that this end tells the sender of datagrams at what rate they have arrived.
+	GivesReceipts bool
 }
 
 // Parameters describe the test, and the sender's device.
