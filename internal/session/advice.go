@@ -28,7 +28,7 @@ func (s *Session) warnOfRoute(local, remote netip.Addr) {
 // advise adds to a failure that the network may have caused. quiet is how long ago the last handshake ended, or 0 if there was none.
 func advise(err error, r Result, quiet time.Duration) error {
 	if errno.Of(err) == unix.EADDRINUSE && strings.Contains(err.Error(), "UDP port") {
-		return fmt.Errorf("%w; if krpingd's daemon has the port, run the test in the daemon: %s", err, howToAttach(r.Tool))
+		return fmt.Errorf("%w; if a krpingd daemon with a mounted tree has the port, run the test in that daemon: %s", err, howToAttach(r.Tool))
 	}
 	peer := r.Peer.Addr()
 	hasFault := strings.Contains(err.Error(), "[after the injected fault ")

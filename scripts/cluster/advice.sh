@@ -4,7 +4,7 @@
 # shellcheck source=scripts/cluster/lib.sh
 . "${0%/*}/lib.sh"
 if [[ ! ${CLUSTER_DIR:-} ]]; then
-	printf '%s\n' {black_hole,silence,detour,slow_link}' '{roce0,iwarp0} {lossy_link,source_ports,cures,routed_cure,rejects,taken_port,ordinary_user}' roce0' | each_in_a_cluster
+	printf '%s\n' {black_hole,silence,detour,slow_link}' '{roce0,iwarp0} {dead_roce,beside_a_daemon,lossy_link,source_ports,cures,routed_cure,rejects,taken_port,ordinary_user}' roce0' | each_in_a_cluster
 	exit
 fi
 device=$2
@@ -38,6 +38,27 @@ silence() {
 	start_listener
 	read -r -a command < <(jq -r '.error | sub(".*run: krpingd doctor "; "")' "$tmp/report")
 	finds unreachable "${command[@]}"
+}
+
+# QPs that are connected by hand have had no handshake, so nothing shows that small packets pass.
+dead_roce() {
+	rule node02 "udp dport 4791 drop"
+	on node02 exec krpingd perftest write_bw -n 50 --retry_count 1 >/dev/null 2>&1 &
+	exits 1 on node01 krpingd perftest write_bw -n 50 --retry_count 1 --json --wait 60 192.0.2.2 >"$tmp/report" 2>/dev/null
+	holds '.error | test("sent 2 times.*UDP port 4791") and (test("got through|suspect the MTU") | not)'
+}
+
+beside_a_daemon() {
+	serve
+	echo '192.0.2.[1-2]' >"$tmp/hosts"
+	on node01 exec krpingd --mount "$mnt" --device roce0 --mesh "$tmp/hosts" 2>/dev/null &
+	await on node01 "ss -Hlun | grep -q ':4791\b'"
+	exits 1 client count=1
+	holds '.error | test("krpingd run --attach DIR")'
+	exits 255 on node01 krpingd rping -c -a 192.0.2.2 --device roce0 2>"$tmp/said"
+	has "$tmp/said" "write the arguments to the file rping"
+	kill $!
+	wait $!
 }
 
 detour() {

@@ -15,6 +15,7 @@ by_hand_lines="\
 + atomic_lat -n 20 -A CMP_AND_SWAP
 + send_bw -n 20 -c UD -R
 + send_lat -n 20 -z
+* send_bw -n 20 -q 2 --use-srq --mr_per_qp
 - write_bw -n 20
 - read_bw -n 20
 - send_bw -n 20
@@ -62,6 +63,7 @@ iwarp_lines="\
 + write_lat -R -n 20
 * read_lat -R -n 20 -e
 + send_lat -R -n 20
+- send_bw -R -n 40 -r 12 -s 4K --use-srq
 - write_bw -R -n 20 -b
 - read_bw -R -n 20 -q 4 -e
 - send_bw -R -n 40 -r 12 -s 4K -b -q 4

@@ -34,6 +34,15 @@ fi
 [[ $MODELNIC_PROFILE == mlx5 ]] || exit 0
 
 for flags in "-R" "-b"; do both ours ours send_bw -c UD "$flags"; done
+for flags in "-q 4 -r 16" "-R -b" "-c UD -R" "-a -n 20 --send_with_imm"; do
+	# shellcheck disable=SC2086
+	both ours ours send_bw --use-srq $flags
+done
+both ours ours send_lat --use-srq --send_with_imm --validate
+both ours ours write_bw -q 3 --mr_per_qp --retry_count 2
+same "$(grep -c 'register ' "$MODELNIC_TRACE") $(grep -c 'retries=2' "$MODELNIC_TRACE")" "6 6"
+both ours ours write_bw -R --retry_count 0 -x 200 -m 256
+traced "retries=0"
 export MODELNIC_REPORT=1
 both ours ours write_bw -s 8 -n 1000
 has "$tmp/client" "posts=1000 requests=1000 signaled=10 inline=0"

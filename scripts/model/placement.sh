@@ -20,3 +20,12 @@ for case in ":$last" "cpu=$first:$first"; do
 	await has_none_on "${case#*:}"
 done
 traced "register policy=1 nodes=0x1"
+
+# perftest's flags choose other CPUs.
+for case in ":$last" "--pin_cores=$first:$first"; do
+	echo "write_bw --run_infinitely --background ${case%:*}" >"$mnt/perftest"
+	echo "write_bw --run_infinitely --background --name client ${case%:*} localhost" >"$mnt/perftest"
+	await has_thread_on "${case#*:}"
+	ctl client stop
+	await has_none_on "${case#*:}"
+done

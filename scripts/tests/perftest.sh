@@ -1,5 +1,5 @@
 #!/bin/sh
-# A script that calls ib_write_bw and its kin runs unchanged, with no RDMA device, and gets no line that it does not expect.
+# A script that calls ib_write_bw and its kin runs unchanged, on the software device that the environment names, and gets no line that it does not expect.
 # shellcheck source=scripts/tests/lib.sh
 . "${0%/*}/lib.sh"
 need jq

@@ -241,7 +241,9 @@ int rdma_init_qp_attr(struct rdma_cm_id *public, struct ibv_qp_attr *attr, int *
 		if (attr->ah_attr.is_global)
 			attr->ah_attr.grh = (struct ibv_global_route){ .sgid_index = 3, .traffic_class = id->tos };
 	} else if (attr->qp_state == IBV_QPS_RTS) {
-		*mask |= IBV_QP_MAX_QP_RD_ATOMIC;
+		// Linux's cm_init_qp_rts_attr also sets the retry count here.
+		*mask |= IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT;
+		attr->retry_cnt = 7;
 		attr->max_rd_atomic = id->ord;
 	}
 	return 0;

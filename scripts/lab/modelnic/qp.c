@@ -114,6 +114,8 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 		pair->qkey = attr->qkey;
 	if (mask & IBV_QP_TIMEOUT)
 		trace("timeout=%d", attr->timeout);
+	if (mask & IBV_QP_RETRY_CNT)
+		trace("retries=%d", attr->retry_cnt);
 	if (mask & IBV_QP_DEST_QPN)
 		pair->peer = attr->dest_qp_num % MAX_OBJECTS;
 	if (mask & IBV_QP_PATH_MTU) {
