@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"os/exec"
+	"strings"
 	"time"
 
 	"github.com/mattn/go-shellwords"
@@ -25,7 +27,7 @@ import (
 type fabricFlags struct {
 	hosts, launcher, rsh, baseline string
 	port                           uint16
-	json, html, junit              string
+	reports                        report.Paths
 	// options and shell are what check makes of them.
 	options fabric.Options
 	shell   []string
@@ -65,9 +67,9 @@ It exits with 1 if it finds an error, with 2 for a bad command, and otherwise wi
 	flags.Float64Var(&f.options.Bounds.MinGbps, "min-gbps", 0, "each way must reach `X` Gb/s")
 	flags.Float64Var(&f.options.Bounds.MaxLatencyUS, "max-latency-us", 0, "each median round trip must be within `X` microseconds")
 	flags.StringVar(&f.baseline, "baseline", "", "find what has got worse since `FILE`, an earlier --json")
-	flags.StringVar(&f.json, "json", "", "write the report as JSON to `FILE` (- is standard output)")
-	flags.StringVar(&f.html, "html", "", "write the report as one web page to `FILE`")
-	flags.StringVar(&f.junit, "junit", "", "write the report as JUnit XML to `FILE`")
+	flags.StringVar(&f.reports.JSON, "json", "", "write the report as JSON to `FILE` (- is standard output)")
+	flags.StringVar(&f.reports.HTML, "html", "", "write the report as one web page to `FILE`")
+	flags.StringVar(&f.reports.JUnit, "junit", "", "write the report as JUnit XML to `FILE`")
 	_ = command.RegisterFlagCompletionFunc("launcher", cobra.FixedCompletions([]string{"slurm", "ssh"}, cobra.ShellCompDirectiveNoFileComp)) // the flag is there
 	return command
 }
@@ -121,13 +123,24 @@ func (f *fabricFlags) checkLauncher() (err error) {
 	return nil
 }
 
+func (f *fabricFlags) inputs() report.Inputs {
+	inputs := report.Inputs{Baseline: f.baseline}
+	if path, isFile := strings.CutPrefix(f.hosts, "@"); isFile {
+		inputs.Hosts = path
+	}
+	if f.shell != nil {
+		inputs.RemoteShell, _ = exec.LookPath(f.shell[0]) // the launcher reports a program that is missing
+	}
+	return inputs
+}
+
 func (f *fabricFlags) run(ctx context.Context, device string) (err error) {
 	if f.baseline != "" {
 		if f.options.Baseline, err = report.ReadFile(f.baseline); err != nil {
 			return exitError{status: statusUsage, cause: fmt.Errorf("the baseline: %w", err)}
 		}
 	}
-	outputs, err := report.Open(f.json, f.html, f.junit)
+	outputs, err := report.Open(f.reports, f.inputs())
 	if err != nil {
 		return exitError{status: statusUsage, cause: err}
 	}

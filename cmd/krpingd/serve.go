@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -13,6 +14,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 	"github.com/krpingd/krpingd/internal/daemon"
 	"github.com/krpingd/krpingd/internal/daemon/mesh"
 	"github.com/krpingd/krpingd/internal/daemon/metrics"
@@ -84,6 +86,17 @@ func (f *serveFlags) check(flags *pflag.FlagSet) error {
 		f.Mount = ""
 	case f.Mount == "":
 		return errors.New("--mount is empty")
+	}
+	return f.checkLogFile()
+}
+
+// checkLogFile keeps the log out of the files that the daemon reads.
+func (f *serveFlags) checkLogFile() error {
+	log, _ := os.Stat(f.logFile) // a file that is missing cannot be an input, and openLogFile reports a bad path
+	for flag, input := range map[string]string{"start": f.Start, "mesh": strings.TrimPrefix(f.Mesh.Source, "@"), "dat-conf": f.datConf} {
+		if osutil.IsPlainFileAt(input, log) {
+			return fmt.Errorf("--log-file would write to %s, which is the file of --%s: give the log another file", f.logFile, flag)
+		}
 	}
 	return nil
 }

@@ -1,4 +1,4 @@
-// Package osutil looks at what this process has open, and reads the files that users write.
+// Package osutil looks at what this process has open, reads the files that users write, and writes their reports.
 package osutil
 
 import (

@@ -10,6 +10,8 @@ import (
 	"slices"
 
 	"golang.org/x/term"
+
+	"github.com/krpingd/krpingd/internal/base/osutil"
 )
 
 // ReadFile is Read for a file, which its errors name.
@@ -26,49 +28,70 @@ func ReadFile(path string) (*Report, error) {
 	return r, nil
 }
 
-// Outputs are where a report will go. They are opened first, so that no long run ends at a folder that is missing.
-type Outputs []*output
+// Paths are the values of --json, --html and --junit. Each may be empty, or "-" for standard output.
+type Paths struct{ JSON, HTML, JUnit string }
+
+// Inputs are the files that a run reads, and that no report may overwrite. Each may be empty.
+type Inputs struct{ Hosts, RemoteShell, Baseline string }
+
+// Outputs are where a report will go. They are checked first, so that no long run ends at a folder that is missing.
+type Outputs []output
 
 type output struct {
-	file  *os.File
-	info  fs.FileInfo
-	write func(*Report, io.Writer) error
-	// isEmpty says that the file was made for the report, and has none yet.
-	isEmpty bool
+	*osutil.Output
+	flag, path string
+	write      func(*Report, io.Writer) error
 }
 
-// Open takes paths, each of which may be empty, or "-" for standard output. It leaves what is in the files.
-func Open(jsonPath, htmlPath, junitPath string) (outputs Outputs, err error) {
-	writers := []func(*Report, io.Writer) error{(*Report).WriteJSON, (*Report).WriteHTML, (*Report).WriteJUnit}
-	for i, path := range []string{jsonPath, htmlPath, junitPath} {
-		if path == "" {
+// Open leaves the files as they are, and creates none. The caller must call Close.
+func Open(paths Paths, inputs Inputs) (all Outputs, err error) {
+	for _, o := range []output{
+		{flag: jsonFlag, path: paths.JSON, write: (*Report).WriteJSON},
+		{flag: "--html", path: paths.HTML, write: (*Report).WriteHTML},
+		{flag: "--junit", path: paths.JUnit, write: (*Report).WriteJUnit},
+	} {
+		if o.path == "" {
 			continue
 		}
-		o := &output{file: os.Stdout, write: writers[i]}
-		if path != "-" && path != "/dev/stdout" { // which opened anew would not append
-			_, absent := os.Lstat(path)
-			o.isEmpty = absent != nil
-			o.file, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o666)
+		if err := o.open(all, inputs); err != nil {
+			all.Close()
+			return nil, fmt.Errorf("cannot write the report of %s: %w", o.flag, err)
 		}
-		if err == nil {
-			o.info, err = o.file.Stat()
-		}
-		if err == nil && o.info.Mode()&fs.ModeCharDevice == 0 && outputs.has(o.info) {
-			err = fmt.Errorf("two reports would go to %s", o.file.Name())
-		}
-		if o.file != nil {
-			outputs = append(outputs, o)
-		}
-		if err != nil {
-			outputs.Close()
-			return nil, fmt.Errorf("cannot write the report: %w", err)
+		all = append(all, o)
+	}
+	return all, nil
+}
+
+const jsonFlag = "--json"
+
+func (o *output) open(earlier Outputs, inputs Inputs) (err error) {
+	if o.path == "-" {
+		o.path = "/dev/stdout"
+	}
+	if o.Output, err = osutil.FindOutput(o.path); err != nil {
+		return err
+	}
+	for _, other := range earlier {
+		if o.CollidesWith(other.Output) {
+			return fmt.Errorf("two reports would go to %s, which is also the file of %s: give each its own file", o.path, other.flag)
 		}
 	}
-	return outputs, nil
+	var input string
+	switch {
+	case o.Overwrites(inputs.Hosts):
+		input = "the list of hosts"
+	case o.Overwrites(inputs.RemoteShell):
+		input = "the remote shell"
+	case o.Overwrites(inputs.Baseline) && o.flag != jsonFlag: // a JSON report is the next run's baseline
+		input = "the baseline"
+	default:
+		return o.Open()
+	}
+	return fmt.Errorf("it would overwrite %s, which is %s: give the report another file", o.path, input)
 }
 
 func (all Outputs) has(file fs.FileInfo) bool {
-	return slices.ContainsFunc(all, func(o *output) bool { return os.SameFile(o.info, file) })
+	return slices.ContainsFunc(all, func(o output) bool { return o.Is(file) })
 }
 
 // ColumnsOf returns the width of a terminal, or 0 if the file is none.
@@ -83,15 +106,7 @@ func ColumnsOf(file *os.File) int {
 // Write writes each form, and the summary. That goes to standard error if a report has standard output.
 func (all Outputs) Write(r *Report) (err error) {
 	for _, o := range all {
-		var failure error
-		if o.info.Mode().IsRegular() && o.file != os.Stdout {
-			failure = o.file.Truncate(0)
-		}
-		if failure == nil {
-			failure = o.write(r, o.file)
-		}
-		o.isEmpty = o.isEmpty && failure != nil
-		err = errors.Join(err, failure)
+		err = errors.Join(err, o.Write(func(to io.Writer) error { return o.write(r, to) }))
 	}
 	to := os.Stdout
 	if stdout, unknown := to.Stat(); unknown == nil && all.has(stdout) {
@@ -99,17 +114,13 @@ func (all Outputs) Write(r *Report) (err error) {
 	}
 	const logColumns = 120
 	columns := ColumnsOf(to)
-	return errors.Join(err, r.WriteText(to, Terminal{Columns: cmp.Or(columns, logColumns), HasColour: columns > 0 && os.Getenv("NO_COLOR") == ""}))
+	terminal := Terminal{Columns: cmp.Or(columns, logColumns), HasColour: columns > 0 && os.Getenv("NO_COLOR") == ""}
+	return errors.Join(err, r.WriteText(to, terminal))
 }
 
-// Close removes the files that were made for a report that never came.
+// Close closes the pipes and the devices.
 func (all Outputs) Close() {
 	for _, o := range all {
-		if o.file != os.Stdout {
-			_ = o.file.Close()
-		}
-		if o.isEmpty {
-			_ = os.Remove(o.file.Name())
-		}
+		_ = o.Close()
 	}
 }
