@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"os"
 	"os/exec"
@@ -15,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/krpingd/krpingd/internal/attach"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/fabric"
@@ -145,7 +147,9 @@ func (f *fabricFlags) run(ctx context.Context, device string) (err error) {
 		return exitError{status: statusUsage, cause: err}
 	}
 	defer outputs.Close()
-	result, err := f.test(ctx, device)
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	result, err := f.test(ctx, device, osutil.WatchReader(os.Stderr, stop))
 	switch {
 	case err != nil && ctx.Err() != nil:
 		return errors.New("stopped before the test was over")
@@ -159,12 +163,12 @@ func (f *fabricFlags) run(ctx context.Context, device string) (err error) {
 	return err
 }
 
-func (f *fabricFlags) test(ctx context.Context, device string) (*report.Report, error) {
+func (f *fabricFlags) test(ctx context.Context, device string, progress io.Writer) (*report.Report, error) {
 	program, err := os.Executable()
 	if err != nil {
 		return nil, err
 	}
-	meter := &fabric.Meter{To: os.Stderr, Columns: report.ColumnsOf(os.Stderr)}
+	meter := &fabric.Meter{To: progress, Columns: report.ColumnsOf(os.Stderr)}
 	defer meter.Clear()
 	f.options.Started, f.options.Progress = time.Now(), meter.Show
 	f.options.Device = device

@@ -111,7 +111,8 @@ const stuckAfterSignal = 3 * time.Second
 
 // untilSignal returns a context that ends when the process is asked to.
 func untilSignal() (context.Context, context.CancelFunc) {
-	// A log reader that has gone away must not kill the process and leave a stale mount.
+	// A log reader that has gone away must not kill the daemon and leave a stale mount.
+	// A command that streams its output stops by osutil.WatchReader instead.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGPIPE)
 	signals := []os.Signal{unix.SIGINT, unix.SIGTERM}
 	if !signal.Ignored(unix.SIGHUP) { // as it is under nohup

@@ -16,6 +16,7 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 	"github.com/krpingd/krpingd/internal/doctor"
 )
 
@@ -101,8 +102,11 @@ func Receive[Answer Status | doctor.Report](ctx context.Context, conn *Conn) (*A
 	return reply.Answer, nil
 }
 
-// Pipe copies in, which may be nil, to the daemon and what that writes to out, until the daemon or ctx ends it. It closes the connection.
+// Pipe copies in, which may be nil, to the daemon and what that writes to out, until the daemon or ctx ends it,
+// or the reader of out leaves. It closes the connection.
 func Pipe(ctx context.Context, conn *Conn, in io.Reader, out io.Writer) error {
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
 	defer func() { _ = conn.Close() }()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	var inputHasEnded atomic.Bool
@@ -113,7 +117,7 @@ func Pipe(ctx context.Context, conn *Conn, in io.Reader, out io.Writer) error {
 			_ = conn.CloseWrite()
 		}()
 	}
-	_, _ = io.Copy(out, conn.reader)
+	_, _ = io.Copy(osutil.WatchReader(out, stop), conn.reader)
 	if ctx.Err() == nil && !inputHasEnded.Load() {
 		return errors.New("the daemon in which this ran has ended")
 	}

@@ -3,6 +3,7 @@ package cli
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 	"golang.org/x/term"
 
+	"github.com/krpingd/krpingd/internal/base/osutil"
 	"github.com/krpingd/krpingd/internal/session"
 )
 
@@ -34,8 +36,8 @@ type Console struct {
 
 	// noSummary is for a tool that prints its own report.
 	noSummary bool
-	// readerLeft, if set, is called when the output is a pipe that has been closed.
-	readerLeft func()
+	// stop, if set, ends the command when the reader of its output has left.
+	stop context.CancelCauseFunc
 
 	mu      sync.Mutex
 	drawn   bool
@@ -50,10 +52,10 @@ func (c *Console) print(to io.Writer, text string) error {
 		c.drawn = false
 		_, _ = os.Stderr.WriteString(eraseLine)
 	}
-	_, err := io.WriteString(to, text)
-	if errors.Is(err, unix.EPIPE) && c.readerLeft != nil {
-		c.readerLeft()
+	if c.stop != nil {
+		to = osutil.WatchReader(to, c.stop)
 	}
+	_, err := io.WriteString(to, text)
 	return err
 }
 
@@ -74,8 +76,9 @@ func (*Console) Started(*session.Session) {}
 // Finished shows a final result.
 func (c *Console) Finished(s *session.Session) { c.finished(s.Result()) }
 
+// finished does not count a summary as lost if its reader has left, as head does. A result in JSON is always needed.
 func (c *Console) finished(result session.Result) {
-	if err := c.show(result); err != nil {
+	if err := c.show(result); err != nil && (c.JSON || !errors.Is(err, unix.EPIPE)) {
 		c.lost.Store(&err)
 	}
 }

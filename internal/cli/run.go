@@ -17,17 +17,13 @@ import (
 	"github.com/krpingd/krpingd/internal/tool"
 )
 
-// Run runs a program's command line on host, until it ends or ctx does. It returns the exit status,
-// and an error if there is one that has not been shown.
+// Run runs a program's command line on host, until it ends, ctx ends, or the reader of the output leaves.
+// It returns the exit status, and an error if there is one that has not been shown.
 func (c *Console) Run(ctx context.Context, host tool.Host, p tool.Program, args []string) (status int, err error) {
 	host.Foreground, host.Sessions.Observer = true, c
 	c.noSummary = !p.TakesOptionString
-	if p.ExactOutput { // the program that it stands in for would die of SIGPIPE
-		var stop context.CancelCauseFunc
-		ctx, stop = context.WithCancelCause(ctx)
-		defer stop(nil)
-		c.readerLeft = func() { stop(errors.New("nobody reads the output")) }
-	}
+	ctx, c.stop = context.WithCancelCause(ctx)
+	defer c.stop(nil)
 	return c.runSteps(ctx, p, args, func(args []string) (int, error) { return c.runOne(ctx, host.ParseArgs(p, args), p.Statuses), nil })
 }
 
@@ -36,6 +32,8 @@ func (c *Console) RunAttached(ctx context.Context, p tool.Program, args []string
 	if _, err := attach.ReadStatus(c.Attach); err != nil {
 		return p.Statuses.Failed, err
 	}
+	ctx, c.stop = context.WithCancelCause(ctx)
+	defer c.stop(nil)
 	isLive := canRedraw()
 	show := func(out attach.Output) {
 		for _, e := range out.Events {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/inet"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/internal/devices"
 )
@@ -97,7 +98,11 @@ func (l *Listener) Serve(ctx context.Context, log func(line string)) {
 }
 
 // ServeTo is Serve with its log as lines of text. A reader that has stalled loses some, and stalls no check.
+// A reader that has left ends the listener.
 func (l *Listener) ServeTo(ctx context.Context, out io.Writer) {
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	out = osutil.WatchReader(out, stop)
 	_, _ = fmt.Fprintf(out, "listening on port %d, TCP and UDP, and during a check on RDMA port %d\n", l.port, l.serverPort())
 	lines := make(chan string, 64)
 	defer close(lines)
