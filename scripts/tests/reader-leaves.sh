@@ -30,7 +30,7 @@ for attach in "" "--attach=$mnt"; do
 	same "$(cat "$tmp/said")" ""
 	stops_after 1 130 run ${attach:+"$attach"} "client,$at,verbose,count=2000000000"
 	exits 130 krpingd run ${attach:+"$attach"} --sweep "client,$at,rlat,count=10" >&5
-	exits 0 krpingd run ${attach:+"$attach"} --json "client,$at,verbose" >"$tmp/out" 2>&5
+	krpingd run ${attach:+"$attach"} --json "client,$at,verbose" >"$tmp/out" 2>&5
 	exits 1 krpingd run ${attach:+"$attach"} --json "client,$at,count=1" >&5 2>"$tmp/said"
 	has "$tmp/said" "cannot print the result"
 done

@@ -118,7 +118,7 @@ func TestJUnitHasACaseForEachHostAndKeepsTextAsText(t *testing.T) {
 func TestFilesStayAsTheyAreUntilThereIsAReport(t *testing.T) {
 	old, fresh := filepath.Join(t.TempDir(), "old"), filepath.Join(t.TempDir(), "fresh")
 	testenv.Must(t, os.WriteFile(old, []byte("kept"), 0o600))
-	outputs, err := Open(old, fresh, "")
+	outputs, err := Open(Paths{JSON: old, HTML: fresh}, Inputs{})
 	testenv.Must(t, err)
 	outputs.Close()
 	text, err := os.ReadFile(old)
