@@ -74,6 +74,8 @@ func (d *dirNode) Lookup(ctx context.Context, name string, out *fuse.EntryOut) (
 	case File:
 		child = &fileNode{node: node{server: d.server, path: path}, file: entry}
 	case Link:
+		child = &linkNode{node: node{server: d.server}, target: func(int) string { return string(entry) }, size: len(entry)}
+	case UserLink:
 		child = &linkNode{node: node{server: d.server}, target: entry}
 	default:
 		return nil, syscall.EIO
@@ -92,7 +94,9 @@ func (*dirNode) Rmdir(context.Context, string) syscall.Errno  { return syscall.E
 
 type linkNode struct {
 	node
-	target Link
+	target UserLink
+	// size is 0 if the target varies, as in /proc.
+	size int
 }
 
 var _ fs.NodeReadlinker = (*linkNode)(nil)
@@ -103,9 +107,11 @@ func (l *linkNode) Getattr(ctx context.Context, _ fs.FileHandle, out *fuse.AttrO
 	return 0
 }
 
-func (l *linkNode) attributes(out *fuse.Attr) { l.describe(out, 0o777, int64(len(l.target))) }
+func (l *linkNode) attributes(out *fuse.Attr) { l.describe(out, 0o777, int64(l.size)) }
 
+// Readlink chooses the target, and Lookup does not, because users who look a name up at once can share one inode.
 func (l *linkNode) Readlink(ctx context.Context) ([]byte, syscall.Errno) {
 	l.server.walkers.leave(ctx)
-	return []byte(l.target), 0
+	caller, _ := fuse.FromContext(ctx)
+	return []byte(l.target(int(caller.Uid))), 0
 }

@@ -33,7 +33,7 @@ const MaxCommand = 4096
 // ErrSignaled is the cause with which a command's context ends when its writer gets a signal.
 var ErrSignaled = errors.New("the writer got a signal")
 
-// A Node is a [Dir], a [File] or a [Link].
+// A Node is a [Dir], a [File], a [Link] or a [UserLink].
 type Node interface{ fileType() uint32 }
 
 // A Dir is a directory whose entries may change at any time.
@@ -55,6 +55,10 @@ func FixedDir(entries map[string]Node) Dir {
 
 // A Link is a symbolic link to the path that it holds.
 type Link string
+
+// A UserLink is a symbolic link whose target depends on the user who follows it, as that of /proc/self depends on the process.
+// It is called each time that the link is read or followed.
+type UserLink func(uid int) string
 
 // A File can be read if it has Snapshot or Follow, and written if it has Write.
 type File struct {
@@ -100,6 +104,7 @@ type Growing interface {
 	Size() int64
 }
 
-func (Dir) fileType() uint32  { return syscall.S_IFDIR }
-func (File) fileType() uint32 { return syscall.S_IFREG }
-func (Link) fileType() uint32 { return syscall.S_IFLNK }
+func (Dir) fileType() uint32      { return syscall.S_IFDIR }
+func (File) fileType() uint32     { return syscall.S_IFREG }
+func (Link) fileType() uint32     { return syscall.S_IFLNK }
+func (UserLink) fileType() uint32 { return syscall.S_IFLNK }

@@ -163,6 +163,7 @@ func (f *startFile) load(ctx context.Context, commands []startCommand, endsAtErr
 			return err
 		}
 	}
+	f.config.Sessions.SetStanding(names)
 	f.config.Metrics.SetStanding(names)
 	f.mu.Lock()
 	defer f.mu.Unlock()

@@ -56,14 +56,14 @@ type Table struct {
 	// admitted counts the jobs that have not returned, apart from refusals.
 	admitted int
 	byID     map[uint64]*Session
-	byName   map[string]*Session
+	names    names
 	live     []*Session // by ID
 	history  []*Session // in the order of their ending
 }
 
 // NewTable returns an empty table.
 func NewTable(log *kmsg.Log, limits Limits) *Table {
-	t := &Table{log: log, limits: limits, byID: make(map[uint64]*Session), byName: make(map[string]*Session)}
+	t := &Table{log: log, limits: limits, byID: make(map[uint64]*Session), names: newNames()}
 	t.open, t.shutDown = context.WithCancelCause(context.Background())
 	return t
 }
@@ -112,11 +112,6 @@ func (t *Table) tell(event func(Observer, *Session), s *Session) {
 func (t *Table) add(s *Session) Job {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if holder := t.byName[s.identity.Name]; holder != nil && !s.identity.User.MayControl(holder) && slices.Contains(t.live, holder) {
-		// Or one user could make another's script wait for the wrong session.
-		s.job = Refusal{errno.Errorf(unix.EACCES, "the name %s is that of another user's live session", s.identity.Name)}
-		s.identity.Name = ""
-	}
 	if _, refused := s.job.(Refusal); !refused && t.checkRoom() != nil {
 		s.job = Refusal{t.checkRoom()}
 	} else if !refused {
@@ -126,9 +121,7 @@ func (t *Table) add(s *Session) Job {
 	t.lastID++
 	s.identity.ID = t.lastID
 	t.byID[s.ID()], t.live = s, append(t.live, s)
-	if name := s.identity.Name; name != "" {
-		t.byName[name] = s
-	}
+	t.names.add(s)
 	return s.job
 }
 
@@ -163,12 +156,9 @@ func (t *Table) retire(s *Session) {
 	close(s.done)
 }
 
-// forget does not hand a name back to an earlier session, whose pass a script might then read.
 func (t *Table) forget(s *Session) {
 	delete(t.byID, s.ID())
-	if t.byName[s.identity.Name] == s {
-		delete(t.byName, s.identity.Name)
-	}
+	t.names.drop(s)
 }
 
 // Clear drops the finished sessions that user commands.
@@ -229,16 +219,31 @@ func (t *Table) ByID(id uint64) *Session {
 	return t.byID[id]
 }
 
-// ByName returns the newest session that was given a name, or nil.
-func (t *Table) ByName(name string) *Session {
+// ByName returns the session that a name means to a reader, or nil. If the reader has ever used the name, that is only the reader's
+// own newest session. Otherwise it is the session of the start file, or else that of the only user who has the name.
+func (t *Table) ByName(reader User, name string) *Session {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.byName[name]
+	return t.names.find(reader, name)
 }
 
-// Names returns the names that ByName knows.
+// HasName reports whether any user has a session of that name.
+func (t *Table) HasName(name string) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.names.newest[name] != nil
+}
+
+// Names returns the names that HasName knows.
 func (t *Table) Names() []string {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return slices.Sorted(maps.Keys(t.byName))
+	return slices.Sorted(maps.Keys(t.names.newest))
+}
+
+// SetStanding tells the names of the sessions that the start file has started.
+func (t *Table) SetStanding(names []string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.names.standing = names
 }

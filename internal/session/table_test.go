@@ -30,14 +30,14 @@ func TestHistoryIsBoundedAndNamesNeverGoBack(t *testing.T) {
 	for range DefaultLimits().History - 1 {
 		finish("b")
 	}
-	testenv.Equal(t, "the newest a", table.ByName("a").ID(), 2)
+	testenv.Equal(t, "the newest a", table.ByName(0, "a").ID(), 2)
 	finish("b")
 
 	all := table.All()
 	testenv.Equal(t, "the number kept", len(all), DefaultLimits().History+1)
 	testenv.Equal(t, "the oldest", [2]uint64{all[0].ID(), all[1].ID()}, [2]uint64{live.ID(), 3})
 	testenv.Equal(t, "session 2", table.ByID(2), nil)
-	testenv.Equal(t, "the newest a", table.ByName("a"), nil)
+	testenv.Equal(t, "the newest a", table.ByName(0, "a"), nil)
 }
 
 func TestShutdownIsNeitherAPassNorThePeersFault(t *testing.T) {

@@ -11,5 +11,8 @@ func Self() User { return User(os.Geteuid()) }
 // IsGuest reports whether the user has fewer rights than the daemon.
 func (u User) IsGuest() bool { return u != 0 && u != Self() }
 
-// MayControl reports whether the user may stop a session, drop it, or take its name.
+// User returns who started the session.
+func (s *Session) User() User { return s.identity.User }
+
+// MayControl reports whether the user may stop a session or drop it.
 func (u User) MayControl(s *Session) bool { return !u.IsGuest() || u == s.identity.User }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/stats"
+	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
@@ -193,5 +194,5 @@ func TestDefaultAdapterNeverHidesANIC(t *testing.T) {
 	testenv.Equal(t, "the errno", errno.Of(b.run("dtest -P nic0a")), unix.ENODEV)
 	b.serve(server)
 	testenv.Must(t, b.run(shortClient+" --name local"))
-	testenv.Equal(t, "the adapter for loopback", b.sessions.ByName("local").Result().Adapter, "iwarp0a")
+	testenv.Equal(t, "the adapter for loopback", b.sessions.ByName(session.Self(), "local").Result().Adapter, "iwarp0a")
 }

@@ -8,7 +8,8 @@ chmod 755 "$tmp"
 own_adapter >"$tmp/dat.conf"
 exits 1 krpingd --mount "$mnt" --group no-such-group 2>"$tmp/said"
 has "$tmp/said" "cannot use --group"
-start_daemon --group 4321 --dat-conf "$tmp/dat.conf"
+echo "server,addr=$ip,port=9998,persist,name=standing" >"$tmp/start"
+start_daemon --start "$tmp/start" --group 4321 --dat-conf "$tmp/dat.conf"
 
 as() {
 	user=$1
@@ -28,7 +29,6 @@ as 1002 cat "$mnt/sessions/mine/result" >"$tmp/result"
 has "$tmp/result" '"uid":1002,.*"state":"passed"'
 
 denied 1002 sessions/theirs/ctl stop
-denied 1002 krping "client,$at,count=1,name=theirs"
 result_has theirs '"uid":1001,.*"state":"listening"'
 denied 1002 debug 1
 denied 1002 dat/registry "remove own"
@@ -45,11 +45,34 @@ denied 1002 perftest "write_bw -R --out_json_file=$tmp/private"
 if grep secret "$tmp/log"; then fail "a member read the daemon's file"; fi
 
 writes 1001 sessions/theirs/ctl stop
-writes 1002 krping "server,$at,persist,background,name=theirs"
-writes 1002 sessions/theirs/ctl stop
-result_has theirs '"uid":1002'
 writes 1001 results clear
 same "$(grep -c '"uid":1001' "$mnt/results" || true)" 0
 result_has mine passed
 writes 1001 krping "server,$at,persist,background,name=theirs"
 ctl theirs stop
+
+# Each user's names are separate, in the tree and in the metrics.
+reads() { as "$1" cat "$mnt/sessions/$2/result" | sed 's/.*"uid":\([0-9]*\),.*"state":"\([a-z]*\)".*/\1 \2/'; }
+always_reads() { for _ in $(seq 20); do same "$(reads "$1" same)" "$2"; done; }
+writes 1002 krping "server,$at,persist,background,name=same"
+exits 1 writes 1001 krping "client,addr=$ip,port=1,wait=0,name=same"
+same "$(reads 1002 same)" "1002 listening"
+writes 1002 krping "client,$at,count=7,name=same"
+always_reads 1001 "1001 failed" &
+always_reads 1002 "1002 passed"
+wait $!
+exits 1 writes 1001 sessions/same/ctl wait
+writes 1002 sessions/same/ctl wait
+[ ! -e "$mnt/sessions/same/result" ] || fail "root got one of two users' sessions"
+ls -l "$mnt/sessions" >/dev/null
+has "$mnt/metrics" '^krpingd_session_failures_total{name="same",uid="1001"} 1$'
+has "$mnt/metrics" '^krpingd_session_failures_total{name="same",uid="1002"} 0$'
+writes 1001 results clear
+exits 1 as 1001 cat "$mnt/sessions/same/result" 2>/dev/null
+
+# Everyone else still reads the session of the start file.
+writes 1002 krping "client,$at,count=7,name=standing"
+same "$(reads 0 standing), $(reads 1001 standing), $(reads 1002 standing)" "0 listening, 0 listening, 1002 passed"
+has "$mnt/metrics" '^krpingd_session_iterations_total{name="standing"} 0$'
+has "$mnt/metrics" '^krpingd_session_iterations_total{name="standing",uid="1002"} 7$'
+has "$mnt/metrics" '^krpingd_session_latency_seconds_count{name="standing",uid="1002"} 7$'

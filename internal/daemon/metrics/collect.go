@@ -24,13 +24,13 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 	m.addGauges(values, now.live)
 	m.addDrops(values)
 	for label, name := range now.names {
-		values[m.families.iterations.with(label)] = name.iterations
-		values[m.families.failures.with(label)] = name.failures
+		values[m.families.iterations.of(label)] = name.iterations
+		values[m.families.failures.of(label)] = name.failures
 		if name.hasTransport {
-			values[m.families.retransmitted.with(label)] = name.retransmitted
+			values[m.families.retransmitted.of(label)] = name.retransmitted
 		}
 		if name.isStanding && name.hasFailed && name.live == 0 { // or no alert would fire
-			values[m.families.up.with(label)] = 0
+			values[m.families.up.of(label)] = 0
 		}
 		out <- name.latency
 	}
@@ -61,14 +61,14 @@ func (m *Metrics) countOne(s *session.Session, now *session.Progress) {
 type snapshot struct {
 	live    map[*session.Session]tracked
 	totals  map[series]uint64
-	names   map[string]name
+	names   map[label]name
 	leftOut uint64
 }
 
 func (m *Metrics) snapshot() snapshot {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	names := make(map[string]name, len(m.names.byLabel))
+	names := make(map[label]name, len(m.names.byLabel))
 	for label, name := range m.names.byLabel {
 		names[label] = *name
 	}
@@ -88,9 +88,9 @@ func (m *Metrics) addGauges(values map[series]uint64, live map[*session.Session]
 			continue
 		}
 		if device := t.counted.Device; device != "" {
-			values[m.families.device.with(s.Name(), device)] = 1
+			values[m.families.device.of(labelOf(s), device)] = 1
 		}
-		up := m.families.up.with(s.Name())
+		up := m.families.up.of(labelOf(s))
 		if _, seen := values[up]; state == session.Connecting {
 			values[up] = 0
 		} else if !seen {

@@ -68,7 +68,7 @@ func (m *Metrics) SetStanding(labels []string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for label, name := range m.names.byLabel {
-		name.isStanding = slices.Contains(labels, label)
+		name.isStanding = label.uid == "" && slices.Contains(labels, label.name)
 	}
 }
 

@@ -1,6 +1,8 @@
 package metrics
 
 import (
+	"maps"
+	"strconv"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -12,9 +14,27 @@ import (
 // names has the series of named sessions. They go on from one session of a name to the next.
 type names struct {
 	most    int
-	byLabel map[string]*name
+	byLabel map[label]*name
 	// leftOut counts the sessions whose name found no room.
 	leftOut uint64
+}
+
+// A label tells one user's name from another's. The uid is empty for root and for the daemon's user.
+type label struct{ name, uid string }
+
+func labelOf(s *session.Session) label {
+	if s.IsGuest() {
+		return label{name: s.Name(), uid: strconv.Itoa(int(s.User()))}
+	}
+	return label{name: s.Name()}
+}
+
+// ownerLabels leaves an empty uid out of a series.
+func ownerLabels(uid string) prometheus.Labels {
+	if uid == "" {
+		return nil
+	}
+	return prometheus.Labels{"uid": uid}
 }
 
 type name struct {
@@ -30,20 +50,22 @@ type name struct {
 	isStanding, hasFailed bool
 }
 
-func newNames(most int) names { return names{most: most, byLabel: make(map[string]*name)} }
+func newNames(most int) names { return names{most: most, byLabel: make(map[label]*name)} }
 
-func newName(label string) *name {
+func newName(l label) *name {
+	labels := prometheus.Labels{"name": l.name}
+	maps.Copy(labels, ownerLabels(l.uid))
 	return &name{latency: prometheus.NewHistogram(prometheus.HistogramOpts{
 		Name: "krpingd_session_latency_seconds", Help: "The time of one whole iteration, there and back.",
-		ConstLabels: prometheus.Labels{"name": label},
+		ConstLabels: labels,
 		Buckets:     stats.LatencyBuckets(),
 	})}
 }
 
 // join returns nil for a session that has no name, or no room for it.
 func (n *names) join(s *session.Session) *name {
-	label := s.Name()
-	if label == "" {
+	label := labelOf(s)
+	if label.name == "" {
 		return nil
 	}
 	if n.byLabel[label] == nil {
@@ -62,14 +84,14 @@ func (n *names) join(s *session.Session) *name {
 
 // dropOldest reports whether there was a name that no live session has.
 func (n *names) dropOldest() bool {
-	oldest := ""
+	var oldest label
 	for label, entry := range n.byLabel {
-		if entry.live == 0 && !entry.isStanding && (oldest == "" || entry.newest < n.byLabel[oldest].newest) {
+		if entry.live == 0 && !entry.isStanding && (oldest.name == "" || entry.newest < n.byLabel[oldest].newest) {
 			oldest = label
 		}
 	}
 	delete(n.byLabel, oldest)
-	return oldest != ""
+	return oldest.name != ""
 }
 
 func (n *name) count(before, now *session.Progress) {

@@ -4,13 +4,13 @@ import "github.com/prometheus/client_golang/prometheus"
 
 // A family is the series that share a name.
 type family struct {
-	desc   *prometheus.Desc
-	kind   prometheus.ValueType
-	labels int
+	name, help string
+	kind       prometheus.ValueType
+	labels     []string
 }
 
 func counter(name, help string, labels ...string) *family {
-	return &family{desc: prometheus.NewDesc("krpingd_"+name, help, labels, nil), kind: prometheus.CounterValue, labels: len(labels)}
+	return &family{name: "krpingd_" + name, help: help, kind: prometheus.CounterValue, labels: labels}
 }
 
 func gauge(name, help string, labels ...string) *family {
@@ -47,6 +47,8 @@ func newFamilies() families {
 type series struct {
 	family *family
 	values [3]string
+	// uid is set only for a named session of a member of the group.
+	uid string
 }
 
 func (f *family) with(values ...string) series {
@@ -55,6 +57,15 @@ func (f *family) with(values ...string) series {
 	return s
 }
 
+// of returns the series of a named session. The values are those of the labels that follow the name.
+func (f *family) of(l label, values ...string) series {
+	s := f.with(append([]string{l.name}, values...)...)
+	s.uid = l.uid
+	return s
+}
+
 func (s series) metric(value uint64) prometheus.Metric {
-	return prometheus.MustNewConstMetric(s.family.desc, s.family.kind, float64(value), s.values[:s.family.labels]...)
+	f := s.family
+	desc := prometheus.NewDesc(f.name, f.help, f.labels, ownerLabels(s.uid))
+	return prometheus.MustNewConstMetric(desc, f.kind, float64(value), s.values[:len(f.labels)]...)
 }

@@ -36,8 +36,8 @@ func folderName(s *session.Session) string { return strconv.FormatUint(s.ID(), 1
 func (t tree) sessionsDir() procfs.Dir {
 	return procfs.Dir{
 		Lookup: func(name string) procfs.Node {
-			if s := t.Sessions.ByName(name); s != nil {
-				return procfs.Link(folderName(s))
+			if t.Sessions.HasName(name) {
+				return t.nameLink(name)
 			}
 			id, _ := strconv.ParseUint(name, 10, 64)
 			if s := t.Sessions.ByID(id); s != nil && folderName(s) == name {
@@ -51,6 +51,17 @@ func (t tree) sessionsDir() procfs.Dir {
 			}
 			return append(names, t.Sessions.Names()...)
 		},
+	}
+}
+
+// nameLink dangles for a reader to whom the name means no session. An error in its place would disturb ls -l and cp -a.
+func (t tree) nameLink(name string) procfs.UserLink {
+	const noSession = "0"
+	return func(uid int) string {
+		if s := t.Sessions.ByName(session.User(uid), name); s != nil {
+			return folderName(s)
+		}
+		return noSession
 	}
 }
 
