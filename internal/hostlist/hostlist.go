@@ -1,34 +1,49 @@
-// Package hostlist reads lists of hosts, as Slurm writes them and as people keep them in files.
+// Package hostlist reads lists of hosts, as Slurm writes them and as clusters keep them in files.
+//
+// A file has one form throughout, which file.go recognises: a table that a scheduler has printed (table.go), an Ansible
+// inventory (inventory.go), the form of /etc/hosts (etchosts.go), or plain lists with what MPI adds to them (plain.go).
+// No form may drop a part of an entry that changes which machine is meant. Such a part is either used or refused.
 package hostlist
 
 import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"regexp"
-	"strconv"
 	"strings"
-	"unicode"
-
-	"github.com/krpingd/krpingd/internal/base/osutil"
 )
 
 // MaxHosts is the length of the longest list.
 const MaxHosts = 1 << 16
 
-const maxName = 253
+const (
+	maxName = 253
+	// maxNamed bounds the work of a list that repeats its hosts.
+	maxNamed = 8 * MaxHosts
+)
 
 var (
 	errTooMany = fmt.Errorf("there are more than %d hosts", MaxHosts)
 
 	// A name must be one word to a shell, and no option to ssh.
-	plainName = regexp.MustCompile(`^(\w[\w.-]*@)?\w[\w.-]*$`)
-	// These follow a name in the files of Open MPI and Intel MPI. MPICH writes name:8.
-	setting = regexp.MustCompile(`^(slots|max[-_]slots|count|cpu|ifhn|binding)=\S*$`)
-	ranks   = regexp.MustCompile(`^([^:]+):\d+$`)
-	spaced  = regexp.MustCompile(`\s*=\s*`)
+	plainName = regexp.MustCompile(`^\w[\w.-]*$`)
 )
+
+// Parse takes names and ranges with commas or spaces between them, as in "node[01-64,70],gpu7", or else "@FILE".
+// It drops repeats.
+func Parse(text string) ([]string, error) {
+	if path, isFile := strings.CutPrefix(text, "@"); isFile {
+		return ReadFile(path)
+	}
+	var l list
+	if err := l.addWords(splitList(text)); err != nil {
+		return nil, err
+	}
+	if l.hosts == nil {
+		return nil, errors.New("the list names no host")
+	}
+	return l.hosts, nil
+}
 
 // A list keeps the order in which its hosts were first named.
 type list struct {
@@ -38,127 +53,67 @@ type list struct {
 	named int
 }
 
-// Parse takes names and ranges with commas or spaces between them, as in "node[01-64,70],gpu7", or else "@FILE".
-// It drops repeats.
-func Parse(text string) ([]string, error) {
-	if path, isFile := strings.CutPrefix(text, "@"); isFile {
-		return ReadFile(path)
+// addPattern adds each host of a name that may have ranges.
+func (l *list) addPattern(pattern string) error {
+	names, err := l.expand(pattern)
+	for i := 0; i < len(names) && err == nil; i++ {
+		err = l.add(names[i])
 	}
-	l := list{has: make(map[string]bool)}
-	if err := l.addLine(text); err != nil {
-		return nil, err
-	}
-	if l.hosts == nil {
-		return nil, errors.New("the list names no host")
-	}
-	return l.hosts, nil
+	return err
 }
 
-// ReadFile takes a list on each line. It skips comments, which begin with #, and what MPI adds to a name.
-func ReadFile(path string) ([]string, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
+func (l *list) add(entry string) error {
+	if err := checkEntry(entry); err != nil {
+		return fmt.Errorf("%.60q %w", entry, err)
 	}
-	defer func() { _ = file.Close() }()
-	lines, err := osutil.ReadLines(file)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
+	if l.has == nil {
+		l.has = make(map[string]bool)
 	}
-	l := list{has: make(map[string]bool)}
-	for i, line := range lines {
-		line, _, _ = strings.Cut(line, "#")
-		if err := l.addLine(line); err != nil {
-			return nil, fmt.Errorf("%s:%d: %w", path, i+1, err)
-		}
+	if key := strings.ToLower(entry); !l.has[key] {
+		l.has[key], l.hosts = true, append(l.hosts, entry)
 	}
-	if l.hosts == nil {
-		return nil, fmt.Errorf("%s names no host", path)
-	}
-	return l.hosts, nil
-}
-
-func (l *list) addLine(line string) error {
-	isInRange := false
-	words := strings.FieldsFunc(spaced.ReplaceAllString(line, "="), func(r rune) bool {
-		isInRange = r == '[' || isInRange && r != ']'
-		return !isInRange && (r == ',' || unicode.IsSpace(r))
-	})
-	for i, word := range words {
-		if i > 0 && setting.MatchString(word) {
-			continue
-		}
-		if len(word) > osutil.MaxTextSize/8 || strings.Count(word, "[") > 8 {
-			return fmt.Errorf("%.60q is too long", word)
-		}
-		if err := l.expand("", ranks.ReplaceAllString(word, "$1")); errors.Is(err, errTooMany) {
-			return err
-		} else if err != nil {
-			return fmt.Errorf("%.60q %w", word, err)
-		}
-	}
-	return nil
-}
-
-func (l *list) expand(done, rest string) error {
-	head, rest, hasRange := strings.Cut(rest, "[")
-	if len(done)+len(head) > maxName {
-		return errors.New("is too long for a name")
-	}
-	if !hasRange {
-		return l.add(done + head)
-	}
-	ranges, rest, isClosed := strings.Cut(rest, "]")
-	if !isClosed {
-		return errors.New("has no ] to end its range")
-	}
-	for span := range strings.SplitSeq(ranges, ",") {
-		from, to, width, err := parseSpan(strings.TrimSpace(span))
-		for n := from; n <= to && err == nil; n++ {
-			err = l.expand(fmt.Sprintf("%s%s%0*d", done, head, width, n), rest)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// parseSpan takes "7" or "01-64". The first number's width is that of all.
-func parseSpan(span string) (from, to uint64, width int, err error) {
-	first, last, isRange := strings.Cut(span, "-")
-	if !isRange {
-		last = first
-	}
-	from, badFirst := strconv.ParseUint(first, 10, 63)
-	to, badLast := strconv.ParseUint(last, 10, 63)
-	switch {
-	case badFirst != nil || badLast != nil || len(first) > 18:
-		err = errors.New("has a range that is not like [01-64,70]")
-	case to < from:
-		err = errors.New("has a range that ends below its start")
-	case to-from >= MaxHosts:
-		err = errTooMany
-	}
-	return from, to, len(first), err
-}
-
-func (l *list) add(name string) error {
-	addr, err := netip.ParseAddr(name)
-	switch isAddr := err == nil && addr.Zone() == ""; {
-	case strings.HasPrefix(name, "-"):
-		return errors.New("begins with -, and would be taken for an option")
-	case !isAddr && strings.Trim(name, "0123456789.") == "":
-		return errors.New("is neither a name nor a whole address")
-	case !isAddr && !plainName.MatchString(name):
-		return errors.New("is no host name: those have only letters, digits, dots, dashes and underscores")
-	}
-	l.named++
-	if key := strings.ToLower(name); !l.has[key] {
-		l.has[key], l.hosts = true, append(l.hosts, name)
-	}
-	if len(l.hosts) > MaxHosts || l.named > 8*MaxHosts {
+	if len(l.hosts) > MaxHosts {
 		return errTooMany
 	}
 	return nil
+}
+
+// checkEntry takes HOST or USER@HOST.
+func checkEntry(entry string) error {
+	user, host, hasUser := strings.Cut(entry, "@")
+	if !hasUser {
+		host = entry
+	}
+	addr, err := netip.ParseAddr(host)
+	switch isAddr := err == nil && addr.Zone() == ""; {
+	case len(entry) > maxName:
+		return errTooLong
+	case strings.HasPrefix(entry, "-"):
+		return errors.New("begins with -, and would be taken for an option")
+	case !isAddr && strings.Trim(host, "0123456789.") == "":
+		return errors.New("is neither a name nor a whole address")
+	case !isAddr && !plainName.MatchString(host), hasUser && !plainName.MatchString(user):
+		return errors.New("is no host name: those have only letters, digits, dots, dashes and underscores")
+	}
+	return nil
+}
+
+// withUser returns the entry with which ssh logs in as user, who may be empty.
+func withUser(entry, user string) (string, error) {
+	own, _, hasOwn := strings.Cut(entry, "@")
+	switch {
+	case user == "" || hasOwn && own == user:
+		return entry, nil
+	case hasOwn:
+		return "", fmt.Errorf("%.60q is also given the user %.60q: keep one of the two users", entry, user)
+	}
+	return user + "@" + entry, nil
+}
+
+// checkPort refuses a port of ssh other than the usual one, since another port of the same address can be another machine.
+func checkPort(word, port string) error {
+	if port == "22" {
+		return nil
+	}
+	return fmt.Errorf("%.60q gives a port for ssh, which a list of hosts cannot pass on: remove it, and set Port in ~/.ssh/config", word)
 }

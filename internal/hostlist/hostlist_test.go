@@ -43,7 +43,7 @@ func TestBadListsAreRefused(t *testing.T) {
 		"slots=8":                         "no host name",
 		"a 8":                             "neither",
 		"192.0.2":                         "neither",
-		"a port=2222":                     "no host name",
+		"a port=2222":                     "gives a port",
 		"n[3-1]":                          "below its start",
 		"n[a-c]":                          "not like",
 		"n[]":                             "not like",

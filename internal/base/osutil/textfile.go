@@ -14,7 +14,7 @@ const MaxTextSize = 1 << 20
 
 // ReadLines reads a file as whatever editor has saved it. It takes a byte order mark, UTF-16 with one, and every kind of line end.
 func ReadLines(file io.Reader) ([]string, error) {
-	text, err := io.ReadAll(transform.NewReader(io.LimitReader(file, MaxTextSize+1), unicode.BOMOverride(transform.Nop)))
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), MaxTextSize+1))
 	if err == nil && len(text) > MaxTextSize {
 		err = errors.New("it is longer than 1 MiB")
 	}
