@@ -6,7 +6,9 @@
 package mesh
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -36,6 +38,9 @@ type Options struct {
 // refreshEvery is how often the source is read.
 const refreshEvery = 2 * time.Second
 
+// maxListAge is how long a list counts as current while a refresh hangs, as on a file server that does not answer.
+const maxListAge = 15 * time.Second
+
 // A Mesh is this node's part.
 type Mesh struct {
 	options Options
@@ -62,6 +67,7 @@ type state struct {
 	listed int
 	// sourceError is why the last good list is in use.
 	sourceError error
+	readAt      time.Time
 	probes      []*probe
 	ports       []port
 }
@@ -106,6 +112,14 @@ func (m *Mesh) current() state {
 	return m.state
 }
 
+// staleness returns why the list in use may not be the source's current one, or nil.
+func (s state) staleness() error {
+	if age := time.Since(s.readAt); age > maxListAge {
+		return fmt.Errorf("the source has not been read for %v", age.Round(time.Second))
+	}
+	return s.sourceError
+}
+
 // refresh brings the probes and the servers into line with the source. Its error is a server's.
 func (m *Mesh) refresh(ctx context.Context) error {
 	old := m.current()
@@ -113,16 +127,18 @@ func (m *Mesh) refresh(ctx context.Context) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	subnets := ownSubnets()
+	readAt, subnets := time.Now(), ownSubnets()
 	self, peers := m.chooser.choose(ctx, entries, subnets)
+	sourceError = cmp.Or(sourceError, m.chooser.staleAddress())
 	m.ports.refresh(m.host.Devices, m.options.Networks)
-	now := state{self: self, listed: len(entries), sourceError: sourceError}
+	now := state{self: self, listed: len(entries), sourceError: sourceError, readAt: readAt}
 	targets := m.ports.targets(peers, subnets)
 	now.ports = m.ports.list()
 	err := m.servers.keep(ctx, targets, m.ports.hasKernelPorts)
 	now.probes = m.reconcile(ctx, old.probes, targets)
 
 	switch {
+	case errors.Is(sourceError, errSettling): // every change of the list begins so
 	case sourceError != nil && fmt.Sprint(sourceError) != fmt.Sprint(old.sourceError):
 		m.say(zerolog.WarnLevel, "keeping the last good list, of %d hosts: %v", len(entries), sourceError)
 	case sourceError == nil && (old.sourceError != nil || now.listed != old.listed || !slices.Equal(now.probes, old.probes)):

@@ -87,6 +87,16 @@ func (c *chooser) choose(ctx context.Context, entries []string, subnets map[neti
 	return c.self, peers
 }
 
+// staleAddress returns an error if a peer is probed at an address that its name may no longer have.
+func (c *chooser) staleAddress() error {
+	for _, entry := range c.chosen {
+		if a := c.answers[entry]; a.err != nil && len(a.addrs) > 0 {
+			return fmt.Errorf("%w, so its last address is in use", a.err)
+		}
+	}
+	return nil
+}
+
 func (c *chooser) isOtherNetwork(entry string) bool {
 	addr, err := netip.ParseAddr(hostOf(entry))
 	return err == nil && len(within([]netip.Addr{addr}, c.networks)) == 0

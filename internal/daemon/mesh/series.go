@@ -57,7 +57,7 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 	now := m.current()
 	define("self_info", "1, for the name by which the other nodes know this one.", "peer")(1, now.self)
 	define("hosts", "Entries in the list that is in use.")(float64(now.listed))
-	define("source_ok", "1 if the source can be read, and 0 while the last good list is in use.")(one(now.sourceError == nil))
+	define("source_ok", "1 if the list in use is the source's current one, and otherwise 0.")(one(now.staleness() == nil))
 
 	up := define("up", "1 if the last probe was answered with the right data.", "peer", "device")
 	failures := define("failures_total", "Connections of a probe that have failed, or could not be made.", "peer", "device", "cause")
@@ -117,8 +117,8 @@ func (p port) link(described []devices.Description) (isUp bool, gbps float64) {
 func (m *Mesh) Status() *attach.Mesh {
 	now := m.current()
 	status := &attach.Mesh{Source: m.options.Source, Self: now.self, Hosts: now.listed}
-	if now.sourceError != nil {
-		status.SourceError = now.sourceError.Error()
+	if err := now.staleness(); err != nil {
+		status.SourceError = err.Error()
 	}
 	for _, p := range now.probes {
 		s := p.snapshot()

@@ -7,27 +7,22 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/inet"
-	"github.com/krpingd/krpingd/internal/hostlist"
 )
 
 const lookUpLimit = 3 * time.Second
 
 // A source gives the list of hosts, and remembers the last that was good.
 type source struct {
-	// One of path and name is set.
-	path, name string
-	entries    []string
-	// seen is the file as it was at the last look. It is read once two looks agree, and then no more.
-	seen      os.FileInfo
-	isRead    bool
-	readError error
+	// One of file and name is set.
+	file    *hostsFile
+	name    string
+	entries []string
 }
 
 // CheckSource returns the error with which Start would refuse a source.
@@ -41,12 +36,8 @@ func openSource(text string) (s *source, err error) {
 	s = new(source)
 	if name, isDNS := strings.CutPrefix(text, "dns:"); isDNS {
 		s.name, err = name, inet.CheckHost(name)
-	} else if s.path, err = filepath.Abs(strings.TrimPrefix(text, "@")); err == nil {
-		s.seen, err = statFile(s.path)
-	}
-	if err == nil && s.path != "" {
-		s.entries, err = hostlist.ReadFile(s.path)
-		s.isRead = true
+	} else {
+		err = s.openFile(strings.TrimPrefix(text, "@"))
 	}
 	if err != nil {
 		return nil, fmt.Errorf("cannot use --mesh: %w", err)
@@ -54,50 +45,31 @@ func openSource(text string) (s *source, err error) {
 	return s, nil
 }
 
-// statFile refuses a pipe, which could be read only once.
-func statFile(path string) (os.FileInfo, error) {
-	info, err := os.Stat(path)
-	if err == nil && !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("%s is not a plain file", path)
-	}
-	return info, err
-}
-
-// read returns the last good list along with any error.
-func (s *source) read(ctx context.Context, networks []netip.Prefix) ([]string, error) {
-	if s.name != "" {
-		err := s.lookUp(ctx, networks)
-		return s.entries, err
-	}
-	info, err := statFile(s.path)
-	switch {
-	case err != nil:
-		s.seen, s.readError = nil, err
-	case s.seen == nil || !os.SameFile(info, s.seen) || info.Size() != s.seen.Size() || !info.ModTime().Equal(s.seen.ModTime()):
-		s.seen, s.isRead = info, false // its writer may not have finished
-	case !s.isRead || s.readError != nil: // as after a chmod, which the look does not show
-		s.isRead, s.readError = true, s.readFile()
-	}
-	return s.entries, s.readError
-}
-
-func (s *source) readFile() error {
-	entries, err := hostlist.ReadFile(s.path)
+func (s *source) openFile(path string) error {
+	path, err := filepath.Abs(path)
 	if err != nil {
 		return err
 	}
-	last := entries[len(entries)-1]
-	cut := slices.IndexFunc(s.entries, func(old string) bool { return strings.HasPrefix(old, last) && !slices.Contains(entries, old) })
-	if cut >= 0 && !slices.Contains(s.entries, last) && !s.endsInNewline() {
-		return fmt.Errorf("%s seems half written: it ends within the name %s", s.path, s.entries[cut])
-	}
-	s.entries = entries
-	return nil
+	s.file = &hostsFile{path: path}
+	return s.readFile()
 }
 
-func (s *source) endsInNewline() bool {
-	text, _ := os.ReadFile(s.path)
-	return strings.HasSuffix(string(text), "\n")
+// read returns the last good list. The error is nil only if that is the list which the source has now.
+func (s *source) read(ctx context.Context, networks []netip.Prefix) (_ []string, err error) {
+	if s.file != nil {
+		err = s.readFile()
+	} else {
+		err = s.lookUp(ctx, networks)
+	}
+	return s.entries, err
+}
+
+func (s *source) readFile() error {
+	entries, err := s.file.read(s.entries)
+	if err == nil {
+		s.entries = entries
+	}
+	return err
 }
 
 func (s *source) lookUp(ctx context.Context, networks []netip.Prefix) error {
