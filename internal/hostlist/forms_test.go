@@ -66,6 +66,7 @@ func TestTheListsOfClustersAreRead(t *testing.T) {
 		"[g]\na\n[g:children]\nh\n[h:children]\ng\n": "a",
 		"[g]\nlocalhost ansible_connection=local\n":  "localhost",
 		"me@a ansible_host=b\n":                      "me@b",
+		"server\nclient\n":                           "server client",
 		"gpu[1:2]\n":                                 "gpu1 gpu2",
 
 		"a b\nc:8\n":                                                    "a b c",
@@ -122,6 +123,7 @@ func TestAmbiguousLinesAreRefusedWithTheirNumber(t *testing.T) {
 		"NAME STATUS ROLES AGE VERSION\nError from server\n": `2: the line has 3 columns`,
 
 		"[g]\na:8\n":                              `2: "a:8" gives a port`,
+		"[g]\na Ansible_Host=b\n":                 `2: "Ansible_Host=b" has capital letters`,
 		"[g]\na b\n":                              `2: "b" is not like NAME=VALUE`,
 		"[g]\na x=\"open ansible_host=b\n":        `2: "\"" is not like NAME=VALUE`,
 		"[g]\na ansible_port=2222\n":              `2: "ansible_port=2222" gives a port`,

@@ -172,6 +172,9 @@ func unquote(value string) string { return strings.Trim(value, `"'`) }
 // set ignores the variables that do not change which machine is meant.
 func (m *member) set(key, value string) error {
 	word := key + "=" + value
+	if lower := strings.ToLower(key); lower != key && strings.HasPrefix(lower, "ansible_") {
+		return fmt.Errorf("%.60q has capital letters, so Ansible ignores it: write %.60s, or remove it", word, lower)
+	}
 	switch key {
 	case "ansible_host", "ansible_ssh_host", "ansible_user", "ansible_ssh_user":
 		if value == "" || strings.Contains(value, "{") {

@@ -19,7 +19,7 @@ var (
 	spaced          = regexp.MustCompile(`\s*=\s*`)
 
 	// These words are far more likely to be the title of a list or of a column than the name of a host.
-	heading = regexp.MustCompile(`(?i)^((host|node|machine|server)[-_]?(name|list|file)?s?|names?|fqdn|ip|(ip[-_]?)?addr(ess(es)?)?|` +
+	heading = regexp.MustCompile(`(?i)^((host|node)[-_]?(name|list|file)?s?|machines|servers|names?|fqdn|ip|(ip[-_]?)?addr(ess(es)?)?|` +
 		`slots|cpus|gpus|state|status)$`)
 )
 
