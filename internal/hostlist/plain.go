@@ -27,7 +27,7 @@ var (
 func (l *list) addPlain(lines []line) error {
 	first := lines[0]
 	if words := splitList(first.text); len(words) > 0 && all(words, heading.MatchString) {
-		return first.fail(fmt.Errorf("%.60q looks like a heading: begin the line with #, or write NAME:1 for a host of that name", first.text))
+		return first.fail(fmt.Errorf("%.60q looks like a heading: begin the line with #, or write NAME:1 for such a host", first.text))
 	}
 	if len(lines) > 1 && all(lines, isNameAndAddress) {
 		return first.fail(fmt.Errorf("%.60q may be one host with its address, or two hosts: "+

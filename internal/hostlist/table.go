@@ -15,8 +15,8 @@ var (
 	hostsTitle = regexp.MustCompile(`^(NODELIST|HOSTNAMES?|HOST_NAME|NAME)$`)
 
 	// Slurm may add a sign or flags to a state, as in down* and idle+drain.
-	slurmState = regexp.MustCompile(`(?i)^(alloc(ated)?|blocked|block|comp(leting)?|down|drain(ed|ing)?|drng|fail(ing|g)?|futr|future|idle|` +
-		`inval|maint|mix(ed)?|npc|perfctrs|planned|plnd|pow(er(ed|ing)?)?_(dn|down|up)|boot|reboot(_\w+)?|resv|reserved|unk(nown)?)` +
+	slurmState = regexp.MustCompile(`(?i)^(alloc(ated)?|block(ed)?|comp(leting)?|down|drain(ed|ing)?|drng|fail(ing|g)?|futr|future|` +
+		`idle|inval|maint|mix(ed)?|npc|perfctrs|planned|plnd|pow(er(ed|ing)?)?_(dn|down|up)|boot|reboot(_\w+)?|resv|reserved|unk(nown)?)` +
 		`(\+\w+)*[*~#!%$@^+-]?$`)
 	partitionState  = regexp.MustCompile(`^(up|down|drain|inact|inactive)$`)
 	timeLimit       = regexp.MustCompile(`^(infinite|(\d+-)?\d+(:\d\d)+)$`)
@@ -51,7 +51,7 @@ func (l *list) addTable(head line, rows []line) error {
 		t.hosts = slices.IndexFunc(titles, hostsTitle.MatchString)
 	}
 	if t.hosts > 0 && titles[t.hosts] == "NAME" { // as after NAMESPACE or JOBID
-		return head.fail(fmt.Errorf("the column NAME follows %.60q, so it may not name hosts: print only the names of the hosts", titles[0]))
+		return head.fail(fmt.Errorf("the column NAME follows %.60q, so it may not name hosts: print only the hosts", titles[0]))
 	}
 	for _, row := range rows {
 		if slices.Equal(row.fields, titles) || dateOfSinfo.MatchString(row.text) { // as where two tables were joined

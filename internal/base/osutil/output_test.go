@@ -11,6 +11,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/hanwen/go-fuse/v2/fs"
+	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/osutil"
@@ -59,6 +61,31 @@ func TestAFailedWriteKeepsTheOldReport(t *testing.T) {
 	err := write(path, func(to io.Writer) error { return errors.Join(text("half")(to), unix.ENOSPC) })
 	testenv.Fails(t, err, unix.ENOSPC, path)
 	isAloneWith(t, path, "the old report")
+}
+
+// likeNFS is a file system that has no unnamed files.
+type likeNFS struct{ fuse.RawFileSystem }
+
+func (likeNFS) Tmpfile(<-chan struct{}, *fuse.CreateIn, *fuse.CreateOut) fuse.Status {
+	return fuse.ENOSYS
+}
+
+func TestAReportIsReplacedWithoutUnnamedFiles(t *testing.T) {
+	testenv.NeedFUSE(t)
+	stored, mounted := oldReport(t), t.TempDir()
+	root, err := fs.NewLoopbackRoot(filepath.Dir(stored))
+	testenv.Must(t, err)
+	server, err := fuse.NewServer(likeNFS{fs.NewNodeFS(root, &fs.Options{})}, mounted, &fuse.MountOptions{DirectMount: true})
+	testenv.Must(t, err)
+	go server.Serve()
+	testenv.Must(t, server.WaitMount())
+	defer func() { testenv.Must(t, server.Unmount()) }()
+
+	path := filepath.Join(mounted, filepath.Base(stored))
+	testenv.Fails(t, write(path, func(to io.Writer) error { return errors.Join(text("half")(to), unix.ENOSPC) }), unix.ENOSPC)
+	isAloneWith(t, stored, "the old report")
+	testenv.Must(t, write(path, text("new")))
+	isAloneWith(t, stored, "new")
 }
 
 func TestAKilledWriterLeavesOnlyTheOldReport(t *testing.T) {
