@@ -2,4 +2,4 @@
 package build
 
 // Version is also that of the packages.
-const Version = "0.1.0"
+const Version = "0.2.0"

@@ -35,7 +35,7 @@ spec:
       volumes: [{name: hosts, configMap: {name: hosts}}]
       containers:
         - name: krpingd
-          image: localhost/krpingd:0.1.0 # where you have pushed it
+          image: localhost/krpingd:0.2.0 # where you have pushed it
           args: [serve, --no-mount, --mesh, /etc/krpingd/hosts, --metrics-addr, ":9791"]
           volumeMounts: [{name: hosts, mountPath: /etc/krpingd, readOnly: true}]
           resources:

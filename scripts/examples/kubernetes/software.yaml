@@ -35,7 +35,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: krpingd
-          image: localhost/krpingd:0.1.0 # where you have pushed it
+          image: localhost/krpingd:0.2.0 # where you have pushed it
           args: [serve, --no-mount, --device, roce0, --mesh, "dns:mesh.krpingd.svc.cluster.local", --metrics-addr, ":9791"]
           resources:
             requests: {cpu: 20m, memory: 64Mi}
