@@ -10,7 +10,6 @@ package krping
 import (
 	"errors"
 	"fmt"
-	"os"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -57,14 +56,20 @@ func (b *benchmark) run() error {
 }
 
 func (b *benchmark) measure() error {
+	c := b.config
+	var share *loop.Share
+	if c.kind() == Bandwidth && (c.role == Client || c.duplex) {
+		share = b.group.window.Join(c.size) // This comes before the start, so that the first stream does not take the whole window.
+		defer share.Leave()
+	}
 	b.work.watch.Disarm()
 	b.start = b.group.start.await()
 	b.work.watch.Arm()
-	switch c := b.config; {
+	switch {
 	case c.kind() == WriteLatency:
 		return b.runWriteLatency()
-	case c.kind() == Bandwidth && (c.role == Client || c.duplex):
-		return b.runStream()
+	case share != nil:
+		return b.runStream(share)
 	case c.op == verbs.OpSend:
 		return b.runSink()
 	case c.role == Server:
@@ -93,16 +98,8 @@ func (b *benchmark) slots() (count, stride int) {
 // openBuffers waits until both ends' options are known, since the sizes depend on them.
 func (b *benchmark) openBuffers() error {
 	c, m := b.config, b.memory
-	count, stride := b.slots()
-	size := (count-1)*stride + c.size
-	ownSize := size
-	if c.kind() == Bandwidth && c.validate {
-		ownSize += size
-	} else if c.kind() == Bandwidth {
-		ownSize++ // for a probe
-	}
-	ownAt := roundUp(size, os.Getpagesize())
-	all, err := m.alloc(ownAt + ownSize)
+	parts := b.layout()
+	all, err := m.alloc(parts.total)
 	if err != nil {
 		return err
 	}
@@ -110,8 +107,8 @@ func (b *benchmark) openBuffers() error {
 	if m.mode == MR || m.mode == DMA {
 		open |= c.ordering()
 	}
-	b.offered = dataBuffer{local: verbs.SGE{Bytes: all[:size]}, access: open}
-	b.own = dataBuffer{local: verbs.SGE{Bytes: all[ownAt:]}, access: m.info.ReadSinkAccess | c.ordering()}
+	b.offered = dataBuffer{local: verbs.SGE{Bytes: all[:parts.offered]}, access: open}
+	b.own = dataBuffer{local: verbs.SGE{Bytes: all[parts.ownAt:]}, access: m.info.ReadSinkAccess | c.ordering()}
 	if m.mode == DMA {
 		err = m.registerTogether(all, open, &b.offered, &b.own)
 	} else if err = m.registerTogether(b.own.local.Bytes, b.own.access, &b.own); err == nil {

@@ -11,6 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
@@ -64,6 +66,7 @@ func (r *run) connectGroup(g *group) (peerKind, error) {
 	r.noteEstablished(conn, peer, nil)
 	r.log.trace("rdma_connect successful")
 	r.ready()
+	g.window = loop.NewWindow(conn.Path.Gbps)
 	return peer, nil
 }
 
@@ -133,8 +136,5 @@ func (r *run) connectOnce(e *endpoint, member membership, route verbs.Route, lim
 	case errors.Is(err, unix.ETIMEDOUT):
 		r.log.traceEvent(unreachable, nil)
 	}
-	if rejection, ok := errors.AsType[*verbs.RejectError](err); ok && reasonIn(rejection.PrivateData) != "" {
-		return conn, fmt.Errorf("%w: %s", err, reasonIn(rejection.PrivateData))
-	}
-	return conn, errno.NormalizeUnreachable(err)
+	return conn, errno.NormalizeUnreachable(harness.WithReason(err))
 }

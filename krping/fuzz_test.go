@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
@@ -34,7 +35,7 @@ func FuzzHello(f *testing.F) {
 	}
 	f.Add([]byte(magic+"\x1b[2J failed\n"), "wlat")
 	f.Fuzz(func(t *testing.T, data []byte, options string) {
-		if reason := reasonIn(data); strings.ContainsFunc(reason, func(r rune) bool { return r < ' ' || r > '~' }) || strings.Contains(reason, " failed") {
+		if reason := harness.ReasonIn(data); strings.ContainsFunc(reason, func(r rune) bool { return r < ' ' || r > '~' }) || strings.Contains(reason, " failed") {
 			t.Fatalf("a peer's reason came through as %q", reason)
 		}
 		decodeNotice(data)

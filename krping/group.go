@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/internal/base/stack"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -18,6 +19,8 @@ import (
 type group struct {
 	endpoints []*endpoint
 	start     barrier
+	// window limits what the streams of a bw have on their way.
+	window *loop.Window
 	// These count endpoints. The last to finish reports for all.
 	registered, unfinished atomic.Int32
 

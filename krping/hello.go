@@ -17,12 +17,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -39,7 +38,7 @@ import (
 //	16      1      abilities; the first release has none, and ends here
 //	17      16     a helloTail
 const (
-	magic        = "KRPD"
+	magic        = harness.Magic
 	helloVersion = 1
 	// helloLen and welcomeLen leave out the abilities.
 	helloLen   = 16
@@ -255,23 +254,4 @@ func (c *config) adoptWelcome(welcome []byte) {
 		c.validate, c.duplex = c.validate || flags&wantsValidate != 0, c.duplex || flags&wantsDuplex != 0
 		c.peerHasPage = abilitiesOf(welcome, welcomeLen)&hasPage != 0
 	}
-}
-
-// rejection is the private data that tells a client why, cut to limit bytes. An error about a limit names that limit
-// last, so it loses its leading clauses and not its end.
-func rejection(why error, limit int) []byte {
-	text, isAboutLimit := why.Error(), errors.Is(why, unix.EAGAIN) || errors.Is(why, unix.ENOMEM)
-	for isAboutLimit && len(magic)+len(text) > limit && strings.Contains(text, ": ") {
-		_, text, _ = strings.Cut(text, ": ")
-	}
-	data := magic + text
-	return []byte(data[:min(len(data), limit)])
-}
-
-// reasonIn returns the text of a rejection, if it has any.
-func reasonIn(privateData []byte) string {
-	if !fromKrpingd(privateData) {
-		return ""
-	}
-	return escape.Peer(bytes.TrimRight(privateData[len(magic):], "\x00"))
 }

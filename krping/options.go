@@ -94,7 +94,7 @@ func options() []option {
 		},
 		{
 			names: []string{"validate"}, trace: "validate data", set: do(func(c *config) { c.validate = true }),
-			help: "A client compares the echo with what it sent. A server checks the pattern that it reads. rlat, wlat and bw check all their data.",
+			help: "The server of a ping checks the pattern that it reads, and rlat, wlat and bw check all their data. The client of a ping always compares the echo with what it sent.",
 		},
 		{
 			names: []string{"verbose"}, trace: "verbose", set: do(func(c *config) { c.verbose = true }),
@@ -127,8 +127,9 @@ func options() []option {
 		},
 		{
 			names: []string{"txdepth", "tx-depth"}, value: "N", trace: "txdepth %s",
-			set:  integer("txdepth", 1, 32768, func(c *config) *int { return &c.txDepth }),
-			help: "The depth of the send queue, 64 by default. bw keeps that many operations in flight on each connection, within 64 MiB, and fr half as many registrations.",
+			set: integer("txdepth", 1, 32768, func(c *config) *int { return &c.txDepth }),
+			help: "The depth of the send queue, 64 by default. bw keeps that many operations in flight on each connection, " +
+				"within 64 MiB, and fr half as many registrations. On a software device, the other tests have a shorter queue by default.",
 		},
 		{
 			names: []string{"tos"}, value: "N",

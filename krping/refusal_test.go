@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/iwarp"
@@ -71,7 +72,8 @@ func TestAServerWithTooLittleMemoryTellsItsClientWhy(t *testing.T) {
 }
 
 func TestARejectionThatIsCutKeepsTheLimitThatItNames(t *testing.T) {
+	reasonIn := harness.ReasonIn
 	clauses := strings.Repeat("cannot do that: ", 10)
-	testenv.Equal(t, "a limit", reasonIn(rejection(errno.New(unix.EAGAIN, clauses+"over the limit"), 40)), "cannot do that: over the limit")
-	testenv.Equal(t, "another error", reasonIn(rejection(errors.New("the sizes differ: "+clauses), 20)), "the sizes differ")
+	testenv.Equal(t, "a limit", reasonIn(harness.Rejection(errno.New(unix.EAGAIN, clauses+"over the limit"), 40)), "cannot do that: over the limit")
+	testenv.Equal(t, "another error", reasonIn(harness.Rejection(errors.New("the sizes differ: "+clauses), 20)), "the sizes differ")
 }

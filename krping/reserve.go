@@ -15,7 +15,7 @@ func (g *group) reserveBuffers(peer peerKind) error {
 			return nil
 		}
 		e.messages.peer = peer
-		if err := e.memory.reserve((&benchmark{endpoint: e}).memorySize()); err != nil && i > 0 {
+		if err := e.memory.reserve((&benchmark{endpoint: e}).layout().total); err != nil && i > 0 {
 			return fmt.Errorf("cannot do qps=%d: there is room for the buffers of %d: %w", len(g.endpoints), i, err)
 		} else if err != nil {
 			return fmt.Errorf("cannot allocate the buffers: %w", err)
@@ -24,17 +24,19 @@ func (g *group) reserveBuffers(peer peerKind) error {
 	return nil
 }
 
-// memorySize is the number of bytes that [benchmark.openBuffers] allocates.
-func (b *benchmark) memorySize() int {
+// A layout divides a benchmark's memory. The buffer that is offered to the peer comes first, and this end's own buffer ends it.
+type layout struct{ offered, ownAt, total int }
+
+func (b *benchmark) layout() layout {
 	c := b.config
 	count, stride := b.slots()
 	offered := (count-1)*stride + c.size
-	total := roundUp(offered, os.Getpagesize()) + offered
-	switch {
-	case c.kind() != Bandwidth:
-		return total
-	case c.validate:
-		return total + offered
+	own := offered
+	if c.kind() == Bandwidth && c.validate {
+		own += offered // The Writes are read back into the second half.
+	} else if c.kind() == Bandwidth {
+		own++ // The Read that confirms arrival needs one byte.
 	}
-	return total + 1
+	ownAt := roundUp(offered, os.Getpagesize())
+	return layout{offered: offered, ownAt: ownAt, total: ownAt + own}
 }

@@ -3,6 +3,8 @@ package krping
 import (
 	"fmt"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -66,6 +68,7 @@ func (r *run) acceptGroup(g *group, request verbs.Request, join joiner) (peerKin
 		}
 	}
 	r.noteEstablished(conn, peer, request)
+	g.window = loop.NewWindow(conn.Path.Gbps)
 	return peer, nil
 }
 
@@ -99,7 +102,7 @@ func (r *run) accept(e *endpoint, request verbs.Request, peer peerKind) (verbs.C
 func reject(request verbs.Request, why error) error {
 	var reason []byte
 	if fromKrpingd(request.Info().PrivateData) {
-		reason = rejection(why, request.Device().Info().Limits.RejectData)
+		reason = harness.Rejection(why, request.Device().Info().Limits.RejectData)
 	}
 	_ = request.Reject(reason)
 	return why

@@ -5,14 +5,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"math"
 	"os"
+	"os/exec"
+	"strings"
 	"time"
 
 	"github.com/mattn/go-shellwords"
 	"github.com/spf13/cobra"
 
 	"github.com/krpingd/krpingd/internal/attach"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/fabric"
@@ -25,7 +29,7 @@ import (
 type fabricFlags struct {
 	hosts, launcher, rsh, baseline string
 	port                           uint16
-	json, html, junit              string
+	reports                        report.Paths
 	// options and shell are what check makes of them.
 	options fabric.Options
 	shell   []string
@@ -65,9 +69,9 @@ It exits with 1 if it finds an error, with 2 for a bad command, and otherwise wi
 	flags.Float64Var(&f.options.Bounds.MinGbps, "min-gbps", 0, "each way must reach `X` Gb/s")
 	flags.Float64Var(&f.options.Bounds.MaxLatencyUS, "max-latency-us", 0, "each median round trip must be within `X` microseconds")
 	flags.StringVar(&f.baseline, "baseline", "", "find what has got worse since `FILE`, an earlier --json")
-	flags.StringVar(&f.json, "json", "", "write the report as JSON to `FILE` (- is standard output)")
-	flags.StringVar(&f.html, "html", "", "write the report as one web page to `FILE`")
-	flags.StringVar(&f.junit, "junit", "", "write the report as JUnit XML to `FILE`")
+	flags.StringVar(&f.reports.JSON, "json", "", "write the report as JSON to `FILE` (- is standard output)")
+	flags.StringVar(&f.reports.HTML, "html", "", "write the report as one web page to `FILE`")
+	flags.StringVar(&f.reports.JUnit, "junit", "", "write the report as JUnit XML to `FILE`")
 	_ = command.RegisterFlagCompletionFunc("launcher", cobra.FixedCompletions([]string{"slurm", "ssh"}, cobra.ShellCompDirectiveNoFileComp)) // the flag is there
 	return command
 }
@@ -121,18 +125,31 @@ func (f *fabricFlags) checkLauncher() (err error) {
 	return nil
 }
 
+func (f *fabricFlags) inputs() report.Inputs {
+	inputs := report.Inputs{Baseline: f.baseline}
+	if path, isFile := strings.CutPrefix(f.hosts, "@"); isFile {
+		inputs.Hosts = path
+	}
+	if f.shell != nil {
+		inputs.RemoteShell, _ = exec.LookPath(f.shell[0]) // the launcher reports a program that is missing
+	}
+	return inputs
+}
+
 func (f *fabricFlags) run(ctx context.Context, device string) (err error) {
 	if f.baseline != "" {
 		if f.options.Baseline, err = report.ReadFile(f.baseline); err != nil {
 			return exitError{status: statusUsage, cause: fmt.Errorf("the baseline: %w", err)}
 		}
 	}
-	outputs, err := report.Open(f.json, f.html, f.junit)
+	outputs, err := report.Open(f.reports, f.inputs())
 	if err != nil {
 		return exitError{status: statusUsage, cause: err}
 	}
 	defer outputs.Close()
-	result, err := f.test(ctx, device)
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	result, err := f.test(ctx, device, osutil.WatchReader(os.Stderr, stop))
 	switch {
 	case err != nil && ctx.Err() != nil:
 		return errors.New("stopped before the test was over")
@@ -146,12 +163,12 @@ func (f *fabricFlags) run(ctx context.Context, device string) (err error) {
 	return err
 }
 
-func (f *fabricFlags) test(ctx context.Context, device string) (*report.Report, error) {
+func (f *fabricFlags) test(ctx context.Context, device string, progress io.Writer) (*report.Report, error) {
 	program, err := os.Executable()
 	if err != nil {
 		return nil, err
 	}
-	meter := &fabric.Meter{To: os.Stderr, Columns: report.ColumnsOf(os.Stderr)}
+	meter := &fabric.Meter{To: progress, Columns: report.ColumnsOf(os.Stderr)}
 	defer meter.Clear()
 	f.options.Started, f.options.Progress = time.Now(), meter.Show
 	f.options.Device = device

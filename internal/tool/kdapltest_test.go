@@ -12,6 +12,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/stats"
+	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
@@ -188,10 +189,10 @@ func TestLimitsAndCasesTellTheTruth(t *testing.T) {
 
 func TestDefaultAdapterNeverHidesANIC(t *testing.T) {
 	b := newBench(t, ibverbs.Entry{Name: "nic0", Err: errno.New(unix.EACCES, "its files are closed")})
-	testenv.Fails(t, b.run("kdapltest -T S"), unix.ENODEV, "dev=iwarp0", "the adapter iwarp0a")
+	testenv.Fails(t, b.run("kdapltest -T S"), unix.ENODEV, "the adapter iwarp0a")
 	testenv.Fails(t, b.run("kdapltest -T S -D nic0a"), unix.ENODEV, "cannot open adapter nic0a: its files are closed")
 	testenv.Equal(t, "the errno", errno.Of(b.run("dtest -P nic0a")), unix.ENODEV)
 	b.serve(server)
 	testenv.Must(t, b.run(shortClient+" --name local"))
-	testenv.Equal(t, "the adapter for loopback", b.sessions.ByName("local").Result().Adapter, "iwarp0a")
+	testenv.Equal(t, "the adapter for loopback", b.sessions.ByName(session.Self(), "local").Result().Adapter, "iwarp0a")
 }

@@ -49,7 +49,12 @@ func (d Device) LocalCPUs() string {
 	if !known {
 		return ""
 	}
-	return cmp.Or(read(d.path("device/local_cpulist")), read(fmt.Sprintf("/sys/devices/system/node/node%d/cpulist", node)))
+	return cmp.Or(read(d.path("device/local_cpulist")), NodeCPUs(node))
+}
+
+// NodeCPUs lists the CPUs of a NUMA node in the same form.
+func NodeCPUs(node int) string {
+	return read(fmt.Sprintf("/sys/devices/system/node/node%d/cpulist", node))
 }
 
 // ParseCPUs reads a list as LocalCPUs gives it.
@@ -162,19 +167,10 @@ func (d Device) NamedCounters(port int, names ...string) map[string]uint64 {
 	return counters
 }
 
-// InterfaceDriver returns the name of the kernel driver of a network interface, or "".
-func InterfaceDriver(name string) string {
-	target, err := os.Readlink("/sys/class/net/" + name + "/device/driver")
-	if err != nil {
-		return ""
-	}
-	return filepath.Base(target)
-}
-
 // InterfaceGbps is the rate of a network interface that is hardware, or 0.
 func InterfaceGbps(name string) float64 {
 	mbps, err := strconv.Atoi(read("/sys/class/net/" + name + "/speed"))
-	if err != nil || mbps < 0 || InterfaceDriver(name) == "" {
+	if err != nil || mbps < 0 || driverAt("/sys/class/net/"+name+"/device") == "" {
 		return 0
 	}
 	return float64(mbps) / 1000

@@ -6,7 +6,9 @@
 package mesh
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -36,6 +38,9 @@ type Options struct {
 // refreshEvery is how often the source is read.
 const refreshEvery = 2 * time.Second
 
+// maxListAge is how long a list counts as current while a refresh hangs, as on a file server that does not answer.
+const maxListAge = 15 * time.Second
+
 // A Mesh is this node's part.
 type Mesh struct {
 	options Options
@@ -62,19 +67,24 @@ type state struct {
 	listed int
 	// sourceError is why the last good list is in use.
 	sourceError error
-	probes      []*probe
-	ports       []port
+	readAt      time.Time
+	// portError is why this node has no port to probe from.
+	portError error
+	probes    []*probe
+	ports     []port
 }
 
-// Start returns once the server listens, and each series exists. A hosts file must be readable then. The caller must call Close.
+// Start returns once the server listens and each series exists, or at once if the node must wait for a NIC.
+// A hosts file must be readable then. The caller must call Close.
 func Start(ctx context.Context, options Options, host tool.Host, log *kmsg.Log) (*Mesh, error) {
 	source, err := openSource(options.Source)
 	if err != nil {
 		return nil, err
 	}
+	host.Devices = host.Devices.NICsOnly()
 	life, stop := context.WithCancel(ctx)
 	m := &Mesh{options: options, host: host, log: log, stop: stop, source: source, chooser: chooser{networks: options.Networks, answers: make(map[string]answer)},
-		servers: servers{host: host, port: options.Port}}
+		servers: servers{host: host, port: options.Port}, ports: ports{byName: make(map[string]port)}}
 	if err := m.refresh(life); err != nil {
 		m.Close()
 		return nil, fmt.Errorf("the mesh cannot listen (--mesh-port sets its port): %w", err)
@@ -106,6 +116,14 @@ func (m *Mesh) current() state {
 	return m.state
 }
 
+// staleness returns why the list in use may not be the source's current one, or nil.
+func (s state) staleness() error {
+	if age := time.Since(s.readAt); age > maxListAge {
+		return fmt.Errorf("the source has not been read for %v", age.Round(time.Second))
+	}
+	return s.sourceError
+}
+
 // refresh brings the probes and the servers into line with the source. Its error is a server's.
 func (m *Mesh) refresh(ctx context.Context) error {
 	old := m.current()
@@ -113,19 +131,27 @@ func (m *Mesh) refresh(ctx context.Context) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	subnets := ownSubnets()
+	readAt, subnets := time.Now(), ownSubnets()
 	self, peers := m.chooser.choose(ctx, entries, subnets)
+	sourceError = cmp.Or(sourceError, m.chooser.staleAddress())
 	m.ports.refresh(m.host.Devices, m.options.Networks)
-	now := state{self: self, listed: len(entries), sourceError: sourceError}
+	now := state{self: self, listed: len(entries), sourceError: sourceError, readAt: readAt}
 	targets := m.ports.targets(peers, subnets)
 	now.ports = m.ports.list()
-	err := m.servers.keep(ctx, targets, m.ports.hasKernelPorts)
+	now.portError = m.ports.lack
+	var err error
+	if now.portError == nil {
+		err = m.servers.keep(ctx, targets)
+	} else if fmt.Sprint(now.portError) != fmt.Sprint(old.portError) {
+		m.say(zerolog.WarnLevel, "waiting for a NIC, and probing nothing until there is one: %v", now.portError)
+	}
 	now.probes = m.reconcile(ctx, old.probes, targets)
 
 	switch {
+	case errors.Is(sourceError, errSettling): // every change of the list begins so
 	case sourceError != nil && fmt.Sprint(sourceError) != fmt.Sprint(old.sourceError):
 		m.say(zerolog.WarnLevel, "keeping the last good list, of %d hosts: %v", len(entries), sourceError)
-	case sourceError == nil && (old.sourceError != nil || now.listed != old.listed || !slices.Equal(now.probes, old.probes)):
+	case sourceError == nil && now.portError == nil && (old.sourceError != nil || now.listed != old.listed || !slices.Equal(now.probes, old.probes)):
 		m.say(zerolog.InfoLevel, "%s lists %d hosts, and %s probes %d of them", m.options.Source, len(entries), self, len(peers))
 	}
 	m.mu.Lock()

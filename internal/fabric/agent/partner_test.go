@@ -38,7 +38,7 @@ func TestTheServerTakesOnlyTestsOfTheSizeThatFabricRuns(t *testing.T) {
 	defer a.workers.Wait()
 	defer stop()
 	e := &endpoint{Port: Port{Addr: netip.MustParsePrefix("127.0.0.1/8")}}
-	server, err := a.startServer(ctx, e, verbs.IWARP)
+	server, err := a.startServer(ctx, e)
 	testenv.Must(t, err)
 	run := func(device verbs.Device, options string) error {
 		test, err := krping.Parse(fmt.Sprintf("client,addr=127.0.0.1,port=%d,%s", server.Port, options))

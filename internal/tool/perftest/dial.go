@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
@@ -73,10 +74,13 @@ func (j *job) prepareToMeet(device verbs.Device) (source netip.Addr, err error) 
 		return a.source, err
 	}
 	gid, err := gidAt(port, a.gidIndex)
-	if a.byCM && device.Info().Transport == verbs.RoCE && !gid.Addr.IsLinkLocalUnicast() {
-		return cmp.Or(a.source, gid.Addr.Unmap()), err
+	switch {
+	case !a.byCM:
+		return a.source, err
+	case err == nil && device.Info().Transport == verbs.RoCE && !gid.Addr.IsLinkLocalUnicast():
+		return cmp.Or(a.source, gid.Addr.Unmap()), nil
 	}
-	return a.source, err
+	return a.source, nil // With -R, perftest ignores a GID that the connection manager cannot use.
 }
 
 // ownAddress stands for localhost, which the connection manager does not give to a NIC.
@@ -94,5 +98,6 @@ func dialControl(ctx context.Context, device verbs.Device, source netip.Addr, re
 	if err != nil {
 		return nil, errno.NormalizeUnreachable(err)
 	}
-	return openControl(device, func(qp verbs.QP) (verbs.ConnInfo, error) { return qp.Connect(ctx, route, verbs.ConnParams{}) })
+	side, err := openControl(device, func(qp verbs.QP) (verbs.ConnInfo, error) { return qp.Connect(ctx, route, verbs.ConnParams{}) })
+	return side, harness.WithReason(err)
 }

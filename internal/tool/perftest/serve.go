@@ -102,6 +102,7 @@ func (s *server) answer(ctx context.Context, in *job, c caller) error {
 	defer cancel()
 	side, err := openControl(request.Device(), func(qp verbs.QP) (verbs.ConnInfo, error) { return request.Accept(accepting, qp, verbs.ConnParams{}) })
 	if err != nil {
+		_ = request.Reject(harness.Rejection(err, request.Device().Info().Limits.RejectData)) // It fails if the accept has been tried.
 		return harness.During("accepting the side channel", err)
 	}
 	return in.runTest(ctx, request.Device(), side, s.data)

@@ -33,6 +33,21 @@ func fill(data []byte, seed byte) {
 	}
 }
 
+// openExpected takes the checks' memory from the device, so that it counts towards the limit on memory.
+func (t *test) openExpected() error {
+	if !t.validates {
+		return nil
+	}
+	memory, err := allocate(&t.scope, t.device, t.size*t.qps)
+	if err != nil {
+		return err
+	}
+	for i, l := range t.lanes {
+		l.expected = memory[i*t.size:][:t.size]
+	}
+	return nil
+}
+
 // A checker is the hooks of one lane's loop.
 type checker struct {
 	*measurement
@@ -48,7 +63,7 @@ func (m *measurement) addChecks(l *lane, config *loop.Config) {
 	if !m.validates {
 		return
 	}
-	c.want = make([]byte, m.size)
+	c.want = l.expected[:m.size]
 	var requests []verbs.SendRequest
 	for slot, r := range config.Requests {
 		if m.verb == atomicVerb {
@@ -61,7 +76,10 @@ func (m *measurement) addChecks(l *lane, config *loop.Config) {
 	}
 	config.Requests = requests
 	if config.Depth > 0 && m.sends() {
-		config.Depth, config.SignalEvery = min(max(config.Depth, int(m.perMessage)), len(requests)), 1
+		// A Write must not be posted until the Read of the last message in its slot has completed. The peer
+		// reads the slot only as it sends the answer, so a Write that follows too soon changes what is read back.
+		ring := len(requests) - int(one(m.readsBack()))
+		config.Depth, config.SignalEvery = min(max(config.Depth, int(m.perMessage)), ring), 1
 		config.PostList = min(config.PostList, config.Depth)
 	}
 }

@@ -53,6 +53,13 @@ own_adapter | sed 's/"127[.][0-9]*/"127.15/' >"$tmp/other.conf" # Two processes 
 try_daemon roce0 --dat-conf "$tmp/dat.conf"
 try_daemon iwarp0 --dat-conf "$tmp/dat.conf" --max-memory 100G
 
+# A server that has no memory even for perftest's side channel gives the reason in its rejection.
+start_daemon --max-memory 64K
+echo "write_bw -R --bind_source_ip $ip --persist --background" >"$mnt/perftest"
+refuses perftest write_bw -R "$ip"
+has "$tmp/said" "the peer rejected the connection"
+stop_daemon
+
 # A command with no daemon follows its limits too. The runtime reserves most of this address space as it starts.
 start_daemon --max-memory 100M
 echo "write_bw -R -s 1G --bind_source_ip $ip --persist --background" >"$mnt/perftest"
