@@ -81,6 +81,7 @@ linters:
           deny: *project
           allow:
             - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/verbs/fault$
             - github.com/krpingd/krpingd/verbs/ibverbs$
             - github.com/krpingd/krpingd/verbs/iwarp$
             - github.com/krpingd/krpingd/verbs/roce$

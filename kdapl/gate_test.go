@@ -67,8 +67,8 @@ type gatedListener struct {
 	device *gatedDevice
 }
 
-func (d *gatedDevice) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	listener, err := d.Device.Listen(local)
+func (d *gatedDevice) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
+	listener, err := d.Device.Listen(local, options...)
 	return gatedListener{listener, d}, d.count(1, err)
 }
 

@@ -114,8 +114,8 @@ type hookedListener struct {
 	device *hookedDevice
 }
 
-func (d *hookedDevice) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	listener, err := d.Device.Listen(local)
+func (d *hookedDevice) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
+	listener, err := d.Device.Listen(local, options...)
 	return hookedListener{listener, d}, err
 }
 

@@ -89,7 +89,7 @@ func (b *benchmark) slots() (count, stride int) {
 	case c.kind() != Bandwidth || !b.messages.peerIsKrpingd():
 	case c.validate:
 		return min(max((1<<20)/c.size, 1), 64), c.size
-	case c.peerHasPage:
+	default:
 		return max(page/roundUp(c.size, cacheLine), 1), roundUp(c.size, cacheLine)
 	}
 	return 1, b.config.size

@@ -13,7 +13,6 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/loop"
-	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -50,9 +49,9 @@ func (r *run) connectGroup(g *group) (peerKind, error) {
 	member := membership{Group: rand.Uint64(), Count: uint16(len(g.endpoints))}
 	conn, route, err := r.connect(g.endpoints[0], member, route, addrs)
 	if err != nil {
-		return 0, pingstep.Mark(pingstep.Connect, err)
+		return 0, atStep(StepConnect, err)
 	}
-	peer := peerKindOf(conn.PrivateData, welcomeLen)
+	peer := peerKindOf(conn.PrivateData)
 	if peer != foreignPeer {
 		r.config.adoptWelcome(conn.PrivateData)
 	} else if err := cmp.Or(r.config.errNeedsKrpingd(), r.config.checkMTU(conn)); err != nil {
@@ -78,7 +77,7 @@ func (r *run) locate(server netip.Addr) (verbs.Device, verbs.Route, error) {
 	remote := netip.AddrPortFrom(server, uint16(r.config.port))
 	r.progress.update(func(s *Status) { s.Peer = remote })
 	route, err := r.resolve(device, remote)
-	return device, route, pingstep.Mark(pingstep.Resolve, err)
+	return device, route, atStep(StepResolve, err)
 }
 
 func (r *run) resolve(device verbs.Device, server netip.AddrPort) (verbs.Route, error) {

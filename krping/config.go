@@ -13,8 +13,9 @@ import (
 )
 
 const (
-	maxSize = 64 << 20
-	maxQPs  = 1024
+	maxSize    = 64 << 20
+	maxQPs     = 1024
+	maxTxDepth = 32768
 	// unset is the value of an option for which 0 means something.
 	unset = -1
 )
@@ -34,10 +35,13 @@ type config struct {
 	ipv6Only     bool
 	port         int
 
-	count, size, txDepth, tos int
-	memMode                   MemMode // empty for the device's default
-	duration, interval        time.Duration
-	sizeGiven, tosGiven       bool
+	count, size, txDepth int
+	memMode              MemMode // empty for the device's default
+	duration, interval   time.Duration
+	sizeGiven            bool
+	// tos is nil, and sourcePort is 0, if the device may choose.
+	tos        *uint8
+	sourcePort uint16
 
 	// op and qps are 0 unless they are given or learnt.
 	op          verbs.Opcode
@@ -52,8 +56,6 @@ type config struct {
 	// These are what a server has from a hello. It takes the client's inline as far as its device does.
 	clientCount, clientInline int
 	clientWarmsUp             bool
-	// peerHasPage says that the buffer that the peer offers to bw is a page at least.
-	peerHasPage bool
 	// trace is what the module logs as it parses.
 	trace []string
 	// warnings name the options that do nothing.

@@ -10,7 +10,6 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/inet"
-	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -21,7 +20,7 @@ func (r *run) lookUp() ([]netip.Addr, error) {
 		network = "ip6"
 	}
 	addrs, err := inet.LookUpEach(r.stop, network, c.host, c.Timeout)
-	return addrs, pingstep.Mark(pingstep.LookUp, err)
+	return addrs, atStep(StepLookUp, err)
 }
 
 // deviceFor chooses the device on which to listen at addr, or to reach it.
@@ -76,7 +75,11 @@ func (e *endpoint) connParams(privateData []byte) verbs.ConnParams {
 	if c.op == verbs.OpRead {
 		reads = e.memory.info.Limits.Reads
 	}
-	return verbs.ConnParams{PrivateData: privateData, IRD: reads, ORD: reads, TOS: uint8(c.tos), ZeroTOS: c.tosGiven, MTU: c.mtu, CRC: c.crc}
+	params := verbs.ConnParams{PrivateData: privateData, IRD: reads, ORD: reads, TOS: c.tos, MTU: c.mtu, CRC: c.crc}
+	if c.sourcePort != 0 {
+		params.SourcePort = c.sourcePort + uint16(e.index)
+	}
+	return params
 }
 
 // noteEstablished takes the request that a server has accepted, or nil.
@@ -88,6 +91,7 @@ func (r *run) noteEstablished(conn verbs.ConnInfo, peer peerKind, request verbs.
 	}
 	r.progress.update(func(s *Status) {
 		s.Connected, s.Local, s.Peer, s.Validate = true, conn.Local, conn.Remote, c.checksData()
+		s.Path = conn.Path
 	})
 	r.log.traceEvent(established, request)
 	r.log.trace("ESTABLISHED")

@@ -67,7 +67,7 @@ func (e *ending) needsAnswer() bool { return e.isDuplex() || e.config.op == verb
 
 // answersGoodbye reports whether the test has that step.
 func (e *ending) answersGoodbye() bool {
-	return e.needsAnswer() || e.config.kind() == FastRegLoop && e.messages.peer == stoppableKrpingd
+	return e.needsAnswer() || e.config.kind() == FastRegLoop && e.messages.peer == krpingdPeer
 }
 
 // finish ends a client that has done all that it was to do.

@@ -39,7 +39,7 @@ func FuzzHello(f *testing.F) {
 			t.Fatalf("a peer's reason came through as %q", reason)
 		}
 		decodeNotice(data)
-		peerKindOf(data, helloLen)
+		peerKindOf(data)
 		c, err := parse("server,addr=192.0.2.1," + options)
 		if err != nil {
 			return

@@ -141,8 +141,8 @@ func (s *spy) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 	return &spyQP{QP: qp, spy: s}, err
 }
 
-func (s *spy) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
-	listener, err := s.Device.ListenWith(local, params)
+func (s *spy) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
+	listener, err := s.Device.Listen(local, options...)
 	return &spyListener{Listener: listener, spy: s}, err
 }
 

@@ -22,7 +22,6 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
-	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -35,14 +34,18 @@ import (
 //	6       2      flags
 //	8       4      size
 //	12      4      count, or 0
-//	16      1      abilities; the first release has none, and ends here
+//	16      1      abilities
 //	17      16     a helloTail
 const (
 	magic        = harness.Magic
 	helloVersion = 1
-	// helloLen and welcomeLen leave out the abilities.
-	helloLen   = 16
-	welcomeLen = len(magic) + 2
+	abilitiesAt  = 16
+	helloLen     = 33
+	// A welcome is the magic, two bytes of flags, and the abilities.
+	welcomeLen = len(magic) + 3
+	// abilities is the same in every hello and welcome. Its bits say that an end knows the notices of a stop,
+	// and that it offers bw at least one page.
+	abilities = 3
 )
 
 // A helloTail is safe to ignore unless a flag says otherwise.
@@ -62,8 +65,8 @@ type membership struct {
 
 // tailOf is zero for a hello that has none.
 func tailOf(hello []byte) (tail helloTail) {
-	if fromKrpingd(hello) && len(hello) > helloLen {
-		_, _ = binary.Decode(hello[helloLen+1:], binary.BigEndian, &tail)
+	if fromKrpingd(hello) && len(hello) >= helloLen {
+		_, _ = binary.Decode(hello[abilitiesAt+1:], binary.BigEndian, &tail)
 	}
 	return tail
 }
@@ -75,33 +78,16 @@ var helloKinds = []Kind{1: Ping, ReadLatency, WriteLatency, Bandwidth, FastRegLo
 type peerKind uint8
 
 const (
-	foreignPeer      peerKind = iota // the module or rping
-	firstKrpingd                     // it says goodbye
-	stoppableKrpingd                 // it also knows the other notices
+	foreignPeer peerKind = iota // The module and rping are foreign.
+	krpingdPeer
 )
 
-// The bits of the abilities. A welcome has them only if the hello had.
-const (
-	knowsStop = 1 << iota // it knows the notices of a stop
-	hasPage               // it offers bw a page at least
-)
-
-func abilitiesOf(privateData []byte, offset int) byte {
-	if len(privateData) <= offset {
-		return 0
+// peerKindOf reads a hello or a welcome.
+func peerKindOf(privateData []byte) peerKind {
+	if fromKrpingd(privateData) {
+		return krpingdPeer
 	}
-	return privateData[offset]
-}
-
-// peerKindOf reads a hello or a welcome, which has its abilities at that offset if it has any.
-func peerKindOf(privateData []byte, abilities int) peerKind {
-	switch {
-	case !fromKrpingd(privateData):
-		return foreignPeer
-	case abilitiesOf(privateData, abilities)&knowsStop != 0:
-		return stoppableKrpingd
-	}
-	return firstKrpingd
+	return foreignPeer
 }
 
 type helloFlags uint16
@@ -150,7 +136,7 @@ func (c *config) hello(mode MemMode, member membership) []byte {
 	b := append([]byte(magic), helloVersion, byte(slices.Index(helloKinds, c.kind())))
 	b = binary.BigEndian.AppendUint16(b, uint16(flags))
 	b = binary.BigEndian.AppendUint32(b, uint32(c.size))
-	b = append(binary.BigEndian.AppendUint32(b, uint32(c.count)), knowsStop|hasPage)
+	b = append(binary.BigEndian.AppendUint32(b, uint32(c.count)), abilities)
 	b, _ = binary.Append(b, binary.BigEndian, helloTail{membership: member, MTU: uint16(c.mtu), Inline: uint16(c.inline + 1)}) // it has a fixed size
 	return b
 }
@@ -178,7 +164,7 @@ func (c *config) adopt(hello []byte) error {
 	case size < 1 || size > maxSize:
 		conflict = fmt.Sprintf("the client's size of %d is out of range", size)
 	case c.sizeGiven && kind != FastRegLoop && (size > c.size || size < c.size && kind != Ping):
-		return pingstep.Mark(pingstep.CheckSize,
+		return atStep(StepCheckSize,
 			errno.Errorf(unix.EPROTO, "the client's size is %d and the server's is %d: leave size= off the server", size, c.size))
 	case count > 0 && count < c.count:
 		conflict = fmt.Sprintf("the client's count is %d and the server's is %d: leave count= off the server", count, c.count)
@@ -196,7 +182,7 @@ func (c *config) adopt(hello []byte) error {
 	if !c.sizeGiven {
 		c.size = size
 	}
-	c.clientCount, c.clientWarmsUp, c.peerHasPage = count, flags&wantsWarmup != 0, abilitiesOf(hello, helloLen)&hasPage != 0
+	c.clientCount, c.clientWarmsUp = count, flags&wantsWarmup != 0
 	if kind != Ping {
 		c.kinds = []Kind{kind}
 	}
@@ -240,11 +226,7 @@ func (c *config) welcome(client peerKind) []byte {
 	if client == foreignPeer {
 		return nil
 	}
-	welcome := binary.BigEndian.AppendUint16([]byte(magic), uint16(c.flags()))
-	if client == stoppableKrpingd {
-		welcome = append(welcome, knowsStop|hasPage)
-	}
-	return welcome
+	return append(binary.BigEndian.AppendUint16([]byte(magic), uint16(c.flags())), abilities)
 }
 
 // adoptWelcome takes the options of a server that, in a benchmark, need the client's help.
@@ -252,6 +234,5 @@ func (c *config) adoptWelcome(welcome []byte) {
 	if len(welcome) >= welcomeLen && c.kind() != Ping {
 		flags := helloFlags(binary.BigEndian.Uint16(welcome[len(magic):]))
 		c.validate, c.duplex = c.validate || flags&wantsValidate != 0, c.duplex || flags&wantsDuplex != 0
-		c.peerHasPage = abilitiesOf(welcome, welcomeLen)&hasPage != 0
 	}
 }

@@ -19,8 +19,7 @@ func TestHelloOnTheWire(t *testing.T) {
 	wide := mustParse(t, someClient+"bw,op=read,qps=3,warmup=1,mtu=1k,inline=0")
 	testenv.Equal(t, "a hello with all", hex.EncodeToString(wide.hello(FastReg, membership{Group: 7, Index: 2, Count: 3})),
 		"4b525044"+"01"+"04"+"0340"+"00000040"+"00000000"+"03"+"0000000000000007"+"0002"+"0003"+"0400"+"0001")
-	testenv.Equal(t, "the welcome to the first release", hex.EncodeToString(c.welcome(firstKrpingd)), "4b525044"+"0009")
-	testenv.Equal(t, "the welcome to a later one", hex.EncodeToString(c.welcome(stoppableKrpingd)), "4b525044"+"0009"+"03")
+	testenv.Equal(t, "the welcome", hex.EncodeToString(c.welcome(krpingdPeer)), "4b525044"+"0009"+"03")
 	for kind, tag := range map[noticeKind]string{goodbye: "KRPD", stopRequest: "KRPS", stoppedEndless: "KRPE", stoppedEarly: "KRPC", warmedUp: "KRPW", credit: "KRPR"} {
 		message := make([]byte, messageSize)
 		notice{kind, 0x0102}.encode(message)
@@ -54,14 +53,15 @@ func TestBothEndsNameAConflict(t *testing.T) {
 }
 
 func TestHellosFromElsewhere(t *testing.T) {
+	tail := "\x03" + strings.Repeat("\x00", 16)
 	for hello, want := range map[string]string{
 		"KRPD\x01": "cut short",
-		"KRPD\x02\x01\x00\x00\x00\x00\x00\x40\x00\x00\x00\x01":        "upgrade the server",
-		"KRPD\x01\x7f\x00\x00\x00\x00\x00\x40\x00\x00\x00\x01":        "upgrade the server",
-		"KRPD\x01\x01\x80\x00\x00\x00\x00\x40\x00\x00\x00\x01":        "upgrade the server",
-		"KRPD\x01\x01\x00\x00\xff\xff\xff\xff\x00\x00\x00\x01":        "out of range",
-		"KRPD\x01\x01\x00\x00\x00\x00\x00\x40\x00\x00\x00\x01 longer": "",
-		"some other program's private data":                           "",
+		"KRPD\x02\x01\x00\x00\x00\x00\x00\x40\x00\x00\x00\x01" + tail:             "upgrade the server",
+		"KRPD\x01\x7f\x00\x00\x00\x00\x00\x40\x00\x00\x00\x01" + tail:             "upgrade the server",
+		"KRPD\x01\x01\x80\x00\x00\x00\x00\x40\x00\x00\x00\x01" + tail:             "upgrade the server",
+		"KRPD\x01\x01\x00\x00\xff\xff\xff\xff\x00\x00\x00\x01" + tail:             "out of range",
+		"KRPD\x01\x01\x00\x00\x00\x00\x00\x40\x00\x00\x00\x01" + tail + " longer": "",
+		"some other program's private data":                                       "",
 	} {
 		server := start(t, "server,addr=127.0.0.1")
 		client := startOn(t, &spy{privateData: []byte(hello)}, server.clientCommand("count=1"))

@@ -10,7 +10,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/harness"
-	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -53,14 +52,14 @@ func (l *listening) listen() error {
 		return err
 	}
 	l.progress.update(func(s *Status) { s.Device = info.Name })
-	listener, err := device.ListenWith(l.local, verbs.ListenParams{TOS: uint8(c.tos)})
+	listener, err := device.Listen(l.local, verbs.ListenWithTOS(c.tos))
 	if errors.Is(err, unix.EADDRNOTAVAIL) {
 		err = fmt.Errorf("%w; a server's addr= must be one of this machine's, or 0.0.0.0", err)
 	}
 	if err != nil {
-		return pingstep.Mark(pingstep.Bind, err)
+		return atStep(StepBind, err)
 	}
-	if c.tosGiven && info.Transport == verbs.InfiniBand {
+	if c.tos != nil && info.Transport == verbs.InfiniBand {
 		l.log.warn("tos= does nothing here: on InfiniBand the subnet manager gives both ends the class that the client asks for")
 	}
 	l.log.trace("rdma_bind_addr successful")

@@ -106,7 +106,7 @@ func (m *mailbox) postFirstReceive() error { return m.postReceive(0) }
 // connected is called before this end sends anything.
 func (m *mailbox) connected(peer peerKind, role Role) (err error) {
 	m.peer, m.role = peer, role
-	wantsAll := peer == stoppableKrpingd && role == Client || len(m.inboxes) > usualInboxes
+	wantsAll := peer == krpingdPeer && role == Client || len(m.inboxes) > usualInboxes
 	for inbox := 1; wantsAll && inbox < len(m.inboxes) && err == nil; inbox++ {
 		err = m.postReceive(inbox)
 	}
@@ -124,7 +124,7 @@ func (m *mailbox) peerIsKrpingd() bool { return m.peer != foreignPeer }
 func (m *mailbox) gotGoodbye() bool { return m.peerGoodbye.kind != 0 }
 
 // canAskToStop reports whether this is a server whose client takes a stop request.
-func (m *mailbox) canAskToStop() bool { return m.role == Server && m.peer == stoppableKrpingd }
+func (m *mailbox) canAskToStop() bool { return m.role == Server && m.peer == krpingdPeer }
 
 // askToStop may be called from any goroutine.
 func (m *mailbox) askToStop() {
@@ -260,7 +260,7 @@ func (m *mailbox) take(c *verbs.Completion) error {
 	_, inbox := splitWorkID(c.ID)
 	message := m.inboxes[inbox].Bytes[:c.Length]
 	switch n := decodeNotice(message); {
-	case n.kind == stopRequest && m.role == Client && m.peer == stoppableKrpingd && !m.askedToStop:
+	case n.kind == stopRequest && m.role == Client && m.peer == krpingdPeer && !m.askedToStop:
 		m.askedToStop = true
 		return m.postReceive(inbox)
 	case n.kind == credit && m.takesCredits:

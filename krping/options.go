@@ -127,7 +127,7 @@ func options() []option {
 		},
 		{
 			names: []string{"txdepth", "tx-depth"}, value: "N", trace: "txdepth %s",
-			set: integer("txdepth", 1, 32768, func(c *config) *int { return &c.txDepth }),
+			set: integer("txdepth", 1, maxTxDepth, func(c *config) *int { return &c.txDepth }),
 			help: "The depth of the send queue, 64 by default. bw keeps that many operations in flight on each connection, " +
 				"within 64 MiB, and fr half as many registrations. On a software device, the other tests have a shorter queue by default.",
 		},

@@ -35,6 +35,7 @@ func (r *run) newChild(request verbs.Request, join joiner) *Test {
 	c.Name, c.Background, c.persist, c.trace, c.warnings = "", false, false, nil, nil
 	child := newTest(c)
 	child.request, child.join, child.serverFaults = request, join, r.faults
+	child.progress.status.Peer = request.Info().Remote
 	child.progress.status.preview(c, request.Info().PrivateData)
 	return child
 }

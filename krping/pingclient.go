@@ -8,7 +8,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -40,11 +39,11 @@ func (p *pingClient) ping(n, _ uint64) (uint64, error) {
 		if n == 0 && peerEnded(err) && p.work.sawFlush && !p.messages.peerIsKrpingd() {
 			err = fmt.Errorf("%w; is the server's size less than %d?", err, p.config.size)
 		}
-		return 0, pingstep.Mark(pingstep.AwaitRead, p.during(n, "waiting for the server to read", err))
+		return 0, atStep(StepAwaitRead, p.during(n, "waiting for the server to read", err))
 	}
 	p.faults.Before(n, sink)
 	if err := p.advertise(p.sink); err != nil {
-		return 0, pingstep.Mark(pingstep.AwaitWrite, p.during(n, "waiting for the server to write", err))
+		return 0, atStep(StepAwaitWrite, p.during(n, "waiting for the server to write", err))
 	}
 	took := time.Since(start)
 	p.work.watch.Disarm()
@@ -82,7 +81,7 @@ func (p *pingClient) advertise(b dataBuffer) error {
 
 // explain recognises a server that has tried to invalidate a key that cannot be.
 func (p *pingClient) explain(err error) error {
-	failed, ok := errors.AsType[*pingstep.CompletionError](err)
+	failed, ok := errors.AsType[*CompletionError](err)
 	if ok && failed.Op == verbs.OpRecv && failed.Status == verbs.RemoteInvalidRequest && p.memory.slot.key == 0 {
 		return fmt.Errorf("%w; a server with server_inv needs a client with mem_mode=fastreg or mw", err)
 	}

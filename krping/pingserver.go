@@ -8,7 +8,6 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
-	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -41,11 +40,11 @@ func (p *pingServer) run() error {
 		source, err := p.awaitAdvert()
 		switch {
 		case p.messages.gotGoodbye():
-			return pingstep.Mark(pingstep.AwaitSource, p.ending.afterGoodbye(n, 0))
+			return atStep(StepAwaitSource, p.ending.afterGoodbye(n, 0))
 		case errors.Is(err, verbs.ErrPeerDisconnected):
-			return pingstep.Mark(pingstep.AwaitSource, p.ending.clientLeft(n))
+			return atStep(StepAwaitSource, p.ending.clientLeft(n))
 		case err != nil:
-			return pingstep.Mark(pingstep.AwaitSource, p.during(n, "waiting for the source advert", err))
+			return atStep(StepAwaitSource, p.during(n, "waiting for the source advert", err))
 		}
 		isLast := p.ending.isRequested()
 		if err := p.answer(n, source); err != nil {
@@ -60,7 +59,7 @@ func (p *pingServer) run() error {
 func (p *pingServer) answer(n uint64, source advert) error {
 	c := p.config
 	if err := source.check(); err != nil {
-		return pingstep.Mark(pingstep.CheckSize, err)
+		return atStep(StepCheckSize, err)
 	}
 	if n == 0 && p.takesSizeFromAdvert() && source.length > c.size {
 		p.setSize(source.length)
@@ -69,7 +68,7 @@ func (p *pingServer) answer(n uint64, source advert) error {
 		}
 	}
 	if source.length > c.size {
-		return pingstep.Mark(pingstep.CheckSize,
+		return atStep(StepCheckSize,
 			errno.Errorf(unix.EPROTO, "the client's size is %d and this server's is %d: give both the same size=", source.length, c.size))
 	}
 	buffer := p.buffer
@@ -83,7 +82,7 @@ func (p *pingServer) answer(n uint64, source advert) error {
 		if n == 1 && c.serverInv && peerEnded(err) {
 			err = fmt.Errorf("%w; server_inv needs a client that has a new key for each advert, which rping has not", err)
 		}
-		return pingstep.Mark(pingstep.Read, p.during(n, "reading the source", err))
+		return atStep(StepRead, p.during(n, "reading the source", err))
 	}
 	p.log.data("server ping data: ", buffer.local.Bytes)
 	if c.validate {
@@ -94,13 +93,13 @@ func (p *pingServer) answer(n uint64, source advert) error {
 
 	sink, err := p.awaitSinkAdvert(source)
 	if err != nil {
-		return pingstep.Mark(pingstep.AwaitSink, p.during(n, "waiting for the sink advert", err))
+		return atStep(StepAwaitSink, p.during(n, "waiting for the sink advert", err))
 	}
 	if sink.length < source.length {
 		return errno.Errorf(unix.EPROTO, "ping %d: the client's sink has %d bytes and its source has %d", n, sink.length, source.length)
 	}
 	if err := p.writeSink(buffer, sink); err != nil {
-		return pingstep.Mark(pingstep.Write, p.during(n, "writing the sink", err))
+		return atStep(StepWrite, p.during(n, "writing the sink", err))
 	}
 	p.allowPause()
 	p.meter.Add(stats.Work{Iterations: 1, Payload: 2 * uint64(source.length)})

@@ -13,6 +13,7 @@ import (
 )
 
 // The pause before a client connects again doubles while no attempt completes an iteration.
+// Each pause is varied, so that the clients of a server that has come back do not all connect at once.
 const firstRetryPause, longestRetryPause = 100 * time.Millisecond, 5 * time.Second
 
 // runClientWithRetry is the life of a client with retry. The attempts share its count and its duration.
@@ -32,8 +33,11 @@ func (r *run) runClientWithRetry() error {
 		r.faults = nil // only the first attempt has the fault
 		r.ready()
 		r.log.print(fmt.Sprintf("attempt %d failed: %s: %v", failures, errno.Name(err), err))
+		if r.env.AttemptFailed != nil {
+			r.env.AttemptFailed(err)
+		}
 
-		done, wait := r.progress.meter.Figures().Iterations, max(pause, asked.interval)
+		done, wait := r.progress.meter.Figures().Iterations, max(timeout.Jitter(pause), asked.interval)
 		isOver := asked.count > 0 && done >= uint64(asked.count) || asked.duration > 0 && time.Since(start)+wait >= asked.duration
 		if isOver || timeout.Sleep(r.stop, wait) != nil {
 			return errAttempts(failures, lastFailure)

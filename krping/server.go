@@ -5,7 +5,6 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/loop"
-	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -38,7 +37,7 @@ func (r *run) acceptGroup(g *group, request verbs.Request, join joiner) (peerKin
 	r.log.traceEvent(connectRequest, request)
 	r.log.trace("child cma " + pointer(request))
 
-	peer := peerKindOf(asked.PrivateData, helloLen)
+	peer := peerKindOf(asked.PrivateData)
 	if err := r.adopt(asked, peer); err != nil {
 		return 0, reject(request, err)
 	}
@@ -56,7 +55,7 @@ func (r *run) acceptGroup(g *group, request verbs.Request, join joiner) (peerKin
 	r.log.trace("accepting client connection request")
 	conn, err := r.accept(g.endpoints[0], request, peer)
 	if err != nil {
-		return 0, pingstep.Mark(pingstep.Connect, err)
+		return 0, atStep(StepConnect, err)
 	}
 	for _, e := range g.endpoints[1:] {
 		further, err := r.awaitJoin(join, g.endpoints[0].work.qp)

@@ -40,6 +40,8 @@ type Status struct {
 	// Device, Local and Peer are empty until they are known.
 	Device      string
 	Local, Peer netip.AddrPort
+	// Path is that of the first connection.
+	Path verbs.Path
 
 	// Iterations counts the pings that have completed, or the operations of a benchmark. Its passive
 	// end learns the number when a krpingd client ends.
@@ -53,24 +55,14 @@ type Status struct {
 	Transport *verbs.PacketCounters
 }
 
-// Counters count the work that this end posted and that has completed.
-type Counters struct {
-	SendBytes, SendMsgs   uint64
-	RecvBytes, RecvMsgs   uint64
-	WriteBytes, WriteMsgs uint64
-	ReadBytes, ReadMsgs   uint64
-}
-
-// Clients counts how the tests of a standing server's clients have ended.
-type Clients struct {
-	Passed, Failed, Stopped int
-}
-
-// Latency sums up the times of whole iterations, there and back. Min and Max are exact, and the
-// percentiles are within 1%.
-type Latency struct {
-	Min, P50, P99, P999, Max time.Duration
-}
+type (
+	// Counters has the bytes and the messages of the Sends, Receives, Writes and Reads that this end has completed.
+	Counters = stats.Counters
+	// Clients counts how the tests of a standing server's clients have ended.
+	Clients = stats.Clients
+	// Latency has the Min, P50, P99, P999 and Max of the times of whole iterations. The percentiles are within 1%.
+	Latency = stats.Latency
+)
 
 // Status may be called at any time, from any goroutine.
 func (t *Test) Status() Status {
@@ -81,14 +73,14 @@ func (t *Test) Status() Status {
 	status, figures := p.status, p.meter.Figures()
 	status.Connected = status.Connected && (status.Failures == 0 || figures.Iterations > p.earlier.Iterations)
 	status.Iterations, status.PayloadBytes, status.Elapsed = figures.Iterations, figures.Payload, figures.Elapsed
-	status.Counters, status.Transport, status.Clients = Counters(figures.Counters), figures.Transport, Clients(clients)
+	status.Counters, status.Transport, status.Clients = figures.Counters, figures.Transport, clients
 	return status
 }
 
 // Latency returns the figures so far, and false if nothing has been timed.
 func (t *Test) Latency() (Latency, bool) {
 	latency := t.progress.meter.Latency()
-	return Latency(latency), latency.Max > 0
+	return latency, latency.Max > 0
 }
 
 // describe shows what test c is.

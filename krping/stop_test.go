@@ -132,26 +132,17 @@ func TestAStopDoesNotHideAClientThatHasEnded(t *testing.T) {
 }
 
 func TestAClientThatCannotBeAskedMustFinishAnIteration(t *testing.T) {
-	firstHello := func(options string) []byte {
-		c := mustParse(t, someClient+options)
-		return c.hello(FastReg, membership{})[:helloLen]
-	}
-	for name, hello := range map[string]func(string) []byte{"the module": func(string) []byte { return []byte{} }, "the first release": firstHello} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			for options, want := range map[string]error{"": nil, "wlat": nil, "interval=1000": errStop} {
-				server := start(t, "server,addr=127.0.0.1,"+options)
-				client := startOn(t, &spy{privateData: hello(options)}, server.clientCommand(options))
-				server.until("an iteration", pinged)
-				server.cancel(errStop)
-				if want == nil {
-					testenv.Must(t, server.wait())
-				} else {
-					testenv.Fails(t, server.wait(), want, "did not answer")
-				}
-				testenv.Fails(t, client.wait(), unix.ECONNRESET)
-			}
-		})
+	for options, want := range map[string]error{"": nil, "wlat": nil, "interval=1000": errStop} {
+		server := start(t, "server,addr=127.0.0.1,"+options)
+		client := startOn(t, &spy{privateData: []byte{}}, server.clientCommand(options))
+		server.until("an iteration", pinged)
+		server.cancel(errStop)
+		if want == nil {
+			testenv.Must(t, server.wait())
+		} else {
+			testenv.Fails(t, server.wait(), want, "did not answer")
+		}
+		testenv.Fails(t, client.wait(), unix.ECONNRESET)
 	}
 }
 

@@ -46,9 +46,11 @@ type Env struct {
 	Ready func()
 	// Timed is told each time that goes into [Test.Latency]. It must be quick.
 	Timed func(took time.Duration)
+	// AttemptFailed is told why an attempt of a client with retry has failed. The next attempt waits until it returns.
+	AttemptFailed func(err error)
 	// RunClient runs the test that a standing server has made for one client, and returns its
 	// result. It is called on many goroutines at once. By default the test runs with this Env.
-	// Before the test runs, its Status shows what the client has asked for. Size is 0 if the server
+	// Before the test runs, its Status shows who the client is, and what it has asked for. Size is 0 if the server
 	// has no size= and the client is not krpingd, because such a client tells its size only later.
 	RunClient func(ctx context.Context, client *Test) error
 	// Admit is Device for such a test: it returns the request to answer in the place of the one

@@ -129,9 +129,9 @@ func setDevice(c *config, value string) error {
 	return nil
 }
 
-func setTOS(c *config, value string) (err error) {
-	c.tos, err = number("tos", value, 1, 0, math.MaxUint8)
-	c.tosGiven = true
+func setTOS(c *config, value string) error {
+	tos, err := number("tos", value, 1, 0, math.MaxUint8)
+	c.tos = new(uint8(tos))
 	return err
 }
 

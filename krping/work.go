@@ -11,7 +11,6 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/loop"
-	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -146,7 +145,7 @@ func (w *workQueue) completionError(c *verbs.Completion) error {
 	if errors.Is(cause, unix.ECONNRESET) { // the peer left because of this failure
 		cause = errno.Wrap(unix.EPROTO, cause)
 	}
-	return &pingstep.CompletionError{Op: op, Status: c.Status, Err: fmt.Errorf("the %v completed with status %d, %v: %w", op, c.Status, c.Status, cause)}
+	return &CompletionError{Op: op, Status: c.Status, Err: fmt.Errorf("the %v completed with status %d, %v: %w", op, c.Status, c.Status, cause)}
 }
 
 // traceRest follows the disconnect. Only the trace cares for the completions that are left.

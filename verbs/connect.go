@@ -2,6 +2,7 @@ package verbs
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"time"
 
@@ -26,10 +27,12 @@ type ConnParams struct {
 	// IRD is how many Reads the peer may have in flight here, and ORD how many this end wants in
 	// flight there. Zero means 1. Reads beyond the agreed ORD wait their turn.
 	IRD, ORD int
-	// TOS is the IP type of service of the packets that this end sends.
-	TOS uint8
-	// ZeroTOS makes a TOS of 0 count, where it would leave the choice to the host or the peer.
-	ZeroTOS bool
+	// TOS, unless nil, is the IP type of service of the packets that this end sends. If it is nil, the host or the peer chooses.
+	TOS *uint8
+	// SourcePort, unless 0, selects the flow of the packets that a connecting end sends. Switches that balance load keep
+	// each flow on one path, so the same source port repeats a path. It is from [FirstFlowPort] up.
+	// A device that cannot choose its flow ignores it. [Path.SourcePort] says what was used.
+	SourcePort uint16
 	// MTU, unless 0, is the path MTU to use: a power of two from 256 to 4096. An end that cannot gives
 	// EOPNOTSUPP, as iWARP always does. Unless it is the [ConnInfo.RequestMTU], the peer must give the same.
 	MTU int
@@ -40,6 +43,14 @@ type ConnParams struct {
 	Retries *int
 	// CRC asks for MPA CRCs. They are used both ways if either end asks.
 	CRC bool
+}
+
+// TOSOr returns the type of service that p asks for, or usual if p leaves the choice open.
+func (p ConnParams) TOSOr(usual uint8) uint8 {
+	if p.TOS == nil {
+		return usual
+	}
+	return *p.TOS
 }
 
 // ConnInfo describes a connection, or a request for one.
@@ -64,14 +75,38 @@ type Path struct {
 	// Gbps is the rate of the port, in 10^9 bits a second.
 	Gbps float64
 	GID  GID
+	// SourcePort is the UDP or TCP source port of this end's packets.
+	SourcePort uint16
+	// TOS is the type of service of those packets. HasTOS says that the device has set it as asked, or has told it.
+	TOS    uint8
+	HasTOS bool
 }
 
-// ListenParams is what a device must know of a listener's connections before they come.
+// FirstFlowPort is the lowest UDP source port of RoCEv2.
+const FirstFlowPort = 0xc000
+
+// A ListenOption tells a device what it must know of a listener's connections before they come.
+type ListenOption func(*ListenParams)
+
+// ListenWithTOS gives the type of service of the acceptances to come. An iWARP NIC takes it from the listener,
+// and not from each acceptance. tos may be nil, as in [ConnParams].
+func ListenWithTOS(tos *uint8) ListenOption { return func(p *ListenParams) { p.TOS = tos } }
+
+// ListenForDatagrams takes the requests of datagram QPs, whose ports are separate from those of connections.
+func ListenForDatagrams() ListenOption { return func(p *ListenParams) { p.Datagram = true } }
+
+// ListenParams is how a provider reads a listener's options.
 type ListenParams struct {
-	// TOS is that of the acceptances to come. An iWARP NIC takes it from here, and not from them.
-	TOS uint8
-	// Datagram takes the requests of datagram QPs, whose ports are apart from those of connections.
+	TOS      *uint8
 	Datagram bool
+}
+
+// NewListenParams applies the options in order.
+func NewListenParams(options []ListenOption) (p ListenParams) {
+	for _, apply := range options {
+		apply(&p)
+	}
+	return p
 }
 
 // A Listener takes connection requests.
@@ -106,6 +141,14 @@ var (
 	ErrDisconnected = errno.New(unix.ENOTCONN, "this end disconnected")
 	// ErrPeerDisconnected means that the peer closed the connection between messages.
 	ErrPeerDisconnected = errno.New(unix.ECONNRESET, "the peer disconnected")
+)
+
+// These errors are matched by the failures that a caller must tell apart from others with the same errno.
+var (
+	// ErrBadCRC means that an iWARP frame failed its CRC, at this end or at the peer.
+	ErrBadCRC = errors.New("a frame has a bad CRC")
+	// ErrRoCEPortTaken means that another program has UDP port 4791, which software RoCE needs.
+	ErrRoCEPortTaken = errors.New("the UDP port of RoCEv2 is taken")
 )
 
 // A RejectError is a listener's refusal. It matches ECONNREFUSED.

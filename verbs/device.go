@@ -26,9 +26,7 @@ type Device interface {
 	Resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort) (Route, error)
 	// Listen takes connection requests at local. Port 0 picks a free port. A wildcard address
 	// covers its own family.
-	Listen(local netip.AddrPort) (Listener, error)
-	// ListenWith is Listen with parameters.
-	ListenWith(local netip.AddrPort, params ListenParams) (Listener, error)
+	Listen(local netip.AddrPort, options ...ListenOption) (Listener, error)
 
 	seal.Interface
 }

@@ -38,15 +38,14 @@ const (
 // the interfaces, so a new method compiles and skips the limits, the faults and the counters. List
 // it here once that is known to be right, or has been mended.
 var methods = map[string][len(wrappers)]treatment{
-	"Device.Info":       {passes, passes, passes},
-	"Device.Ports":      {passes, passes, passes},
-	"Device.Alloc":      {wrapped, passes, passes},
-	"Device.CreatePD":   {passes, wrapped, passes},
-	"Device.CreateCQ":   {passes, wrapped, passes},
-	"Device.CreateQP":   {wrapped, wrapped, wrapped},
-	"Device.Resolve":    {wrapped, passes, passes},
-	"Device.ListenWith": {wrapped, wrapped, passes},
-	"Device.Listen":     {wrapped, wrapped, passes},
+	"Device.Info":     {passes, passes, passes},
+	"Device.Ports":    {passes, passes, passes},
+	"Device.Alloc":    {wrapped, passes, passes},
+	"Device.CreatePD": {passes, wrapped, passes},
+	"Device.CreateCQ": {passes, wrapped, passes},
+	"Device.CreateQP": {wrapped, wrapped, wrapped},
+	"Device.Resolve":  {wrapped, passes, passes},
+	"Device.Listen":   {wrapped, wrapped, passes},
 
 	"Listener.Addr":  {passes, passes, passes},
 	"Listener.Next":  {wrapped, wrapped, passes},

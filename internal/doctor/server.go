@@ -149,8 +149,8 @@ type guardedDevice struct {
 	server *server
 }
 
-func (d *guardedDevice) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
-	listener, err := d.Device.ListenWith(local, params)
+func (d *guardedDevice) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
+	listener, err := d.Device.Listen(local, options...)
 	if err != nil {
 		return nil, err
 	}

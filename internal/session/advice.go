@@ -3,9 +3,9 @@ package session
 // What a session can say of its network, from what it knows anyway.
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -13,6 +13,8 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/base/route"
+	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/fault"
 )
 
 // warnOfRoute is for a connection that may not test the interface that the user means.
@@ -27,12 +29,11 @@ func (s *Session) warnOfRoute(local, remote netip.Addr) {
 
 // advise adds to a failure that the network may have caused. quiet is how long ago the last handshake ended, or 0 if there was none.
 func advise(err error, r Result, quiet time.Duration) error {
-	if errno.Of(err) == unix.EADDRINUSE && strings.Contains(err.Error(), "UDP port") {
+	if errors.Is(err, verbs.ErrRoCEPortTaken) {
 		return fmt.Errorf("%w; if a krpingd daemon with a mounted tree has the port, run the test in that daemon: %s", err, howToAttach(r.Tool))
 	}
 	peer := r.Peer.Addr()
-	hasFault := strings.Contains(err.Error(), "[after the injected fault ")
-	if !peer.IsValid() || peer.IsLoopback() || peer == r.Local.Addr() || hasFault {
+	if !peer.IsValid() || peer.IsLoopback() || peer == r.Local.Addr() || errors.Is(err, fault.ErrInjected) {
 		return err
 	}
 	code := errno.Of(err)

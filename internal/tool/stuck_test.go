@@ -45,9 +45,9 @@ func (d stuckDevice) hangIn(call string) {
 	}
 }
 
-func (d stuckDevice) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
+func (d stuckDevice) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
 	d.hangIn("listening")
-	listener, err := d.Device.ListenWith(local, params)
+	listener, err := d.Device.Listen(local, options...)
 	return stuckListener{listener, d}, err
 }
 

@@ -41,12 +41,8 @@ func (p *pd) Register(memory []byte, access verbs.Access) (verbs.MR, error) {
 	return mr, err
 }
 
-func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	return d.ListenWith(local, verbs.ListenParams{})
-}
-
-func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
-	inner, err := d.Device.ListenWith(local, params)
+func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
+	inner, err := d.Device.Listen(local, options...)
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package fault
 
 import (
+	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
@@ -25,7 +26,10 @@ func (in *Injector) Verdict(result error) error {
 	case result == nil && !happened:
 		return errno.Errorf(unix.EINVAL, "the fault %v never happened: the test ended first, or this end has no such step", in.fault)
 	case result != nil && happened && (!in.standing || in.fault.Kind == NoDevice): // else a client's error has the note
-		return fmt.Errorf("%w [after the injected fault %v]", result, in.fault)
+		return errno.Tag(fmt.Errorf("%w [after the injected fault %v]", result, in.fault), ErrInjected)
 	}
 	return result
 }
+
+// ErrInjected is matched by the result of a test that has failed after its fault happened.
+var ErrInjected = errors.New("the fault was injected")

@@ -229,10 +229,10 @@ func (id *cmID) setOption(name C.int, value []byte) error {
 
 // setTOS leaves the host's default alone, unless params has another.
 func (id *cmID) setTOS(params verbs.ConnParams) error {
-	if params.TOS == 0 && !params.ZeroTOS {
+	if params.TOS == nil {
 		return nil
 	}
-	return id.setOption(C.RDMA_OPTION_ID_TOS, []byte{params.TOS})
+	return id.setOption(C.RDMA_OPTION_ID_TOS, []byte{*params.TOS})
 }
 
 func (id *cmID) bind(local netip.AddrPort) error {

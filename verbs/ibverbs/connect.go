@@ -192,8 +192,8 @@ func (q *qp) handshake(id *cmID, passive bool, depths verbs.ConnInfo, params ver
 		role, q.accepting = 1, id
 		change := q.device.changes(params)
 		change.ird, change.ord = ird, ord
-		if q.device.info.Transport == verbs.RoCE && (params.TOS != 0 || params.ZeroTOS) { // or else it has the request's
-			change.tos = C.int(params.TOS)
+		if q.device.info.Transport == verbs.RoCE && params.TOS != nil { // or else it has the request's
+			change.tos = C.int(*params.TOS)
 		}
 		return codeError(C.krp_advance(id.c, q.c, change))
 	}); err != nil {

@@ -34,11 +34,8 @@ type listener struct {
 	requests *provider.Backlog[cmEvent]
 }
 
-func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	return d.ListenWith(local, verbs.ListenParams{})
-}
-
-func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
+func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
+	params := verbs.NewListenParams(options)
 	if err := d.checkAnyPort(); err != nil {
 		return nil, err
 	}

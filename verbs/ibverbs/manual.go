@@ -97,7 +97,7 @@ func (q *qp) ConnectTo(peer verbs.QPAddress, params verbs.ConnParams) (verbs.Con
 		if err := d.checkMTU(params.MTU, q.local.Port); err != nil {
 			return err
 		}
-		route := q.local.routeTo(peer, params.TOS)
+		route := q.local.routeTo(peer, params.TOSOr(0))
 		if q.isDatagram {
 			err = q.setDestination(destination{route: route, qpn: peer.QPN, qkey: peer.QKey, mtu: params.MTU})
 		} else {

@@ -40,15 +40,11 @@ func newWildcardDevice(devices []*device) wildcardDevice {
 
 func (w wildcardDevice) Info() verbs.DeviceInfo { return w.info }
 
-func (w wildcardDevice) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	return w.ListenWith(local, verbs.ListenParams{})
-}
-
-func (w wildcardDevice) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
+func (w wildcardDevice) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
 	var err error
 	for _, d := range w.devices {
 		if err = d.checkAnyPort(); err == nil {
-			return w.provider.listen(nil, local, params)
+			return w.provider.listen(nil, local, verbs.NewListenParams(options))
 		}
 	}
 	return nil, err

@@ -48,8 +48,8 @@ func (q crcQP) Connect(ctx context.Context, route verbs.Route, params verbs.Conn
 	return q.QP.Connect(ctx, route, params)
 }
 
-func (d crcDevice) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	l, err := d.Device.Listen(local)
+func (d crcDevice) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
+	l, err := d.Device.Listen(local, options...)
 	return crcListener{l}, err
 }
 

@@ -54,7 +54,7 @@ func isRejection(err error) bool {
 // that unless it is peer-to-peer, and an old one unless it is of revision 1.
 func (d *device) initiateAny(ctx context.Context, route verbs.Route, params verbs.ConnParams) (conn *net.TCPConn, agreed negotiated, err error) {
 	for kind := d.config.Handshake; ; kind++ {
-		conn, agreed, err = initiate(ctx, route, requestFor(kind, params), params.TOS)
+		conn, agreed, err = initiate(ctx, route, requestFor(kind, params), params.TOSOr(0))
 		if !errors.Is(err, errNoHandshake) || kind >= Revision1 {
 			return conn, agreed, err
 		}

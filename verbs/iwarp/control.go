@@ -69,5 +69,9 @@ func (q *qp) terminatedBy(payload []byte) error {
 			read.Status = verbs.RemoteAccessError
 		}
 	}
-	return errno.Errorf(unix.EPROTO, "the peer terminated the connection: %v", message)
+	err = errno.Errorf(unix.EPROTO, "the peer terminated the connection: %v", message)
+	if message.Cause == wire.CauseBadCRC {
+		return errno.Tag(err, verbs.ErrBadCRC)
+	}
+	return err
 }

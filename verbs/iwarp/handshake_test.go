@@ -219,7 +219,7 @@ func TestInitiatorSendsTheChosenRTR(t *testing.T) {
 
 func TestTOSReachesTheSocket(t *testing.T) {
 	s := newSubject(t, Config{})
-	_, _, err := s.connect(verbs.ConnParams{TOS: 0x68}, usualReply())
+	_, _, err := s.connect(verbs.ConnParams{TOS: new(uint8(0x68))}, usualReply())
 	testenv.Must(t, err)
 	q, _ := s.qp.(*qp)
 	tos, err := unix.GetsockoptInt(int(q.socket), unix.IPPROTO_IP, unix.IP_TOS)

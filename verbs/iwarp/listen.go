@@ -41,14 +41,11 @@ type listener struct {
 	pending []*net.TCPConn
 }
 
-func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
-	if params.Datagram {
+// Listen leaves the TOS to each acceptance.
+func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
+	if verbs.NewListenParams(options).Datagram {
 		return nil, d.Info().Require(verbs.Datagrams)
 	}
-	return d.Listen(local) // each acceptance sets its own TOS
-}
-
-func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
 	local = soft.Unmapped(local)
 	if !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")

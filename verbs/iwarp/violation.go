@@ -4,6 +4,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
 
@@ -15,7 +16,7 @@ type violation struct {
 
 func badCRC() *violation {
 	return &violation{
-		err:     errno.New(unix.EPROTO, "an FPDU from the peer has a bad CRC"),
+		err:     errno.Tag(errno.New(unix.EPROTO, "an FPDU from the peer has a bad CRC"), verbs.ErrBadCRC),
 		message: wire.Terminate{Cause: wire.CauseBadCRC},
 	}
 }

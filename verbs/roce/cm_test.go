@@ -53,7 +53,7 @@ func TestPassiveEndUnderLoss(t *testing.T) {
 func TestActiveEndUnderLoss(t *testing.T) {
 	s := newScene(t, Config{})
 	q, cq := s.newQP()
-	result := s.connect(q, verbs.ConnParams{TOS: 0x6a})
+	result := s.connect(q, verbs.ConnParams{TOS: new(uint8(0x6a))})
 	asked := s.awaitMessage(wire.REQ)
 	testenv.Equal(t, "the repeated REQ", s.awaitMessage(wire.REQ).LocalID, asked.LocalID)
 	s.tell(wire.Message{Attribute: wire.REJ, RemoteID: asked.LocalID, Reason: wire.ReasonMTU})

@@ -38,12 +38,9 @@ type listener struct {
 	closed chan struct{}
 }
 
-func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	return d.ListenWith(local, verbs.ListenParams{})
-}
-
-// ListenWith leaves the TOS to each acceptance.
-func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
+// Listen leaves the TOS to each acceptance.
+func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
+	params := verbs.NewListenParams(options)
 	local = soft.Unmapped(local)
 	if !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")

@@ -63,7 +63,7 @@ func (q *qp) ConnectTo(peer verbs.QPAddress, params verbs.ConnParams) (verbs.Con
 	if q.phase != prepared {
 		return verbs.ConnInfo{}, cmp.Or(q.Err(), provider.ErrNotPrepared)
 	}
-	p := path{local: q.path.local, remote: peer.GID.Unmap().WithZone(""), link: q.path.link, tos: params.TOS}
+	p := path{local: q.path.local, remote: peer.GID.Unmap().WithZone(""), link: q.path.link, tos: params.TOSOr(0)}
 	mtu, err := p.mtu(context.Background()) // which does not wait
 	if err = cmp.Or(err, provider.CheckMTU(params.MTU, mtu)); err != nil {
 		return verbs.ConnInfo{}, err

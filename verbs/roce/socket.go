@@ -9,6 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
@@ -77,8 +79,9 @@ func (d *device) acquire(addr netip.Addr, mayShadow bool) (*socket, error) {
 	s = &socket{device: d, addr: addr, own: path{local: addr.WithZone(""), link: linkInKey(addr)}, users: 1, windows: make(map[netip.Addr]*window)}
 	s.quiet.L = &d.mu
 	if err := s.open(overlapped, mayShadow); errors.Is(err, unix.EADDRINUSE) {
-		return nil, fmt.Errorf("UDP port %d of %v is taken (%w), perhaps by another krpingd or by the rdma_rxe module; "+
+		err = fmt.Errorf("UDP port %d of %v is taken (%w), perhaps by another krpingd or by the rdma_rxe module; "+
 			"two processes can both use roce0 only if each has an address of its own (src=), and neither listens on 0.0.0.0 or ::", wire.Port, addr, err)
+		return nil, errno.Tag(err, verbs.ErrRoCEPortTaken)
 	} else if err != nil {
 		return nil, fmt.Errorf("cannot bind UDP port %d of %v: %w", wire.Port, addr, err)
 	}

@@ -124,7 +124,7 @@ func datagrams(s *suite) {
 
 func datagramsByPort(s *suite) {
 	a, err := s.newDatagramEnd()
-	listener, cannotListen := s.Device.ListenWith(netip.AddrPortFrom(s.Addr, 0), verbs.ListenParams{Datagram: true})
+	listener, cannotListen := s.Device.Listen(netip.AddrPortFrom(s.Addr, 0), verbs.ListenForDatagrams())
 	if !s.info.Features.Has(verbs.Datagrams) {
 		testenv.Fails(s, err, unix.EOPNOTSUPP, "datagrams")
 		testenv.Fails(s, cannotListen, unix.EOPNOTSUPP, "datagrams")

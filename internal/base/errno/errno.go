@@ -28,6 +28,14 @@ func New(code syscall.Errno, text string) error {
 	return Wrap(code, errors.New(text))
 }
 
+type tagged struct{ cause, kind error }
+
+func (e *tagged) Error() string   { return e.cause.Error() }
+func (e *tagged) Unwrap() []error { return []error{e.cause, e.kind} }
+
+// Tag returns an error that reads as cause, keeps its errno, and also matches kind.
+func Tag(cause, kind error) error { return &tagged{cause: cause, kind: kind} }
+
 // Of returns the outermost errno in err, or EIO if it has none.
 func Of(err error) syscall.Errno {
 	if code, ok := errors.AsType[syscall.Errno](err); ok {

@@ -3,6 +3,7 @@ package timeout
 
 import (
 	"context"
+	"math/rand/v2"
 	"time"
 )
 
@@ -39,3 +40,6 @@ func Retry(ctx context.Context, wait time.Duration, try func() (again bool, err 
 		}
 	}
 }
+
+// Jitter returns a random time from a half to one and a half times d, so that hosts that start together do not stay together.
+func Jitter(d time.Duration) time.Duration { return d/2 + rand.N(d) }

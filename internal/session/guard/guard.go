@@ -113,17 +113,13 @@ func firstOpenPort() (port uint16) {
 	return port
 }
 
-func (d *device) Listen(local netip.AddrPort) (verbs.Listener, error) {
-	return d.ListenWith(local, verbs.ListenParams{})
-}
-
-func (d *device) ListenWith(local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
+func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
 	giveBack, err := d.guard.TakePort(local.Port(), d.session)
 	if err != nil {
 		return nil, err
 	}
 	defer d.watch("listening")()
-	inner, err := d.Device.ListenWith(local, params)
+	inner, err := d.Device.Listen(local, options...)
 	if err != nil {
 		giveBack()
 		return nil, err

@@ -252,6 +252,14 @@ func (a *args) usesReceives() bool { return a.verb == sendVerb || a.immediate }
 // immediateFlag is the flag that asks this test for immediate data.
 func (a *args) immediateFlag() string { return "--" + string(a.verb) + "_with_imm" }
 
+// typeOfService is nil if the command gives none.
+func (a *args) typeOfService() *uint8 {
+	if a.tos == unset {
+		return nil
+	}
+	return new(uint8(a.tos))
+}
+
 func (a *args) hasResponses() bool { return a.verb == readVerb || a.verb == atomicVerb }
 
 // echoes reports whether each end answers the other's message with its own.

@@ -25,7 +25,7 @@ const manualQKey, resolvedQKey = 0x11111111, 0x01234567
 const mostRetries = 7
 
 func (t *test) connParams() verbs.ConnParams {
-	params := verbs.ConnParams{IRD: t.reads, ORD: t.reads, TOS: uint8(max(t.tos, 0)), ZeroTOS: t.tos == 0}
+	params := verbs.ConnParams{IRD: t.reads, ORD: t.reads, TOS: t.typeOfService()}
 	if t.readsBack() {
 		params.IRD, params.ORD = min(t.info.Limits.Reads, checkedReads), min(t.info.Limits.Reads, checkedReads)
 	}

@@ -47,19 +47,19 @@ type awaited struct {
 func listenCM(device verbs.Device, local netip.AddrPort, a *args) (*dispatcher, error) {
 	d := &dispatcher{callers: make(chan verbs.Request, 16)}
 	d.life, d.end = context.WithCancelCause(context.Background())
-	kinds := []verbs.ListenParams{{TOS: uint8(max(a.tos, 0))}}
+	kinds := []verbs.ListenOption{verbs.ListenWithTOS(a.typeOfService())}
 	if a.datagrams && a.byCM {
-		kinds = append(kinds, verbs.ListenParams{Datagram: true})
+		kinds = append(kinds, verbs.ListenForDatagrams())
 	}
-	for _, params := range kinds {
-		l, err := device.ListenWith(local, params)
+	for i, kind := range kinds {
+		l, err := device.Listen(local, kind)
 		if err != nil {
 			d.close()
 			return nil, err
 		}
 		local, d.listeners = l.Addr(), append(d.listeners, l)
 		d.running.Go(func() {
-			d.end(errno.Catch(func() error { return d.dispatch(l, params.Datagram, a.datagrams && a.byCM) }))
+			d.end(errno.Catch(func() error { return d.dispatch(l, i > 0, a.datagrams && a.byCM) }))
 		})
 	}
 	return d, nil

@@ -77,7 +77,7 @@ func (j Job) Progress() session.Progress {
 		Size: status.Size, Op: status.Op, QPs: status.QPs, MemMode: string(status.MemMode), Validate: status.Validate, Failures: status.Failures,
 	}
 	p.SetFigures(stats.Figures{
-		Counters: stats.Counters(status.Counters), Iterations: status.Iterations, Payload: status.PayloadBytes,
+		Counters: status.Counters, Iterations: status.Iterations, Payload: status.PayloadBytes,
 		Elapsed: status.Elapsed, Transport: status.Transport,
 	})
 	switch {
@@ -87,7 +87,7 @@ func (j Job) Progress() session.Progress {
 		p.State = session.Listening
 	}
 	if status.Standing {
-		p.Clients = new(stats.Clients(status.Clients))
+		p.Clients = &status.Clients
 	}
 	return p
 }
@@ -95,7 +95,7 @@ func (j Job) Progress() session.Progress {
 // Latency implements [session.Job].
 func (j Job) Latency() *session.Latency {
 	l, _ := j.Test.Latency()
-	return session.NewLatency(stats.Latency(l))
+	return session.NewLatency(l)
 }
 
 // Usage describes the options.

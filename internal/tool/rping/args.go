@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/base/escape"
@@ -120,7 +119,6 @@ func (a *args) setSwitch(on *bool, trace string) func(string) error {
 	}
 }
 
-// setHost also keeps commas out of the option string.
 func setHost(host *string) func(string) error {
 	return func(text string) error {
 		err := inet.CheckHost(text)
@@ -177,34 +175,17 @@ func (a *args) meansThisHost() (loopback netip.Addr, does bool) {
 	return addr, err == nil && addr.IsLoopback()
 }
 
-// optionString returns the krping command that does the same. As in rping, each buffer is registered
-// once, and a server ignores the flags of a client.
-func (a *args) optionString(o *harness.Options, host, source string) string {
-	if a.role == krping.Client {
-		host = cmp.Or(host, "127.0.0.1")
-	}
-	host = cmp.Or(host, "0.0.0.0")
-	options := fmt.Sprintf("%s,addr=%s,port=%d,size=%d,mem_mode=mr,timeout=%s", a.role, host, a.port, a.size, seconds(o.Timeout))
-	add := func(wanted bool, option string) {
-		if wanted {
-			options += "," + option
-		}
-	}
-	add(a.role == krping.Server, "steady")
-	add(a.device != "", "dev="+a.device)
-	add(a.verbose, "verbose")
-	add(a.debug, "debug")
-	add(a.persist && a.role == krping.Server, "persist")
-	add(o.Fault.Kind != "", "fault="+o.Fault.String())
-	if o.Wait != nil {
-		add(true, "wait="+seconds(*o.Wait))
+// config returns the krping test that does the same. As in rping, each buffer is registered once, and a server
+// ignores the flags of a client.
+func (a *args) config(o *harness.Options, host string, source netip.Addr) krping.Config {
+	c := krping.Config{
+		Role: a.role, Device: a.device, Port: uint16(a.port), Size: a.size, MemMode: krping.MR,
+		Timeout: o.Timeout, Wait: o.Wait, Fault: o.Fault, Verbose: a.verbose, Debug: a.debug,
 	}
 	if a.role == krping.Client {
-		add(true, fmt.Sprint("count=", a.count))
-		add(a.validate, "validate")
-		add(source != "", "src="+source)
+		c.Addr, c.Source, c.Count, c.Validate = cmp.Or(host, "127.0.0.1"), source, a.count, a.validate
+	} else {
+		c.Addr, c.Steady, c.Persist = cmp.Or(host, "0.0.0.0"), true, a.persist
 	}
-	return options
+	return c
 }
-
-func seconds(d time.Duration) string { return strconv.FormatFloat(d.Seconds(), 'f', -1, 64) }

@@ -11,7 +11,6 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
-	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/krping"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -31,16 +30,16 @@ func closingLines(status krping.Status, verdict harness.Verdict, err error) []st
 	case verdict != harness.Failed && !status.Connected:
 		return nil
 	case verdict == harness.Passed && status.Role == krping.Server:
-		return []string{disconnected, waitLine(pingstep.AwaitSource, stateDisconnected)}
+		return []string{disconnected, waitLine(krping.StepAwaitSource, stateDisconnected)}
 	case verdict != harness.Failed:
 		return []string{disconnected}
 	}
 
 	var lines []string
-	step := pingstep.Of(err)
-	completion, inCompletion := errors.AsType[*pingstep.CompletionError](err)
+	step := krping.StepOf(err)
+	completion, inCompletion := errors.AsType[*krping.CompletionError](err)
 	switch {
-	case step == pingstep.CheckSize: // rping finds out when its Read overruns the buffer
+	case step == krping.StepCheckSize: // rping finds out when its Read overruns the buffer
 		lines = append(lines, completionLine(verbs.LocalProtectionError))
 	case !status.Connected:
 		return setUpLines(status.Role, step, err)
@@ -67,11 +66,11 @@ func completionLine(status verbs.Status) string {
 }
 
 // waitLine is empty for a step in which rping does not wait.
-func waitLine(step pingstep.Step, state int) string {
-	awaited := map[pingstep.Step]string{
-		pingstep.AwaitRead: "RDMA_WRITE_ADV", pingstep.AwaitWrite: "RDMA_WRITE_COMPLETE",
-		pingstep.AwaitSource: "RDMA_READ_ADV", pingstep.CheckSize: "RDMA_READ_COMPLETE", pingstep.Read: "RDMA_READ_COMPLETE",
-		pingstep.AwaitSink: "RDMA_WRITE_ADV", pingstep.Write: "RDMA_WRITE_COMPLETE",
+func waitLine(step krping.Step, state int) string {
+	awaited := map[krping.Step]string{
+		krping.StepAwaitRead: "RDMA_WRITE_ADV", krping.StepAwaitWrite: "RDMA_WRITE_COMPLETE",
+		krping.StepAwaitSource: "RDMA_READ_ADV", krping.StepCheckSize: "RDMA_READ_COMPLETE", krping.StepRead: "RDMA_READ_COMPLETE",
+		krping.StepAwaitSink: "RDMA_WRITE_ADV", krping.StepWrite: "RDMA_WRITE_COMPLETE",
 	}[step]
 	if awaited == "" {
 		return ""
@@ -80,14 +79,14 @@ func waitLine(step pingstep.Step, state int) string {
 }
 
 // setUpLines is for a test that never connected.
-func setUpLines(role krping.Role, step pingstep.Step, err error) []string {
+func setUpLines(role krping.Role, step krping.Step, err error) []string {
 	_, rejected := errors.AsType[*verbs.RejectError](err)
 	switch {
-	case step == pingstep.Bind:
+	case step == krping.StepBind:
 		return []string{perror("rdma_bind_addr", errno.Of(err))}
-	case step == pingstep.Resolve:
+	case step == krping.StepResolve:
 		return []string{perror("rdma_resolve_addr", errno.Of(err))}
-	case step != pingstep.Connect:
+	case step != krping.StepConnect:
 		return nil
 	case rejected:
 		return []string{fmt.Sprintf("cma event RDMA_CM_EVENT_REJECTED, error %d", -int(unix.ECONNRESET))}

@@ -5,6 +5,7 @@ package rping
 import (
 	"cmp"
 	"context"
+	"net/netip"
 	"strings"
 	"sync/atomic"
 
@@ -14,7 +15,6 @@ import (
 	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/inet"
-	"github.com/krpingd/krpingd/internal/base/pingstep"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool/ping"
@@ -30,12 +30,8 @@ func Parse(env ping.Env, words []string) (session.Job, harness.Options, error) {
 	}
 	options.IsServer = a.role == krping.Server
 	j := &job{env: env, args: a, options: options}
-	_, notAddr := inet.ParseAddr(a.source)
-	j.sourceIsName = a.source != "" && notAddr != nil
-	if j.sourceIsName {
-		return j, options, j.prepare(a.host, "")
-	}
-	return j, options, j.prepare(a.host, a.source)
+	source, _ := inet.ParseAddr(a.source) // A name is looked up when the job runs.
+	return j, options, j.prepare(a.host, source)
 }
 
 // A job is one command line.
@@ -43,13 +39,12 @@ type job struct {
 	env     ping.Env
 	args    *args
 	options harness.Options
-	// sourceIsName says that -I must be looked up. The test is made again when the job runs, with the addresses found then.
-	sourceIsName bool
-	test         atomic.Pointer[ping.Job]
+	// test is made again when the job runs, with the addresses that are found then.
+	test atomic.Pointer[ping.Job]
 }
 
-func (j *job) prepare(host, source string) error {
-	test, err := krping.Parse(j.args.optionString(&j.options, host, source))
+func (j *job) prepare(host string, source netip.Addr) error {
+	test, err := krping.New(j.args.config(&j.options, host, source))
 	if err != nil {
 		return inFlags(err)
 	}
@@ -68,16 +63,15 @@ func (j *job) Run(ctx context.Context, s *session.Session) error {
 	if err != nil {
 		return inFlags(devices.SuggestSoftware(err, j.env.SoftwareNaming()))
 	}
-	source := j.args.source
-	if j.sourceIsName && j.args.role == krping.Client {
-		addr, err := inet.LookUp(ctx, "ip", source, j.options.Timeout)
+	var source netip.Addr
+	if j.args.source != "" && j.args.role == krping.Client {
+		source, err = inet.LookUp(ctx, "ip", j.args.source, j.options.Timeout)
 		if errno.Of(err) == unix.EINVAL {
 			s.Log(noSuchHost)
 		}
 		if err != nil {
 			return err
 		}
-		source = addr.String()
 	}
 	if err := j.prepare(host, source); err != nil {
 		return err
@@ -111,7 +105,7 @@ func run(ctx context.Context, s *session.Session, test *krping.Test, env krping.
 		}
 	}
 	err := test.Run(ctx, env)
-	if pingstep.Of(err) == pingstep.LookUp && errno.Of(err) == unix.EINVAL {
+	if krping.StepOf(err) == krping.StepLookUp && errno.Of(err) == unix.EINVAL {
 		s.Log(noSuchHost)
 	}
 	verdict, _ := harness.Judge(err, context.Cause(ctx), false)
