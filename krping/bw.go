@@ -153,10 +153,18 @@ func (s *stream) allowed() uint64 {
 	return min(s.share.Limit(s.posted, s.delivered()), s.goal)
 }
 
-// deadlineReached ends a server's stream at once if its client has ended short of its count.
+// deadlineReached ends a server's stream when its client's time is up, or at once if its client has ended short of its count.
 func (s *stream) deadlineReached(now time.Time) bool {
-	if c := s.config; c.role == Client {
+	c := s.config
+	if c.role == Client {
 		return c.duration > 0 && now.Sub(s.start) >= c.duration
+	}
+	limit := c.clientDuration
+	if s.messages.warming {
+		limit = c.clientWarmup
+	}
+	if limit > 0 && now.Sub(s.start) >= limit {
+		return true
 	}
 	return s.messages.gotGoodbye() && (s.messages.peerGoodbye.iterations < s.goal || now.Sub(s.goodbyeAt) >= duplexGrace)
 }
@@ -284,6 +292,9 @@ func (s *stream) reap(p *loop.Progress) (err error) {
 		default:
 			err = s.handleNotice(c)
 		}
+	}
+	if s.meter.Held && s.delivered() > 0 { // A completion can prove arrival long before a probe does.
+		s.meter.NoteUncounted()
 	}
 	size := s.config.size
 	s.meter.Add(stats.Work{Counters: stats.Repeated(s.op, size, count), Iterations: count, Payload: (s.arrived - arrived) * uint64(size)})

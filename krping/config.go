@@ -50,8 +50,9 @@ type config struct {
 	duplex                              bool
 
 	// These are what a server has from a hello. It takes the client's inline as far as its device does.
-	clientCount, clientInline int
-	clientWarmsUp             bool
+	clientCount, clientInline    int
+	clientWarmsUp                bool
+	clientDuration, clientWarmup time.Duration
 	// peerHasPage says that the buffer that the peer offers to bw is a page at least.
 	peerHasPage bool
 	// trace is what the module logs as it parses.

@@ -16,7 +16,9 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -37,6 +39,7 @@ import (
 //	12      4      count, or 0
 //	16      1      abilities; the first release has none, and ends here
 //	17      16     a helloTail
+//	33      8      helloTimes, only from a client with duplex
 const (
 	magic        = harness.Magic
 	helloVersion = 1
@@ -51,6 +54,23 @@ type helloTail struct {
 	MTU uint16
 	// Inline is 1 more than inline=, or 0.
 	Inline uint16
+}
+
+// helloTimes tell a duplex server when to end its own stream. If it went on until the client's goodbye, its data
+// would keep that goodbye waiting on a slow link. They are in milliseconds, and 0 means no limit.
+type helloTimes struct{ Duration, Warmup uint32 }
+
+const timesAt = 33
+
+func milliseconds(d time.Duration) uint32 {
+	return uint32(min((d + time.Millisecond - 1).Milliseconds(), math.MaxUint32))
+}
+
+// adoptTimes leaves the times at 0 if the hello has none.
+func (c *config) adoptTimes(hello []byte) {
+	var times helloTimes
+	_, _ = binary.Decode(hello[min(timesAt, len(hello)):], binary.BigEndian, &times)
+	c.clientDuration, c.clientWarmup = time.Duration(times.Duration)*time.Millisecond, time.Duration(times.Warmup)*time.Millisecond
 }
 
 // A membership says which of a client's connections this is.
@@ -152,6 +172,9 @@ func (c *config) hello(mode MemMode, member membership) []byte {
 	b = binary.BigEndian.AppendUint32(b, uint32(c.size))
 	b = append(binary.BigEndian.AppendUint32(b, uint32(c.count)), knowsStop|hasPage)
 	b, _ = binary.Append(b, binary.BigEndian, helloTail{membership: member, MTU: uint16(c.mtu), Inline: uint16(c.inline + 1)}) // it has a fixed size
+	if c.duplex {
+		b, _ = binary.Append(b, binary.BigEndian, helloTimes{Duration: milliseconds(c.duration), Warmup: milliseconds(c.warmup)})
+	}
 	return b
 }
 
@@ -197,6 +220,7 @@ func (c *config) adopt(hello []byte) error {
 		c.size = size
 	}
 	c.clientCount, c.clientWarmsUp, c.peerHasPage = count, flags&wantsWarmup != 0, abilitiesOf(hello, helloLen)&hasPage != 0
+	c.adoptTimes(hello)
 	if kind != Ping {
 		c.kinds = []Kind{kind}
 	}

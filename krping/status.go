@@ -46,6 +46,8 @@ type Status struct {
 	Iterations uint64
 	// PayloadBytes is what they are known to have delivered, both directions added.
 	PayloadBytes uint64
+	// HasWarmedUp says that data has arrived in a warm-up, which is in no figure.
+	HasWarmedUp bool
 	// Elapsed is the time from the start of the first to the end of the last, or to now.
 	Elapsed  time.Duration
 	Counters Counters
@@ -82,6 +84,7 @@ func (t *Test) Status() Status {
 	status.Connected = status.Connected && (status.Failures == 0 || figures.Iterations > p.earlier.Iterations)
 	status.Iterations, status.PayloadBytes, status.Elapsed = figures.Iterations, figures.Payload, figures.Elapsed
 	status.Counters, status.Transport, status.Clients = Counters(figures.Counters), figures.Transport, Clients(clients)
+	status.HasWarmedUp = figures.HasUncounted
 	return status
 }
 

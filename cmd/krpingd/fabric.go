@@ -131,14 +131,15 @@ func (f *fabricFlags) inputs() report.Inputs {
 		inputs.Hosts = path
 	}
 	if f.shell != nil {
-		inputs.RemoteShell, _ = exec.LookPath(f.shell[0]) // the launcher reports a program that is missing
+		program, _ := exec.LookPath(f.shell[0]) // The launcher reports a program that is missing.
+		inputs.RemoteShell = append([]string{program}, f.shell[1:]...)
 	}
 	return inputs
 }
 
 func (f *fabricFlags) run(ctx context.Context, device string) (err error) {
 	if f.baseline != "" {
-		if f.options.Baseline, err = report.ReadFile(f.baseline); err != nil {
+		if f.options.Baseline, err = report.ReadBaseline(f.baseline); err != nil {
 			return exitError{status: statusUsage, cause: fmt.Errorf("the baseline: %w", err)}
 		}
 	}
@@ -156,7 +157,7 @@ func (f *fabricFlags) run(ctx context.Context, device string) (err error) {
 	case err != nil:
 		return exitError{status: statusUsage, cause: err}
 	}
-	err = outputs.Write(result)
+	err = outputs.Write(result, f.options.Baseline)
 	if err == nil && result.Verdict == doctor.Failed {
 		return exitError{status: statusFailed}
 	}

@@ -13,7 +13,7 @@ const maxRanks = 1024
 
 var (
 	// These follow a name in the files of Open MPI, Intel MPI, MPICH and DeepSpeed, and do not change which machine is meant.
-	harmlessSetting = regexp.MustCompile(`^((slots|max[-_](slots|count)|slots[-_]max|count|cpu)=(\d+|auto)|(ifhn|binding)=\S*)$`)
+	harmlessSetting = regexp.MustCompile(`^((slots|max[-_](slots|count)|slots[-_]max|count|cpu|np)=(\d+|auto)|(ifhn|binding)=\S*)$`)
 	ranks           = regexp.MustCompile(`^((?:[^:\[]|\[[^\]]*\])+):(\d+)$`)
 	count           = regexp.MustCompile(`^[1-9]\d*$`)
 	spaced          = regexp.MustCompile(`\s*=\s*`)
@@ -26,15 +26,16 @@ var (
 // addPlain reads lines that each make sense alone.
 func (l *list) addPlain(lines []line) error {
 	first := lines[0]
-	if words := splitList(first.text); len(words) > 0 && all(words, heading.MatchString) {
+	if words := splitList(first.text); len(words) > 0 && heading.MatchString(words[0]) && !slices.ContainsFunc(words, isSetting) {
 		return first.fail(fmt.Errorf("%.60q looks like a heading: begin the line with #, or write NAME:1 for such a host", first.text))
 	}
 	if len(lines) > 1 && all(lines, isNameAndAddress) {
 		return first.fail(fmt.Errorf("%.60q may be one host with its address, or two hosts: "+
 			"keep only the name or the address, or put a comma between two hosts", first.text))
 	}
+	columns := make(map[string]int)
 	for _, n := range lines {
-		if err := l.addPlainLine(n); err != nil {
+		if err := l.addPlainLine(n, columns); err != nil {
 			return n.fail(err)
 		}
 	}
@@ -46,10 +47,11 @@ func all[T any](items []T, is func(T) bool) bool {
 }
 
 func isNameAndAddress(n line) bool {
-	return len(n.fields) == 2 && isName(n.fields[0]) && isAddress(n.fields[1])
+	return len(n.fields) >= 2 && isName(n.fields[0]) && isAddress(n.fields[1])
 }
 
-func (l *list) addPlainLine(n line) error {
+// addPlainLine notes in columns the last line on which each word has followed another word.
+func (l *list) addPlainLine(n line, columns map[string]int) error {
 	if hosts, isRow := hostsOfRow(cellsOf(n)); isRow {
 		return l.addWords(splitList(hosts))
 	}
@@ -63,6 +65,13 @@ func (l *list) addPlainLine(n line) error {
 		if len(names) > 1 && !followsComma && (heading.MatchString(field) || i > 0 && isNodeState(field)) {
 			return fmt.Errorf("%.60q looks like a state or a heading, and not a host: remove it, or put commas between the hosts", field)
 		}
+	}
+	for _, name := range names[min(len(names), 1):] {
+		if earlier := columns[name]; earlier != 0 && earlier != n.number {
+			return fmt.Errorf("%.60q is also on line %d, so it looks like a column that describes the hosts: "+
+				"remove that column, or name each host once", name, earlier)
+		}
+		columns[name] = n.number
 	}
 	return l.addWords(words)
 }

@@ -21,11 +21,13 @@ var (
 	partitionState  = regexp.MustCompile(`^(up|down|drain|inact|inactive)$`)
 	timeLimit       = regexp.MustCompile(`^(infinite|(\d+-)?\d+(:\d\d)+)$`)
 	kubernetesState = regexp.MustCompile(`^(Ready|NotReady|Unknown)(,SchedulingDisabled)?$`)
-	kubeletVersion  = regexp.MustCompile(`^v\d+\.\d+`)
+	// These are the states of PBS and LSF.
+	batchState     = regexp.MustCompile(`^(free|busy|offline|job-(exclusive|busy|sharing)|state-unknown|ok|closed(_\w+)?|unavail|unreach)$`)
+	kubeletVersion = regexp.MustCompile(`^v\d+\.\d+`)
 )
 
 func isNodeState(word string) bool {
-	return slurmState.MatchString(word) || kubernetesState.MatchString(word)
+	return slurmState.MatchString(word) || kubernetesState.MatchString(word) || batchState.MatchString(word)
 }
 
 func isTableHead(n line) bool {

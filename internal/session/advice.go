@@ -68,8 +68,7 @@ const safeSize = 1024
 
 // onlySmallPacketsPassed is for a session that has had a handshake. A server that only lends its memory cannot tell.
 func onlySmallPacketsPassed(r Result) bool {
-	const handshake = 100 // packets. More are a warm-up, whose iterations are not counted.
-	if r.Transport != nil && r.Transport.Received-r.Transport.Duplicates > handshake {
+	if r.hasUncounted {
 		return false
 	}
 	const socketBuffer = 4 << 20 // Software iWARP completes a Write once it is there. Elsewhere a completion proves arrival.

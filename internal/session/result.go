@@ -76,6 +76,9 @@ type Progress struct {
 	Transport *verbs.PacketCounters `json:"transport,omitempty"`
 	// Clients is set for a standing server.
 	Clients *stats.Clients `json:"clients,omitempty"`
+
+	// hasUncounted says that messages have arrived which are in no figure.
+	hasUncounted bool
 }
 
 // A Size is the figures at one size of message.
@@ -89,6 +92,7 @@ type Size struct {
 // SetFigures fills in what a job's meter has counted.
 func (p *Progress) SetFigures(f stats.Figures) {
 	p.Iterations, p.Counters, p.Transport = f.Iterations, f.Counters, f.Transport
+	p.hasUncounted = f.HasUncounted
 	if f.Elapsed > 0 {
 		p.Seconds = float64(f.Elapsed) / float64(time.Second)
 		p.BytesPerSecond = uint64(math.Round(float64(f.Payload) / p.Seconds))

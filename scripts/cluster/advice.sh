@@ -4,7 +4,7 @@
 # shellcheck source=scripts/cluster/lib.sh
 . "${0%/*}/lib.sh"
 if [[ ! ${CLUSTER_DIR:-} ]]; then
-	printf '%s\n' {black_hole,silence,detour,slow_link}' '{roce0,iwarp0} {dead_roce,beside_a_daemon,lossy_link,source_ports,cures,routed_cure,rejects,taken_port,ordinary_user}' roce0' | each_in_a_cluster
+	printf '%s\n' {black_hole,dies_uncounted,silence,detour,slow_link}' '{roce0,iwarp0} {dead_roce,beside_a_daemon,lossy_link,source_ports,cures,routed_cure,rejects,taken_port,ordinary_user}' roce0' | each_in_a_cluster
 	exit
 fi
 device=$2
@@ -29,6 +29,28 @@ black_hole() {
 		exits 1 client "count=300,size=64k,timeout=2,$test"
 		holds ".error | test(\"^small packets got through, .* suspect the MTU.*krpingd doctor --device $device 192.0.2.2$\") and (test(\"peer\") | not)"
 	done
+}
+
+# The path dies while the figures leave the messages out. Large messages had arrived, so the MTU is not the cause.
+dies_uncounted() {
+	sent() { on node01 cat /sys/class/net/eth0/statistics/tx_bytes; }
+	has_sent() { (($(sent) > $1)); }
+	cut_off() {
+		await has_sent $(($(sent) + 50000000))
+		ip link set node02 nomaster
+		exits 1 wait $!
+		holds '.errno == "ETIMEDOUT" and (.error | test("suspect the MTU") | not)'
+		ip link set node02 master fabric
+	}
+	on node02 exec krpingd perftest write_bw -R -D 400 -d "$device" >/dev/null 2>&1 &
+	server=$!
+	on node01 krpingd perftest write_bw -R -D 400 -d "$device" --json --wait 60 --timeout 2 192.0.2.2 >"$tmp/report" 2>/dev/null &
+	cut_off
+	kill "$server" 2>/dev/null || true
+	wait "$server" || true
+	serve
+	client bw,size=64k,warmup=100,timeout=2 &
+	cut_off
 }
 
 silence() {

@@ -23,6 +23,7 @@ roce0,iwarp0 100 run       bw,size=64k,qps=64,duration=2
 roce0,iwarp0 100 run       bw,size=4M,qps=64,duration=2
 roce0,iwarp0 20  run       bw,size=64k,qps=256,duration=2,op=send
 roce0,iwarp0 20  run       bw,size=64k,qps=64,duration=2,validate
+roce0,iwarp0 2   run       bw,size=64k,duration=2,op=read,duplex
 iwarp0       10  kdapltest -T T -i 100 server SR 1 client RW 4096 client SR 1
 iwarp0       10  kdapltest -T T -i 100 client SR 4096 server SR 1
 iwarp0       10  kdapltest -T T -i 2 server SR 1 client SR 1 client RW 200000"
@@ -38,6 +39,10 @@ mbps=$2 tool=$3
 shift 3
 send_single_packets
 tc qdisc add dev node02 root tbf rate "${mbps}mbit" burst 10k limit 8m
+if [[ $* == *duplex* ]]; then # The other direction is ten times as fast, and the result is the sum of both.
+	tc qdisc add dev node01 root tbf rate "$((10 * mbps))mbit" burst 10k limit 8m
+	mbps=$((11 * mbps))
+fi
 
 case $tool in
 perftest) server=("$@" --report_gbits) client=("$@" --report_gbits 192.0.2.2 --wait 60) ;;

@@ -4,6 +4,7 @@
 . "${0%/*}/lib.sh"
 need root
 need setpriv
+need jq
 
 if [ "${1:-}" != inside ]; then
 	# shellcheck disable=SC2086
@@ -34,7 +35,12 @@ is_refused() {
 	same "$(cat hosts rsh last)" "$before"
 }
 exits 1 fabric --json last
-exits 1 fabric --json last --baseline last
+first=$(jq -c . last)
+# A failed run must not become the baseline, however often it is repeated.
+for _ in 1 2; do
+	exits 1 fabric --hosts 'other[1-2]' --json last --baseline last
+	same "$(jq -c '.hosts[0].name, .baseline' last)" "$(printf '"other1"\n%s' "$first")"
+done
 is_report last
 ln -s last link
 ln hosts hard
@@ -44,6 +50,7 @@ is_refused "which is the baseline" --junit link --baseline disk/../last
 is_refused "which is the list of hosts" --json hosts
 is_refused "which is the list of hosts" --html hard
 is_refused "which is the remote shell" --json rsh
+is_refused "which is the remote shell" --rsh "sh ./rsh" --json rsh
 is_refused "two reports" --json last --html link
 is_refused "two reports" --json ./new --junit dangling
 is_refused "no such file" --json new --html absent/page
@@ -64,6 +71,8 @@ echo first >appended
 exits 1 krpingd fabric --rsh ./rsh --hosts @hosts --json /dev/stdout >>appended 2>said
 same "$(head -n 1 appended)" first
 is_report appended
+exits 1 fabric --json /dev/fd/3 3>>appended
+same "$(head -n 1 appended) $(grep -c '"verdict"' appended)" "first 2"
 
 # These files are replaced by a rename, through a bind mount, and in a folder that the user cannot write.
 touch disk/plain disk/mounted disk/theirs bound

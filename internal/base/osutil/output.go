@@ -6,12 +6,14 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
 // An Output is where a report goes. A plain file is replaced whole, and stays as it was if that fails.
-// A pipe, a device, /dev/stdout and /dev/stderr are streams, which are simply written.
+// A pipe, a device, /dev/stdout, /dev/stderr and a /dev/fd/N that appends are streams, which are simply written.
 type Output struct {
 	// path is what the user gave, and target is where its symbolic links lead.
 	path, target string
@@ -24,7 +26,7 @@ type Output struct {
 
 // FindOutput checks that a report could be written to path. It creates nothing, changes nothing, and never waits for a pipe.
 func FindOutput(path string) (o *Output, err error) {
-	o = &Output{path: path, stream: standardStream(path)}
+	o = &Output{path: path, stream: ownStream(path)}
 	if o.stream != nil {
 		o.info, err = o.stream.Stat()
 		return o, err
@@ -45,9 +47,21 @@ func FindOutput(path string) (o *Output, err error) {
 	return o, nil
 }
 
-// standardStream returns the stream that path names, or nil. Opening such a path again would lose the shell's >>.
-func standardStream(path string) *os.File {
-	return map[string]*os.File{"/dev/stdout": os.Stdout, "/dev/stderr": os.Stderr}[path]
+// ownStream returns a copy of the descriptor that path names, or nil. Opening such a path again would lose the shell's >>.
+func ownStream(path string) *os.File {
+	fd, isOwn := map[string]int{"/dev/stdout": 1, "/dev/stderr": 2}[path]
+	if number, err := strconv.Atoi(strings.TrimPrefix(path, "/dev/fd/")); err == nil && filepath.IsAbs(path) {
+		flags, err := unix.FcntlInt(uintptr(number), unix.F_GETFL, 0)
+		fd, isOwn = number, err == nil && flags&unix.O_APPEND != 0
+	}
+	if !isOwn {
+		return nil
+	}
+	fd, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return nil
+	}
+	return os.NewFile(uintptr(fd), path)
 }
 
 func (o *Output) checkNewFile() (err error) {
@@ -155,7 +169,7 @@ func (o *Output) Write(content func(io.Writer) error) error {
 
 // Close closes what Open has opened.
 func (o *Output) Close() error {
-	if o.stream == nil || standardStream(o.path) != nil {
+	if o.stream == nil {
 		return nil
 	}
 	return o.stream.Close()

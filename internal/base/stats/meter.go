@@ -27,6 +27,8 @@ type Figures struct {
 	Elapsed time.Duration
 	// Transport is nil unless the device counts its packets.
 	Transport *verbs.PacketCounters
+	// HasUncounted says that messages have arrived which are in no figure, as in a warm-up.
+	HasUncounted bool
 }
 
 // A Meter keeps the figures of one end of a test. Any goroutine may add to it or read it. Its zero
@@ -132,4 +134,11 @@ func (m *Meter) Latency() Latency {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.latencies.summarize()
+}
+
+// NoteUncounted records that messages have arrived which are in no figure.
+func (m *Meter) NoteUncounted() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.figures.HasUncounted = true
 }

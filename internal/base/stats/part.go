@@ -28,8 +28,13 @@ func (p *Part) Add(w Work) {
 	if !p.Held {
 		p.iterations += w.Iterations
 		p.whole.Add(w)
+	} else if w.Payload > 0 {
+		p.whole.NoteUncounted()
 	}
 }
+
+// NoteUncounted is as in [Meter].
+func (p *Part) NoteUncounted() { p.whole.NoteUncounted() }
 
 // AddTimes is as in [Meter].
 func (p *Part) AddTimes(times []time.Duration) {

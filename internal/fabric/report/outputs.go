@@ -12,10 +12,11 @@ import (
 	"golang.org/x/term"
 
 	"github.com/krpingd/krpingd/internal/base/osutil"
+	"github.com/krpingd/krpingd/internal/doctor"
 )
 
-// ReadFile is Read for a file, which its errors name.
-func ReadFile(path string) (*Report, error) {
+// ReadBaseline returns the report in a file or, if that report has kept an earlier baseline, the earlier one.
+func ReadBaseline(path string) (*Report, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -25,14 +26,18 @@ func ReadFile(path string) (*Report, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
-	return r, nil
+	return cmp.Or(r.Baseline, r), nil
 }
 
 // Paths are the values of --json, --html and --junit. Each may be empty, or "-" for standard output.
 type Paths struct{ JSON, HTML, JUnit string }
 
 // Inputs are the files that a run reads, and that no report may overwrite. Each may be empty.
-type Inputs struct{ Hosts, RemoteShell, Baseline string }
+type Inputs struct {
+	Hosts, Baseline string
+	// RemoteShell has the program, and each of its arguments, since one of those may be a script.
+	RemoteShell []string
+}
 
 // Outputs are where a report will go. They are checked first, so that no long run ends at a folder that is missing.
 type Outputs []output
@@ -41,6 +46,8 @@ type output struct {
 	*osutil.Output
 	flag, path string
 	write      func(*Report, io.Writer) error
+	// replacesBaseline says that the file is also the baseline of this run.
+	replacesBaseline bool
 }
 
 // Open leaves the files as they are, and creates none. The caller must call Close.
@@ -80,11 +87,12 @@ func (o *output) open(earlier Outputs, inputs Inputs) (err error) {
 	switch {
 	case o.Overwrites(inputs.Hosts):
 		input = "the list of hosts"
-	case o.Overwrites(inputs.RemoteShell):
+	case slices.ContainsFunc(inputs.RemoteShell, o.Overwrites):
 		input = "the remote shell"
 	case o.Overwrites(inputs.Baseline) && o.flag != jsonFlag: // a JSON report is the next run's baseline
 		input = "the baseline"
 	default:
+		o.replacesBaseline = o.Overwrites(inputs.Baseline)
 		return o.Open()
 	}
 	return fmt.Errorf("it would overwrite %s, which is %s: give the report another file", o.path, input)
@@ -104,9 +112,14 @@ func ColumnsOf(file *os.File) int {
 }
 
 // Write writes each form, and the summary. That goes to standard error if a report has standard output.
-func (all Outputs) Write(r *Report) (err error) {
+// A report of a failed run that replaces its baseline keeps that baseline within it, so that a second try cannot hide a regression.
+func (all Outputs) Write(r, baseline *Report) (err error) {
 	for _, o := range all {
-		err = errors.Join(err, o.Write(func(to io.Writer) error { return o.write(r, to) }))
+		written := *r
+		if o.replacesBaseline && r.Verdict == doctor.Failed {
+			written.Baseline = baseline
+		}
+		err = errors.Join(err, o.Write(func(to io.Writer) error { return o.write(&written, to) }))
 	}
 	to := os.Stdout
 	if stdout, unknown := to.Stat(); unknown == nil && all.has(stdout) {

@@ -27,7 +27,9 @@ type Report struct {
 	Bounds    Bounds     `json:"bounds,omitzero"`
 	Hosts     []Host     `json:"hosts"`
 	Endpoints []Endpoint `json:"endpoints"`
-	Pairs     []Pair     `json:"pairs,omitzero"`
+	// Baseline is set if a failed run has replaced the file of its baseline. It is still the baseline of the next run.
+	Baseline *Report `json:"baseline,omitempty"`
+	Pairs    []Pair  `json:"pairs,omitzero"`
 }
 
 // Bounds are the user's. One that was not given is 0.

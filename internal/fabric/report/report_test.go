@@ -22,7 +22,7 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 const formatOne = "testdata/format1.json"
 
 func readFormatOne(t *testing.T) *Report {
-	r, err := ReadFile(formatOne)
+	r, err := ReadBaseline(formatOne)
 	testenv.Must(t, err)
 	return r
 }

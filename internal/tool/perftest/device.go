@@ -36,7 +36,7 @@ func (j *job) chooseDevice(addr netip.Addr) (device verbs.Device, err error) {
 		device, err = set.Choose(name, addr)
 	}
 	if err != nil {
-		return nil, devices.SuggestSoftware(err, set.Naming("-d "+software, software))
+		return nil, devices.SuggestSoftware(err, set.Naming("-d "+devices.SoftwareRoCE, devices.SoftwareRoCE)) // It can run every test.
 	}
 	j.update(func(p *session.Progress) { p.Device = device.Info().Name })
 	if err := j.checkDevice(device.Info()); err != nil {

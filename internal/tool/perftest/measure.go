@@ -102,7 +102,11 @@ func (t *test) measure(size int) (own row, err error) {
 	err = m.run()
 	t.meter.AddTimes(m.samples) // only now, since the peer's samples would show the time that it takes
 	if err != nil {
-		return own, fmt.Errorf("after %d messages of %d bytes: %w", max(m.delivered.Load(), m.received.Load()), size, err)
+		arrived := max(m.delivered.Load(), m.received.Load())
+		if arrived > 0 { // They may all have been in the margin of -D.
+			t.meter.NoteUncounted()
+		}
+		return own, fmt.Errorf("after %d messages of %d bytes: %w", arrived, size, err)
 	}
 	used := cpu.percent()
 	own, err = m.row()

@@ -78,7 +78,7 @@ func (j Job) Progress() session.Progress {
 	}
 	p.SetFigures(stats.Figures{
 		Counters: stats.Counters(status.Counters), Iterations: status.Iterations, Payload: status.PayloadBytes,
-		Elapsed: status.Elapsed, Transport: status.Transport,
+		Elapsed: status.Elapsed, Transport: status.Transport, HasUncounted: status.HasWarmedUp,
 	})
 	switch {
 	case status.Connected:
