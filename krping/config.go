@@ -54,8 +54,9 @@ type config struct {
 	duplex                              bool
 
 	// These are what a server has from a hello. It takes the client's inline as far as its device does.
-	clientCount, clientInline int
-	clientWarmsUp             bool
+	clientCount, clientInline    int
+	clientWarmsUp                bool
+	clientDuration, clientWarmup time.Duration
 	// trace is what the module logs as it parses.
 	trace []string
 	// warnings name the options that do nothing.
