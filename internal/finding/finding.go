@@ -1,0 +1,95 @@
+package finding
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/krpingd/krpingd/internal/base/escape"
+)
+
+// A Finding is one fault.
+type Finding struct {
+	Cause    Cause    `json:"cause"`
+	Severity Severity `json:"severity"`
+	// Hosts has the host at fault, or both ends of a link. It is empty if no host was shown to be at fault.
+	Hosts []string `json:"hosts,omitempty"`
+	// Text has the evidence.
+	Text string `json:"text"`
+	Cure Cure   `json:"cure"`
+	// LargestPacket is the size of the largest IP packet that passes a black hole, if that was measured.
+	LargestPacket int `json:"largest_packet,omitempty"`
+	// LossRate is the share of packets that are lost, in the worse direction.
+	LossRate float64 `json:"loss_rate,omitempty"`
+	// Endpoints names the ports at fault, in a test of a cluster.
+	Endpoints []string `json:"endpoints,omitempty"`
+}
+
+// New returns a finding about the given hosts.
+func New(cause Cause, hosts []string, cure Cure, text string) Finding {
+	return Finding{Cause: cause, Severity: cause.Severity(), Hosts: hosts, Text: text, Cure: cure}
+}
+
+// IsError reports whether the finding fails a check.
+func (f Finding) IsError() bool { return f.Cause.Severity() == Error }
+
+// Format returns the finding for people, in two lines. highlight is given the words that begin it, and may be nil.
+func (f Finding) Format(highlight func(string) string) string {
+	label := fmt.Sprintf("%s %s:", f.Severity, f.Cause)
+	if highlight != nil {
+		label = highlight(label)
+	}
+	return fmt.Sprintf("%s %s\n  %v\n", label, f.Text, f.Cure)
+}
+
+// Verdict sums up a list of findings.
+type Verdict string
+
+// The verdicts.
+const (
+	Passed Verdict = "passed"
+	Warned Verdict = "warned"
+	Failed Verdict = "failed"
+)
+
+// A List is the findings of one check.
+type List []Finding
+
+// Has reports whether any finding has one of the causes.
+func (l List) Has(causes ...Cause) bool {
+	return slices.ContainsFunc(l, func(f Finding) bool { return slices.Contains(causes, f.Cause) })
+}
+
+// Add appends each finding that does not repeat the text of an earlier one. Texts repeat if both ends of a link are one host.
+func (l *List) Add(findings ...Finding) {
+	for _, f := range findings {
+		if !slices.ContainsFunc(*l, func(earlier Finding) bool { return earlier.Text == f.Text }) {
+			*l = append(*l, f)
+		}
+	}
+}
+
+// Verdict is Failed if the list has an error, and Warned if it has only warnings.
+func (l List) Verdict() Verdict {
+	switch {
+	case slices.ContainsFunc(l, Finding.IsError):
+		return Failed
+	case len(l) > 0:
+		return Warned
+	}
+	return Passed
+}
+
+// ForReport returns the findings with the errors first. Each has its severity, and its text is safe for a terminal.
+// The result is never nil, so that its JSON is always an array.
+func (l List) ForReport() List {
+	sorted := make(List, 0, len(l))
+	for _, severity := range []Severity{Error, Warning} {
+		for _, f := range l {
+			if f.Cause.Severity() == severity {
+				f.Severity, f.Text, f.Hosts = severity, escape.Line(f.Text), slices.Compact(slices.Clone(f.Hosts))
+				sorted = append(sorted, f)
+			}
+		}
+	}
+	return sorted
+}
