@@ -73,6 +73,8 @@ func (d *dirNode) Lookup(ctx context.Context, name string, out *fuse.EntryOut) (
 		child = &dirNode{node: node{server: d.server, path: path}, dir: entry, parentIno: d.StableAttr().Ino, generation: generation}
 	case File:
 		child = &fileNode{node: node{server: d.server, path: path}, file: entry}
+	case Stream:
+		child = &streamNode{node: node{server: d.server}, serve: entry}
 	case Link:
 		child = &linkNode{node: node{server: d.server}, target: func(int) string { return string(entry) }, size: len(entry)}
 	case UserLink:

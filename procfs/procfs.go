@@ -33,7 +33,7 @@ const MaxCommand = 4096
 // ErrSignaled is the cause with which a command's context ends when its writer gets a signal.
 var ErrSignaled = errors.New("the writer got a signal")
 
-// A Node is a [Dir], a [File], a [Link] or a [UserLink].
+// A Node is a [Dir], a [File], a [Stream], a [Link] or a [UserLink].
 type Node interface{ fileType() uint32 }
 
 // A Dir is a directory whose entries may change at any time.
