@@ -26,8 +26,8 @@ type config struct {
 	role  Role
 	kinds []Kind // as named; the ping is not
 
-	device                 string
-	persist, retry, steady bool
+	device                               string
+	persist, retry, retriesEarly, steady bool
 
 	// addr is invalid while host is a name that has not been looked up.
 	addr, source netip.Addr

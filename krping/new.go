@@ -40,6 +40,8 @@ type Config struct {
 	Fault   fault.Fault
 
 	Validate, CRC, Persist, Retry, Steady, Verbose, Debug bool
+	// RetriesEarly lets the first pauses of Retry be shorter than Interval, so that a peer's restart is soon over.
+	RetriesEarly bool
 }
 
 // New returns the test that a Config describes. Its error matches EINVAL.
@@ -52,7 +54,7 @@ func New(from Config) (*Test, error) {
 	c.duration, c.warmup, c.interval = from.Duration, from.Warmup, from.Interval
 	c.Timeout, c.Wait, c.Fault = from.Timeout, from.Wait, from.Fault
 	c.validate, c.crc, c.persist, c.retry = from.Validate, from.CRC, from.Persist, from.Retry
-	c.steady, c.verbose, c.debug = from.Steady, from.Verbose, from.Debug
+	c.steady, c.verbose, c.debug, c.retriesEarly = from.Steady, from.Verbose, from.Debug, from.RetriesEarly
 	if from.Kind != "" && from.Kind != Ping {
 		c.kinds = []Kind{from.Kind}
 	}

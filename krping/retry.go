@@ -37,12 +37,15 @@ func (r *run) runClientWithRetry() error {
 			r.env.AttemptFailed(err)
 		}
 
-		done, wait := r.progress.meter.Figures().Iterations, max(timeout.Jitter(pause), asked.interval)
+		done, wait := r.progress.meter.Figures().Iterations, timeout.Jitter(pause)
+		if !asked.retriesEarly {
+			wait = max(wait, asked.interval)
+		}
 		isOver := asked.count > 0 && done >= uint64(asked.count) || asked.duration > 0 && time.Since(start)+wait >= asked.duration
 		if isOver || timeout.Sleep(r.stop, wait) != nil {
 			return errAttempts(failures, lastFailure)
 		}
-		*r.config, pause = asked, min(2*pause, longestRetryPause)
+		*r.config, pause = asked, min(2*pause, max(longestRetryPause, asked.interval))
 		if asked.count > 0 {
 			r.config.count -= int(done)
 			r.config.qps = min(asked.qps, r.config.count)

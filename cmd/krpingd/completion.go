@@ -26,8 +26,8 @@ func completeOptions(_ *cobra.Command, _ []string, typed string) (words []string
 func (f sharedFlags) completeDevices(*cobra.Command, []string, string) (names []string, _ cobra.ShellCompDirective) {
 	f.device = ""
 	set, _ := f.devices() // only a wrong name can fail
-	for line := range strings.Lines(string(set.Listing())) {
-		names = append(names, strings.Fields(line)[0])
+	for _, entry := range set.Entries() {
+		names = append(names, entry.Name)
 	}
 	return names, cobra.ShellCompDirectiveNoFileComp
 }

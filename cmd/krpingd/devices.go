@@ -8,6 +8,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/krpingd/krpingd/internal/cli"
+	"github.com/krpingd/krpingd/internal/host"
 )
 
 func newDevices(shared *sharedFlags) *cobra.Command {
@@ -24,13 +25,13 @@ func newDevices(shared *sharedFlags) *cobra.Command {
 			out, forPeople := command.OutOrStdout(), term.IsTerminal(int(os.Stdout.Fd()))
 			switch {
 			case asJSON:
-				err = json.NewEncoder(out).Encode(adapters.Set.Describe())
+				err = json.NewEncoder(out).Encode(host.Devices(adapters.Set))
 			case forPeople && all:
-				_, err = out.Write(append(adapters.Set.LongListing(), adapters.Listing()...))
+				_, err = out.Write(append(host.LongListing(adapters.Set), adapters.Listing()...))
 			case forPeople:
-				_, err = out.Write(append(adapters.Set.LongListing(), adapters.BriefListing()...))
+				_, err = out.Write(append(host.LongListing(adapters.Set), adapters.BriefListing()...))
 			default:
-				_, err = out.Write(append(adapters.Set.Listing(), adapters.Listing()...))
+				_, err = out.Write(append(host.Listing(adapters.Set), adapters.Listing()...))
 			}
 			return err
 		}),

@@ -1,36 +1,30 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"math"
-	"net"
-	"net/netip"
 	"os"
-	"strconv"
-	"strings"
-	"time"
 
+	"github.com/rs/zerolog"
 	"github.com/spf13/cobra"
 
 	"github.com/krpingd/krpingd/internal/attach"
-	"github.com/krpingd/krpingd/internal/base/inet"
+	"github.com/krpingd/krpingd/internal/base/osutil"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/doctor"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/probe"
+	"github.com/krpingd/krpingd/internal/rpc"
+	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/tool"
+	"github.com/krpingd/krpingd/internal/tool/checks"
 )
 
-type doctorFlags struct {
-	listen, asJSON bool
-	port           uint16
-	source, via    string
-}
-
 func newDoctor(shared *sharedFlags) *cobra.Command {
-	var f doctorFlags
+	var d checks.Doctor
 	command := &cobra.Command{
 		Use:   "doctor [flags] [ADDR]",
 		Short: "Say what is wrong with this host, or with its link to another",
@@ -41,133 +35,103 @@ It exits with 1 if it finds an error, with 2 for a bad command, and otherwise wi
   krpingd doctor --listen
   krpingd doctor 192.0.2.2
   krpingd doctor --device roce0 --port 9999 192.0.2.2`,
-		Args: func(command *cobra.Command, args []string) error {
-			return errors.Join(cobra.MaximumNArgs(1)(command, args), f.check(command, args))
-		},
-		RunE: action(func(command *cobra.Command, args []string) error {
+		Args: func(command *cobra.Command, args []string) error { return d.Accept(command.Flags(), args) },
+		RunE: action(func(command *cobra.Command, _ []string) error {
 			set, err := shared.devices()
-			if err != nil && !set.Has(shared.device) { // one that cannot be opened is a finding
+			if err != nil && !set.Has(shared.device) { // A device that cannot be opened is a finding.
 				return exitError{status: statusUsage, cause: err}
 			}
 			ctx, stop := untilSignal()
 			defer stop()
-			return f.run(ctx, command.OutOrStdout(), set, args)
+			d.Device = shared.device
+			return runDoctor(ctx, &d, shared.prober(set), command.OutOrStdout())
 		}),
 	}
-	flags := command.Flags()
-	flags.BoolVar(&f.listen, "listen", false, "answer other hosts' checks until stopped, at ADDR or at every address")
-	flags.BoolVar(&f.asJSON, "json", false, "print the findings as one line of JSON")
-	flags.Uint16Var(&f.port, "port", 0, fmt.Sprintf("the `PORT` of the listener (default %d), or of a plain server (default 9999, or 7174)", doctor.DefaultPort))
-	flags.StringVar(&f.source, "src", "", "check the link from this host's address `ADDR`")
-	flags.StringVar(&f.via, "via", "", "if nothing comes back, ask the listener at its other address `ADDR` which direction fails")
+	d.Declare(command.Flags())
 	return command
 }
 
-// splitPort takes HOST or HOST:PORT.
-func (f *doctorFlags) splitPort(arg string) string {
-	host, text, err := net.SplitHostPort(arg)
-	if port, notPort := strconv.ParseUint(text, 10, 16); err == nil && notPort == nil && port != 0 && f.port == 0 {
-		f.port = uint16(port)
-		return host
-	}
-	return arg
-}
+var errStoppedEarly = errors.New("stopped before the check was over")
 
-func (f *doctorFlags) check(command *cobra.Command, args []string) error {
-	isLink := len(args) > 0 && !f.listen
-	switch hasPort := command.Flags().Changed("port"); {
-	case !isLink && f.source+f.via != "":
-		return errors.New("--src and --via are for the check of a link, which needs ADDR and no --listen")
-	case f.listen && f.asJSON:
-		return errors.New("--json is for the end that checks, and the listener has no findings")
-	case hasPort && !isLink && !f.listen:
-		return errors.New("--port needs ADDR or --listen")
-	case hasPort && f.port == 0:
-		return errors.New("--port cannot be 0")
+func runDoctor(ctx context.Context, d *checks.Doctor, prober *probe.Prober, out io.Writer) error {
+	target, err := d.Target(ctx)
+	if ctx.Err() != nil {
+		return errStoppedEarly
+	} else if err != nil {
+		return exitError{status: statusUsage, cause: err}
 	}
-	if _, err := inet.ParseAddr(f.source); f.source != "" && err != nil {
-		return fmt.Errorf("--src %q is not an IP address", f.source)
-	}
-	if f.via != "" {
-		if err := inet.CheckHost(f.via); err != nil {
-			return err
+	var daemon rpc.Caller
+	mayNeedRoCE := (d.Device == "" || d.Device == devices.SoftwareRoCE) && !target.Addr.IsLoopback() && (d.Listens || target.Addr.IsValid())
+	if mayNeedRoCE {
+		if conn := daemonWithRoCEPort(ctx, d.Device); conn != nil {
+			defer conn.Close()
+			daemon = conn
 		}
 	}
-	if len(args) > 0 {
-		args[0] = f.splitPort(args[0])
-		if err := inet.CheckHost(args[0]); err != nil {
-			return err
-		}
+	if d.Listens {
+		return listen(ctx, prober, daemon, target, out)
 	}
-	if f.listen && f.port == math.MaxUint16 {
-		return errors.New("the listener also takes the next port, so --port must be below 65535")
-	}
-	return nil
-}
-
-func (f *doctorFlags) run(ctx context.Context, out io.Writer, set *devices.Set, args []string) (err error) {
-	target := doctor.Target{Port: f.port}
-	source, _ := inet.ParseAddr(f.source) // it may be left out
-	target.Source = source.Unmap()
-	for addr, host := range map[*netip.Addr]string{&target.Addr: strings.Join(args, ""), &target.Via: f.via} {
-		if host != "" && err == nil {
-			*addr, err = inet.LookUp(ctx, "ip", host, 5*time.Second)
-		}
-	}
-	var report *doctor.Report
-	switch {
-	case err != nil:
-	case f.listen:
-		return listen(ctx, out, set, target.Addr, cmp.Or(f.port, doctor.DefaultPort))
-	case len(args) == 0:
-		report = doctor.Host(set)
-	default:
-		report, err = checkLink(ctx, set, target)
-	}
+	report, err := checks.Examine(ctx, prober, daemon, target)
 	switch {
 	case err != nil && ctx.Err() != nil:
-		return errors.New("stopped before the check was over")
+		return errStoppedEarly
 	case err != nil:
-		return exitError{status: statusUsage, cause: err}
-	case f.asJSON:
+		return err
+	case d.AsJSON:
 		encoder := json.NewEncoder(out)
 		encoder.SetEscapeHTML(false)
 		err = encoder.Encode(report)
 	default:
 		_, err = io.WriteString(out, report.String())
 	}
-	if err == nil && report.Verdict == doctor.Failed {
+	if err == nil && report.Verdict == finding.Failed {
 		return exitError{status: statusFailed}
 	}
 	return err
 }
 
-func checkLink(ctx context.Context, set *devices.Set, target doctor.Target) (*doctor.Report, error) {
-	if conn := throughDaemon(attach.Request{Op: attach.OpLink, Device: set.Default, Target: target}); conn != nil {
-		return attach.Receive[doctor.Report](ctx, conn)
+// listen runs a listener, as a session of the daemon if there is one. A reader of the output that has stalled loses
+// lines, and stalls no check. A reader that has left ends the listener.
+func listen(ctx context.Context, prober *probe.Prober, daemon rpc.Caller, own doctor.Target, out io.Writer) error {
+	const maxUnwritten = 64
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	lines := make(chan string, maxUnwritten)
+	defer close(lines)
+	go func() { // A write to a stalled reader cannot be ended, so the process does not wait for it.
+		for line := range lines {
+			_, _ = fmt.Fprintln(osutil.WatchReader(out, stop), line)
+		}
+	}()
+	log := func(line string) {
+		select {
+		case lines <- line:
+		default:
+		}
 	}
-	return doctor.Link(ctx, set, target)
-}
-
-func listen(ctx context.Context, out io.Writer, set *devices.Set, addr netip.Addr, port uint16) error {
-	if conn := throughDaemon(attach.Request{Op: attach.OpListen, Device: set.Default, Target: doctor.Target{Addr: addr, Port: port}}); conn != nil {
-		return attach.Pipe(ctx, conn, nil, out)
+	if daemon == nil {
+		return checks.Listen(ctx, prober, own, log)
 	}
-	listener, err := doctor.Listen(ctx, set, addr, port)
-	if err != nil {
-		return err
-	}
-	listener.ServeTo(ctx, out)
-	return nil
-}
-
-// throughDaemon returns a daemon that holds the port of roce0, if the request may need that. Otherwise it returns nil.
-func throughDaemon(r attach.Request) *attach.Conn {
-	if r.Op != attach.OpAgent && r.Device != "" && r.Device != devices.SoftwareRoCE || r.Target.Addr.IsLoopback() {
+	result, err := attach.Run(ctx, daemon, attach.Command{Program: tool.DoctorName, Args: checks.ListenerArgs(own)}, 0, func(o attach.Output) {
+		for _, e := range o.Events {
+			if e.Level == zerolog.InfoLevel {
+				log(e.Line)
+			}
+		}
+	})
+	switch {
+	case ctx.Err() != nil:
 		return nil
+	case err == nil && result.State == session.Failed:
+		return errors.New(result.Error)
 	}
-	conn, err := attach.Dial(r)
-	if err != nil && !errors.Is(err, attach.ErrNoDaemon) && r.Device == devices.SoftwareRoCE {
+	return errors.New("the daemon in which this ran has ended, or has stopped the listener")
+}
+
+// daemonWithRoCEPort returns the daemon that holds the port of roce0, or nil.
+func daemonWithRoCEPort(ctx context.Context, device string) *rpc.Conn {
+	conn, err := attach.Find(ctx, true)
+	if err != nil && !errors.Is(err, attach.ErrNoDaemon) && device == devices.SoftwareRoCE {
 		fmt.Fprintln(os.Stderr, "krpingd: going on without the daemon, which may hold UDP port 4791:", err)
 	}
 	return conn

@@ -3,12 +3,8 @@ package main
 import (
 	"cmp"
 	"errors"
-	"fmt"
-	"net/netip"
 	"os"
-	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/rs/zerolog"
@@ -17,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/probe"
 )
 
 // sharedFlags are those that every command takes.
@@ -41,6 +38,10 @@ func (f *sharedFlags) devices() (*devices.Set, error) {
 	}
 	_, err := set.Named(f.device)
 	return set, err
+}
+
+func (f *sharedFlags) prober(set *devices.Set) *probe.Prober {
+	return probe.New(set, f.limits.newGuard(), false)
 }
 
 // adapters logs the bad lines of dat.conf, which spoil no other.
@@ -81,26 +82,6 @@ func (f *formatFlag) Set(value string) error {
 		return errors.New("use text or json")
 	}
 	*f = formatFlag(value)
-	return nil
-}
-
-// networksFlag is the value of --network, which may be repeated.
-type networksFlag []netip.Prefix
-
-func (*networksFlag) String() string { return "" }
-func (*networksFlag) Type() string   { return "CIDR" }
-
-func (f *networksFlag) Set(value string) error {
-	for text := range strings.SplitSeq(value, ",") {
-		network, err := netip.ParsePrefix(text)
-		if err != nil {
-			return errors.New("that is not like 192.0.2.0/24 or 2001:db8::/64")
-		}
-		if i := slices.IndexFunc(*f, network.Overlaps); i >= 0 {
-			return fmt.Errorf("it overlaps %v, and an address can be in one only", (*f)[i])
-		}
-		*f = append(*f, network.Masked())
-	}
 	return nil
 }
 

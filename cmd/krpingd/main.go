@@ -87,7 +87,9 @@ func newRoot() *cobra.Command {
 	_ = root.RegisterFlagCompletionFunc("device", shared.completeDevices) // the flag is there
 	root.AddCommand(newServe(&shared), newExec(&shared), newDevices(&shared), newDoctor(&shared), newFabric(&shared), newFabricAgent(&shared), newStatus())
 	for _, program := range tool.Programs() {
-		root.AddCommand(newProgram(&shared, program))
+		if !program.IsCheck {
+			root.AddCommand(newProgram(&shared, program))
+		}
 	}
 	root.InitDefaultHelpCmd()
 	if help, _, err := root.Find([]string{"help"}); err == nil {

@@ -21,6 +21,7 @@ import (
 	"github.com/krpingd/krpingd/internal/daemon/tree"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/tool/checks"
 )
 
 const defaultMount = "/mnt/proc"
@@ -58,7 +59,7 @@ func newServe(shared *sharedFlags) *cobra.Command {
 	flags.Uint16Var(&f.Mesh.Port, "mesh-port", mesh.DefaultPort, "the `PORT` of the mesh's servers")
 	flags.Var((*secondsFlag)(&f.Mesh.Interval), "mesh-interval", "the pause between the probes of one peer")
 	flags.Var((*secondsFlag)(&f.Mesh.BandwidthEvery), "mesh-bandwidth", "measure the bandwidth to the next peer about this often (default never)")
-	flags.Var((*networksFlag)(&f.Mesh.Networks), "network", "the mesh uses only the addresses in `CIDR`; it may be repeated")
+	flags.Var((*checks.NetworksFlag)(&f.Mesh.Networks), "network", "the mesh uses only the addresses in `CIDR`; it may be repeated")
 	flags.StringVar(&f.Group, "group", "", "let the members of `GROUP` run tests too")
 	flags.StringVar(&f.User, "user", "", "become `USER` once the tree is mounted, and let that user's group in")
 	flags.StringVar(&f.Start, "start", "", "start a session for each command in `FILE`")

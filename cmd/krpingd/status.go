@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"os"
 
@@ -13,25 +14,34 @@ import (
 
 func newStatus() *cobra.Command {
 	var mount string
+	var asJSON bool
 	command := &cobra.Command{
 		Use:   "status [flags]",
 		Short: "Show the daemon's live sessions, and its mesh",
-		Long:  "It is for people: scripts read the files results and metrics. It exits with 1 if there is no daemon to ask.",
+		Long:  "It prints tables for people, or with --json the same facts for scripts. It exits with 1 if there is no daemon to ask.",
 		Args:  cobra.NoArgs,
 		RunE: action(func(command *cobra.Command, _ []string) error {
-			status, err := attach.ReadStatus(cmp.Or(mount, os.Getenv("KRPINGD_MOUNT"), defaultMount))
+			ctx := command.Context()
+			daemon, err := attach.Open(ctx, cmp.Or(mount, os.Getenv("KRPINGD_MOUNT"), defaultMount))
 			if errors.Is(err, attach.ErrNoTree) && mount == "" {
-				var conn *attach.Conn
-				if conn, err = attach.Dial(attach.Request{Op: attach.OpStatus}); err == nil {
-					status, err = attach.Receive[attach.Status](command.Context(), conn)
-				}
+				daemon, err = attach.Find(ctx, false)
 			}
 			if err != nil {
 				return err
 			}
-			return cli.WriteStatus(command.OutOrStdout(), status)
+			defer daemon.Close()
+			status, err := attach.StatusOf(ctx, daemon)
+			switch {
+			case err != nil:
+				return err
+			case asJSON:
+				return json.NewEncoder(command.OutOrStdout()).Encode(status)
+			}
+			return cli.WriteStatus(command.OutOrStdout(), &status)
 		}),
 	}
-	command.Flags().StringVar(&mount, "mount", "", "ask the daemon that is mounted on `DIR` (default the one on "+defaultMount+", or else any on this host)")
+	flags := command.Flags()
+	flags.StringVar(&mount, "mount", "", "ask the daemon that is mounted on `DIR` (default the one on "+defaultMount+", or else any on this host)")
+	flags.BoolVar(&asJSON, "json", false, "print the status as one line of JSON")
 	return command
 }

@@ -1,125 +1,165 @@
 package attach
 
 import (
-	"bufio"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"net"
 	"os"
+	"os/user"
+	"path/filepath"
+	"strconv"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/base/escape"
-	"github.com/krpingd/krpingd/internal/base/osutil"
-	"github.com/krpingd/krpingd/internal/doctor"
+	"github.com/krpingd/krpingd/internal/rpc"
 )
 
-// Dial returns the first daemon here that accepts a request. Otherwise its error is why one has refused, or ErrNoDaemon.
-func Dial(r Request) (*Conn, error) {
-	var sockets *procfs.NetUNIX
-	proc, err := procfs.NewFS("/proc/self")
-	if err == nil {
-		sockets, err = proc.NetUNIX()
-	}
-	if err != nil {
-		return nil, ErrNoDaemon
-	}
-	refusal, isTried := ErrNoDaemon, make(map[string]bool)
-	for _, socket := range sockets.Rows {
-		if !strings.HasPrefix(socket.Path, socketPrefix) || isTried[socket.Path] {
-			continue
+const (
+	// answerLimit is how long a daemon may take to say hello, or to answer a call that waits for nothing.
+	answerLimit = 5 * time.Second
+	// maxAnswer has room for the status of the default limit of sessions, several times over.
+	maxAnswer = 64 << 20
+	// serviceAccount is the user as whom the packaged service runs.
+	serviceAccount = "krpingd"
+)
+
+var (
+	// ErrNoDaemon says that no daemon runs in this network namespace, or none that will do.
+	ErrNoDaemon = errors.New("no daemon runs here")
+	// ErrNoTree says that a folder is not the tree of a daemon.
+	ErrNoTree = errors.New("no tree is mounted")
+
+	errNoAnswer = fmt.Errorf("it does not answer within %v, and may be suspended", answerLimit)
+)
+
+// Find returns the first daemon of this network namespace that will talk to this user. If needsRoCE is set, that must be
+// a daemon that holds the port of roce0. The error is ErrNoDaemon, or says why a daemon could not be used.
+func Find(ctx context.Context, needsRoCE bool) (*rpc.Conn, error) {
+	failure := ErrNoDaemon
+	for _, name := range socketNames() {
+		conn, err := dialSocket(ctx, name)
+		willDo := !needsRoCE
+		if err == nil && needsRoCE {
+			willDo, err = HoldsRoCEPort.Call(ctx, conn, rpc.None{}, answerLimit)
 		}
-		isTried[socket.Path] = true
-		conn, err := dialOne(socket.Path, r)
-		if err == nil {
+		if err == nil && willDo {
 			return conn, nil
-		} else if !errors.Is(err, ErrNoDaemon) {
-			refusal = err
+		}
+		if conn != nil {
+			conn.Close()
+		}
+		if err != nil && !errors.Is(err, ErrNoDaemon) {
+			failure = err
 		}
 	}
-	return nil, refusal
+	return nil, failure
 }
 
-// isTrusted leaves out other people, since anybody can take such a name and its answers have commands to paste.
+func socketNames() (names []string) {
+	proc, err := procfs.NewFS("/proc/self")
+	if err != nil {
+		return nil
+	}
+	sockets, err := proc.NetUNIX()
+	if err != nil {
+		return nil
+	}
+	const isListening = 1 << 16 // This is the kernel's __SO_ACCEPTCON.
+	for _, socket := range sockets.Rows {
+		if strings.HasPrefix(socket.Path, socketPrefix) && socket.Flags&isListening != 0 {
+			names = append(names, socket.Path)
+		}
+	}
+	return names
+}
+
+// isTrusted reports whether a daemon of that user may be believed. Anybody can take the name of a socket, and a daemon's
+// answers become verdicts, and commands that the user pastes into a shell.
 func isTrusted(uid uint32) bool {
-	const firstPerson, lastPerson = 1000, 60000
-	return int(uid) == os.Geteuid() || uid < firstPerson || uid > lastPerson && uid < 1<<16
+	if uid == 0 || int(uid) == os.Geteuid() {
+		return true
+	}
+	service, err := user.Lookup(serviceAccount)
+	return err == nil && service.Uid == strconv.Itoa(int(uid))
 }
 
-func dialOne(name string, r Request) (*Conn, error) {
-	raw, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: name})
+func dialSocket(ctx context.Context, name string) (*rpc.Conn, error) {
+	socket, err := net.DialUnix("unix", nil, &net.UnixAddr{Net: "unix", Name: name})
 	if err != nil {
 		return nil, ErrNoDaemon
 	}
-	conn := &Conn{raw, bufio.NewReader(raw)}
-	if err := conn.greet(r); err != nil {
-		_ = conn.Close()
+	peer, err := peerOf(socket)
+	if err != nil {
+		return nil, errors.Join(err, socket.Close())
+	}
+	label := fmt.Sprintf("the daemon with process ID %d", peer.Pid)
+	if !isTrusted(peer.Uid) {
+		_ = socket.Close()
+		return nil, fmt.Errorf("%s belongs to user %d, and only a daemon of root, of the user %s or of your own is trusted",
+			label, peer.Uid, serviceAccount)
+	}
+	return greet(ctx, socket, label)
+}
+
+func greet(ctx context.Context, stream io.ReadWriteCloser, label string) (*rpc.Conn, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, answerLimit, fmt.Errorf("%s: %w", label, errNoAnswer))
+	defer cancel()
+	return rpc.Dial(ctx, stream, label, maxAnswer)
+}
+
+// Open connects to the daemon whose tree is mounted on dir.
+func Open(ctx context.Context, dir string) (*rpc.Conn, error) {
+	label := "the daemon at " + dir
+	name, err := askTree(ctx, label, func() (string, error) { return os.Readlink(filepath.Join(dir, SocketLink)) })
+	if errors.Is(err, errNoAnswer) {
 		return nil, err
 	}
-	return conn, nil
-}
-
-func (c *Conn) greet(r Request) error {
-	peer, err := peerOf(c.UnixConn)
-	if err != nil {
-		return err
+	if err == nil && strings.HasPrefix(name, socketPrefix) {
+		if conn, err := dialSocket(ctx, name); err == nil || errors.Is(err, errNoAnswer) {
+			return conn, err
+		}
 	}
-	who := fmt.Sprintf("the daemon with process ID %d", peer.Pid)
-	if !isTrusted(peer.Uid) {
-		return fmt.Errorf("%s is that of user %d, and only your own or a system account's is used", who, peer.Uid)
-	}
-	_ = c.SetDeadline(time.Now().Add(greetLimit))
-	_ = json.NewEncoder(c).Encode(r) // it may have refused already
-	line, err := c.reader.ReadSlice('\n')
-	switch answer := strings.TrimSpace(string(line)); {
+	// os.OpenFile would hand the file to Go's poller, whose Close waits for a read that a suspended daemon never ends.
+	fd, err := askTree(ctx, label, func() (int, error) { return unix.Open(filepath.Join(dir, StreamFile), unix.O_RDWR|unix.O_CLOEXEC, 0) })
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ENOTDIR), errors.Is(err, unix.ENOTCONN):
+		return nil, fmt.Errorf("%w at %s", ErrNoTree, dir)
+	case errors.Is(err, fs.ErrPermission):
+		return nil, fmt.Errorf("this user may not enter %s: the daemon's --group says who may", dir)
 	case err != nil:
-		return fmt.Errorf("%s does not answer: %w", who, err)
-	case answer == notNeeded:
-		return ErrNoDaemon
-	case answer != accepted:
-		return fmt.Errorf("%s refuses: %s", who, escape.Line(answer))
+		return nil, err
 	}
-	return c.SetDeadline(time.Time{})
+	return greet(ctx, os.NewFile(uintptr(fd), StreamFile), label)
 }
 
-// Receive reads the one answer of a request, and closes the connection.
-func Receive[Answer Status | doctor.Report](ctx context.Context, conn *Conn) (*Answer, error) {
-	defer func() { _ = conn.Close() }()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	var reply Reply[Answer]
-	if err := json.NewDecoder(conn).Decode(&reply); err != nil {
-		return nil, fmt.Errorf("the daemon has not answered: %w", err)
+// askTree waits only so long for a system call on the tree. A call that is given up ends with the process.
+func askTree[T string | int](ctx context.Context, label string, systemCall func() (T, error)) (none T, _ error) {
+	var result T
+	done := make(chan error, 1)
+	go func() {
+		var err error = unix.EINTR
+		for errors.Is(err, unix.EINTR) {
+			result, err = systemCall()
+		}
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return result, err
+	case <-time.After(answerLimit):
+		return none, fmt.Errorf("%s: %w", label, errNoAnswer)
+	case <-ctx.Done():
+		return none, context.Cause(ctx)
 	}
-	if reply.Answer == nil {
-		return nil, errors.New(reply.Error)
-	}
-	return reply.Answer, nil
 }
 
-// Pipe copies in, which may be nil, to the daemon and what that writes to out, until the daemon or ctx ends it,
-// or the reader of out leaves. It closes the connection.
-func Pipe(ctx context.Context, conn *Conn, in io.Reader, out io.Writer) error {
-	ctx, stop := context.WithCancelCause(ctx)
-	defer stop(nil)
-	defer func() { _ = conn.Close() }()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	var inputHasEnded atomic.Bool
-	if in != nil {
-		go func() { // a read of standard input cannot always be ended, so the process does not wait for it
-			_, _ = io.Copy(conn.UnixConn, in)
-			inputHasEnded.Store(true)
-			_ = conn.CloseWrite()
-		}()
-	}
-	_, _ = io.Copy(osutil.WatchReader(out, stop), conn.reader)
-	if ctx.Err() == nil && !inputHasEnded.Load() {
-		return errors.New("the daemon in which this ran has ended")
-	}
-	return nil
+// StatusOf asks a daemon what it is doing.
+func StatusOf(ctx context.Context, daemon rpc.Caller) (Status, error) {
+	return ReadStatus.Call(ctx, daemon, rpc.None{}, answerLimit)
 }

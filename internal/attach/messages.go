@@ -1,7 +1,8 @@
 // Package attach is how a command works through a daemon that is already running.
 //
-// A session is run through the daemon's tree (run.go), wherever that can be seen. What needs no tree goes by a Unix socket
-// (socket.go). That has an abstract name, and so reaches just as far as UDP port 4791 does: one network namespace.
+// The command calls the daemon by package rpc. The connection is the daemon's Unix socket where that can be reached.
+// The socket has an abstract name, so it reaches just as far as UDP port 4791 does: one network namespace.
+// From any other namespace the connection is a file of the daemon's tree.
 package attach
 
 import (
@@ -10,85 +11,85 @@ import (
 
 	"github.com/rs/zerolog"
 
-	"github.com/krpingd/krpingd/internal/doctor"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/session"
 )
 
-// The private files of the tree.
+// These entries of the tree are not listed.
 const (
-	// StatusFile has a Status.
-	StatusFile = ".status"
-	// RunFolder has a folder for any token. A write to its RunFile is one to krping, and a write to its StopFile stops that
-	// session with the line as the cause. A file that is named by a number has an Output: the events from that one on.
-	RunFolder = ".attach"
-	RunFile   = "run"
-	StopFile  = "stop"
+	// SocketLink is a symbolic link whose target is the name of the daemon's socket.
+	SocketLink = ".socket"
+	// StreamFile is a connection to the daemon for whoever opens it.
+	StreamFile = ".rpc"
 )
 
-// A Status is what a daemon is doing.
+// The daemon serves these methods, and those of package agent.
+const (
+	ReadStatus rpc.Method[rpc.None, Status] = "status"
+	// HoldsRoCEPort reports whether the daemon keeps every other process from using roce0 between hosts.
+	HoldsRoCEPort rpc.Method[rpc.None, bool] = "holds-roce-port"
+
+	// StartSession starts a session, which is stopped if the connection ends. A connection has one session at a time.
+	StartSession rpc.Method[Command, rpc.None] = "session.start"
+	// ReadOutput returns as soon as the session has output or is over, or else after the given time.
+	ReadOutput rpc.Method[time.Duration, Output] = "session.output"
+	// StopSession takes the reason for the stop.
+	StopSession rpc.Method[string, rpc.None] = "session.stop"
+)
+
+// A Status is what a daemon is doing. Its JSON is the output of krpingd status --json.
 type Status struct {
-	PID      int
-	Sessions []session.Result
-	// Mesh is nil without one.
-	Mesh *Mesh
+	PID      int              `json:"pid"`
+	Sessions []session.Result `json:"sessions"`
+	// Mesh is nil if the daemon has no mesh.
+	Mesh *Mesh `json:"mesh,omitempty"`
 }
 
-// Mesh is a node's part of one.
+// Mesh is this node's part of a mesh.
 type Mesh struct {
-	Source, SourceError, Self string
-	Hosts                     int
-	Probes                    []Probe
-	// PortError says why the node has no port to probe from.
-	PortError string
+	Source string  `json:"source"`
+	Self   string  `json:"self"`
+	Hosts  int     `json:"hosts"`
+	Probes []Probe `json:"probes"`
+	// SourceError says why the last good list is in use.
+	SourceError string `json:"source_error,omitempty"`
+	// DeviceError says why the node has no port to probe from.
+	DeviceError string `json:"device_error,omitempty"`
+	// ServerError says why the node's server does not listen.
+	ServerError string `json:"server_error,omitempty"`
 }
 
-// A Probe has a Cause and a Failure if it has failed and is still down. A figure that was not measured is 0.
+// A Probe is the connection to one peer. A figure that was not measured is left out.
 type Probe struct {
-	Peer, Device   string
-	Addr           netip.Addr
-	IsUp           bool
-	Cause, Failure string
-	Latency        time.Duration
-	Gbps           float64
+	Peer   string     `json:"peer"`
+	Device string     `json:"device"`
+	Addr   netip.Addr `json:"addr,omitzero"`
+	IsUp   bool       `json:"up"`
+	// Cause and Error are set if the probe has failed, and is still down.
+	Cause     finding.Cause `json:"cause,omitempty"`
+	Error     string        `json:"error,omitempty"`
+	LatencyUS float64       `json:"latency_us,omitempty"`
+	Gbps      float64       `json:"gbps,omitempty"`
 }
 
-// An Event is a line of a session's log, or else the final result of that session or of one of its clients.
+// A Command is the command line of one of the daemon's programs.
+type Command struct {
+	Program string
+	Args    []string
+}
+
+// An Event is a line of the session's log, or else the final result of one of its clients.
 type Event struct {
 	Level  zerolog.Level
 	Line   string          `json:",omitempty"`
 	Result *session.Result `json:",omitempty"`
 }
 
-// Output has Now once the session has begun.
+// Output is what a session has done since the last Output.
 type Output struct {
 	Events []Event
-	Now    *session.Result
-}
-
-// An Op is what a Request asks for.
-type Op string
-
-// All but OpStatus are for roce0, whose port the daemon may hold.
-const (
-	OpStatus Op = "status" // gives a Status
-	OpLink   Op = "link"   // gives a doctor.Report
-	OpListen Op = "listen" // gives lines of text, until the connection is closed
-	OpAgent  Op = "agent"  // makes the connection the standard streams of fabric's agent
-)
-
-// A Request is the first line on the socket.
-type Request struct {
-	Op Op
-	// Device, unless empty, is the command's --device.
-	Device string
-	// Target is the link's far end, or the listener's address and port.
-	Target doctor.Target
-	// Host is the agent's name.
-	Host string
-}
-
-// A Reply has an Answer, or else an Error.
-type Reply[Answer Status | doctor.Report] struct {
-	Answer *Answer
-	Error  string
+	Now    session.Result
+	// IsOver says that no further output follows. Now is then final, unless the session has been left in the background.
+	IsOver bool
 }

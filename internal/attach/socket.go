@@ -1,13 +1,11 @@
 package attach
 
 import (
-	"bufio"
-	"cmp"
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"slices"
@@ -17,79 +15,117 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/agent"
 	"github.com/krpingd/krpingd/internal/base/timeout"
+	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/session"
 )
 
 const (
 	socketPrefix = "@krpingd/"
-	// maxClients is for those that have been let in, and greetLimit for a request and its first answer.
-	maxClients, greetLimit = 16, 5 * time.Second
-	maxRequest             = 4096
-	// The first line from the daemon is one of these, or else why it refuses.
-	accepted, notNeeded = "ok", "not needed"
+	// maxConnections is for the socket and the tree together.
+	maxConnections = 1024
+	// farewell is how long an ending daemon lets its commands read their last output.
+	farewell = time.Second
+	// acceptPause is the wait after a failed accept, as when the process has no descriptor to spare.
+	acceptPause = 50 * time.Millisecond
 )
 
-// ErrNoDaemon says that none runs here, or none that holds the port.
-var ErrNoDaemon = errors.New("no daemon runs here")
+var errFull = fmt.Errorf("it has its limit of %d commands, or is ending", maxConnections)
 
-// A Conn is a request that the daemon has accepted.
-type Conn struct {
-	*net.UnixConn
-	reader *bufio.Reader
-}
+// A Handler returns the methods for one connection of a user. done is called when the connection has ended.
+type Handler func(user session.User) (methods rpc.Caller, done func())
 
-func (c *Conn) Read(p []byte) (int, error) { return c.reader.Read(p) }
-
-// A Handler does a request. It calls accept before it writes anything, or else returns why not: ErrNoDaemon if the client can do it
-// by itself. ctx ends with the server.
-type Handler func(ctx context.Context, r Request, user session.User, conn *Conn, accept func()) error
-
-// A Server takes requests from its own user, root, and the members of a group.
+// A Server takes connections from its own user, from root, and from the members of a group.
 type Server struct {
-	listener *net.UnixListener
+	handle   Handler
 	group    *int
-	stop     context.CancelFunc
+	listener *net.UnixListener
+	life     context.Context
+	end      context.CancelFunc
 	workers  sync.WaitGroup
+
+	mu          sync.Mutex
+	connections int
+	isClosing   bool
 }
 
-// Listen takes the group's ID, or nil. The caller must call Close.
-func Listen(group *int, handle Handler) (*Server, error) {
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: socketPrefix + rand.Text()})
-	if err != nil {
-		return nil, err
+// NewServer takes the ID of the group, or nil. The caller must call Close.
+func NewServer(group *int, handle Handler) *Server {
+	s := &Server{handle: handle, group: group}
+	s.life, s.end = context.WithCancel(context.Background())
+	return s
+}
+
+// Listen opens the socket, and returns its name. Without the socket, the server still serves the streams of a tree.
+func (s *Server) Listen() (name string, err error) {
+	name = socketPrefix + rand.Text()
+	if s.listener, err = net.ListenUnix("unix", &net.UnixAddr{Net: "unix", Name: name}); err != nil {
+		return "", err
 	}
-	ctx, stop := context.WithCancel(context.Background())
-	s, room := &Server{listener: listener, group: group, stop: stop}, make(chan struct{}, maxClients)
 	s.workers.Go(func() {
-		for ctx.Err() == nil {
-			conn, err := listener.AcceptUnix()
-			if err != nil { // as with no descriptor to spare
-				_ = timeout.Sleep(ctx, 50*time.Millisecond)
-				continue
-			}
-			select {
-			case room <- struct{}{}:
-				s.workers.Go(func() {
-					s.serve(ctx, &Conn{conn, bufio.NewReaderSize(conn, maxRequest)}, handle)
-					<-room
-				})
-			default:
-				_, _ = fmt.Fprintf(conn, "it has its limit of %d commands\n", maxClients)
-				_ = conn.Close()
+		for {
+			conn, err := s.listener.AcceptUnix()
+			if errors.Is(err, net.ErrClosed) {
+				return
+			} else if err != nil {
+				_ = timeout.Sleep(s.life, acceptPause)
+			} else if user, err := s.admit(conn); err != nil {
+				refuse(conn, err)
+			} else {
+				s.workers.Go(func() { s.Serve(user, conn) })
 			}
 		}
 	})
-	return s, nil
+	return name, nil
 }
 
-// Close ends the requests under way.
+func refuse(stream io.WriteCloser, why error) {
+	rpc.Refuse(stream, why)
+	_ = stream.Close()
+}
+
+// Serve serves one connection of a user who has been let in, and closes it.
+func (s *Server) Serve(user session.User, stream io.ReadWriteCloser) {
+	if !s.enter() {
+		refuse(stream, errFull)
+		return
+	}
+	defer s.leave()
+	methods, done := s.handle(user)
+	defer done()
+	_ = rpc.Server{Handler: methods, MaxCalls: agent.MaxCalls}.Serve(s.life, stream) // The command reports any failure.
+}
+
+func (s *Server) enter() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.isClosing || s.connections == maxConnections {
+		return false
+	}
+	s.connections++
+	s.workers.Add(1)
+	return true
+}
+
+func (s *Server) leave() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.connections--
+	s.workers.Done()
+}
+
+// Close takes no further connection, and soon ends those that it has.
 func (s *Server) Close() {
-	s.stop()
-	_ = s.listener.Close()
+	s.mu.Lock()
+	s.isClosing = true
+	s.mu.Unlock()
+	if s.listener != nil {
+		_ = s.listener.Close()
+	}
+	defer time.AfterFunc(farewell, s.end).Stop()
 	s.workers.Wait()
+	s.end()
 }
 
 func peerOf(conn *net.UnixConn) (peer *unix.Ucred, err error) {
@@ -101,14 +137,15 @@ func peerOf(conn *net.UnixConn) (peer *unix.Ucred, err error) {
 	return peer, errors.Join(closed, err)
 }
 
-// groupsOf returns the supplementary ones that the peer had when it connected.
+// groupsOf returns the supplementary groups that the peer had when it connected.
 func groupsOf(conn *net.UnixConn) []uint32 {
 	groups := make([]uint32, 1<<16)
 	size := uint32(4 * len(groups))
 	raw, err := conn.SyscallConn()
 	var code unix.Errno
 	if err != nil || raw.Control(func(fd uintptr) {
-		_, _, code = unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.SOL_SOCKET, unix.SO_PEERGROUPS, uintptr(unsafe.Pointer(&groups[0])), uintptr(unsafe.Pointer(&size)), 0)
+		_, _, code = unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.SOL_SOCKET, unix.SO_PEERGROUPS,
+			uintptr(unsafe.Pointer(&groups[0])), uintptr(unsafe.Pointer(&size)), 0)
 	}) != nil || code != 0 {
 		return nil
 	}
@@ -127,32 +164,4 @@ func (s *Server) admit(conn *net.UnixConn) (session.User, error) {
 		return 0, fmt.Errorf("it is for the members of group %d", *s.group)
 	}
 	return session.User(peer.Uid), nil
-}
-
-func (s *Server) serve(ctx context.Context, conn *Conn, handle Handler) {
-	defer func() { _ = conn.Close() }()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	_ = conn.SetDeadline(time.Now().Add(greetLimit))
-	isAccepted := false
-	err := errno.Catch(func() error {
-		user, err := s.admit(conn.UnixConn)
-		if err != nil {
-			return err
-		}
-		var r Request
-		line, err := conn.reader.ReadSlice('\n')
-		if err = cmp.Or(err, json.Unmarshal(line, &r)); err != nil {
-			return err
-		}
-		return handle(ctx, r, user, conn, func() {
-			isAccepted = true
-			_, _ = fmt.Fprintln(conn, accepted) // the next write fails too
-			_ = conn.SetDeadline(time.Time{})
-		})
-	})
-	if errors.Is(err, ErrNoDaemon) {
-		_, _ = fmt.Fprintln(conn, notNeeded)
-	} else if err != nil && !isAccepted {
-		_, _ = fmt.Fprintln(conn, escape.Line(err.Error()))
-	}
 }

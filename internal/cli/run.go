@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -24,39 +24,53 @@ func (c *Console) Run(ctx context.Context, host tool.Host, p tool.Program, args 
 	c.noSummary = !p.TakesOptionString
 	ctx, c.stop = context.WithCancelCause(ctx)
 	defer c.stop(nil)
-	return c.runSteps(ctx, p, args, func(args []string) (int, error) { return c.runOne(ctx, host.ParseArgs(p, args), p.Statuses), nil })
+	return c.runSteps(ctx, p, args, func(args []string) (int, error) {
+		return c.runOne(ctx, host.ParseArgs(p, args, session.Self()), p.Statuses), nil
+	})
 }
 
 // RunAttached is Run for krping's options, in the daemon at c.Attach.
 func (c *Console) RunAttached(ctx context.Context, p tool.Program, args []string) (status int, err error) {
-	if _, err := attach.ReadStatus(c.Attach); err != nil {
+	daemon, err := attach.Open(ctx, c.Attach)
+	if err != nil {
 		return p.Statuses.Failed, err
 	}
+	defer daemon.Close()
 	ctx, c.stop = context.WithCancelCause(ctx)
 	defer c.stop(nil)
-	isLive := canRedraw()
-	show := func(out attach.Output) {
-		for _, e := range out.Events {
-			if e.Result != nil {
-				c.finished(*e.Result)
-			} else {
-				_ = c.Log(e.Level, 0, e.Line) // the status does not depend on it
-			}
-		}
-		if isLive && out.Now != nil && !out.Now.State.IsFinal() {
-			c.draw(progressLine(*out.Now))
-		}
+	var refresh time.Duration
+	if canRedraw() {
+		refresh = redrawEvery
 	}
 	return c.runSteps(ctx, p, args, func(args []string) (int, error) {
-		result, err := attach.Run(ctx, c.Attach, strings.Join(strings.Fields(strings.Join(args, ",")), " "), show)
+		result, err := attach.Run(ctx, daemon, attach.Command{Program: p.Name, Args: args}, refresh, c.showOutput)
 		_ = c.print(io.Discard, "")
-		if errors.Is(err, unix.E2BIG) {
+		switch {
+		case errors.Is(err, unix.E2BIG):
 			return p.Statuses.BadCommand, err
-		} else if err != nil {
+		case err != nil && errors.Is(err, context.Cause(ctx)):
+			return p.Statuses.Stopped, nil
+		case err != nil:
 			return p.Statuses.Failed, err
 		}
 		return statusOf(result, p.Statuses), nil
 	})
+}
+
+func (c *Console) showOutput(out attach.Output) {
+	for _, e := range out.Events {
+		if e.Result != nil {
+			c.finished(*e.Result)
+		} else {
+			_ = c.Log(e.Level, 0, e.Line) // The status does not depend on it.
+		}
+	}
+	switch isFinal := out.Now.State.IsFinal(); {
+	case isFinal && out.IsOver:
+		c.finished(out.Now)
+	case !isFinal && !out.IsOver && canRedraw():
+		c.draw(progressLine(out.Now))
+	}
 }
 
 // runSteps runs one session, or those of a sweep.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"strings"
 	"text/tabwriter"
 	"time"
 
@@ -43,7 +44,7 @@ func WriteStatus(to io.Writer, status *attach.Status) error {
 }
 
 func writeSession(table io.Writer, r session.Result, clients int) {
-	test, state, address, failures, p50 := r.Test+" "+r.Role, string(r.State), "-", r.Failures, 0.0
+	test, state, address, failures, p50 := strings.TrimSpace(r.Test+" "+r.Role), string(r.State), "-", r.Failures, 0.0
 	if where := cmp.Or(r.Peer, r.Local); where.IsValid() {
 		address = where.String()
 	}
@@ -68,8 +69,11 @@ func writeMesh(table io.Writer, m *attach.Mesh) {
 	if m.SourceError != "" {
 		_, _ = fmt.Fprintln(table, "the last good list is in use:", escape.Line(m.SourceError))
 	}
-	if m.PortError != "" {
-		_, _ = fmt.Fprintln(table, "the mesh is waiting for a NIC:", escape.Line(m.PortError))
+	if m.DeviceError != "" {
+		_, _ = fmt.Fprintln(table, "the mesh is waiting for a NIC:", escape.Line(m.DeviceError))
+	}
+	if m.ServerError != "" {
+		_, _ = fmt.Fprintln(table, "the mesh's server does not listen:", escape.Line(m.ServerError))
 	}
 	if len(m.Probes) > 0 {
 		_, _ = fmt.Fprintln(table, "PEER\tDEVICE\tADDRESS\tLAST US\tGBPS\tSTATE")
@@ -82,9 +86,9 @@ func writeMesh(table io.Writer, m *attach.Mesh) {
 		if p.IsUp {
 			state = "up"
 		} else if p.Cause != "" {
-			state = p.Cause + ": " + p.Failure
+			state = string(p.Cause) + ": " + p.Error
 		}
 		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\n", escape.Line(p.Peer), escape.Line(p.Device), address,
-			measured("%.2f", float64(p.Latency)/float64(time.Microsecond)), measured("%.3g", p.Gbps), escape.Line(state))
+			measured("%.2f", p.LatencyUS), measured("%.3g", p.Gbps), escape.Line(state))
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"path/filepath"
@@ -14,12 +15,14 @@ import (
 
 	systemd "github.com/coreos/go-systemd/v22/daemon"
 	"github.com/rs/zerolog"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/attach"
 	"github.com/krpingd/krpingd/internal/daemon/mesh"
 	"github.com/krpingd/krpingd/internal/daemon/metrics"
 	"github.com/krpingd/krpingd/internal/daemon/tree"
+	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/procfs"
 )
 
@@ -40,9 +43,12 @@ type Daemon struct {
 	options Options
 	server  *procfs.Server
 	scrapes *metrics.Server
-	socket  *attach.Server
-	start   *startFile
-	mesh    atomic.Pointer[mesh.Mesh]
+	// commands serves other commands. socketName is empty if it has no socket.
+	commands   *attach.Server
+	socketName string
+	agents     *semaphore.Weighted
+	start      *startFile
+	mesh       atomic.Pointer[mesh.Mesh]
 }
 
 // Mesh implements [tree.Daemon].
@@ -51,6 +57,14 @@ func (d *Daemon) Mesh() *attach.Mesh {
 		return m.Status()
 	}
 	return nil
+}
+
+// SocketName implements [tree.Daemon].
+func (d *Daemon) SocketName() string { return d.socketName }
+
+// ServeCommand implements [tree.Daemon].
+func (d *Daemon) ServeCommand(user session.User, stream io.ReadWriteCloser) {
+	d.commands.Serve(user, stream)
 }
 
 // StartFile implements [tree.Daemon].
@@ -68,7 +82,7 @@ func (d *Daemon) Reload(ctx context.Context) error {
 // Start returns once the tree is mounted, and the servers of the start file listen. The caller must
 // then call Serve or Close.
 func Start(ctx context.Context, config tree.Config, options Options) (*Daemon, error) {
-	d := &Daemon{config: config, options: options, start: &startFile{config: config}}
+	d := &Daemon{config: config, options: options, start: &startFile{config: config}, agents: semaphore.NewWeighted(maxAgents)}
 	d.config.Daemon = d
 	if options.Start != "" {
 		d.start.path, _ = filepath.Abs(options.Start) // with none, it cannot be reloaded
@@ -105,15 +119,16 @@ func (d *Daemon) begin(ctx context.Context) error {
 		d.mesh.Store(m)
 		d.config.Metrics.Add(m.Collector())
 	}
+	d.commands = attach.NewServer(group, d.methodsFor)
+	if d.socketName, err = d.commands.Listen(); err != nil { // All else works without the socket.
+		d.log("the doctor and fabric cannot work through this daemon: %v", err)
+	}
 	if d.options.Mount == "" {
 		d.log("serving with no tree as process %d", os.Getpid())
 	} else if d.server, err = d.mount(group); err != nil {
 		return err
 	} else {
 		d.log("serving %s as process %d", d.server.Dir(), os.Getpid())
-	}
-	if d.socket, err = attach.Listen(group, d.answer); err != nil { // and all else works without it
-		d.log("other commands cannot work through this daemon: %v", err)
 	}
 	return d.start.load(ctx, commands, true)
 }
@@ -195,10 +210,10 @@ func (d *Daemon) Close() (err error) {
 	if m := d.mesh.Load(); m != nil {
 		ending.Go(m.Close)
 	}
-	if d.socket != nil {
-		ending.Go(d.socket.Close)
-	}
 	d.config.Sessions.Close()
+	if d.commands != nil { // This comes after the sessions, so that their commands get the verdicts.
+		d.commands.Close()
+	}
 	ending.Wait()
 	if d.scrapes != nil {
 		err = d.scrapes.Close()

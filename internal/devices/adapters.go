@@ -101,8 +101,8 @@ func (a *Adapters) Default(addr netip.Addr) ([]kdapl.Adapter, error) {
 	return usable[max(slices.IndexFunc(usable, func(port kdapl.Adapter) bool { return port.Serves(local) }), 0):][:1], nil
 }
 
-// word keeps a name from a file to one field of one line.
-func word(name string) string {
+// Field returns text as one field of a listing.
+func Field(name string) string {
 	if strings.ContainsAny(name, ` "`) || escape.Line(name) != name {
 		return strconv.Quote(name)
 	}
@@ -120,18 +120,18 @@ func (a *Adapters) BriefListing() []byte {
 	if absent < 2 {
 		return listing(all)
 	}
-	return fmt.Appendf(listing(present), "%d more adapters of %s are absent: --all lists them, and says why\n", absent, word(a.conf.Path))
+	return fmt.Appendf(listing(present), "%d more adapters of %s are absent: --all lists them, and says why\n", absent, Field(a.conf.Path))
 }
 
 func listing(adapters []kdapl.Adapter) (text []byte) {
 	for _, adapter := range adapters {
-		origin := word(cmp.Or(adapter.Origin, "device"))
+		origin := Field(cmp.Or(adapter.Origin, "device"))
 		if adapter.Err != nil {
-			text = fmt.Appendf(text, "%s from=%s absent: %s\n", word(adapter.Name), origin, escape.Line(adapter.Err.Error()))
+			text = fmt.Appendf(text, "%s from=%s absent: %s\n", Field(adapter.Name), origin, escape.Line(adapter.Err.Error()))
 			continue
 		}
 		text = fmt.Appendf(text, "%s from=%s device=%s port=%d state=%s addrs=%s\n",
-			word(adapter.Name), origin, adapter.Device, adapter.Port, adapter.State, joined(adapter.Addrs))
+			Field(adapter.Name), origin, adapter.Device, adapter.Port, adapter.State, AddrsField(adapter.Addrs))
 	}
 	return text
 }
@@ -140,7 +140,16 @@ func listing(adapters []kdapl.Adapter) (text []byte) {
 func (a *Adapters) Objects() (text []byte) {
 	for _, u := range a.Usage() {
 		text = fmt.Appendf(text, "%s device=%s pz=%d evd=%d ep=%d psp=%d rsp=%d cr=%d lmr=%d rmr=%d srq=%d\n",
-			word(u.Adapter), u.Device, u.PZs, u.EVDs, u.EPs, u.PSPs, u.RSPs, u.CRs, u.LMRs, u.RMRs, u.SRQs)
+			Field(u.Adapter), u.Device, u.PZs, u.EVDs, u.EPs, u.PSPs, u.RSPs, u.CRs, u.LMRs, u.RMRs, u.SRQs)
 	}
 	return text
+}
+
+// AddrsField returns addresses as one field of a listing.
+func AddrsField(addrs []netip.Addr) string {
+	var texts []string
+	for _, addr := range addrs {
+		texts = append(texts, addr.String())
+	}
+	return cmp.Or(strings.Join(texts, ","), "-")
 }

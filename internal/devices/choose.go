@@ -12,7 +12,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -79,6 +78,9 @@ type noNICError struct{ error }
 
 func (e noNICError) Unwrap() error { return e.error }
 
+// NoNIC marks err as the reason why a test cannot have a NIC, so that [SuggestSoftware] adds its advice.
+func NoNIC(err error) error { return noNICError{err} }
+
 // SuggestSoftware tells the user how to name a software device, if err says that there is no NIC to use.
 // naming is the words for that in the user's own command, such as "dev=iwarp0".
 func SuggestSoftware(err error, naming string) error {
@@ -95,39 +97,6 @@ func (s *Set) sourceFor(addr netip.Addr) netip.Addr {
 		return addr
 	}
 	return route.Source
-}
-
-// ThisHost returns the address at which a test reaches a server that listens on all of this host's devices.
-// On a software device that is loopback, which the caller gives in the family that it wants.
-// A NIC has no loopback address, so the result is then the NIC's own address of the same family.
-func (s *Set) ThisHost(name string, loopback netip.Addr) (netip.Addr, error) {
-	name = cmp.Or(name, s.Default)
-	if s.IsSoftware(name) || name == "" && s.MayFallBack(netip.IPv4Unspecified()) {
-		return loopback, nil
-	}
-	err := s.CheckKernel()
-	if name != "" {
-		_, err = s.Named(name)
-	}
-	if err != nil {
-		return netip.Addr{}, err
-	}
-	var unusable error
-	isWanted := func(addr netip.Addr) bool { return addr.Is4() == loopback.Is4() }
-	for _, d := range s.Describe() {
-		if s.IsSoftware(d.Name) || name != "" && d.Name != name {
-			continue
-		}
-		for _, port := range d.Ports {
-			if i := slices.IndexFunc(port.Addrs, isWanted); i >= 0 && port.State == "active" {
-				return port.Addrs[i], nil
-			}
-		}
-		if d.Error != "" && unusable == nil {
-			unusable = errno.New(unix.ENODEV, d.Error)
-		}
-	}
-	return netip.Addr{}, noNICError{cmp.Or(unusable, errno.Errorf(unix.ENODEV, "no active RDMA port has an address of the family of %v", loopback))}
 }
 
 // UsesLoopback reports whether a test at a loopback address can stay there, because it gets a software device.

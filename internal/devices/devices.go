@@ -54,6 +54,9 @@ func (s *Set) software() []ibverbs.Entry {
 	return entries
 }
 
+// Entries lists every device, usable or not, with the software devices first.
+func (s *Set) Entries() []ibverbs.Entry { return append(s.software(), s.Kernel.Devices()...) }
+
 // Named returns the device with that name. It asks the kernel only if it must.
 func (s *Set) Named(name string) (verbs.Device, error) {
 	var known []string
@@ -70,7 +73,7 @@ func (s *Set) Named(name string) (verbs.Device, error) {
 
 // Has reports whether there is a device with that name, usable or not.
 func (s *Set) Has(name string) bool {
-	return slices.ContainsFunc(append(s.software(), s.Kernel.Devices()...), func(e ibverbs.Entry) bool { return e.Name == name })
+	return slices.ContainsFunc(s.Entries(), func(e ibverbs.Entry) bool { return e.Name == name })
 }
 
 // SoftwareRoCE is the device whose UDP port only one process of a host can have.

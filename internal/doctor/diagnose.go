@@ -9,17 +9,24 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/agent"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/probe"
+	"github.com/krpingd/krpingd/internal/rpc"
 )
 
-// A diagnosis is a report in the making.
+// A diagnosis turns results into a report. It does no I/O.
 type diagnosis struct {
-	*observations
-	*Report
+	*results
+	found  finding.List
+	checks []string
 }
 
-// diagnose takes an examination at any stage.
-func (o *observations) diagnose() *Report {
-	d := diagnosis{o, newReport()}
+// diagnose takes the results of a check that has ended at any step.
+func (r *results) diagnose() *Report {
+	d := &diagnosis{results: r}
 	d.summarize()
 	d.checkInterfaces()
 	d.checkHosts()
@@ -31,54 +38,53 @@ func (o *observations) diagnose() *Report {
 	d.checkPaths()
 	d.checkSizes()
 	d.checkTheRest()
-	return d.Report
+	return newReport(d.found, d.checks)
 }
 
-// far is the name of the other host, as far as it is known.
-func (d diagnosis) far() string {
+func (d *diagnosis) note(format string, args ...any) {
+	d.checks = append(d.checks, fmt.Sprintf(format, args...))
+}
+
+// far is the name of the other host, or its address if the name is not known.
+func (d *diagnosis) far() string {
 	if d.there == nil {
 		return d.target.Addr.String()
 	}
 	return d.there.Host.Name
 }
 
-func (d diagnosis) ends() []*endFacts {
-	if d.there == nil {
-		return []*endFacts{&d.here}
-	}
-	return []*endFacts{&d.here, d.there}
-}
-
-func (d diagnosis) way(dir direction) string {
-	if dir == out {
-		return fmt.Sprintf("from %v to %v", d.here.Addr, d.target.Addr)
-	}
-	return fmt.Sprintf("from %v to %v", d.target.Addr, d.here.Addr)
-}
-
-func (d diagnosis) ways(which [2]bool) string {
+// describeBoth names one direction, or both.
+func (d *diagnosis) describeBoth(which [2]bool) string {
 	switch {
 	case which[out] && which[back]:
 		return "in either direction"
 	case which[out]:
-		return d.way(out)
+		return d.describe(out)
 	}
-	return d.way(back)
+	return d.describe(back)
 }
 
-// ofLink returns a finding that is about both ends, or what lies between them.
-func (d diagnosis) ofLink(cause Cause, cure, format string, args ...any) Finding {
-	return Finding{Cause: cause, Hosts: []string{d.here.Host.Name, d.far()}, Text: fmt.Sprintf(format, args...), Cure: cure}
+// ofLink returns a finding that is about both ends, or about what lies between them.
+func (d *diagnosis) ofLink(cause finding.Cause, cure finding.Cure, format string, args ...any) finding.Finding {
+	return finding.New(cause, []string{d.here.Host.Name, d.far()}, cure, fmt.Sprintf(format, args...))
 }
 
-func (d diagnosis) checkInterfaces() {
-	for i, end := range d.ends() {
-		r, peer := d.routes[i], d.target.Addr
-		if direction(i) == back {
+func (d *diagnosis) blameLink(cause finding.Cause, cure finding.Cure, format string, args ...any) {
+	d.found.Add(d.ofLink(cause, cure, format, args...))
+}
+
+func (d *diagnosis) blameHost(name string, cause finding.Cause, cure finding.Cure, format string, args ...any) {
+	d.found.Add(finding.New(cause, []string{name}, cure, fmt.Sprintf(format, args...)))
+}
+
+func (d *diagnosis) checkInterfaces() {
+	for dir, end := range d.ends() {
+		r, peer := d.routes[dir], d.target.Addr
+		if direction(dir) == back {
 			peer = d.here.Addr
 		}
 		var signs []string
-		if r.Detour != "" {
+		if r.Detour != "" && (end.FollowsRoutes || end.Device == "") {
 			signs = append(signs, fmt.Sprintf("its packets to %v leave by %s", peer, r.Detour))
 		}
 		if r.AnswersBy != "" {
@@ -91,17 +97,18 @@ func (d diagnosis) checkInterfaces() {
 		if r.LacksCarrier {
 			state = ", which has no link"
 		}
-		end.Host.find(d.Report, WrongInterface, routeCure(end, r, peer), "%v is an address of %s on %s%s, but %s. A test of that address does not try %[2]s.",
+		d.blameHost(end.Host.Name, finding.WrongInterface, routeCure(end, r, peer),
+			"%v is an address of %s on %s%s, but %s. A test of that address does not try %[2]s.",
 			end.Addr, r.Interface, end.Host.Name, state, strings.Join(signs, ", and "))
 	}
 }
 
-// routeCure has an address send, and be answered for, by its own interface.
-func routeCure(end *endFacts, r routeFacts, peer netip.Addr) string {
-	const firstTable = 1000
+// routeCure makes an address send by its own interface, and makes only that interface answer for the address.
+func routeCure(end *agent.End, r host.Route, peer netip.Addr) finding.Cure {
+	const firstTable = 1000 // The tables of subnetCommands are below it.
 	var commands, names []string
 	if len(end.Host.Subnets) > 0 {
-		commands, names = end.Host.Subnets[0].commands()
+		commands, names = subnetCommands(end.Host.Subnets[0])
 	}
 	if r.IsRouted || commands == nil {
 		ip, via, table := "sudo ip", "", strconv.Itoa(firstTable+r.Index)
@@ -115,88 +122,99 @@ func routeCure(end *endFacts, r routeFacts, peer netip.Addr) string {
 		commands = append(commands, ip+" route add %s"+via+" dev %s table %s", ip+" rule add from %s table %s")
 		names = append(names, r.Interface, table, end.Addr.String(), table)
 	}
-	return Cure("on "+end.Host.Name+forgetNeighbours, strings.Join(commands, "; "), names...)
+	return finding.NewCure(end.Host.Name, forgetNeighbours, strings.Join(commands, "; "), names...)
 }
 
-func (d diagnosis) checkHosts() {
+func (d *diagnosis) checkHosts() {
 	for _, end := range d.ends() {
-		host := end.Host
-		if d.has(WrongInterface) { // which has the same cure
-			host.Subnets = nil
+		snapshot := end.Host
+		if d.found.Has(finding.WrongInterface) { // A shared subnet has the same cure.
+			snapshot.Subnets = nil
 		}
-		host.check(d.Report, end.IsNamed)
-		if end.Problem != "" && !d.has(NoDriver, SoftwareOnly, PortDown, NoAddress, GIDMismatch) {
-			host.find(d.Report, NoAddress, Cure("on "+host.Name+". Test one of the addresses that it lists", "krpingd devices"), "On %s: %s.", host.Name, end.Problem)
+		own := CheckHost(snapshot)
+		d.found.Add(own...)
+		if end.Device == "" && end.Addr.IsValid() && own.Verdict() != finding.Failed {
+			name := snapshot.Name
+			d.blameHost(name, finding.NoAddress, finding.NewCure(name, "Test one of the addresses that it lists", "krpingd devices"),
+				"On %s, no RDMA device has the address %v.", name, end.Addr)
 		}
 	}
 }
 
-func (d diagnosis) compareEnds() {
+func (d *diagnosis) compareEnds() {
 	if d.there == nil {
 		return
 	}
 	here, there := d.here, *d.there
-	if here.Problem+there.Problem == "" && here.Transport != there.Transport {
-		d.add(d.ofLink(GIDMismatch, Cure("on both hosts. Then give each --device with one of the same transport", "krpingd devices"),
-			"%s of %s is %s, and %s of %s is %s. They cannot connect.", here.Device, here.Host.Name, here.Transport, there.Device, there.Host.Name, there.Transport))
+	if here.Device != "" && there.Device != "" && here.Transport != there.Transport {
+		d.blameLink(finding.GIDMismatch, finding.NewCure(finding.BothHosts, "Then give each --device with one of the same transport", "krpingd devices"),
+			"%s of %s is %s, and %s of %s is %s. They cannot connect.",
+			here.Device, here.Host.Name, here.Transport, there.Device, there.Host.Name, there.Transport)
 	}
 	near, far := d.routes[out], d.routes[back]
-	smaller, host := near, here.Host.Name
+	smaller, smallerHost := near, here.Host.Name
 	if far.MTU < near.MTU || far.MTU == near.MTU && far.PathMTU < near.PathMTU {
-		smaller, host = far, there.Host.Name
+		smaller, smallerHost = far, there.Host.Name
 	}
 	switch {
-	case near.MTU == 0 || far.MTU == 0 || near.Detour+far.Detour != "": // which has the MTU of another interface
+	case near.MTU == 0 || far.MTU == 0 || near.Detour+far.Detour != "": // A detour has the MTU of another interface.
 	case near.MTU != far.MTU:
-		d.add(d.ofLink(MTUMismatch, Cure("on "+host+", if the switches carry that. Otherwise lower the other end", "sudo ip link set dev %s mtu %s", smaller.Interface, strconv.Itoa(max(near.MTU, far.MTU))),
+		cure := finding.NewCure(smallerHost, "If the switches do not carry that MTU, lower the other end instead",
+			"sudo ip link set dev %s mtu %s", smaller.Interface, strconv.Itoa(max(near.MTU, far.MTU)))
+		d.blameLink(finding.MTUMismatch, cure,
 			"%s of %s has an MTU of %d, and %s of %s has %d. A connection must use the smaller, and one that is set up by hand may not.",
-			near.Interface, here.Host.Name, near.MTU, far.Interface, there.Host.Name, far.MTU))
+			near.Interface, here.Host.Name, near.MTU, far.Interface, there.Host.Name, far.MTU)
 	case near.RDMAMTU != far.RDMAMTU && near.RDMAMTU > 0 && far.RDMAMTU > 0 && near.PathMTU == far.PathMTU:
-		d.add(d.ofLink(MTUMismatch, Cure("on both hosts", "krpingd devices"), "%s of %s has a path MTU of %d, and %s of %s has %d. A connection must use the smaller.",
-			here.Device, here.Host.Name, near.RDMAMTU, there.Device, there.Host.Name, far.RDMAMTU))
-	case smaller.PathMTU < min(smaller.MTU, largestSize):
-		d.add(d.ofLink(MTUMismatch, Cure("shows the hop that lowers it", "tracepath -n %s", d.target.Addr.String()),
-			"Both interfaces have an MTU of %d, but a route or a router on the way allows only %d.", smaller.MTU, smaller.PathMTU))
+		d.blameLink(finding.MTUMismatch, finding.NewCure(finding.BothHosts, "", "krpingd devices"),
+			"%s of %s has a path MTU of %d, and %s of %s has %d. A connection must use the smaller.",
+			here.Device, here.Host.Name, near.RDMAMTU, there.Device, there.Host.Name, far.RDMAMTU)
+	case smaller.PathMTU < min(smaller.MTU, probe.LargestPacket):
+		cure := finding.NewCure(d.here.Host.Name, "It shows the hop that lowers the MTU", "tracepath -n %s", d.target.Addr.String())
+		d.blameLink(finding.MTUMismatch, cure,
+			"Both interfaces have an MTU of %d, but a route or a router on the way allows only %d.", smaller.MTU, smaller.PathMTU)
 	}
 }
 
-// checkTheRest reports what went wrong and has no finding.
-func (d diagnosis) checkTheRest() {
-	fix := Cure("on both hosts, shows what the kernel saw", "sudo dmesg | tail")
-	if d.Verdict == Failed {
-		if d.failure != nil && !errors.Is(d.failure, errDamaged) {
+// KernelLogCure is the cure for a failure of a link that nothing explains.
+func KernelLogCure() finding.Cure {
+	return finding.NewCure(finding.BothHosts, "It shows what the kernel saw", "sudo dmesg | tail")
+}
+
+// checkTheRest reports whatever went wrong and has no finding yet.
+func (d *diagnosis) checkTheRest() {
+	switch {
+	case d.found.Verdict() == finding.Failed:
+		if d.failure != nil && !errors.Is(d.failure, rpc.ErrCorrupted) {
 			d.note("not all was tried: %v", d.failure)
 		}
-		return
+	case d.failure != nil:
+		cure := KernelLogCure()
+		if errors.Is(d.failure, unix.EADDRINUSE) {
+			cure = finding.NewCure(finding.BothHosts, "It shows who has the port. End that program for the check", "sudo ss -ulnp sport = :4791")
+		}
+		d.blameLink(finding.Unexplained, cure, "The check could not be finished: %v.", d.failure)
+	default:
+		d.checkFailedPings()
 	}
-	if errors.Is(d.failure, errPortTaken) || errors.Is(d.failure, unix.EADDRINUSE) {
-		fix = Cure("on both hosts, shows who has the port. End that program for the check", "sudo ss -ulnp sport = :4791")
-	}
-	if d.failure != nil {
-		d.add(d.ofLink(Unexplained, fix, "The check could not be finished: %v.", d.failure))
-		return
-	}
-	failed := func(p pingResult) bool { return !p.passed() }
-	for _, round := range []pingRound{d.lastFlows(), d.sizes[min(len(d.sizes), 1):]} { // the first may have met a busy moment
+}
+
+func (d *diagnosis) checkFailedPings() {
+	failed := func(p pingResult) bool { return !p.Passed() }
+	for _, round := range []pingRound{d.lastFlows(), d.sizes[min(len(d.sizes), 1):]} { // A first try may have met a busy moment.
 		i := slices.IndexFunc(round, failed)
 		switch {
 		case i < 0:
 		case d.isPlain && round.count(pingResult.isRefused) == len(round):
-			d.add(Finding{Cause: NoListener, Hosts: []string{d.far()}, Cure: Cure("on "+d.far()+", or give the server persist, or rping -P", "krpingd doctor --listen"),
-				Text: fmt.Sprintf("The server on port %d of %s took one client and left. The check needs one that stays.", d.serverPort, d.far())})
+			cure := finding.NewCure(d.far(), "A krping server with persist, or rping -P, also works", "krpingd doctor --listen")
+			d.blameHost(d.far(), finding.NoListener, cure,
+				"The server on port %d of %s took one client and left. The check needs one that stays.", d.serverPort, d.far())
 			return
-		case d.isPlain && round[i].size > pingSize && round.count(pingResult.isSilent) == 0:
-			d.note("large packets were not tried, since the server takes no ping of %d bytes (rping needs -S %[1]d): %v", burstSize, round[i].err)
+		case d.isPlain && round[i].size > smallPing && round.count(pingResult.isSilent) == 0:
+			d.note("large packets were not tried, since the server takes no ping of %d bytes (rping needs -S %[1]d): %v", largePing, round[i].Failure)
 		default:
-			d.add(d.ofLink(Unexplained, fix, "%d of %d connections failed. The first, with pings of %d bytes: %v.", round.count(failed), len(round), round[i].size, round[i].err))
+			d.blameLink(finding.Unexplained, KernelLogCure(), "%d of %d connections failed. The first, with pings of %d bytes: %v.",
+				round.count(failed), len(round), round[i].size, round[i].Failure)
 			return
 		}
 	}
-}
-
-func (o *observations) lastFlows() pingRound {
-	if len(o.flows) == 0 {
-		return nil
-	}
-	return o.flows[len(o.flows)-1]
 }

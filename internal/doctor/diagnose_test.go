@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"encoding/json"
 	"errors"
 	"net/netip"
 	"os/exec"
@@ -11,8 +12,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/agent"
 	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -20,7 +24,8 @@ import (
 func TestMain(m *testing.M) { testenv.Main(m) }
 
 func TestPingsNeedConfirming(t *testing.T) {
-	passed, silent := pingResult{size: pingSize, isConnected: true, pings: 2}, pingResult{size: pingSize, err: unix.ETIMEDOUT}
+	passed := pingResult{size: smallPing, Result: probe.Result{IsConnected: true, Iterations: 2}}
+	silent := pingResult{size: smallPing, Result: probe.Result{Failure: probe.FailureOf(unix.ETIMEDOUT)}}
 	for name, c := range map[string]struct {
 		flows   []pingRound
 		failure error
@@ -39,25 +44,24 @@ func TestPingsNeedConfirming(t *testing.T) {
 }
 
 func TestSparePortsAreNoFault(t *testing.T) {
-	nic := func(transport verbs.Transport, state string, addrs ...netip.Addr) deviceFacts {
-		return deviceFacts{Name: state, Transport: transport, Ports: []portFacts{{Number: 1, State: state, Addrs: addrs}}}
+	nic := func(transport verbs.Transport, state string, addrs ...netip.Addr) host.Device {
+		return host.Device{Name: state, Transport: transport, Ports: []host.Port{{Port: 1, State: state, Addrs: addrs}}}
 	}
 	addr := netip.MustParseAddr("192.0.2.1")
 	working := nic(verbs.RoCE, "active", addr)
 	for _, c := range []struct {
-		devices []deviceFacts
+		devices []host.Device
 		want    string
 	}{
-		{[]deviceFacts{working, nic(verbs.RoCE, "down")}, ""},
-		{[]deviceFacts{working, nic(verbs.InfiniBand, "active")}, ""},
-		{[]deviceFacts{working, nic(verbs.RoCE, "down", addr)}, "port_down"},
-		{[]deviceFacts{working, nic(verbs.RoCE, "active")}, "no_address"},
-		{[]deviceFacts{nic(verbs.RoCE, "down")}, "port_down"},
-		{[]deviceFacts{nic(verbs.InfiniBand, "init")}, "port_down"},
-		{[]deviceFacts{nic(verbs.InfiniBand, "active")}, "no_address"},
+		{[]host.Device{working, nic(verbs.RoCE, "down")}, ""},
+		{[]host.Device{working, nic(verbs.InfiniBand, "active")}, ""},
+		{[]host.Device{working, nic(verbs.RoCE, "down", addr)}, "port_down"},
+		{[]host.Device{working, nic(verbs.RoCE, "active")}, "no_address"},
+		{[]host.Device{nic(verbs.RoCE, "down")}, "port_down"},
+		{[]host.Device{nic(verbs.InfiniBand, "init")}, "port_down"},
+		{[]host.Device{nic(verbs.InfiniBand, "active")}, "no_address"},
 	} {
-		r := newReport()
-		(&hostFacts{Devices: c.devices}).check(r, false)
+		r := Host(host.Snapshot{Devices: c.devices})
 		testenv.Equal(t, r.String(), causesOf(r), c.want)
 	}
 }
@@ -66,27 +70,28 @@ func TestSparePortsAreNoFault(t *testing.T) {
 func TestPeersTextStaysText(t *testing.T) {
 	dir := t.TempDir()
 	text := "x'; >a\n>b\x1b[2J $(>c) `>d` \"; >e #%s"
-	addr := netip.MustParseAddr("fe80::1").WithZone(text)
-	port := portFacts{State: "active", Interface: text, Addrs: []netip.Addr{addr}, GIDs: []devices.GID{{Type: text}}, Errors: map[string]uint64{text: 9}}
+	addr := netip.MustParseAddr("2001:db8::1").WithZone(text)
+	port := host.Port{State: "active", Interface: text, Addrs: []netip.Addr{addr}, GIDs: []host.GID{{Type: text}}, LinkErrors: map[string]uint64{text: 9}}
 	o := healthyEnds()
 	o.there.Device, o.there.Transport = text, verbs.Transport(text)
-	o.there.Host = hostFacts{
+	o.there.Host = host.Snapshot{
 		Name: text, Memlock: new(uint64(1)),
-		Subnets: []sharedSubnet{{Members: []subnetMember{{Interface: text, Addr: addr}}}},
-		Devices: []deviceFacts{
+		Subnets: []host.SharedSubnet{{Members: []host.SubnetMember{{Interface: text, Addr: addr}}}},
+		Devices: []host.Device{
 			{Name: text, Error: text},
-			{Name: text, Transport: verbs.RoCE, FarFrom: text, PCIe: sysfs.PCIe{Address: text, Speed: 8, Width: 1, MaxWidth: 8}, Ports: []portFacts{port}},
-			{Name: text, Ports: []portFacts{{State: "down", Interface: text, Addrs: port.Addrs}}},
+			{Name: text, Transport: verbs.RoCE, FarFrom: text, PCIe: sysfs.PCIe{Address: text, Speed: 8, Width: 1, MaxWidth: 8}, Ports: []host.Port{port}},
+			{Name: text, Ports: []host.Port{{State: "down", Interface: text, Addrs: port.Addrs}}},
 		},
 	}
-	o.routes[back] = routeFacts{Interface: text, Detour: text, AnswersBy: text, MTU: 1500}
+	o.routes[back] = host.Route{Interface: text, Detour: text, AnswersBy: text, MTU: 1500}
 	report := o.diagnose()
-	(&hostFacts{Name: text, Driverless: []devices.NIC{{Name: text, Modules: []string{text}}}}).check(report, false)
+	driverless := CheckHost(host.Snapshot{Name: text, Driverless: []devices.NIC{{Name: text, Modules: []string{text}}}})
+	report = newReport(append(report.Findings, driverless...), report.Checks)
 	testenv.Equal(t, "findings", len(report.Findings), 10)
 	testenv.Equal(t, "lines", strings.Count(report.String(), "\n"), len(report.Checks)+3*len(report.Findings)+2)
 	testenv.Equal(t, "an escape", strings.Contains(report.String(), "\x1b"), false)
 	for _, f := range report.Findings {
-		for _, line := range []string{f.Cure, strings.Replace(f.Cure, "  # ", " ", 1)} { // as in a shell that has no comments
+		for _, line := range []string{f.Cure.String(), strings.Replace(f.Cure.String(), "  # ", " ", 1)} { // as in a shell that has no comments
 			shell := exec.CommandContext(t.Context(), testenv.NeedProgram(t, "sh"), "-c", line)
 			shell.Dir, shell.Env = dir, []string{"PATH=" + dir} // where no command is
 			_ = shell.Run()
@@ -94,4 +99,29 @@ func TestPeersTextStaysText(t *testing.T) {
 	}
 	made, _ := filepath.Glob(dir + "/*")
 	testenv.Equal(t, strings.Join(made, " "), slices.Equal(made, nil), true)
+}
+
+// A NIC sends by its own interface, whatever the routes say, so only software can be on the wrong interface.
+func TestADetourIsAnErrorOnlyWhereTheRoutesChoose(t *testing.T) {
+	for followsRoutes, want := range map[bool]string{true: "wrong_interface", false: "same_subnet"} {
+		o := healthyEnds()
+		o.here.FollowsRoutes, o.routes[out].Detour = followsRoutes, "eth1"
+		o.here.Host.Subnets = []host.SharedSubnet{{Members: []host.SubnetMember{{Interface: "eth0", RouteBy: "eth1"}}}}
+		testenv.Equal(t, "the findings", causesOf(o.diagnose()), want)
+	}
+}
+
+// FuzzLyingListener gives the plan and the diagnosis whatever a listener may say about itself.
+func FuzzLyingListener(f *testing.F) {
+	f.Add([]byte(`{"Host":{"Name":"b","Subnets":[{"Members":[{}]}],"Devices":[{"ports":[{"state":"down"}]}]}}`), []byte(`{"Detour":"eth1","MTU":1}`))
+	f.Fuzz(func(t *testing.T, end, route []byte) {
+		o := healthyEnds()
+		o.there = new(agent.End)
+		_, _ = json.Unmarshal(end, o.there), json.Unmarshal(route, &o.routes[back])
+		testenv.Equal(t, "the first step", o.nextStep(), readRoutes)
+		report := o.diagnose()
+		testenv.Equal(t, "lines", strings.Count(report.String(), "\n"), len(report.Checks)+3*len(report.Findings)+2)
+		_, err := json.Marshal(report)
+		testenv.Must(t, err)
+	})
 }

@@ -3,22 +3,23 @@ package doctor
 import (
 	"context"
 	"errors"
-	"io"
 	"net"
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/inet"
+	"github.com/krpingd/krpingd/internal/rpc"
 )
 
 // A dialOutcome is what came of looking for a listener.
 type dialOutcome struct {
 	// conn is nil if there is none.
-	conn net.Conn
+	conn *rpc.Conn
 	port uint16
 	// hasAnswered says that TCP got there and back, if only with a refusal.
 	hasAnswered, hasConnected bool
@@ -28,14 +29,14 @@ type dialOutcome struct {
 
 // dial looks for a listener on each port. It starts a new attempt every so often, since one may be lost or take
 // a bad path, and TCP would repeat that one only after a second.
-func dial(ctx context.Context, source, addr netip.Addr, ports []uint16, patience time.Duration) (outcome dialOutcome) {
+func dial(ctx context.Context, source, addr netip.Addr, ports []uint16, limit time.Duration) (outcome dialOutcome) {
 	const attemptEvery = 100 * time.Millisecond
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	var workers sync.WaitGroup
 	var mu sync.Mutex
 	attempt := func(port uint16, hasAnswered *atomic.Bool) {
-		conn, err := greet(ctx, source, netip.AddrPortFrom(addr, port), patience/2, hasAnswered)
+		conn, err := greet(ctx, source, netip.AddrPortFrom(addr, port), limit/2, hasAnswered)
 		mu.Lock()
 		defer mu.Unlock()
 		outcome.hasAnswered = outcome.hasAnswered || hasAnswered.Load()
@@ -47,7 +48,7 @@ func dial(ctx context.Context, source, addr netip.Addr, ports []uint16, patience
 			outcome.conn, outcome.port = conn, port
 			cancel()
 		} else if conn != nil {
-			_ = conn.Close()
+			conn.Close()
 		}
 	}
 	for _, port := range ports {
@@ -69,7 +70,7 @@ func dial(ctx context.Context, source, addr netip.Addr, ports []uint16, patience
 }
 
 // greet returns a connection on which a listener has spoken in time, or nil. Its error is that of connecting.
-func greet(ctx context.Context, source netip.Addr, to netip.AddrPort, patience time.Duration, hasAnswered *atomic.Bool) (net.Conn, error) {
+func greet(ctx context.Context, source netip.Addr, to netip.AddrPort, limit time.Duration, hasAnswered *atomic.Bool) (*rpc.Conn, error) {
 	dialer := net.Dialer{Control: hardenControl}
 	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(source, 0), to)
 	if err == nil || errors.Is(err, unix.ECONNREFUSED) {
@@ -78,13 +79,19 @@ func greet(ctx context.Context, source netip.Addr, to netip.AddrPort, patience t
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
-	keep := context.AfterFunc(ctx, func() { _ = conn.Close() })
-	said := make([]byte, len(greeting))
-	if _, err := io.ReadFull(conn, said); err == nil && string(said) == greeting && keep() {
-		return conn, nil
-	}
-	_ = conn.Close()
-	return nil, nil
+	listener, _ := rpc.Dial(ctx, conn, "the listener", rpc.DefaultMaxAnswer) // Whatever sends no hello is no listener.
+	return listener, nil
+}
+
+// hardenControl keeps a connection alive on the links that it is there to examine. Its segments are small enough
+// for any path, and a lost segment is sent again without a growing pause.
+func hardenControl(_, _ string, raw syscall.RawConn) error {
+	// Every IPv4 path must carry segments of this size.
+	const smallestMSS = 536
+	return raw.Control(func(fd uintptr) { // The connection also works without these options.
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, smallestMSS)
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_THIN_LINEAR_TIMEOUTS, 1)
+	})
 }

@@ -1,13 +1,12 @@
-// Package doctor says what is wrong with a host, or with the link between two.
+// Package doctor says what is wrong with a host, or with the link between two hosts.
 //
-// Looking and judging are apart. host.go and end.go gather facts, link.go finds the far end, and experiments.go tries the link.
-// hostcheck.go and diagnose.go turn what those saw into findings, and do no I/O.
+// The check of a link has four stages:
 //
-// An experiment is a series of questions to two agents (agent.go), one at each end. The far one is in the
-// listener (listen.go), behind a TCP connection (protocol.go), or in a cluster behind a relay (node.go). There are two kinds:
-//
-//   - A survey (survey.go) sends packets that nothing repeats, as UDP and as RDMA datagrams, and counts what
-//     arrives. So it tells the direction, the flow and the size of what is lost, and no clock decides.
-//   - Pings (pings.go) are ordinary krping tests. They show that connections work, and are all that can be done
-//     against a server that is no doctor.
+//  1. Snapshots. An agent at each end opens the link and describes its host (check.go). Without a cluster, the far
+//     agent is in a listener (listen.go), which contact.go must find first.
+//  2. The plan. A pure function chooses the next step from the results so far (plan.go).
+//  3. Results. Each step calls the two agents, and stores what it has seen (steps.go, results.go). A loss test sends
+//     packets that nothing retransmits, as UDP and as RDMA datagrams, and counts those that arrive (losstest.go).
+//     Pings are ordinary krping connections (pings.go). They are all that works against a server that is no listener.
+//  4. Findings. Pure functions turn the snapshots and the results into a report (diagnose.go, hostcheck.go).
 package doctor

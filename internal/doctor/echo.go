@@ -28,7 +28,7 @@ func answerEchoes(conn *net.UDPConn) {
 
 // echoes reports whether a listener answers. Each try is another flow.
 func echoes(ctx context.Context, source netip.Addr, listener netip.AddrPort) bool {
-	const tries, patience = 6, 100 * time.Millisecond
+	const tries, timeout = 6, 100 * time.Millisecond
 	try := func() bool {
 		conn, err := net.ListenUDP("udp", net.UDPAddrFromAddrPort(netip.AddrPortFrom(source, 0)))
 		if err != nil {
@@ -36,7 +36,7 @@ func echoes(ctx context.Context, source netip.Addr, listener netip.AddrPort) boo
 		}
 		defer func() { _ = conn.Close() }()
 		buffer := make([]byte, len(echoReply)+1)
-		_ = conn.SetDeadline(time.Now().Add(patience))
+		_ = conn.SetDeadline(time.Now().Add(timeout))
 		_, _ = conn.WriteToUDPAddrPort([]byte(echoRequest), listener) // then no reply comes
 		n, _, _ := conn.ReadFromUDPAddrPort(buffer)
 		return string(buffer[:max(n, 0)]) == echoReply

@@ -4,204 +4,222 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/ibverbs"
 )
 
-// toleratedErrors has the counters of the physical link, and what a sound one gathers while it comes up.
-var toleratedErrors = map[string]uint64{
-	"symbol_error": 0, "port_rcv_errors": 0, "link_error_recovery": 0, "local_link_integrity_errors": 0,
-	"excessive_buffer_overrun_errors": 0, "link_downed": 2,
-}
+const (
+	// toleratedLinkDowns is how often a healthy link goes down while its host boots.
+	toleratedLinkDowns = 2
+	// enoughMemlock is less than MPI and NCCL jobs register.
+	enoughMemlock = 1 << 30
+)
 
-// enoughMemlock is less than MPI and NCCL jobs register.
-const enoughMemlock = 1 << 30
-
-const roceV2 = "RoCE v2"
-
-func (h *hostFacts) describe(r *Report) {
-	for _, d := range h.Devices {
+// Host returns the report on one host.
+func Host(s host.Snapshot) *Report {
+	var checks []string
+	for _, d := range s.Devices {
 		for i, p := range d.Ports {
-			if i == 0 || len(p.Addrs) > 0 {
-				r.note("%s port %d: %s", d.Name, p.Number, p.summary(d.Transport))
+			if i == 0 || len(s.AddrsOf(p)) > 0 {
+				checks = append(checks, fmt.Sprintf("%s port %d: %s", d.Name, p.Port, summarizePort(&s, d, p)))
 			}
 		}
 	}
-	if len(h.Devices) == 0 {
-		r.note("%s: looked at drivers and subnets", h.Name)
-	} else {
-		r.note("%s: looked at drivers, ports, addresses, GIDs, locked memory, subnets, PCIe, NUMA and error counters", h.Name)
+	looked := "drivers, ports, addresses, GIDs, locked memory, subnets, PCIe, NUMA and error counters"
+	if len(s.Devices) == 0 {
+		looked = "drivers and subnets"
 	}
+	return newReport(CheckHost(s), append(checks, s.Name+": looked at "+looked))
 }
 
-func (p portFacts) summary(transport verbs.Transport) string {
-	parts := []string{string(transport), p.State}
+func summarizePort(s *host.Snapshot, d host.Device, p host.Port) string {
+	parts := []string{string(d.Transport), p.State}
 	if p.Gbps > 0 {
 		parts = append(parts, fmt.Sprint(p.Gbps, " Gb/s"))
 	}
 	if p.MTU > 0 {
 		parts = append(parts, fmt.Sprint("MTU ", p.MTU))
 	}
-	for _, addr := range p.Addrs {
+	for _, addr := range s.AddrsOf(p) {
 		parts = append(parts, fmt.Sprint(addr, " on ", p.Interface))
 	}
 	return strings.Join(parts, ", ")
 }
 
-func (h *hostFacts) find(r *Report, cause Cause, cure, format string, args ...any) {
-	r.add(Finding{Cause: cause, Hosts: []string{h.Name}, Text: fmt.Sprintf(format, args...), Cure: cure})
+// A hostCheck collects the findings of one snapshot.
+type hostCheck struct {
+	host.Snapshot
+	found finding.List
 }
 
-// check adds the host's findings. isNamed says that the user has chosen the device.
-func (h *hostFacts) check(r *Report, isNamed bool) {
-	if len(h.Devices) == 0 && !isNamed {
-		h.findNoDevice(r)
+// CheckHost returns what a snapshot shows to be wrong. It does no I/O.
+func CheckHost(s host.Snapshot) finding.List {
+	h := &hostCheck{Snapshot: s}
+	if len(h.Devices) == 0 && h.SoftwareTransport == "" {
+		h.findNoDevice()
 	}
 	for _, d := range h.Devices {
-		h.checkDevice(r, d)
+		h.checkDevice(d)
 	}
 	if len(h.Devices) > 0 && h.Memlock != nil && *h.Memlock < enoughMemlock {
-		h.find(r, Memlock, Cure("on "+h.Name+", then log in again. A service takes LimitMEMLOCK=infinity, and a container --ulimit memlock=-1",
-			"echo '* - memlock unlimited' | sudo tee /etc/security/limits.d/rdma.conf"),
-			"This user may lock only %d KiB of memory on %s (ulimit -l), and a NIC locks every buffer and queue.", *h.Memlock>>10, h.Name)
+		cure := h.cure("Then log in again. A service takes LimitMEMLOCK=infinity, and a container --ulimit memlock=-1",
+			"echo '* - memlock unlimited' | sudo tee /etc/security/limits.d/rdma.conf")
+		h.find(finding.Memlock, cure, "This user may lock only %d KiB of memory on %s (ulimit -l), and a NIC locks every buffer and queue.",
+			*h.Memlock>>10, h.Name)
 	}
-	for _, s := range h.Subnets {
-		h.checkSubnet(r, s)
+	for _, subnet := range h.Subnets {
+		h.checkSubnet(subnet)
 	}
+	return h.found
 }
 
-// findNoDevice is for a host whose kernel has no RDMA device.
-func (h *hostFacts) findNoDevice(r *Report) {
-	if len(h.Driverless) == 0 {
-		h.find(r, SoftwareOnly, Cure("on "+h.Name+", lists its NICs. To test only the network, in software, give --device roce0 or --device iwarp0",
-			"lspci -k -d ::0200; lspci -k -d ::0207"),
-			"%s has no RDMA device in its kernel, and no RDMA-capable NIC was found there. No RDMA was tested.", h.Name)
-		return
+func (h *hostCheck) cure(note, command string, names ...string) finding.Cure {
+	return finding.NewCure(h.Name, note, command, names...)
+}
+
+func (h *hostCheck) find(cause finding.Cause, cure finding.Cure, format string, args ...any) {
+	h.found.Add(finding.New(cause, []string{h.Name}, cure, fmt.Sprintf(format, args...)))
+}
+
+func (h *hostCheck) findNoDevice() {
+	switch {
+	case h.Named != "":
+		h.find(finding.NoDriver, h.cure("It lists the devices that the host has", "krpingd devices"), "%s has no device %s.", h.Name, h.Named)
+	case len(h.Driverless) == 0:
+		cure := h.cure("It lists the NICs. To test only the network, in software, give --device roce0 or --device iwarp0",
+			"lspci -k -d ::0200; lspci -k -d ::0207")
+		h.find(finding.SoftwareOnly, cure, "%s has no RDMA device in its kernel, and no RDMA-capable NIC was found there. No RDMA was tested.", h.Name)
+	default:
+		modules, others := devices.ModulesFor(h.Driverless), ""
+		if more := len(h.Driverless) - 1; more > 0 {
+			others = fmt.Sprintf(", or for the host's %d other such NICs", more)
+		}
+		cure := h.cure("If no device appears, RDMA may be off in the firmware of the NIC",
+			"sudo modprobe -a"+strings.Repeat(" %s", len(modules)), modules...)
+		h.find(finding.NoDriver, cure, "%s of %s is an RDMA NIC, but the kernel has no RDMA device for it%s.", h.Driverless[0].Name, h.Name, others)
 	}
-	modules, others := devices.ModulesFor(h.Driverless), ""
-	if more := len(h.Driverless) - 1; more > 0 {
-		others = fmt.Sprintf(", or for the host's %d other such NICs", more)
-	}
-	h.find(r, NoDriver, Cure("on "+h.Name+". If no device appears, RDMA may be off in the firmware of the NIC",
-		"sudo modprobe -a"+strings.Repeat(" %s", len(modules)), modules...),
-		"%s of %s is an RDMA NIC, but the kernel has no RDMA device for it%s.", h.Driverless[0].Name, h.Name, others)
 }
 
 // cureFor returns the cure for a kernel device that cannot be opened.
-func (h *hostFacts) cureFor(obstacle ibverbs.Obstacle) string {
-	on := "on " + h.Name
+func (h *hostCheck) cureFor(obstacle ibverbs.Obstacle) finding.Cure {
 	switch obstacle {
 	case ibverbs.NotBuilt:
-		return Cure(on+". Replace this krpingd with one that lists the provider ibverbs, such as that of the .deb or the .rpm", "krpingd --version")
+		return h.cure("Replace this krpingd with one that lists the provider ibverbs, such as that of the .deb or the .rpm", "krpingd --version")
 	case ibverbs.NoConnections:
-		return Cure(on+". krpingd cannot test this kind of NIC, so name another with --device", "krpingd devices")
+		return h.cure("krpingd cannot test this kind of NIC, so name another with --device", "krpingd devices")
 	case ibverbs.NoModules:
-		return Cure(on+". A container needs --device /dev/infiniband", "sudo modprobe -a ib_uverbs rdma_ucm")
+		return h.cure("A container needs --device /dev/infiniband", "sudo modprobe -a ib_uverbs rdma_ucm")
 	case ibverbs.NotGranted:
-		return Cure(on+". Give the container this device too, or name another with --device", "ls -l /dev/infiniband")
+		return h.cure("Give the container this device too, or name another with --device", "ls -l /dev/infiniband")
 	case ibverbs.NoPermission:
-		return Cure(on, "sudo chmod 666 /dev/infiniband/uverbs* /dev/infiniband/rdma_cm")
+		return h.cure("", "sudo chmod 666 /dev/infiniband/uverbs* /dev/infiniband/rdma_cm")
 	case ibverbs.NoProvider:
-		return Cure(on+". On RPM systems the package is libibverbs", "sudo apt-get install ibverbs-providers")
+		return h.cure("On RPM systems the package is libibverbs", "sudo apt-get install ibverbs-providers")
 	}
-	return Cure(on+", shows what the driver has logged", "sudo dmesg | tail")
+	return h.cure("It shows what the driver has logged", "sudo dmesg | tail")
 }
 
-func (p portFacts) isUsable() bool { return p.State == "active" && len(p.Addrs) > 0 }
+func (h *hostCheck) isUsable(d host.Device) bool {
+	return slices.ContainsFunc(d.Ports, func(p host.Port) bool { return p.IsActive() && len(h.AddrsOf(p)) > 0 })
+}
 
-func (d deviceFacts) isUsable() bool { return slices.ContainsFunc(d.Ports, portFacts.isUsable) }
-
-func (h *hostFacts) checkDevice(r *Report, d deviceFacts) {
+func (h *hostCheck) checkDevice(d host.Device) {
 	if d.Error != "" {
-		h.find(r, NoDriver, h.cureFor(d.Obstacle), "On %s: %s.", h.Name, d.Error)
+		h.find(finding.NoDriver, h.cureFor(d.Obstacle), "On %s: %s.", h.Name, d.Error)
 		return
 	}
-	othersWork := slices.ContainsFunc(h.Devices, deviceFacts.isUsable)
+	othersWork := slices.ContainsFunc(h.Devices, h.isUsable)
 	for i, p := range d.Ports {
-		// A port with no address is in use only if it is the best that there is, or an Ethernet uplink with a cable.
-		isSpare := othersWork && (p.State != "active" || d.Transport == verbs.InfiniBand)
-		if len(p.Addrs) > 0 || i == 0 && !d.isUsable() && !isSpare {
-			h.checkPort(r, d, p)
+		// A port with no address is in use only if no other port works, or if it is an Ethernet port that has a link.
+		isSpare := othersWork && (!p.IsActive() || d.Transport == verbs.InfiniBand)
+		if len(h.AddrsOf(p)) > 0 || i == 0 && !h.isUsable(d) && !isSpare {
+			name := fmt.Sprintf("Port %d of %s on %s", p.Port, d.Name, h.Name)
+			h.checkPort(d, p, name)
+			h.checkLinkErrors(d, p, name)
 		}
 	}
-	h.checkPCIe(r, d)
+	h.checkPCIe(d)
 	if d.FarFrom != "" {
-		h.find(r, FarNUMA, Cure("on "+h.Name+", starts a shell on the near CPUs", `taskset -c %s "$SHELL"`, d.FarFrom),
-			"%s of %s is attached to CPUs %s, and this process may run on none of them. That adds latency and can cap bandwidth.", d.Name, h.Name, d.FarFrom)
+		h.find(finding.FarNUMA, h.cure("It starts a shell on the near CPUs", `taskset -c %s "$SHELL"`, d.FarFrom),
+			"%s of %s is attached to CPUs %s, and this process may run on none of them. That adds latency and can cap bandwidth.",
+			d.Name, h.Name, d.FarFrom)
 	}
 }
 
-func (h *hostFacts) checkPort(r *Report, d deviceFacts, p portFacts) {
-	port, netdev := fmt.Sprintf("Port %d of %s on %s", p.Number, d.Name, h.Name), cmp.Or(p.Interface, "INTERFACE")
-	switch {
+func (h *hostCheck) checkPort(d host.Device, p host.Port, name string) {
+	const useFabricAddress = "Give an address of the fabric"
+	switch netdev, hasAddr := cmp.Or(p.Interface, "INTERFACE"), len(h.AddrsOf(p)) > 0; {
 	case p.State == "down" && d.Transport == verbs.InfiniBand:
-		h.find(r, PortDown, Cure("on "+h.Name+". Check the cable and the switch port", "ibstat %s %s", d.Name, strconv.Itoa(p.Number)), "%s is down.", port)
+		h.find(finding.PortDown, h.cure("Check the cable and the switch port", "ibstat %s %s", d.Name, strconv.Itoa(p.Port)), "%s is down.", name)
 	case p.State == "down":
-		h.find(r, PortDown, Cure("on "+h.Name+". If it stays down, check the cable and the switch port", "sudo ip link set dev %s up", netdev), "%s is down.", port)
-	case p.State != "active":
-		h.find(r, PortDown, Cure("on one host of the fabric", "sudo systemctl start opensm"), "%s has a link, but stays in the state %s: no subnet manager has set it up.", port, p.State)
-	case len(p.Addrs) == 0 && d.Transport == verbs.InfiniBand:
-		h.find(r, NoAddress, Cure("on "+h.Name+", with an address of the fabric", "sudo modprobe ib_ipoib; sudo ip addr add ADDRESS/BITS dev %s", netdev),
-			"%s is active, but has no IPoIB address, by which connections are made.", port)
-	case len(p.Addrs) == 0:
-		h.find(r, NoAddress, Cure("on "+h.Name+", with an address of the fabric", "sudo ip addr add ADDRESS/BITS dev %s", netdev),
-			"%s is active, but has no IP address, by which connections are made.", port)
+		h.find(finding.PortDown, h.cure("If it stays down, check the cable and the switch port", "sudo ip link set dev %s up", netdev),
+			"%s is down.", name)
+	case !p.IsActive():
+		h.find(finding.PortDown, finding.NewCure("one host of the fabric", "", "sudo systemctl start opensm"),
+			"%s has a link, but stays in the state %s: no subnet manager has set it up.", name, p.State)
+	case !hasAddr && d.Transport == verbs.InfiniBand:
+		h.find(finding.NoAddress, h.cure(useFabricAddress, "sudo modprobe ib_ipoib; sudo ip addr add ADDRESS/BITS dev %s", netdev),
+			"%s is active, but has no IPoIB address, by which connections are made.", name)
+	case !hasAddr:
+		h.find(finding.NoAddress, h.cure(useFabricAddress, "sudo ip addr add ADDRESS/BITS dev %s", netdev),
+			"%s is active, but has no IP address, by which connections are made.", name)
 	case d.Transport == verbs.RoCE && len(p.GIDs) > 0:
-		h.checkGIDs(r, p, port)
+		h.checkGIDs(p, name)
 	}
+}
+
+func (h *hostCheck) checkLinkErrors(d host.Device, p host.Port, name string) {
 	var risen []string
-	for _, name := range slices.Sorted(maps.Keys(p.Errors)) {
-		if p.Errors[name] > toleratedErrors[name] {
-			risen = append(risen, fmt.Sprint(name, " ", p.Errors[name]))
+	for _, counter := range slices.Sorted(maps.Keys(p.LinkErrors)) {
+		if counter != host.LinkDowned || p.LinkErrors[counter] > toleratedLinkDowns {
+			risen = append(risen, fmt.Sprint(counter, " ", p.LinkErrors[counter]))
 		}
 	}
 	if risen != nil {
-		h.find(r, LinkErrors, Cure("on "+h.Name+". If they go on rising, reseat or replace the cable or the optics", "grep -r . /sys/class/infiniband/%s/ports/%s/counters", d.Name, strconv.Itoa(p.Number)),
-			"%s has counted errors of the physical link since its driver was loaded: %s.", port, strings.Join(risen, ", "))
+		cure := h.cure("If they go on rising, reseat or replace the cable or the optics",
+			"grep -r . /sys/class/infiniband/%s/ports/%s/counters", d.Name, strconv.Itoa(p.Port))
+		h.find(finding.LinkErrors, cure, "%s has counted errors of the physical link since its driver was loaded: %s.", name, strings.Join(risen, ", "))
 	}
 }
 
-// gidTypes lists those that a port has for an address. A driver that does not say is taken for v2.
-func (p portFacts) gidTypes(addr netip.Addr) (types []string) {
-	for _, gid := range p.GIDs {
-		if isGIDOf(gid, addr) {
-			types = append(types, cmp.Or(gid.Type, roceV2))
+func (h *hostCheck) checkGIDs(p host.Port, name string) {
+	for _, addr := range h.AddrsOf(p) {
+		var types []string
+		for _, gid := range p.GIDs {
+			if gid.IsOf(addr) {
+				types = append(types, cmp.Or(gid.Type, host.RoCEv2)) // A driver that does not tell the type is taken for v2.
+			}
 		}
-	}
-	return types
-}
-
-func isGIDOf(gid devices.GID, addr netip.Addr) bool { return gid.Addr.Unmap() == addr.WithZone("") }
-
-func (h *hostFacts) checkGIDs(r *Report, p portFacts, port string) {
-	for _, addr := range p.Addrs {
-		types := p.gidTypes(addr)
-		if !slices.Contains(types, roceV2) {
-			h.find(r, GIDMismatch, Cure("on "+h.Name+", fills the GID table anew. RoCE v2 may also be off in the firmware", "sudo ip link set dev %[1]s down; sudo ip link set dev %[1]s up", p.Interface),
-				"%s has no RoCE v2 GID for its address %v, and so cannot reach a v2 peer. Its GIDs for it: %s.", port, addr, cmp.Or(strings.Join(types, ", "), "none"))
+		if !slices.Contains(types, host.RoCEv2) {
+			cure := h.cure("It fills the GID table anew. RoCE v2 may also be off in the firmware",
+				"sudo ip link set dev %[1]s down; sudo ip link set dev %[1]s up", p.Interface)
+			h.find(finding.GIDMismatch, cure, "%s has no RoCE v2 GID for its address %v, and so cannot reach a v2 peer. Its GIDs for it: %s.",
+				name, addr, cmp.Or(strings.Join(types, ", "), "none"))
 		}
 	}
 }
 
-// lanesGbps is what a link carries each way, less its line code.
-func lanesGbps(speed float64, width int) float64 {
-	if speed <= 5 {
-		return speed * float64(width) * 8 / 10
+// lanesGbps is what a PCIe link carries in each direction, after its line code.
+func lanesGbps(link sysfs.PCIe) float64 {
+	const fastestWith8b10b = 5 // GT/s
+	if link.Speed <= fastestWith8b10b {
+		return link.Speed * float64(link.Width) * 8 / 10
 	}
-	return speed * float64(width) * 128 / 130
+	return link.Speed * float64(link.Width) * 128 / 130
 }
 
-func (h *hostFacts) checkPCIe(r *Report, d deviceFacts) {
+func (h *hostCheck) checkPCIe(d host.Device) {
 	own, narrowest := d.PCIe, d.PCIe
 	for _, bridge := range d.Bridges {
-		if gbps := lanesGbps(bridge.Speed, bridge.Width); gbps > 0 && gbps < lanesGbps(narrowest.Speed, narrowest.Width) {
+		if gbps := lanesGbps(bridge); gbps > 0 && gbps < lanesGbps(narrowest) {
 			narrowest = bridge
 		}
 	}
@@ -212,14 +230,12 @@ func (h *hostFacts) checkPCIe(r *Report, d deviceFacts) {
 	if narrowest != own {
 		which = "The PCIe bridge " + narrowest.Address + " above"
 	}
-	h.find(r, PCIeDegraded, Cure("on "+h.Name+". Reseat the card, or move it to a faster slot", "sudo lspci -vv -s %s | grep Lnk", cmp.Or(narrowest.Address, "ADDRESS")),
-		"%s %s on %s runs at %s, which carries %.0f Gb/s at most. The NIC can do %s.",
-		which, d.Name, h.Name, describeLanes(narrowest), lanesGbps(narrowest.Speed, narrowest.Width), describeLanes(sysfs.PCIe{Speed: own.MaxSpeed, Width: own.MaxWidth}))
+	cure := h.cure("Reseat the card, or move it to a faster slot", "sudo lspci -vv -s %s | grep Lnk", cmp.Or(narrowest.Address, "ADDRESS"))
+	h.find(finding.PCIeDegraded, cure, "%s %s on %s runs at %g GT/s x%d, which carries %.0f Gb/s at most. The NIC can do %g GT/s x%d.",
+		which, d.Name, h.Name, narrowest.Speed, narrowest.Width, lanesGbps(narrowest), own.MaxSpeed, own.MaxWidth)
 }
 
-func describeLanes(p sysfs.PCIe) string { return fmt.Sprintf("%g GT/s x%d", p.Speed, p.Width) }
-
-func (h *hostFacts) checkSubnet(r *Report, s sharedSubnet) {
+func (h *hostCheck) checkSubnet(s host.SharedSubnet) {
 	var names, risks []string
 	for _, m := range s.Members {
 		names = append(names, m.Interface)
@@ -235,17 +251,17 @@ func (h *hostFacts) checkSubnet(r *Report, s sharedSubnet) {
 		}
 	}
 	if risks != nil {
-		commands, words := s.commands()
-		h.find(r, SameSubnet, Cure("on "+h.Name+forgetNeighbours, strings.Join(commands, "; "), words...),
+		commands, words := subnetCommands(s)
+		h.find(finding.SameSubnet, h.cure(forgetNeighbours, strings.Join(commands, "; "), words...),
 			"%s of %s are in one subnet, %v, so a test of one may use another: %s.",
 			strings.Join(names, " and "), h.Name, s.Prefix, strings.Join(risks, "; "))
 	}
 }
 
-const forgetNeighbours = ". Then on its peers: sudo ip neigh flush all"
+const forgetNeighbours = "Then on its peers: sudo ip neigh flush all"
 
-// commands have each interface answer ARP for its own address alone, and give each address its own routing table.
-func (s sharedSubnet) commands() (commands, names []string) {
+// subnetCommands make each interface answer ARP for its own address alone, and give each address its own routing table.
+func subnetCommands(s host.SharedSubnet) (commands, names []string) {
 	const firstTable = 101
 	commands = []string{"sudo sysctl -w net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2"}
 	for i, m := range s.Members {

@@ -1,52 +1,65 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/agent"
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/inet"
-	"github.com/krpingd/krpingd/internal/base/osutil"
 	"github.com/krpingd/krpingd/internal/base/timeout"
-	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/probe"
+	"github.com/krpingd/krpingd/internal/rpc"
 )
+
+// DefaultPort is the listener's port, for TCP and UDP. Its RDMA connections come to the next port.
+const DefaultPort = 9997
 
 // The listener's limits.
 const (
-	// maxWaiting is for connections that have yet to ask. Past it the oldest is closed, so idle ones keep nobody out.
+	// maxWaiting is for connections that have no check yet. Past it the oldest is closed, so idle ones keep nobody out.
 	maxWaiting = 256
-	// maxSessions is for those that have asked, and maxSessionsOfOne for one address.
-	maxSessions, maxSessionsOfOne = 32, 8
-	sessionLimit                  = 30 * time.Second
-	maxQuestions                  = 10_000
-	// maxOpens keeps an asker from making and freeing QPs all the time.
-	maxOpens = 8
+	// maxChecks is for the checks of all callers, and maxChecksOfOne for those of one address.
+	maxChecks, maxChecksOfOne = 32, 8
+	// connectionLimit and maxCalls are well above what one check needs.
+	connectionLimit = 30 * time.Second
+	maxCalls        = 10_000
+	// acceptPause is the wait after a failed accept, as when the process has no descriptor to spare.
+	acceptPause = 50 * time.Millisecond
 )
 
-var errBusy = errors.New("it has as many checks under way as it takes: try again")
+var (
+	errBusy    = errno.New(unix.EAGAIN, "it has as many checks under way as it takes: try again")
+	errTooMany = errno.New(unix.EAGAIN, "that is more calls than one check may make")
+)
 
 // A Listener is the far end of the check of a link.
 type Listener struct {
-	set     *devices.Set
-	tcp     net.Listener
-	udp     *net.UDPConn
-	port    uint16
-	servers servers
+	reception agent.Reception
+	tcp       net.Listener
+	udp       *net.UDPConn
+	port      uint16
 
-	mu       sync.Mutex
-	waiting  []net.Conn
-	sessions []netip.Addr
+	mu      sync.Mutex
+	waiting []net.Conn
+	// checks has the caller of each check that is under way.
+	checks []netip.Addr
 }
 
-// Listen opens the ports. An invalid address stands for all, of both families.
-func Listen(ctx context.Context, set *devices.Set, addr netip.Addr, port uint16) (*Listener, error) {
+// Listen opens the ports. An invalid address means every address, of both families.
+func Listen(ctx context.Context, prober *probe.Prober, addr netip.Addr, port uint16) (*Listener, error) {
+	if err := prober.CheckPort(port); err != nil {
+		return nil, err
+	}
 	local := fmt.Sprint(":", port)
 	if addr.IsValid() {
 		local = netip.AddrPortFrom(addr, port).String()
@@ -62,17 +75,19 @@ func Listen(ctx context.Context, set *devices.Set, addr netip.Addr, port uint16)
 		_ = tcp.Close()
 		return nil, fmt.Errorf("cannot listen on UDP port %d: %w (--port sets this)", port, inet.Bare(err))
 	}
-	l := &Listener{set: set, tcp: tcp, port: port, servers: servers{running: make(map[serverKey]*server)}}
+	l := &Listener{reception: agent.NewReception(prober), tcp: tcp, port: port}
 	l.udp, _ = udp.(*net.UDPConn)
 	return l, nil
 }
 
-// serverPort is that of the krping servers. A listener with no port of its own has them pick theirs.
-func (l *Listener) serverPort() uint16 {
-	if l.port == 0 {
-		return 0
-	}
-	return l.port + 1
+// sharePort lets the sockets of a listener's flows have its port. Only the same user can do that.
+func sharePort(_, _ string, raw syscall.RawConn) (err error) {
+	return cmp.Or(raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEPORT, 1) }), err)
+}
+
+// Banner says where the listener listens.
+func (l *Listener) Banner() string {
+	return fmt.Sprintf("listening on port %d, TCP and UDP, and during a check on RDMA port %d", l.port, l.port+1)
 }
 
 // Serve answers until ctx ends, and then closes the ports. log is told of each check, from many goroutines.
@@ -84,39 +99,13 @@ func (l *Listener) Serve(ctx context.Context, log func(line string)) {
 	workers.Go(func() { answerEchoes(l.udp) })
 	for ctx.Err() == nil {
 		conn, err := l.tcp.Accept()
-		if err != nil { // as with no descriptor to spare
-			_ = timeout.Sleep(ctx, 50*time.Millisecond)
+		if err != nil {
+			_ = timeout.Sleep(ctx, acceptPause)
 			continue
 		}
 		l.admit(conn)
-		workers.Go(func() {
-			if bug := errno.Catch(func() error { l.converse(ctx, conn, log); return nil }); bug != nil {
-				log(bug.Error())
-			}
-		})
+		workers.Go(func() { l.converse(ctx, conn, log) })
 	}
-}
-
-// ServeTo is Serve with its log as lines of text. A reader that has stalled loses some, and stalls no check.
-// A reader that has left ends the listener.
-func (l *Listener) ServeTo(ctx context.Context, out io.Writer) {
-	ctx, stop := context.WithCancelCause(ctx)
-	defer stop(nil)
-	out = osutil.WatchReader(out, stop)
-	_, _ = fmt.Fprintf(out, "listening on port %d, TCP and UDP, and during a check on RDMA port %d\n", l.port, l.serverPort())
-	lines := make(chan string, 64)
-	defer close(lines)
-	go func() {
-		for line := range lines {
-			_, _ = fmt.Fprintln(out, line)
-		}
-	}()
-	l.Serve(ctx, func(line string) {
-		select {
-		case lines <- line:
-		default:
-		}
-	})
 }
 
 func (l *Listener) admit(conn net.Conn) {
@@ -129,71 +118,56 @@ func (l *Listener) admit(conn net.Conn) {
 	l.waiting = append(l.waiting, conn)
 }
 
-// begin ends the wait of a connection, and reports whether there is room for its session.
-func (l *Listener) begin(conn net.Conn, from netip.Addr, hasAsked bool) bool {
+// begin makes a check of a waiting connection, if there is room for one.
+func (l *Listener) begin(conn net.Conn, from netip.Addr) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.waiting = slices.DeleteFunc(l.waiting, func(c net.Conn) bool { return c == conn })
 	own := 0
-	for _, addr := range l.sessions {
+	for _, addr := range l.checks {
 		if addr == from {
 			own++
 		}
 	}
-	if !hasAsked || len(l.sessions) == maxSessions || own == maxSessionsOfOne {
+	if len(l.checks) == maxChecks || own == maxChecksOfOne {
 		return false
 	}
-	l.sessions = append(l.sessions, from)
+	l.waiting = slices.DeleteFunc(l.waiting, func(c net.Conn) bool { return c == conn })
+	l.checks = append(l.checks, from)
 	return true
 }
 
-func (l *Listener) end(from netip.Addr) {
+func (l *Listener) end(conn net.Conn, from netip.Addr, hadCheck bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	i := slices.Index(l.sessions, from)
-	l.sessions = slices.Delete(l.sessions, i, i+1)
+	l.waiting = slices.DeleteFunc(l.waiting, func(c net.Conn) bool { return c == conn })
+	if hadCheck {
+		i := slices.Index(l.checks, from)
+		l.checks = slices.Delete(l.checks, i, i+1)
+	}
 }
 
 func (l *Listener) converse(ctx context.Context, conn net.Conn, log func(line string)) {
-	ctx, cancel := context.WithTimeout(ctx, sessionLimit)
+	ctx, cancel := context.WithTimeout(ctx, connectionLimit)
 	defer cancel()
-	context.AfterFunc(ctx, func() { _ = conn.Close() })
 	from := inet.AddrPortOf(conn.RemoteAddr()).Addr()
-
-	_, _ = io.WriteString(conn, greeting) // the read fails too
-	q, err := readMessage[question](conn)
-	if !l.begin(conn, from, err == nil) {
-		refuse(conn, err)
-		return
-	}
-	defer l.end(from)
-	a := &agent{set: l.set, listener: l, askedAt: inet.AddrPortOf(conn.LocalAddr()).Addr(), askedFrom: from}
-	defer a.close()
-	for asked, opens := 0, 0; err == nil && asked < maxQuestions && opens <= maxOpens; asked++ {
-		reply, failure := a.ask(ctx, q)
-		if failure != nil {
-			reply = answer{Error: failure.Error()}
-		} else if q.Op == opDescribe {
-			log(fmt.Sprintf("%v checks its link to %v", from, a.facts.Addr))
+	far := l.reception.Admit(agent.Stranger{
+		At: inet.AddrPortOf(conn.LocalAddr()).Addr(), From: from, Port: l.port,
+		OnLink: func(addr netip.Addr) { log(fmt.Sprintf("%v checks its link to %v", from, addr)) },
+	})
+	methods, calls, hasCheck := far.Methods(), 0, false
+	// The server runs one call at a time, so the counts need no lock.
+	handle := func(ctx context.Context, method string, request []byte, limit time.Duration) ([]byte, error) {
+		calls++
+		hasCheck = hasCheck || l.begin(conn, from)
+		switch {
+		case !hasCheck:
+			return nil, errBusy
+		case calls > maxCalls:
+			return nil, errTooMany
 		}
-		if q.Op == opOpen {
-			opens++
-		}
-		if err = writeMessage(conn, reply); err == nil {
-			q, err = readMessage[question](conn)
-		}
+		return methods.Call(ctx, method, request, limit)
 	}
-	if err != nil {
-		refuse(conn, err)
-	}
-}
-
-// refuse says why a session ends, where an asker can use that. why is nil if there is no room.
-func refuse(conn net.Conn, why error) {
-	if why == nil {
-		why = errBusy
-	}
-	if errors.Is(why, errDamaged) || errors.Is(why, errBusy) {
-		_ = writeMessage(conn, answer{Error: why.Error()}) // it is closed next
-	}
+	_ = rpc.Server{Handler: rpc.CallerFunc(handle), MaxCalls: 1}.Serve(ctx, conn) // The caller's report has any failure.
+	far.Close()
+	l.end(conn, from, hasCheck)
 }

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
@@ -28,7 +29,7 @@ func TestFlowsAreSampledUntilOneFailsOrTimeIsUp(t *testing.T) {
 					time.Sleep(c.each)
 					made++
 					if made == c.bad {
-						batch[i].err = unix.ETIMEDOUT
+						batch[i].Failure = probe.FailureOf(unix.ETIMEDOUT)
 					}
 				}
 				return batch, nil

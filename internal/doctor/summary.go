@@ -4,54 +4,56 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/verbs"
 )
 
 // summarize notes what was tried, so that a pass says what it is worth.
-func (d diagnosis) summarize() {
+func (d *diagnosis) summarize() {
 	for i, end := range d.ends() {
 		if r := d.routes[i]; end.Device != "" && r.MTU != 0 {
 			d.note("%s: %v on %s with MTU %d, device %s (%s)", end.Host.Name, end.Addr, r.Interface, r.MTU, end.Device, end.Transport)
 		}
 	}
 	if d.there != nil && d.isPlain {
-		d.note("%v: another program has the RoCE port there, so RDMA was tried only against its server on port %d", d.target.Addr, d.serverPort)
+		d.note("%v: another program has the RoCE port there, so RDMA was tried only against its server on port %d",
+			d.target.Addr, d.serverPort)
 	} else if d.isPlain {
 		d.note("%v: a plain server on port %d, so its host, plain IP and the directions were not examined", d.target.Addr, d.serverPort)
 	}
-	for _, s := range slices.Backward(d.surveys()) {
+	for _, s := range slices.Backward(d.lossTests()) {
 		d.note("%s: %s", s.name, s.summary())
 	}
 	if round := d.lastFlows(); round != nil {
-		line := fmt.Sprintf("connections: %d of %d passed", round.count(pingResult.passed), len(round))
-		if len(d.sizes) > 0 && d.sizes[0].passed() {
-			line += fmt.Sprintf(", and %d validated pings of %d bytes", d.sizes[0].pings, burstSize)
+		line := fmt.Sprintf("connections: %d of %d passed", round.count(pingResult.Passed), len(round))
+		if len(d.sizes) > 0 && d.sizes[0].Passed() {
+			line += fmt.Sprintf(", and %d validated pings of %d bytes", d.sizes[0].Iterations, largePing)
 		}
-		if len(d.repairs) > 0 {
-			line += "; " + summarizeLoss(d.repairs[len(d.repairs)-1].counts)
+		if len(d.retransmissions) > 0 {
+			line += "; " + summarizeLoss(d.retransmissions[len(d.retransmissions)-1].counts)
 			if d.isPlain && d.here.Transport == verbs.IWARP {
 				line += " on the way there (this end cannot count the way back)"
 			}
-		} else if d.rdma == nil && d.ipLoss() == nil {
+		} else if d.rdma == nil && d.ipRounds() == nil {
 			line += "; loss was not measured"
 		}
 		d.note("%s", line)
 	}
 }
 
-func (s *survey) summary() string {
-	if s.isHopeless {
-		return summarizeLoss(s.loss[1]) + ", which is too many to try anything else"
+func (s *lossTest) summary() string {
+	if s.lossTooHigh {
+		return summarizeLoss(s.rounds[1]) + ", which is too many to try anything else"
 	}
-	line := fmt.Sprintf("%d of %d flows work both ways", s.good().count(), flowCount)
+	line := fmt.Sprintf("%d of %d flows work both ways", s.good().Count(), probe.FlowCount)
 	if s.good() != 0 {
 		line += fmt.Sprintf(", up to %d bytes", s.largest())
 	}
-	if len(s.loss) > 0 {
-		line += "; " + summarizeLoss(s.loss[len(s.loss)-1])
+	if len(s.rounds) > 0 {
+		line += "; " + summarizeLoss(s.rounds[len(s.rounds)-1])
 	}
-	if _, isConfirmed := confirmedLoss(s.loss); len(s.loss) > 1 && !isConfirmed {
-		line += ", after " + summarizeLoss(s.loss[0]) + " in larger bursts"
+	if len(s.rounds) > 1 && !isConfirmedLoss(s.rounds) {
+		line += ", after " + summarizeLoss(s.rounds[0]) + " in larger bursts"
 	}
 	return line
 }

@@ -11,8 +11,8 @@ func (e *endpoint) portID() portID { return portID{e.host.name, e.Interface} }
 
 // A baseline is an earlier report. The zero value expects nothing.
 type baseline struct {
-	endpoints map[portID]*report.Endpoint
-	ways      map[[2]*report.Endpoint]figures
+	endpoints  map[portID]*report.Endpoint
+	directions map[[2]*report.Endpoint]figures
 	// portsOf has the endpoints of each host.
 	portsOf map[string][]*report.Endpoint
 }
@@ -30,7 +30,7 @@ func newBaseline(earlier *report.Report) (b baseline) {
 	}
 	for _, p := range earlier.Pairs {
 		if p.Gbps > 0 {
-			b.ways[[2]*report.Endpoint{named[p.From], named[p.To]}] = figures{p.LatencyUS, p.Gbps}
+			b.directions[[2]*report.Endpoint{named[p.From], named[p.To]}] = figures{p.LatencyUS, p.Gbps}
 		}
 	}
 	return b
@@ -38,13 +38,13 @@ func newBaseline(earlier *report.Report) (b baseline) {
 
 // of returns what the baseline has of an endpoint, if it was tested with the same device.
 func (b baseline) of(e *endpoint) *report.Endpoint {
-	if earlier := b.endpoints[e.portID()]; earlier != nil && earlier.Device == e.server.Device {
+	if earlier := b.endpoints[e.portID()]; earlier != nil && earlier.Device == e.Device {
 		return earlier
 	}
 	return nil
 }
 
-// expects takes the worst of the way's own figures and the medians of its ends, so that one lucky figure sets no standard.
+// expects takes the worst of the direction's own figures and the medians of its ends, so that one lucky figure sets no standard.
 func (b baseline) expects(from, to *endpoint) figures {
 	if b.endpoints == nil {
 		return figures{}
@@ -54,7 +54,7 @@ func (b baseline) expects(from, to *endpoint) figures {
 		return figures{}
 	}
 	f := figures{max(near.LatencyUS, far.LatencyUS), min(near.Gbps, far.Gbps)}
-	if own, isKnown := b.ways[[2]*report.Endpoint{near, far}]; isKnown {
+	if own, isKnown := b.directions[[2]*report.Endpoint{near, far}]; isKnown {
 		f = figures{max(f.latencyUS, own.latencyUS), min(f.gbps, own.gbps)}
 	}
 	return f

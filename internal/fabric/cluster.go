@@ -6,11 +6,15 @@ import (
 	"fmt"
 	"net/netip"
 	"sync"
+	"time"
 
+	"github.com/krpingd/krpingd/internal/agent"
 	"github.com/krpingd/krpingd/internal/doctor"
-	"github.com/krpingd/krpingd/internal/fabric/agent"
 	"github.com/krpingd/krpingd/internal/fabric/launch"
 	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/rpc"
 )
 
 // A Launcher says how to start the agents.
@@ -24,7 +28,7 @@ type Launcher struct {
 
 // Launch is Run on real hosts. If Slurm loses one, it begins again on the rest.
 func Launch(ctx context.Context, how Launcher, options Options) (*report.Report, error) {
-	var lost []*launch.LostError
+	var lost []*rpc.LostError
 	for {
 		var l *launch.Launch
 		var err error
@@ -37,7 +41,7 @@ func Launch(ctx context.Context, how Launcher, options Options) (*report.Report,
 		if err != nil {
 			return nil, err
 		}
-		cluster := newAgents(l, len(options.Hosts), agent.Selection{Device: options.Device, Networks: options.Networks, Port: how.Port})
+		cluster := newAgents(l, options, how.Port)
 		result, err := Run(l.Context(), cluster, options)
 		cluster.close()
 		broken, isBroken := errors.AsType[*launch.BrokenError](err)
@@ -48,24 +52,30 @@ func Launch(ctx context.Context, how Launcher, options Options) (*report.Report,
 	}
 }
 
+// callSlack is how long an agent may take over a call, beyond the limits of its work. A driver can hold a call up for 10 seconds.
+const callSlack = 15 * time.Second
+
 // agents is the Cluster of real hosts.
 type agents struct {
-	launch   *launch.Launch
+	launch *launch.Launch
+	// port is that of the servers, or 0 for any.
+	port     uint16
 	arrivals chan Arrival
 	workers  sync.WaitGroup
 
 	mu      sync.Mutex
-	clients map[string]agent.Client
+	clients map[string]*rpc.Client
 }
 
 // newAgents has each agent of a launch describe its host, and takes over the launch.
-func newAgents(l *launch.Launch, hosts int, selection agent.Selection) *agents {
-	ctx, a := l.Context(), &agents{launch: l, arrivals: make(chan Arrival, hosts), clients: make(map[string]agent.Client)}
+func newAgents(l *launch.Launch, options Options, port uint16) *agents {
+	ctx, hosts := l.Context(), len(options.Hosts)
+	a := &agents{launch: l, port: port, arrivals: make(chan Arrival, hosts), clients: make(map[string]*rpc.Client)}
 	a.workers.Go(func() {
 		for range hosts {
 			select {
 			case started := <-l.Arrivals:
-				a.workers.Go(func() { a.arrivals <- a.describe(ctx, started, selection) })
+				a.workers.Go(func() { a.arrivals <- a.describe(ctx, started, options) })
 			case <-ctx.Done():
 				return
 			}
@@ -74,22 +84,22 @@ func newAgents(l *launch.Launch, hosts int, selection agent.Selection) *agents {
 	return a
 }
 
-func (a *agents) describe(ctx context.Context, started launch.Arrival, selection agent.Selection) Arrival {
+func (a *agents) describe(ctx context.Context, started launch.Arrival, options Options) Arrival {
 	if started.Lost != nil {
 		return Arrival{Host: started.Host, Err: started.Lost}
 	}
-	client := agent.Client{Agent: started.Agent}
 	a.mu.Lock()
-	a.clients[started.Host] = client
+	a.clients[started.Host] = started.Agent
 	a.mu.Unlock()
-	description, err := client.Describe(ctx, selection)
-	return Arrival{Host: started.Host, Version: started.Agent.Version(), Description: description, Err: err}
+	snapshot, err := agent.Describe.Call(ctx, started.Agent, options.Device, 2*callSlack)
+	snapshot.Name = started.Host
+	return Arrival{Host: started.Host, Version: started.Agent.Version(), Description: describe(snapshot, options.Networks), Err: err}
 }
 
-func (a *agents) client(host string) agent.Client {
+func (a *agents) client(name string) *rpc.Client {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return a.clients[host]
+	return a.clients[name]
 }
 
 func (a *agents) close() {
@@ -99,14 +109,24 @@ func (a *agents) close() {
 
 func (a *agents) Arrivals() <-chan Arrival { return a.arrivals }
 
-func (a *agents) Serve(ctx context.Context, host string, addr netip.Addr) (agent.Server, error) {
-	return a.client(host).Serve(ctx, addr)
+func (a *agents) Serve(ctx context.Context, name string, at host.Endpoint) (uint16, error) {
+	return agent.Serve.Call(ctx, a.client(name), agent.ServeRequest{Device: at.Device, Addr: netip.AddrPortFrom(at.Addr(), a.port)}, callSlack)
 }
 
-func (a *agents) Measure(ctx context.Context, host string, test agent.Test) (agent.Figures, error) {
-	return a.client(host).Measure(ctx, test)
+func (a *agents) Measure(ctx context.Context, name string, test Test) (Figures, error) {
+	series := test.series()
+	result, err := agent.Measure.Call(ctx, a.client(name), series, series.Limit+callSlack)
+	if err != nil {
+		return Figures{}, err
+	}
+	return figuresOf(result), nil
 }
 
-func (a *agents) Examine(ctx context.Context, near, far Address) ([]doctor.Finding, error) {
-	return agent.Examine(ctx, a.client(near.Host), a.client(far.Host), near.Addr, far.Addr)
+func (a *agents) Examine(ctx context.Context, near, far doctor.Member) ([]finding.Finding, error) {
+	near.Agent, far.Agent = a.client(near.Name), a.client(far.Name)
+	examined, err := doctor.Between(ctx, near, far, a.port)
+	if err != nil {
+		return nil, err
+	}
+	return examined.Findings, nil
 }

@@ -10,13 +10,13 @@ import (
 	"strings"
 	"time"
 
-	"github.com/krpingd/krpingd/internal/doctor"
-	"github.com/krpingd/krpingd/internal/fabric/agent"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/hostlist"
 )
 
 // presentHosts are those that have described themselves, and are still there.
-func (r *run) presentHosts() (hosts []*host) {
+func (r *model) presentHosts() (hosts []*node) {
 	for _, name := range r.Hosts {
 		if h := r.hosts[name]; h.lost == nil && h.aliasOf == nil {
 			hosts = append(hosts, h)
@@ -26,7 +26,7 @@ func (r *run) presentHosts() (hosts []*host) {
 }
 
 // findAlike takes findings of one cause, each about one host. More than a few are one finding, and so are those of every host.
-func (r *run) findAlike(alike []finding, present int) {
+func (r *model) findAlike(alike []located, present int) {
 	const few = 3
 	var hosts []string
 	var endpoints []*endpoint
@@ -38,14 +38,14 @@ func (r *run) findAlike(alike []finding, present int) {
 		r.findings = append(r.findings, alike...)
 		return
 	}
-	f := finding{alike[0].Finding, endpoints}
+	f := located{alike[0].Finding, endpoints}
 	f.Hosts, f.Text = hosts, fmt.Sprintf("%s Likewise %s.", f.Text, hostlist.Compress(hosts[1:]))
 	r.findings = append(r.findings, f)
 }
 
 // causesByHost has those of the findings so far.
-func (r *run) causesByHost() map[string][]doctor.Cause {
-	causes := make(map[string][]doctor.Cause)
+func (r *model) causesByHost() map[string][]finding.Cause {
+	causes := make(map[string][]finding.Cause)
 	for _, f := range r.findings {
 		for _, name := range f.Hosts {
 			causes[name] = append(causes[name], f.Cause)
@@ -54,16 +54,16 @@ func (r *run) causesByHost() map[string][]doctor.Cause {
 	return causes
 }
 
-func (r *run) addOwnChecks(hosts []*host) {
-	known, byCause := r.causesByHost(), make(map[doctor.Cause][]finding)
+func (r *model) addOwnChecks(hosts []*node) {
+	known, byCause := r.causesByHost(), make(map[finding.Cause][]located)
 	for _, h := range hosts {
 		for _, own := range h.Findings {
-			if own.Cause == doctor.SameSubnet && slices.Contains(known[h.name], doctor.WrongInterface) { // which has the same cure
+			if own.Cause == finding.SameSubnet && slices.Contains(known[h.name], finding.WrongInterface) { // which has the same cure
 				continue
 			}
-			f := finding{Finding: own}
+			f := located{Finding: own}
 			f.Hosts = []string{h.name}
-			if own.Cause.Severity() == doctor.Error {
+			if own.Cause.Severity() == finding.Error {
 				f.endpoints = slices.DeleteFunc(slices.Clone(h.endpoints), func(e *endpoint) bool { return !e.IsUnusable })
 			}
 			byCause[own.Cause] = append(byCause[own.Cause], f)
@@ -76,14 +76,14 @@ func (r *run) addOwnChecks(hosts []*host) {
 
 // A trait is something that should be the same all over a rail.
 type trait struct {
-	cause doctor.Cause
+	cause finding.Cause
 	// of returns it in words, or "" if it is not known. Of two that are as common, the one that sorts last is usual.
 	of   func(e *endpoint) string
-	cure func(e *endpoint) string
+	cure func(e *endpoint) finding.Cure
 }
 
-func listDevices(e *endpoint) string {
-	return doctor.Cure("on "+e.host.name+", and on one of the others", "krpingd devices")
+func listDevices(e *endpoint) finding.Cure {
+	return finding.NewCure(e.host.name, "Compare it with one of the other hosts", "krpingd devices")
 }
 
 func traits() []trait {
@@ -94,32 +94,33 @@ func traits() []trait {
 		return fmt.Sprintf(format, args...)
 	}
 	return []trait{
-		{doctor.MTUMismatch, func(e *endpoint) string { return known(e.MTU > 0, "an MTU of %5d", e.MTU) }, func(e *endpoint) string {
-			return doctor.Cure("on "+e.host.name+", if its switch port carries that", "sudo ip link set dev %s mtu %s", e.Interface, strconv.Itoa(e.rail.usual.mtu))
+		{finding.MTUMismatch, func(e *endpoint) string { return known(e.MTU > 0, "an MTU of %5d", e.MTU) }, func(e *endpoint) finding.Cure {
+			return finding.NewCure(e.host.name, "Check first that its switch port carries that MTU",
+				"sudo ip link set dev %s mtu %s", e.Interface, strconv.Itoa(e.rail.usual.mtu))
 		}},
-		{doctor.Differs, func(e *endpoint) string { return known(e.Gbps > 0, "a rate of %6g Gb/s", e.Gbps) }, listDevices},
-		{doctor.Differs, func(e *endpoint) string {
-			return known(e.Firmware != "" && e.Kind == agent.NIC, "the firmware %s", e.Firmware)
+		{finding.Differs, func(e *endpoint) string { return known(e.Gbps > 0, "a rate of %6g Gb/s", e.Gbps) }, listDevices},
+		{finding.Differs, func(e *endpoint) string {
+			return known(e.Firmware != "" && e.Kind == host.NIC, "the firmware %s", e.Firmware)
 		}, listDevices},
 	}
 }
 
-func (r *run) compareEndpoints(rail *rail, present int) {
+func (r *model) compareEndpoints(rail *rail, present int) {
 	// A port that is unplugged has whatever settings were left on it.
 	isOff := make(map[*endpoint]bool)
 	for _, f := range r.findings {
 		for _, e := range f.endpoints {
-			isOff[e] = isOff[e] || f.Cause == doctor.WrongInterface || f.Cause == doctor.Unreachable
+			isOff[e] = isOff[e] || f.Cause == finding.WrongInterface || f.Cause == finding.Unreachable
 		}
 	}
 	endpoints := slices.DeleteFunc(slices.Clone(rail.endpoints), func(e *endpoint) bool { return !e.isUp() || isOff[e] })
 	for _, t := range traits() {
 		usual, count := commonest(endpoints, t.of)
-		byValue := make(map[string][]finding)
+		byValue := make(map[string][]located)
 		for _, e := range endpoints {
 			if own := t.of(e); own != "" && own != usual {
 				text := strings.Join(strings.Fields(fmt.Sprintf("%v has %s, and %d of the %d in %s have %s.", e, own, count, len(endpoints), rail.name, usual)), " ")
-				byValue[own] = append(byValue[own], finding{doctor.Finding{Cause: t.cause, Hosts: []string{e.host.name}, Text: text, Cure: t.cure(e)}, []*endpoint{e}})
+				byValue[own] = append(byValue[own], located{finding.Finding{Cause: t.cause, Hosts: []string{e.host.name}, Text: text, Cure: t.cure(e)}, []*endpoint{e}})
 			}
 		}
 		for _, value := range slices.Sorted(maps.Keys(byValue)) {
@@ -129,18 +130,18 @@ func (r *run) compareEndpoints(rail *rail, present int) {
 }
 
 // compareWithBaseline finds settings that have got worse. The figures were compared as they were taken.
-func (r *run) compareWithBaseline(present int) {
+func (r *model) compareWithBaseline(present int) {
 	if r.Baseline == nil {
 		return
 	}
-	var lower []finding
+	var lower []located
 	for _, e := range r.endpoints {
 		earlier := r.baseline.of(e)
 		if earlier == nil || !e.isUp() {
 			continue
 		}
 		if e.MTU < earlier.MTU || e.Gbps > 0 && e.Gbps < earlier.RateGbps {
-			lower = append(lower, finding{doctor.Finding{Cause: doctor.Differs, Hosts: []string{e.host.name}, Cure: doctor.Cure("on "+e.host.name, "ip link show dev %s; krpingd devices", e.Interface),
+			lower = append(lower, located{finding.Finding{Cause: finding.Differs, Hosts: []string{e.host.name}, Cure: finding.NewCure(e.host.name, "", "ip link show dev %s; krpingd devices", e.Interface),
 				Text: fmt.Sprintf("%v has %s, and in the baseline it had %s.", e, describeLink(e.MTU, e.Gbps), describeLink(earlier.MTU, earlier.RateGbps))}, []*endpoint{e}})
 		}
 	}
@@ -153,8 +154,9 @@ func (r *run) compareWithBaseline(present int) {
 	}
 	r.note("baseline: %d of %d pairs were compared with the report of %s", compared, len(r.results), r.Baseline.Started.Format(time.DateTime))
 	if compared == 0 && len(r.results) > 0 {
-		r.find(doctor.Finding{Cause: doctor.Unexplained, Text: "The baseline has no figures for any of these pairs, with the same hosts, interfaces and devices. Nothing was compared with it.",
-			Cure: doctor.Cure("lists those that it has", "jq -c '.endpoints[] | [.host, .interface, .device]' BASELINE")})
+		r.find(finding.Finding{Cause: finding.Unexplained, Text: "The baseline has no figures for any of these pairs, with the same hosts, interfaces and devices. Nothing was compared with it.",
+			Cure: finding.NewCure(finding.Here, "It lists the endpoints that the baseline has",
+				"jq -c '.endpoints[] | [.host, .interface, .device]' BASELINE")})
 	}
 }
 

@@ -12,6 +12,10 @@ const (
 	lateAfter = 700 * time.Millisecond
 	// pairsPerCPU keeps hosts that share a machine from measuring its scheduler.
 	pairsPerCPU = 2
+	// A late job uses little CPU, so a machine may have lateFactor times as many jobs if the late ones are counted.
+	lateFactor = 4
+	// deferredPerEndpoint bounds the pairs that wait for a late job to a few rounds of the schedule.
+	deferredPerEndpoint = 8
 )
 
 // A task is what to do with each of many pairs.
@@ -54,7 +58,7 @@ func (r *run) dispatch(ctx context.Context, pairs iter.Seq[pair], t task) {
 		t.limit = r.Parallel
 	}
 	d := &dispatcher{task: t, jobs: make(map[*endpoint]*job), onTime: make(map[*kernel]int), late: make(map[*kernel]int),
-		ended: make(chan *job), tick: ticker.C, room: 8 * len(r.endpoints)}
+		ended: make(chan *job), tick: ticker.C, room: deferredPerEndpoint * len(r.endpoints)}
 	for ctx.Err() == nil {
 		for p := range pairs {
 			if ctx.Err() != nil {
@@ -102,7 +106,7 @@ func (d *dispatcher) hasRoom(p pair) bool {
 	for _, e := range p {
 		// Jobs are also late on a machine that has too many.
 		k := e.host.kernel
-		if most := pairsPerCPU * k.cpus; d.onTime[k] >= most || d.onTime[k]+d.late[k] >= 4*most {
+		if most := pairsPerCPU * k.cpus; d.onTime[k] >= most || d.onTime[k]+d.late[k] >= lateFactor*most {
 			return false
 		}
 	}

@@ -6,18 +6,17 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/krpingd/krpingd/internal/doctor"
-	"github.com/krpingd/krpingd/internal/fabric/agent"
-	"github.com/krpingd/krpingd/internal/fabric/launch"
 	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
-// These run on the clock of synctest, where a way takes exactly wayTime.
+// These run on the clock of synctest, where a direction takes exactly wayTime.
 const wayTime = 100 * time.Millisecond
 
 func timed(m *madeUp) *madeUp {
-	m.measure = func(_, _ int, _ agent.Test, f *agent.Figures) error {
+	m.measure = func(_, _ int, _ Test, f *Figures) error {
 		if f.Error != "" {
 			time.Sleep(time.Second - wayTime)
 		}
@@ -38,7 +37,7 @@ func TestEndpointsTakeAsManyRounds(t *testing.T) {
 
 func TestADeadPortHoldsUpNoOtherPair(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := timed(&madeUp{hosts: 64, faults: []fault{{inPort, doctor.Blocked, []int{9}, 0}}}).mustRun(t, Options{})
+		r := timed(&madeUp{hosts: 64, faults: []fault{{inPort, finding.Blocked, []int{9}, 0}}}).mustRun(t, Options{})
 		testenv.Equal(t, "findings", named(r), "blocked node10")
 		// 12.6 s are the healthy rounds. A partner that waited for it has rounds to make up, and then comes one retest.
 		if r.Seconds > 12.6+5 {
@@ -62,14 +61,14 @@ func TestHostsThatAreLateHoldUpNobodyAndAreTested(t *testing.T) {
 			m.mu.Lock()
 			defer m.mu.Unlock()
 			if m.measured != 6*5 {
-				t.Errorf("%d ways were tested in the meantime", m.measured)
+				t.Errorf("%d directions were tested in the meantime", m.measured)
 			}
 			m.arrivals <- m.arrival(6)
-			m.arrivals <- Arrival{Host: hostName(7), Err: &launch.LostError{Host: hostName(7)}}
+			m.arrivals <- Arrival{Host: hostName(7), Err: &rpc.LostError{Server: hostName(7)}}
 		}()
 		r, err := Run(t.Context(), m, options)
 		testenv.Must(t, err)
 		testenv.Equal(t, "findings", named(r), "unreachable node08")
-		testenv.Equal(t, "ways that passed", countOf(r, report.Passed), 7*6)
+		testenv.Equal(t, "directions that passed", countOf(r, report.Passed), 7*6)
 	})
 }

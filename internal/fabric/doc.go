@@ -1,13 +1,15 @@
 // Package fabric tests every link of a cluster, and names the fewest hosts, ports and links that explain what fails.
 //
-// A run has these steps, and does all its I/O through a Cluster, so that tests can make one up:
+// A run has four stages. The second and the third alternate, because each round is planned from the results so far.
 //
-//  1. Each host describes itself. Its ports become endpoints, which are grouped in rails (hosts.go, rails.go).
-//  2. A sweep tests the pairs of each rail, as many at once as share no endpoint (schedule.go, dispatch.go, sweep.go).
-//  3. Each figure is judged against the rest, the bounds and the baseline (judge.go).
-//  4. The endpoints and groups that work with nobody else are set apart (isolate.go), and then each pair that is
-//     still in doubt is traced to an end or to the link (trace.go). The doctor says why (blame.go).
-//  5. The hosts are compared (differ.go), and all of it becomes a report (result.go).
+//  1. Snapshots. Each host's snapshot gives its endpoints, which are grouped in rails (probes.go, hosts.go, rails.go).
+//  2. The plan. The first round is a sweep of all pairs (schedule.go). Later rounds separate the groups that work with
+//     nobody else (isolate.go), and then trace each suspect pair to one of its ends or to the link (trace.go).
+//  3. Results. As many pairs are measured at once as share no endpoint (dispatch.go, sweep.go). A suspect pair is
+//     retested alone, and examined by the doctor (retest.go).
+//  4. Findings. Each figure is compared with the rest, the bounds and the baseline (judge.go). blame.go, differ.go and
+//     missing.go word the findings, and result.go makes the report.
 //
-// All state belongs to the goroutine of Run. Others only wait for the Cluster.
+// Only the methods of run do I/O, and they do it through a Cluster, so that a test can make a cluster up.
+// All state belongs to the goroutine of Run.
 package fabric

@@ -10,10 +10,9 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/krpingd/krpingd/internal/doctor"
-	"github.com/krpingd/krpingd/internal/fabric/agent"
-	"github.com/krpingd/krpingd/internal/fabric/launch"
 	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
@@ -26,7 +25,7 @@ func drawFaults(t *rapid.T, hosts, rails int, isQuick bool) (faults []fault) {
 	free := rapid.Permutation(all).Draw(t, "order")[:(hosts-1)/2]
 	for range rapid.IntRange(0, 3).Draw(t, "faults") {
 		scopes := []scope{inPort, inHost, inAgent, inGroup, inLink}
-		causes := []doctor.Cause{doctor.Blocked, doctor.MTUBlackHole, doctor.OneWay, doctor.Corruption, doctor.Slow, doctor.Loss}
+		causes := []finding.Cause{finding.Blocked, finding.MTUBlackHole, finding.OneWay, finding.Corruption, finding.Slow, finding.Loss}
 		if isQuick { // which may never try a given link
 			scopes = scopes[:4]
 		}
@@ -36,7 +35,7 @@ func drawFaults(t *rapid.T, hosts, rails int, isQuick bool) (faults []fault) {
 		f, size := fault{scope: rapid.SampledFrom(scopes).Draw(t, "scope"), rail: rapid.IntRange(0, rails-1).Draw(t, "rail")}, 1
 		switch f.scope {
 		case inAgent:
-			causes = []doctor.Cause{doctor.Unreachable}
+			causes = []finding.Cause{finding.Unreachable}
 		case inLink:
 			size = 2
 		case inGroup: // one that only loses packets is found host by host
@@ -58,7 +57,7 @@ func TestUpToThreeFaultsAreNamedExactly(t *testing.T) {
 		m.faults = drawFaults(t, m.hosts, m.rails, isQuick)
 		var want report.Report
 		for _, f := range m.faults {
-			one := report.Finding{Finding: doctor.Finding{Cause: f.cause}}
+			one := finding.Finding{Cause: f.cause}
 			for _, host := range f.hosts {
 				one.Hosts = append(one.Hosts, hostName(host))
 			}
@@ -68,50 +67,50 @@ func TestUpToThreeFaultsAreNamedExactly(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if named(r) != named(&want) || (r.Verdict == doctor.Passed) != (m.faults == nil) {
+		if named(r) != named(&want) || (r.Verdict == finding.Passed) != (m.faults == nil) {
 			t.Fatalf("%v gives %s: %s", m.faults, r.Verdict, named(r))
 		}
 	})
 }
 
 func TestOneBadHostCostsLittle(t *testing.T) {
-	m := &madeUp{hosts: 64, faults: []fault{{inPort, doctor.Blocked, []int{17}, 0}}}
+	m := &madeUp{hosts: 64, faults: []fault{{inPort, finding.Blocked, []int{17}, 0}}}
 	r := m.mustRun(t, Options{})
 	testenv.Equal(t, "findings", named(r), "blocked node18")
-	testenv.Equal(t, "ways", len(r.Pairs), 64*63)
-	testenv.Equal(t, "ways that passed", countOf(r, report.Passed), 63*62)
-	testenv.Equal(t, "ways that failed", countOf(r, report.Failed), 3*2+1)
+	testenv.Equal(t, "directions", len(r.Pairs), 64*63)
+	testenv.Equal(t, "directions that passed", countOf(r, report.Passed), 63*62)
+	testenv.Equal(t, "directions that failed", countOf(r, report.Failed), 3*2+1)
 	testenv.Equal(t, "examinations", m.examined, 1)
-	testenv.Equal(t, "cure", r.Findings[0].Cure, "true  # on node18")
+	testenv.Equal(t, "cure", r.Findings[0].Cure.String(), "true  # on node18")
 }
 
 func TestAllPortsOfAHostAreOneFinding(t *testing.T) {
-	r := (&madeUp{hosts: 4, rails: 3, faults: []fault{{inHost, doctor.Slow, []int{1}, 0}}}).mustRun(t, Options{})
+	r := (&madeUp{hosts: 4, rails: 3, faults: []fault{{inHost, finding.Slow, []int{1}, 0}}}).mustRun(t, Options{})
 	testenv.Equal(t, "findings", named(r), "slow node02")
 	testenv.Equal(t, "endpoints", strings.Join(r.Findings[0].Endpoints, " "), "node02/eth0 node02/eth1 node02/eth2")
 }
 
 func TestCasesAtTheEdge(t *testing.T) {
 	for want, m := range map[string]*madeUp{
-		"blocked node01,node02":                     {hosts: 2, faults: []fault{{inPort, doctor.Blocked, []int{1}, 0}}},
-		"loss node01,node02":                        {hosts: 2, faults: []fault{{inPort, doctor.Loss, []int{1}, 0}}},
-		"unreachable node02":                        {hosts: 2, faults: []fault{{inAgent, doctor.Unreachable, []int{1}, 0}}},
-		"blocked node05,node06,node07,node08":       {hosts: 8, faults: []fault{{inGroup, doctor.Blocked, []int{4, 5, 6, 7}, 0}}},
-		"loss node03; mtu_black_hole node03":        {hosts: 8, faults: []fault{{inPort, doctor.Loss, []int{2}, 0}, {inPort, doctor.MTUBlackHole, []int{2}, 0}}},
-		"slow node01; slow node04":                  {hosts: 4, faults: []fault{{inPort, doctor.Slow, []int{0}, 0}, {inPort, doctor.Slow, []int{3}, 0}}},
-		"blocked node01,node02,node03; slow node02": {hosts: 8, faults: []fault{{inGroup, doctor.Blocked, []int{0, 1, 2}, 0}, {inPort, doctor.Slow, []int{1}, 0}}},
+		"blocked node01,node02":                     {hosts: 2, faults: []fault{{inPort, finding.Blocked, []int{1}, 0}}},
+		"loss node01,node02":                        {hosts: 2, faults: []fault{{inPort, finding.Loss, []int{1}, 0}}},
+		"unreachable node02":                        {hosts: 2, faults: []fault{{inAgent, finding.Unreachable, []int{1}, 0}}},
+		"blocked node05,node06,node07,node08":       {hosts: 8, faults: []fault{{inGroup, finding.Blocked, []int{4, 5, 6, 7}, 0}}},
+		"loss node03; mtu_black_hole node03":        {hosts: 8, faults: []fault{{inPort, finding.Loss, []int{2}, 0}, {inPort, finding.MTUBlackHole, []int{2}, 0}}},
+		"slow node01; slow node04":                  {hosts: 4, faults: []fault{{inPort, finding.Slow, []int{0}, 0}, {inPort, finding.Slow, []int{3}, 0}}},
+		"blocked node01,node02,node03; slow node02": {hosts: 8, faults: []fault{{inGroup, finding.Blocked, []int{0, 1, 2}, 0}, {inPort, finding.Slow, []int{1}, 0}}},
 		"one_way node01": {hosts: 16, faults: []fault{
-			{inLink, doctor.OneWay, []int{0, 3}, 0}, {inLink, doctor.OneWay, []int{0, 7}, 0}, {inLink, doctor.OneWay, []int{0, 12}, 0}}},
+			{inLink, finding.OneWay, []int{0, 3}, 0}, {inLink, finding.OneWay, []int{0, 7}, 0}, {inLink, finding.OneWay, []int{0, 12}, 0}}},
 		"blocked node01; blocked node02; blocked node03": {hosts: 5, faults: []fault{
-			{inPort, doctor.Blocked, []int{0}, 0}, {inPort, doctor.Blocked, []int{1}, 0}, {inPort, doctor.Blocked, []int{2}, 0}}},
+			{inPort, finding.Blocked, []int{0}, 0}, {inPort, finding.Blocked, []int{1}, 0}, {inPort, finding.Blocked, []int{2}, 0}}},
 	} {
 		testenv.Equal(t, "findings", named(m.mustRun(t, Options{})), want)
 	}
 }
 
 func TestWhenNothingWorksThereIsOneFinding(t *testing.T) {
-	m := &madeUp{hosts: 200, measure: func(_, _ int, _ agent.Test, f *agent.Figures) error {
-		*f = agent.Figures{Error: "no answer"}
+	m := &madeUp{hosts: 200, measure: func(_, _ int, _ Test, f *Figures) error {
+		*f = Figures{Error: "no answer"}
 		return nil
 	}}
 	r := m.mustRun(t, Options{})
@@ -124,9 +123,9 @@ func TestWhenNothingWorksThereIsOneFinding(t *testing.T) {
 
 func TestAFailureThatDoesNotRecurIsOnlyNotedUnlessDataChanged(t *testing.T) {
 	for isCorrupt, want := range map[bool]string{false: "", true: "corruption node01,node03"} {
-		r := (&madeUp{hosts: 8, measure: func(from, to int, test agent.Test, f *agent.Figures) error {
+		r := (&madeUp{hosts: 8, measure: func(from, to int, test Test, f *Figures) error {
 			if from == 0 && to == 2 && !test.IsThorough {
-				*f = agent.Figures{Error: "once", IsCorrupt: isCorrupt}
+				*f = Figures{Error: "once", IsCorrupt: isCorrupt}
 			}
 			return nil
 		}}).mustRun(t, Options{})
@@ -136,9 +135,9 @@ func TestAFailureThatDoesNotRecurIsOnlyNotedUnlessDataChanged(t *testing.T) {
 }
 
 func TestAnEndpointThatFailsOnlyAtFirstWarns(t *testing.T) {
-	r := (&madeUp{hosts: 8, measure: func(from, _ int, test agent.Test, f *agent.Figures) error {
+	r := (&madeUp{hosts: 8, measure: func(from, _ int, test Test, f *Figures) error {
 		if from == 2 && !test.IsThorough {
-			*f = agent.Figures{Error: "once"}
+			*f = Figures{Error: "once"}
 		}
 		return nil
 	}}).mustRun(t, Options{})
@@ -147,12 +146,12 @@ func TestAnEndpointThatFailsOnlyAtFirstWarns(t *testing.T) {
 
 func TestAHostThatDiesInTheRunIsNamedAndItsPartnersAreNot(t *testing.T) {
 	var calls atomic.Int32
-	r := (&madeUp{hosts: 16, measure: func(from, to int, _ agent.Test, f *agent.Figures) error {
+	r := (&madeUp{hosts: 16, measure: func(from, to int, _ Test, f *Figures) error {
 		switch isDead := calls.Add(1) > 100; {
 		case isDead && from == 5:
-			return &launch.LostError{Host: hostName(5), Reason: "gone"}
+			return &rpc.LostError{Server: hostName(5), Reason: "gone"}
 		case isDead && to == 5:
-			*f = agent.Figures{Error: "no answer"}
+			*f = Figures{Error: "no answer"}
 		}
 		return nil
 	}}).mustRun(t, Options{})
@@ -163,14 +162,14 @@ func TestAFabricThatIsSlowOnlyUnderLoadWarns(t *testing.T) {
 	m := &madeUp{hosts: 64, crowded: 30}
 	r := m.mustRun(t, Options{})
 	testenv.Equal(t, "findings", named(r), "congestion")
-	testenv.Equal(t, "verdict", r.Verdict, doctor.Warned)
+	testenv.Equal(t, "verdict", r.Verdict, finding.Warned)
 	if retests := m.measured - 64*63; retests > 4*maxCleared || countOf(r, report.Unconfirmed) == 0 {
-		t.Errorf("%d retests left %d ways unconfirmed", retests, countOf(r, report.Unconfirmed))
+		t.Errorf("%d retests left %d directions unconfirmed", retests, countOf(r, report.Unconfirmed))
 	}
 }
 
 func TestABoundThatIsMissedUnderLoadFailsAndHidesNoWorseLink(t *testing.T) {
-	r := (&madeUp{hosts: 16, crowded: 30, measure: func(from, to int, _ agent.Test, f *agent.Figures) error {
+	r := (&madeUp{hosts: 16, crowded: 30, measure: func(from, to int, _ Test, f *Figures) error {
 		if from == 3 && to == 9 {
 			f.LatencyUS, f.Gbps = 500, 390
 		} else if from == 9 && to == 3 {
@@ -182,7 +181,7 @@ func TestABoundThatIsMissedUnderLoadFailsAndHidesNoWorseLink(t *testing.T) {
 }
 
 func TestMachinesThatGrowBusyBlameNobody(t *testing.T) {
-	r := (&madeUp{hosts: 8, crowded: 10, measure: func(_, _ int, test agent.Test, f *agent.Figures) error {
+	r := (&madeUp{hosts: 8, crowded: 10, measure: func(_, _ int, test Test, f *Figures) error {
 		if test.IsThorough {
 			f.Gbps /= 3
 		}
@@ -211,7 +210,7 @@ func TestWhatHasGotWorseSinceTheBaseline(t *testing.T) {
 	earlier := (&madeUp{hosts: 12, rails: 2}).mustRun(t, Options{IsQuick: true})
 	testenv.Equal(t, "findings", named((&madeUp{hosts: 13, rails: 2}).mustRun(t, Options{Baseline: earlier})), "")
 
-	m := &madeUp{hosts: 12, rails: 2, measure: func(from, to int, _ agent.Test, f *agent.Figures) error {
+	m := &madeUp{hosts: 12, rails: 2, measure: func(from, to int, _ Test, f *Figures) error {
 		if from == 4 || to == 4 {
 			f.Gbps *= 0.84
 		}
@@ -232,7 +231,7 @@ func TestWhatHasGotWorseSinceTheBaseline(t *testing.T) {
 
 func TestAStopEndsTheRunWithNoReport(t *testing.T) {
 	ctx, stop := context.WithCancel(t.Context())
-	m := &madeUp{hosts: 300, measure: func(int, int, agent.Test, *agent.Figures) error {
+	m := &madeUp{hosts: 300, measure: func(int, int, Test, *Figures) error {
 		stop()
 		return ctx.Err()
 	}}

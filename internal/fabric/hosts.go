@@ -6,39 +6,40 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
-	"github.com/krpingd/krpingd/internal/doctor"
-	"github.com/krpingd/krpingd/internal/fabric/agent"
-	"github.com/krpingd/krpingd/internal/fabric/launch"
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/rpc"
 )
 
-type host struct {
+// A node is one host of the user's list.
+type node struct {
 	name, version string
 	// index is its place in the user's list.
 	index int
-	agent.Description
+	Description
 	kernel    *kernel
 	endpoints []*endpoint
 	// lost is set if it has no agent, and aliasOf if an earlier name in the list has led to the same host.
-	lost    *launch.LostError
-	aliasOf *host
+	lost    *rpc.LostError
+	aliasOf *node
 }
 
 // A kernel is a machine, whose CPUs its hosts share.
 type kernel struct {
 	cpus   int
-	stacks map[string]*host
+	stacks map[string]*node
 }
 
 // stragglerPause is how long the first sweep waits after the last arrival, once most hosts are there.
 const stragglerPause = 1500 * time.Millisecond
 
 // gather returns the hosts that have arrived and can be tested, in the user's order.
-func (r *run) gather(ctx context.Context, isFirst bool) []*host {
-	var arrived []*host
+func (r *run) gather(ctx context.Context, isFirst bool) []*node {
+	var arrived []*node
 	for r.awaited > 0 && ctx.Err() == nil {
 		r.Progress("starting agents", len(r.Hosts)-r.awaited, len(r.Hosts))
 		var enough <-chan time.Time
@@ -53,7 +54,7 @@ func (r *run) gather(ctx context.Context, isFirst bool) []*host {
 			if a.Err == nil {
 				arrived = append(arrived, h)
 			} else if !r.noteLoss(a.Err) {
-				h.lost = &launch.LostError{Host: h.name, Reason: "it cannot describe itself: " + a.Err.Error()}
+				h.lost = &rpc.LostError{Server: h.name, Reason: "it cannot describe itself: " + a.Err.Error()}
 			}
 			continue
 		case <-enough:
@@ -61,17 +62,17 @@ func (r *run) gather(ctx context.Context, isFirst bool) []*host {
 		}
 		break
 	}
-	slices.SortFunc(arrived, func(a, b *host) int { return a.index - b.index })
+	slices.SortFunc(arrived, func(a, b *node) int { return a.index - b.index })
 	for _, h := range arrived {
 		r.findKernel(h)
 	}
-	return slices.DeleteFunc(arrived, func(h *host) bool { return h.aliasOf != nil })
+	return slices.DeleteFunc(arrived, func(h *node) bool { return h.aliasOf != nil })
 }
 
-func (r *run) findKernel(h *host) {
+func (r *model) findKernel(h *node) {
 	id := cmp.Or(h.Kernel, h.name)
 	if r.kernels[id] == nil {
-		r.kernels[id] = &kernel{stacks: make(map[string]*host)}
+		r.kernels[id] = &kernel{stacks: make(map[string]*node)}
 	}
 	h.kernel = r.kernels[id]
 	h.kernel.cpus = max(h.kernel.cpus, h.CPUs, 1)
@@ -83,15 +84,15 @@ func (r *run) findKernel(h *host) {
 }
 
 func isLoss(err error) bool {
-	_, isLost := errors.AsType[*launch.LostError](err)
+	_, isLost := errors.AsType[*rpc.LostError](err)
 	return isLost
 }
 
 // noteLoss reports whether err is the loss of a host.
-func (r *run) noteLoss(err error) bool {
-	lost, isLost := errors.AsType[*launch.LostError](err)
+func (r *model) noteLoss(err error) bool {
+	lost, isLost := errors.AsType[*rpc.LostError](err)
 	if isLost {
-		r.hosts[lost.Host].lost = lost
+		r.hosts[lost.Server].lost = lost
 	}
 	return isLost
 }
@@ -102,8 +103,8 @@ func (r *run) serve(ctx context.Context) {
 	failures := make([]error, len(r.endpoints))
 	for _, rail := range r.rails {
 		for _, e := range rail.endpoints {
-			if e.server.Port == 0 && !e.IsUnusable && e.host.lost == nil && rail.isTestable() {
-				starting.Go(func() { e.server, failures[e.id] = r.cluster.Serve(ctx, e.host.name, e.addr()) })
+			if e.serverPort == 0 && !e.IsUnusable && e.host.lost == nil && rail.isTestable() {
+				starting.Go(func() { e.serverPort, failures[e.id] = r.cluster.Serve(ctx, e.host.name, e.Endpoint) })
 			}
 		}
 	}
@@ -113,11 +114,11 @@ func (r *run) serve(ctx context.Context) {
 		if err == nil || r.noteLoss(err) {
 			continue
 		}
-		cure := doctor.Cure("on "+e.host.name, "krpingd doctor")
-		if strings.Contains(err.Error(), "in use") {
-			cure = doctor.Cure("on "+e.host.name+", shows who has the port. End that program for the test", "sudo ss -tulnp")
+		cure := finding.NewCure(e.host.name, "", "krpingd doctor")
+		if errors.Is(err, unix.EADDRINUSE) {
+			cure = finding.NewCure(e.host.name, "It shows who has the port. End that program for the test", "sudo ss -tulnp")
 		}
 		e.IsUnusable = true
-		r.find(doctor.Finding{Cause: doctor.Unexplained, Cure: cure, Text: fmt.Sprintf("%v cannot run the test's server: %v.", e, err)}, e)
+		r.find(finding.Finding{Cause: finding.Unexplained, Cure: cure, Text: fmt.Sprintf("%v cannot run the test's server: %v.", e, err)}, e)
 	}
 }

@@ -1,7 +1,7 @@
 package fabric
 
 // The pairs that work join endpoints into components. With one component there is nobody to set apart. Otherwise
-// the largest is taken to be sound, and each of the others is one fault, however many pairs it spoils.
+// the largest is taken to be healthy, and each of the others is one fault, however many pairs it spoils.
 
 import (
 	"context"
@@ -17,6 +17,8 @@ const (
 	maxIdleRounds = 10
 	// maxInTurn is how many failures are retested one after the other. Beyond it several are retested at once.
 	maxInTurn = 8
+	// mostPartnersTried bounds the search for a reference partner that has not been used yet.
+	mostPartnersTried = 16
 )
 
 // components has the largest first. It leaves out the endpoints that are already at fault.
@@ -27,7 +29,7 @@ type components struct {
 	failed map[[2]int]int
 }
 
-func (r *run) componentsOf(rail *rail) components {
+func (r *model) componentsOf(rail *rail) components {
 	c := r.connect(rail, func(res *result) bool { return !r.isBad(res) })
 	if len(c.all) < 3 {
 		return c
@@ -46,9 +48,9 @@ func (r *run) componentsOf(rail *rail) components {
 	})
 }
 
-func (p pair) isUnblamed() bool { return p.isUp() && p[0].part == nil && p[1].part == nil }
+func (p pair) isUnblamed() bool { return p.isUp() && p[0].group == nil && p[1].group == nil }
 
-func (r *run) connect(rail *rail, joins func(*result) bool) components {
+func (r *model) connect(rail *rail, joins func(*result) bool) components {
 	parent := make([]int, len(r.endpoints))
 	for id := range parent {
 		parent[id] = id
@@ -71,7 +73,7 @@ func (r *run) connect(rail *rail, joins func(*result) bool) components {
 	}
 	members := make(map[int][]*endpoint)
 	for _, e := range rail.endpoints {
-		if e.isUp() && e.part == nil {
+		if e.isUp() && e.group == nil {
 			members[root(e.id)] = append(members[root(e.id)], e)
 		}
 	}
@@ -95,11 +97,11 @@ func (r *run) connect(rail *rail, joins func(*result) bool) components {
 }
 
 // untried looks for a pair between two components that has no result, or was slow only once. It begins at the given member of the first.
-func (r *run) untried(c components, a, b, first int) (p pair, isFound bool) {
-	const mostLooks = 64
+func (r *model) untried(c components, a, b, first int) (p pair, isFound bool) {
+	const mostTries = 64
 	near, far := c.all[a], c.all[b]
-	for look := range min(len(near)*len(far), mostLooks) {
-		p = pair{far[look/len(near)], near[(first+look)%len(near)]}
+	for try := range min(len(near)*len(far), mostTries) {
+		p = pair{far[try/len(near)], near[(first+try)%len(near)]}
 		if res := r.results[p.key()]; p[0].host != p[1].host && (res == nil || res.failure() == "" && !res.isRetested) {
 			return p, true
 		}
@@ -108,7 +110,7 @@ func (r *run) untried(c components, a, b, first int) (p pair, isFound bool) {
 }
 
 // bridges returns one round of pairs that might join components: with the largest while it has members to spare, or else with each other.
-func (r *run) bridges(c components, round int) (pairs []pair) {
+func (r *model) bridges(c components, round int) (pairs []pair) {
 	const mostCandidates = 16
 	var rest []int
 	for i := 1; i < len(c.all); i++ {
@@ -165,28 +167,28 @@ func (r *run) isolate(ctx context.Context, rail *rail) {
 	if len(c.all) < 2 || len(c.all[0]) < 2 {
 		return
 	}
-	r.countDoubts(rail, func(p pair) bool { return p.isInOnePart() && c.of[p[0]] == c.of[p[1]] })
+	r.scoreSuspicion(rail, func(p pair) bool { return p.isInOneGroup() && c.of[p[0]] == c.of[p[1]] })
 	for _, e := range slices.Concat(c.all[1:]...) {
-		e.doubts += 2 * len(rail.endpoints)
+		e.suspicion += 2 * len(rail.endpoints)
 	}
-	witnesses := r.confirm(ctx, r.witnesses(c))
+	referencePairs := r.confirm(ctx, r.referencePairs(c))
 	r.Progress("examining the suspects in "+rail.name, 0, 0)
-	found := r.examine(ctx, witnesses...)
-	for _, p := range witnesses {
+	found := r.examine(ctx, referencePairs...)
+	for _, p := range referencePairs {
 		if p.isUp() {
-			r.blamePart(c.all[c.of[p[0]]], p, found[p])
+			r.blameGroup(c.all[c.of[p[0]]], p, found[p])
 		}
 	}
 }
 
-// witnesses pairs each component with a good partner in the largest, and with a new one if there is any.
-func (r *run) witnesses(c components) (pairs []pair) {
-	good := slices.SortedStableFunc(slices.Values(c.all[0]), byDoubts)
+// referencePairs pairs each component with a good partner in the largest, and with a new one if there is any.
+func (r *model) referencePairs(c components) (pairs []pair) {
+	good := slices.SortedStableFunc(slices.Values(c.all[0]), bySuspicion)
 	good = good[:(len(good)+1)/2]
 	for i, component := range c.all[1:] {
 		p := pair{component[0]}
-		for look := range min(len(good), 16) {
-			partner := good[(i+look)%len(good)]
+		for try := range min(len(good), mostPartnersTried) {
+			partner := good[(i+try)%len(good)]
 			isNew := r.results[pair{p[0], partner}.key()] == nil
 			if partner.host != p[0].host && (p[1] == nil || isNew) {
 				p[1] = partner
@@ -203,7 +205,7 @@ func (r *run) witnesses(c components) (pairs []pair) {
 	return pairs
 }
 
-// confirm returns the pairs that are bad once more. Any that is slow is so alone.
+// confirm retests each pair, and returns those that still fail or are still slow. A slow pair is retested with no other traffic running.
 func (r *run) confirm(ctx context.Context, pairs []pair) (confirmed []pair) {
 	areMany := len(pairs) > maxInTurn
 	if areMany {

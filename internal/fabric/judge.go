@@ -5,14 +5,14 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/krpingd/krpingd/internal/fabric/agent"
 	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/host"
 )
 
-// figures are those of one way, or what is typical of many. What is not known is 0.
+// figures are those of one direction, or what is typical of many. What is not known is 0.
 type figures struct{ latencyUS, gbps float64 }
 
-// usual is how the sound pairs of a rail do.
+// usual is how the healthy pairs of a rail do.
 type usual struct {
 	figures
 	mtu int
@@ -21,6 +21,9 @@ type usual struct {
 // A tolerance is how much worse than expected a figure may be, as factors.
 type tolerance figures
 
+// smallMTUShare is how much bandwidth may be left with packets of 1,024 bytes in the place of 4,096.
+const smallMTUShare = 0.25
+
 // A NIC's figures are steady, and a PCIe link that has trained down halves them. Those of software follow the load of its CPUs.
 var (
 	nicTolerance         = tolerance{latencyUS: 3, gbps: 0.75}
@@ -28,27 +31,39 @@ var (
 	softwareTolerance    = tolerance{latencyUS: 10, gbps: 1.0 / 3}
 )
 
-// findUsual takes the better quartile, since a few bad endpoints spoil most pairs of a small cluster. Half of them
-// spoil even that, and leave only each endpoint's best pair to go by. In software that is often just a lucky one.
-func (r *rail) findUsual() (u usual) {
-	const beyondLuck = 8
+// The quantiles of a rail's figures.
+const lowerQuartile, median, upperQuartile = 0.25, 0.5, 0.75
+
+// findReference returns the figures with which each pair of a rail is compared. They are the better quartile of all
+// measurements, because a few bad endpoints spoil most pairs of a small cluster.
+//
+// If half of the endpoints are bad, even that quartile is spoiled. The reference bandwidth then comes from the best
+// pair of each endpoint. In software a best pair is often just lucky, so it counts only if it is far better.
+func (r *rail) findReference() (u usual) {
+	const (
+		// beyondLuck is the factor by which luck cannot raise the bandwidth of software.
+		beyondLuck = 8
+		// leastMeasurements is both directions of three pairs. Two hosts have no others to be compared with.
+		leastMeasurements = 6
+	)
 	u.mtu, _ = commonest(r.endpoints, func(e *endpoint) int { return e.MTU })
 	var latencies, rates []float64
 	bests := make(map[*endpoint]float64)
 	for _, res := range r.results {
-		for i, way := range res.ways {
-			if way.Error == "" && way.Gbps > 0 {
-				latencies, rates = append(latencies, way.LatencyUS), append(rates, way.Gbps)
-				bests[res.pair[i]] = max(bests[res.pair[i]], min(way.Gbps, res.ways[1-i].Gbps))
+		for i, direction := range res.directions {
+			if direction.Error == "" && direction.Gbps > 0 {
+				latencies, rates = append(latencies, direction.LatencyUS), append(rates, direction.Gbps)
+				bests[res.pair[i]] = max(bests[res.pair[i]], min(direction.Gbps, res.directions[1-i].Gbps))
 			}
 		}
 	}
-	if len(rates) < 6 {
+	if len(rates) < leastMeasurements {
 		return u
 	}
-	u.figures = figures{quantile(latencies, 0.25), quantile(rates, 0.75)}
-	kind, _ := commonest(r.endpoints, func(e *endpoint) agent.Kind { return e.Kind })
-	if best := quantile(slices.Collect(maps.Values(bests)), 0.75); kind == agent.NIC && nicTolerance.gbps*best > u.gbps || best > beyondLuck*u.gbps {
+	u.figures = figures{quantile(latencies, lowerQuartile), quantile(rates, upperQuartile)}
+	kind, _ := commonest(r.endpoints, func(e *endpoint) host.Kind { return e.Kind })
+	best := quantile(slices.Collect(maps.Values(bests)), upperQuartile)
+	if kind == host.NIC && nicTolerance.gbps*best > u.gbps || best > beyondLuck*u.gbps {
 		u.gbps = best
 	}
 	return u
@@ -63,7 +78,7 @@ func quantile(values []float64, q float64) float64 {
 	return values[int(q*float64(len(values)-1)+0.5)]
 }
 
-// A standard is something that figures are held to.
+// A standard is something with which figures are compared.
 type standard int
 
 const (
@@ -91,55 +106,55 @@ func (s shortfall) String() string {
 // share is lower the further it falls short.
 func (s shortfall) share() float64 { return min(s.got, s.expected) / max(s.got, s.expected) }
 
-func fallsShort(way agent.Figures, s standard, expected figures, t tolerance) shortfall {
+func fallsShort(direction Figures, s standard, expected figures, t tolerance) shortfall {
 	switch {
-	case way.Gbps < t.gbps*expected.gbps:
-		return shortfall{s, false, way.Gbps, expected.gbps}
-	case expected.latencyUS > 0 && way.LatencyUS > t.latencyUS*expected.latencyUS:
-		return shortfall{s, true, way.LatencyUS, expected.latencyUS}
+	case direction.Gbps < t.gbps*expected.gbps:
+		return shortfall{s, false, direction.Gbps, expected.gbps}
+	case expected.latencyUS > 0 && direction.LatencyUS > t.latencyUS*expected.latencyUS:
+		return shortfall{s, true, direction.LatencyUS, expected.latencyUS}
 	}
 	return shortfall{}
 }
 
 // shortfallOf judges one way of a result.
-func (r *run) shortfallOf(res *result, i int) shortfall {
-	way, from, to := res.ways[i], res.pair[i], res.pair[1-i]
-	if way.Error != "" || way == (agent.Figures{}) {
+func (r *model) shortfallOf(res *result, i int) shortfall {
+	direction, from, to := res.directions[i], res.pair[i], res.pair[1-i]
+	if direction.Error != "" || direction == (Figures{}) {
 		return shortfall{}
 	}
 	others, earlier, usual := softwareTolerance, softwareTolerance, from.rail.usual
-	if from.Kind == agent.NIC && to.Kind == agent.NIC {
+	if from.Kind == host.NIC && to.Kind == host.NIC {
 		others, earlier = nicTolerance, nicBaselineTolerance
 	}
-	if min(from.MTU, to.MTU) < usual.mtu { // which costs bandwidth, and is a finding of its own
-		others.gbps /= 4
+	if min(from.MTU, to.MTU) < usual.mtu { // A small MTU is a finding of its own.
+		others.gbps *= smallMTUShare
 	}
 	others.gbps, others.latencyUS = others.gbps*res.scale, others.latencyUS/res.scale
-	if s := fallsShort(way, ofBounds, figures{r.Bounds.MaxLatencyUS, r.Bounds.MinGbps}, tolerance{1, 1}); s.standard != 0 {
+	if s := fallsShort(direction, ofBounds, figures{r.Bounds.MaxLatencyUS, r.Bounds.MinGbps}, tolerance{1, 1}); s.standard != 0 {
 		return s
 	}
-	if s := fallsShort(way, ofBaseline, r.baseline.expects(from, to), earlier); s.standard != 0 {
+	if s := fallsShort(direction, ofBaseline, r.baseline.expects(from, to), earlier); s.standard != 0 {
 		return s
 	}
-	return fallsShort(way, ofOthers, usual.figures, others)
+	return fallsShort(direction, ofOthers, usual.figures, others)
 }
 
 // shortfall returns the first, and the way that has it.
-func (r *run) shortfall(res *result) (s shortfall, way int) {
-	for way := range res.ways {
-		if s := r.shortfallOf(res, way); s.standard != 0 {
-			return s, way
+func (r *model) shortfall(res *result) (s shortfall, direction int) {
+	for direction := range res.directions {
+		if s := r.shortfallOf(res, direction); s.standard != 0 {
+			return s, direction
 		}
 	}
 	return shortfall{}, 0
 }
 
-func (r *run) isBad(res *result) bool {
+func (r *model) isBad(res *result) bool {
 	s, _ := r.shortfall(res)
 	return res.failure() != "" || s.standard != 0
 }
 
 // isClean is true of a pair that gives no reason to look again.
-func (r *run) isClean(res *result) bool {
-	return !r.isBad(res) && res.firstError == "" && res.repairs() == 0
+func (r *model) isClean(res *result) bool {
+	return !r.isBad(res) && res.firstError == "" && res.retransmissions() == 0
 }

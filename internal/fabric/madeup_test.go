@@ -13,9 +13,10 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/doctor"
-	"github.com/krpingd/krpingd/internal/fabric/agent"
-	"github.com/krpingd/krpingd/internal/fabric/launch"
 	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -35,7 +36,7 @@ const (
 
 type fault struct {
 	scope scope
-	cause doctor.Cause
+	cause finding.Cause
 	hosts []int
 	rail  int
 }
@@ -55,11 +56,11 @@ func (f fault) spoils(a, b, rail int) bool {
 type madeUp struct {
 	hosts, rails int
 	faults       []fault
-	// crowded is how many in a hundred ways are slow, unless they are tested with nothing beside them.
+	// crowded is how many in a hundred directions are slow, unless they are tested with nothing beside them.
 	crowded uint32
 	// describe and measure may change the answers.
 	describe func(host int, a *Arrival)
-	measure  func(from, to int, test agent.Test, f *agent.Figures) error
+	measure  func(from, to int, test Test, f *Figures) error
 
 	arrivals chan Arrival
 	mu       sync.Mutex
@@ -80,14 +81,21 @@ func placeOf(addr netip.Addr) (host, rail int) {
 	return int(b[2])<<8 | int(b[3]), int(b[1])
 }
 
+func nicAt(addr netip.Addr, rail int) Candidate {
+	return Candidate{Endpoint: host.Endpoint{
+		Addrs: []netip.Prefix{netip.PrefixFrom(addr, 16)}, Interface: fmt.Sprint("eth", rail), MTU: 9000, Gbps: 400,
+		Device: fmt.Sprint("nic", rail), Port: 1, Transport: verbs.RoCE, Firmware: "28.1", Kind: host.NIC,
+	}}
+}
+
 func (m *madeUp) arrival(host int) Arrival {
-	a := Arrival{Host: hostName(host), Version: "1", Description: agent.Description{CPUs: 64}}
+	a := Arrival{Host: hostName(host), Version: "1"}
+	a.CPUs = 64
 	for rail := range m.rails {
-		a.Ports = append(a.Ports, agent.Port{Addr: netip.PrefixFrom(addrOf(host, rail), 16), Interface: fmt.Sprint("eth", rail), MTU: 9000, Gbps: 400,
-			Device: fmt.Sprint("nic", rail), Number: 1, Transport: verbs.RoCE, Firmware: "28.1", Kind: agent.NIC})
+		a.Ports = append(a.Ports, nicAt(addrOf(host, rail), rail))
 	}
 	if slices.ContainsFunc(m.faults, func(f fault) bool { return f.scope == inAgent && f.hosts[0] == host }) {
-		a = Arrival{Host: a.Host, Err: &launch.LostError{Host: a.Host, Reason: "no route to host"}}
+		a = Arrival{Host: a.Host, Err: &rpc.LostError{Server: a.Host, Reason: "no route to host"}}
 	}
 	if m.describe != nil {
 		m.describe(host, &a)
@@ -119,10 +127,7 @@ func (m *madeUp) mustRun(t testing.TB, options Options) *report.Report {
 
 func (m *madeUp) Arrivals() <-chan Arrival { return m.arrivals }
 
-func (m *madeUp) Serve(_ context.Context, _ string, addr netip.Addr) (agent.Server, error) {
-	_, rail := placeOf(addr)
-	return agent.Server{Device: fmt.Sprint("nic", rail), Transport: verbs.RoCE, Port: 9999}, nil
-}
+func (m *madeUp) Serve(context.Context, string, host.Endpoint) (uint16, error) { return 9999, nil }
 
 // occupy returns what ends the call.
 func (m *madeUp) occupy(calls *int, a, b netip.Addr) func() {
@@ -140,7 +145,7 @@ func (m *madeUp) occupy(calls *int, a, b netip.Addr) func() {
 	}
 }
 
-func (m *madeUp) causes(from, to netip.Addr) (causes []doctor.Cause) {
+func (m *madeUp) causes(from, to netip.Addr) (causes []finding.Cause) {
 	a, rail := placeOf(from)
 	b, _ := placeOf(to)
 	for _, f := range m.faults {
@@ -151,39 +156,39 @@ func (m *madeUp) causes(from, to netip.Addr) (causes []doctor.Cause) {
 	return causes
 }
 
-func (m *madeUp) Measure(_ context.Context, _ string, test agent.Test) (f agent.Figures, err error) {
-	defer m.occupy(&m.measured, test.From, test.To.Addr())()
+func (m *madeUp) Measure(_ context.Context, _ string, test Test) (f Figures, err error) {
+	defer m.occupy(&m.measured, test.From.Addr(), test.To.Addr())()
 	hash := fnv.New32a()
-	_, _ = hash.Write(append(test.From.AsSlice(), test.To.Addr().AsSlice()...))
+	_, _ = hash.Write(append(test.From.Addr().AsSlice(), test.To.Addr().AsSlice()...))
 	noise := hash.Sum32() >> 8
-	f = agent.Figures{LatencyUS: 3 + float64(noise%97)/100, Gbps: 392 - float64(noise%89)/4}
+	f = Figures{LatencyUS: 3 + float64(noise%97)/100, Gbps: 392 - float64(noise%89)/4}
 	if noise%100 < m.crowded && !test.IsThorough {
 		f.Gbps /= 2
 	}
-	for _, cause := range m.causes(test.From, test.To.Addr()) {
+	for _, cause := range m.causes(test.From.Addr(), test.To.Addr()) {
 		switch {
 		case f.Error != "":
-		case cause == doctor.Slow:
+		case cause == finding.Slow:
 			f.Gbps /= 2
-		case cause == doctor.Loss:
-			f.Repairs = 40
+		case cause == finding.Loss:
+			f.Retransmissions = 40
 		default:
-			f = agent.Figures{Error: "validated pings: no answer from the peer in 1s", IsCorrupt: cause == doctor.Corruption}
+			f = Figures{Error: "validated pings: no answer from the peer in 1s", IsCorrupt: cause == finding.Corruption}
 		}
 	}
 	if m.measure != nil {
-		from, _ := placeOf(test.From)
+		from, _ := placeOf(test.From.Addr())
 		to, _ := placeOf(test.To.Addr())
 		err = m.measure(from, to, test, &f)
 	}
 	return f, err
 }
 
-func (m *madeUp) Examine(_ context.Context, near, far Address) (found []doctor.Finding, err error) {
+func (m *madeUp) Examine(_ context.Context, near, far doctor.Member) (found []finding.Finding, err error) {
 	defer m.occupy(&m.examined, near.Addr, far.Addr)()
 	for _, cause := range m.causes(near.Addr, far.Addr) {
-		if cause != doctor.Slow {
-			found = append(found, doctor.Finding{Cause: cause, Hosts: []string{near.Host, far.Host}, Text: "The doctor saw it.", Cure: "true  # on both hosts"})
+		if cause != finding.Slow {
+			found = append(found, finding.Finding{Cause: cause, Hosts: []string{near.Name, far.Name}, Text: "The doctor saw it.", Cure: finding.NewCure(finding.BothHosts, "", "true")})
 		}
 	}
 	return found, nil

@@ -6,44 +6,51 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/krpingd/krpingd/internal/doctor"
-	"github.com/krpingd/krpingd/internal/fabric/agent"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/hostlist"
 	"github.com/krpingd/krpingd/verbs"
 )
 
 // An endpoint is one port of one host.
 type endpoint struct {
-	agent.Port
-	// id is its place in run.endpoints.
-	id     int
-	host   *host
-	rail   *rail
-	server agent.Server
-	// passes and failures count its pairs in the sweeps. doubts counts those that are not clean.
-	passes, failures, doubts int
-	// part is nil while it belongs with most of its rail.
-	part *part
+	Candidate
+	// id is its place in model.endpoints.
+	id   int
+	host *node
+	rail *rail
+	// serverPort is 0 until its server listens.
+	serverPort uint16
+	// passes and failures count its pairs in the sweeps. suspicion is higher the more of its pairs are not clean.
+	passes, failures, suspicion int
+	// group is nil while the endpoint works with most of its rail.
+	group *faultyGroup
 }
 
-// A part is endpoints that have been found at fault together. They work with each other, and not with the rest.
-type part struct{ size int }
+// A faultyGroup is endpoints that have been found at fault together. They work with each other, and not with the rest.
+type faultyGroup struct{ size int }
 
-func (e *endpoint) addr() netip.Addr { return e.Addr.Addr() }
+// kernelTransport is empty for a software device.
+func (e *endpoint) kernelTransport() verbs.Transport {
+	if e.Kind == host.Software {
+		return ""
+	}
+	return e.Transport
+}
 
 func (e *endpoint) String() string {
-	return fmt.Sprintf("%s (%v on %s)", e.host.name, e.addr(), e.Interface)
+	return fmt.Sprintf("%s (%v on %s)", e.host.name, e.Addr(), e.Interface)
 }
 
-func (e *endpoint) isUp() bool { return e.server.Port != 0 && e.host.lost == nil && !e.IsUnusable }
+func (e *endpoint) isUp() bool { return e.serverPort != 0 && e.host.lost == nil && !e.IsUnusable }
 
 // portName is what the same port is called on a host of the same build.
 func (e *endpoint) portName() string {
 	name := e.Interface
-	if e.Number != 0 {
-		name = fmt.Sprintf("%s port %d", e.Device, e.Number)
+	if e.Port != 0 {
+		name = fmt.Sprintf("%s port %d", e.Device, e.Port)
 	}
-	if e.addr().Is6() {
+	if e.Addr().Is6() {
 		return name + ", IPv6"
 	}
 	return name
@@ -55,7 +62,7 @@ type rail struct {
 	// network is invalid for a rail that goes by the names of its ports.
 	network   netip.Prefix
 	endpoints []*endpoint
-	hosts     map[*host]bool
+	hosts     map[*node]bool
 	portNames map[string]int
 	// isLeftOut is set for one that is no part of the fabric.
 	isLeftOut bool
@@ -67,7 +74,7 @@ func (r *rail) isTestable() bool { return len(r.hosts) > 1 && !r.isLeftOut }
 
 // transport is that of its kernel devices, if it has any.
 func (r *rail) transport() verbs.Transport {
-	transport, _ := commonest(r.endpoints, func(e *endpoint) verbs.Transport { return e.Transport })
+	transport, _ := commonest(r.endpoints, (*endpoint).kernelTransport)
 	return transport
 }
 
@@ -76,18 +83,18 @@ func (r *rail) add(e *endpoint) {
 	r.portNames[e.portName()]++
 }
 
-func (r *run) newRail(name string, network netip.Prefix) *rail {
-	added := &rail{name: name, network: network, hosts: make(map[*host]bool), portNames: make(map[string]int)}
+func (r *model) newRail(name string, network netip.Prefix) *rail {
+	added := &rail{name: name, network: network, hosts: make(map[*node]bool), portNames: make(map[string]int)}
 	r.rails = append(r.rails, added)
 	return added
 }
 
 // place makes endpoints of the ports of hosts. The user's networks are the rails, or else the subnets that most hosts are in.
-func (r *run) place(hosts []*host) {
+func (r *model) place(hosts []*node) {
 	known := len(r.endpoints)
 	for _, h := range hosts {
 		for _, port := range h.Ports {
-			e := &endpoint{Port: port, id: len(r.endpoints), host: h}
+			e := &endpoint{Candidate: port, id: len(r.endpoints), host: h}
 			r.endpoints, h.endpoints = append(r.endpoints, e), append(h.endpoints, e)
 		}
 	}
@@ -102,12 +109,12 @@ func (r *run) place(hosts []*host) {
 	}
 	added := r.endpoints[known:]
 	for _, e := range added {
-		if i := slices.IndexFunc(r.rails, func(rail *rail) bool { return rail.network.Contains(e.addr()) }); i >= 0 {
+		if i := slices.IndexFunc(r.rails, func(rail *rail) bool { return rail.network.Contains(e.Addr()) }); i >= 0 {
 			r.rails[i].add(e)
 		}
 	}
 	r.placeByName(added)
-	hasKernelDevices := slices.ContainsFunc(r.endpoints, func(e *endpoint) bool { return e.Transport != "" })
+	hasKernelDevices := slices.ContainsFunc(r.endpoints, func(e *endpoint) bool { return e.kernelTransport() != "" })
 	for _, rail := range r.rails {
 		// A host that has lost its NIC must not bring in the management network.
 		rail.isLeftOut = hasKernelDevices && r.Networks == nil && rail.transport() == ""
@@ -116,7 +123,7 @@ func (r *run) place(hosts []*host) {
 }
 
 // placeByName is for routed fabrics, where each leaf or each port has a subnet of its own.
-func (r *run) placeByName(endpoints []*endpoint) {
+func (r *model) placeByName(endpoints []*endpoint) {
 	railsOf := make(map[string][]*rail)
 	for _, rail := range r.rails {
 		for name, count := range rail.portNames {
@@ -138,12 +145,12 @@ func (r *run) placeByName(endpoints []*endpoint) {
 	}
 }
 
-func commonSubnets(hosts []*host) (subnets []netip.Prefix) {
+func commonSubnets(hosts []*node) (subnets []netip.Prefix) {
 	members := make(map[netip.Prefix]int)
 	for _, h := range hosts {
 		own := make(map[netip.Prefix]bool)
 		for _, port := range h.Ports {
-			own[port.Addr.Masked()] = true
+			own[port.Addrs[0].Masked()] = true
 		}
 		for subnet := range own {
 			members[subnet]++
@@ -159,24 +166,25 @@ func commonSubnets(hosts []*host) (subnets []netip.Prefix) {
 }
 
 // checkAddresses finds those that several hosts have. Where all have the same one it is a bridge of their own, as Docker's is.
-func (r *run) checkAddresses(rail *rail) {
+func (r *model) checkAddresses(rail *rail) {
 	owners := make(map[netip.Addr][]*endpoint)
 	for _, e := range rail.endpoints {
-		owners[e.addr()] = append(owners[e.addr()], e)
+		owners[e.Addr()] = append(owners[e.Addr()], e)
 	}
 	if len(owners) == 1 {
 		rail.isLeftOut = true
 	}
 	for _, e := range rail.endpoints {
-		all := owners[e.addr()]
+		all := owners[e.Addr()]
 		if rail.isLeftOut || e != all[0] || len(hostNames(all)) == 1 || !slices.ContainsFunc(all, func(e *endpoint) bool { return !e.IsUnusable }) {
 			continue
 		}
 		for _, owner := range all {
 			owner.IsUnusable = true
 		}
-		r.find(doctor.Finding{Cause: doctor.DuplicateAddress, Cure: doctor.Cure("on each of them. Then give all but one another address", "ip -br addr"),
-			Text: fmt.Sprintf("%s have the same address, %v.", hostlist.Compress(hostNames(all)), e.addr())}, all...)
+		r.find(finding.Finding{Cause: finding.DuplicateAddress, Cure: finding.NewCure("each of them",
+			"Then give all but one another address", "ip -br addr"),
+			Text: fmt.Sprintf("%s have the same address, %v.", hostlist.Compress(hostNames(all)), e.Addr())}, all...)
 	}
 }
 

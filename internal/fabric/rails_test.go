@@ -7,10 +7,11 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/krpingd/krpingd/internal/doctor"
-	"github.com/krpingd/krpingd/internal/fabric/agent"
 	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/testenv"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 func railsOf(r *report.Report) string {
@@ -23,8 +24,10 @@ func railsOf(r *report.Report) string {
 
 func TestRailsAndWhatDiffersInThem(t *testing.T) {
 	const both = "[10.0.0.0/16:6 10.1.0.0/16:6]"
-	software := func(name, addr string) agent.Port {
-		return agent.Port{Addr: netip.MustParsePrefix(addr), Interface: name, MTU: 1500, Kind: agent.Named}
+	software := func(name, addr string) Candidate {
+		return Candidate{Endpoint: host.Endpoint{
+			Addrs: []netip.Prefix{netip.MustParsePrefix(addr)}, Interface: name, MTU: 1500, Kind: host.Software, Transport: verbs.RoCE,
+		}}
 	}
 	on := func(odd int, change func(*Arrival)) func(int, *Arrival) {
 		return func(host int, a *Arrival) {
@@ -44,22 +47,22 @@ func TestRailsAndWhatDiffersInThem(t *testing.T) {
 		"renamed":  {on(2, func(a *Arrival) { a.Ports[0].Device, a.Ports[1].Device = "nic1", "nic0" }), both, ""},
 		"lost NIC": {on(2, func(a *Arrival) { a.Ports = a.Ports[:1] }), "[10.0.0.0/16:6 10.1.0.0/16:5]", "no_address node03"},
 		"no port":  {on(2, func(a *Arrival) { a.Ports = nil }), "[10.0.0.0/16:5 10.1.0.0/16:5]", "no_address node03"},
-		"twice":    {on(2, func(a *Arrival) { a.Ports[0].Addr = netip.PrefixFrom(addrOf(4, 0), 16) }), both, "duplicate_address node03,node05"},
+		"twice":    {on(2, func(a *Arrival) { a.Ports[0].Addrs[0] = netip.PrefixFrom(addrOf(4, 0), 16) }), both, "duplicate_address node03,node05"},
 		"port down": {on(2, func(a *Arrival) {
-			a.Ports[0].IsUnusable, a.Findings = true, []doctor.Finding{{Cause: doctor.PortDown}}
+			a.Ports[0].IsUnusable, a.Findings = true, []finding.Finding{{Cause: finding.PortDown}}
 		}), both, "port_down node03"},
-		"alike": {func(_ int, a *Arrival) { a.Findings = []doctor.Finding{{Cause: doctor.Memlock}} }, both, "memlock node01,node02,node03,node04,node05,node06"},
+		"alike": {func(_ int, a *Arrival) { a.Findings = []finding.Finding{{Cause: finding.Memlock}} }, both, "memlock node01,node02,node03,node04,node05,node06"},
 		"routed": {func(_ int, a *Arrival) {
 			for i := range a.Ports {
-				a.Ports[i].Addr = netip.PrefixFrom(a.Ports[i].Addr.Addr(), 32)
+				a.Ports[i].Addrs[0] = netip.PrefixFrom(a.Ports[i].Addr(), 32)
 			}
 		}, "[nic0 port 1:6 nic1 port 1:6]", ""},
 		"two leaves": {func(_ int, a *Arrival) {
-			a.Ports = []agent.Port{a.Ports[0]}
-			a.Ports[0].Addr = netip.PrefixFrom(a.Ports[0].Addr.Addr(), 30)
+			a.Ports = []Candidate{a.Ports[0]}
+			a.Ports[0].Addrs[0] = netip.PrefixFrom(a.Ports[0].Addr(), 30)
 		}, "[10.0.0.0/30:6]", ""},
 		"docker": {func(host int, a *Arrival) {
-			a.Ports = []agent.Port{software("eth0", addrOf(host, 0).String()+"/16"), software("docker0", "172.17.0.1/16")}
+			a.Ports = []Candidate{software("eth0", addrOf(host, 0).String()+"/16"), software("docker0", "172.17.0.1/16")}
 		}, "[10.0.0.0/16:6]", ""},
 		"alias":           {func(host int, a *Arrival) { a.Kernel, a.Stack = "one", fmt.Sprint(min(host, 4)) }, "[10.0.0.0/16:5 10.1.0.0/16:5]", "differs node06"},
 		"half lack a NIC": {func(host int, a *Arrival) { a.Ports = a.Ports[:1+host%2] }, "[10.0.0.0/16:6 nic1 port 1:3]", "no_address node01; no_address node03; no_address node05"},
@@ -72,8 +75,8 @@ func TestRailsAndWhatDiffersInThem(t *testing.T) {
 
 func TestOneNetworkTestsAcrossRailsAndNoHostWithItself(t *testing.T) {
 	r := (&madeUp{hosts: 3, rails: 2}).mustRun(t, Options{Networks: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8")}})
-	testenv.Equal(t, "ways that passed", countOf(r, report.Passed), 6*4)
-	testenv.Equal(t, "ways", len(r.Pairs), 6*4)
+	testenv.Equal(t, "directions that passed", countOf(r, report.Passed), 6*4)
+	testenv.Equal(t, "directions", len(r.Pairs), 6*4)
 }
 
 func TestEachOfTheUsersNetworksMustBeThere(t *testing.T) {
@@ -90,9 +93,9 @@ func TestEachOfTheUsersNetworksMustBeThere(t *testing.T) {
 
 func TestNothingTestedIsNoPass(t *testing.T) {
 	r := (&madeUp{hosts: 2, describe: func(host int, a *Arrival) {
-		a.Ports[0].Addr, a.Ports[0].Device = netip.PrefixFrom(addrOf(host, host), 16), fmt.Sprint("nic", host)
+		a.Ports[0].Addrs[0], a.Ports[0].Device = netip.PrefixFrom(addrOf(host, host), 16), fmt.Sprint("nic", host)
 	}}).mustRun(t, Options{})
-	testenv.Equal(t, "verdict", r.Verdict, doctor.Failed)
+	testenv.Equal(t, "verdict", r.Verdict, finding.Failed)
 }
 
 func TestRoundsHaveEachPairOnceAndNobodyTwice(t *testing.T) {

@@ -9,13 +9,12 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/build"
 	"github.com/krpingd/krpingd/internal/base/escape"
-	"github.com/krpingd/krpingd/internal/doctor"
-	"github.com/krpingd/krpingd/internal/fabric/agent"
 	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/hostlist"
 )
 
-func (r *run) report() *report.Report {
+func (r *model) report() *report.Report {
 	present := r.presentHosts()
 	r.findLostHosts()
 	r.addOwnChecks(present)
@@ -48,8 +47,8 @@ func (r *run) report() *report.Report {
 }
 
 // endpointNames has them by id. They are those of the hosts, unless some host has several.
-func (r *run) endpointNames(rails []*rail) []string {
-	names, seen, hasSeveral := make([]string, len(r.endpoints)), make(map[*host]bool), false
+func (r *model) endpointNames(rails []*rail) []string {
+	names, seen, hasSeveral := make([]string, len(r.endpoints)), make(map[*node]bool), false
 	for _, rail := range rails {
 		for _, e := range rail.endpoints {
 			hasSeveral, seen[e.host] = hasSeveral || seen[e.host], true
@@ -66,7 +65,7 @@ func (r *run) endpointNames(rails []*rail) []string {
 	return names
 }
 
-func (r *run) noteLeftOut() {
+func (r *model) noteLeftOut() {
 	const mostNamed = 8
 	var names []string
 	for _, rail := range r.rails {
@@ -82,14 +81,14 @@ func (r *run) noteLeftOut() {
 	}
 }
 
-func (r *run) noteSharing(hosts []*host) {
-	sharing := slices.DeleteFunc(slices.Clone(hosts), func(h *host) bool { return len(h.kernel.stacks) == 1 })
+func (r *model) noteSharing(hosts []*node) {
+	sharing := slices.DeleteFunc(slices.Clone(hosts), func(h *node) bool { return len(h.kernel.stacks) == 1 })
 	if len(sharing) > 0 {
 		r.note("%d hosts share their CPUs with others, so their figures vary with the pairs that run at once", len(sharing))
 	}
 }
 
-func (r *run) addRail(out *report.Report, rail *rail, names []string) {
+func (r *model) addRail(out *report.Report, rail *rail, names []string) {
 	first := len(out.Pairs)
 	for p := range r.schedule(rail) {
 		if r.results[p] == nil {
@@ -101,7 +100,7 @@ func (r *run) addRail(out *report.Report, rail *rail, names []string) {
 	measured := make(map[*endpoint][]figures)
 	for _, res := range rail.results {
 		for i, from := range res.pair {
-			p := r.describeWay(res, i, names)
+			p := r.describeDirection(res, i, names)
 			out.Pairs = append(out.Pairs, p)
 			if p.Gbps > 0 {
 				measured[from], measured[res.pair[1-i]] = append(measured[from], figures{p.LatencyUS, p.Gbps}), append(measured[res.pair[1-i]], figures{p.LatencyUS, p.Gbps})
@@ -116,17 +115,17 @@ func (r *run) addRail(out *report.Report, rail *rail, names []string) {
 	}
 }
 
-func (r *run) describeWay(res *result, i int, names []string) report.Pair {
-	way := res.ways[i]
+func (r *model) describeDirection(res *result, i int, names []string) report.Pair {
+	direction := res.directions[i]
 	p := report.Pair{From: names[res.pair[i].id], To: names[res.pair[1-i].id], State: report.Passed,
-		LatencyUS: report.Round(way.LatencyUS), Gbps: report.Round(way.Gbps), Error: escape.Line(way.Error), IsRetested: res.isRetested}
+		LatencyUS: report.Round(direction.LatencyUS), Gbps: report.Round(direction.Gbps), Error: escape.Line(direction.Error), IsRetested: res.isRetested}
 	switch {
-	case way == agent.Figures{}:
+	case direction == Figures{}:
 		p.State, p.IsRetested = report.Skipped, false
-	case way.Error != "":
+	case direction.Error != "":
 		p.State = report.Failed
 	case r.shortfallOf(res, i).standard == 0:
-	case !res.isRetested && res.isInOnePart():
+	case !res.isRetested && res.isInOneGroup():
 		p.State = report.Unconfirmed
 	default:
 		p.State = report.Slow
@@ -139,9 +138,12 @@ func describeEndpoint(e *endpoint, name string, measured []figures) report.Endpo
 	for i, f := range measured {
 		latencies[i], rates[i] = f.latencyUS, f.gbps
 	}
-	out := report.Endpoint{Name: name, Host: e.host.name, Rail: escape.Line(e.rail.name), Addr: e.addr(), Interface: escape.Line(e.Interface), MTU: e.MTU, RateGbps: e.Gbps,
-		Device: escape.Line(cmp.Or(e.server.Device, e.Device)), Port: e.Number, Transport: escape.Line(string(cmp.Or(e.server.Transport, e.Transport))),
-		Firmware: escape.Line(e.Firmware), State: report.Passed, LatencyUS: quantile(latencies, 0.5), Gbps: quantile(rates, 0.5)}
+	out := report.Endpoint{
+		Name: name, Host: e.host.name, Rail: escape.Line(e.rail.name), State: report.Passed,
+		Addr: e.Addr(), Interface: escape.Line(e.Interface), MTU: e.MTU, RateGbps: e.Gbps,
+		Device: escape.Line(e.Device), Port: e.Port, Transport: escape.Line(string(e.Transport)), Firmware: escape.Line(e.Firmware),
+		LatencyUS: quantile(latencies, median), Gbps: quantile(rates, median),
+	}
 	if measured == nil {
 		out.State = report.Skipped
 	}
@@ -149,22 +151,23 @@ func describeEndpoint(e *endpoint, name string, measured []figures) report.Endpo
 }
 
 // checkAllIsExplained keeps a run from passing with a pair that failed, or with none that passed.
-func (r *run) checkAllIsExplained(out *report.Report) {
-	if slices.ContainsFunc(r.findings, func(f finding) bool { return f.Cause.Severity() == doctor.Error }) {
+func (r *model) checkAllIsExplained(out *report.Report) {
+	if slices.ContainsFunc(r.findings, func(f located) bool { return f.IsError() }) {
 		return
 	}
 	if i := slices.IndexFunc(out.Pairs, func(p report.Pair) bool { return p.State == report.Failed }); i >= 0 {
 		p := out.Pairs[i]
-		r.find(doctor.Finding{Cause: doctor.Unexplained, Cure: doctor.Cure("again, with the same hosts and flags", "krpingd fabric"),
-			Text: fmt.Sprintf("The way from %s to %s failed, and no retest shows whose fault that was: %s.", p.From, p.To, p.Error)})
+		r.find(finding.Finding{Cause: finding.Unexplained, Cure: finding.NewCure(finding.Here, "Run it again, with the same hosts and flags",
+			"krpingd fabric"),
+			Text: fmt.Sprintf("The direction from %s to %s failed, and no retest shows whose fault that was: %s.", p.From, p.To, p.Error)})
 	} else if len(r.results) == 0 {
-		r.find(doctor.Finding{Cause: doctor.NoAddress, Text: "Nothing was tested, since no two hosts have a port in the same rail.",
-			Cure: doctor.Cure("on each host. Then give a --network that holds an address of each", "ip -br addr")})
+		r.find(finding.Finding{Cause: finding.NoAddress, Text: "Nothing was tested, since no two hosts have a port in the same rail.",
+			Cure: finding.NewCure("each host", "Then give a --network that holds an address of each", "ip -br addr")})
 	}
 }
 
 // mergePorts makes one finding of those that have the same cause in several ports of the same hosts.
-func mergePorts(findings []finding, names []string) (merged []report.Finding) {
+func mergePorts(findings []located, names []string) (merged finding.List) {
 	first, others := make(map[string]int), make(map[int][]string)
 	for _, f := range findings {
 		var own []string
@@ -179,7 +182,8 @@ func mergePorts(findings []finding, names []string) (merged []report.Finding) {
 			merged[i].Endpoints, others[i] = append(merged[i].Endpoints, own...), append(others[i], f.endpoints[0].Interface)
 			continue
 		}
-		first[key], merged = len(merged), append(merged, report.Finding{Finding: f.Finding, Endpoints: own})
+		f.Endpoints, first[key] = own, len(merged)
+		merged = append(merged, f.Finding)
 	}
 	for i, interfaces := range others {
 		merged[i].Text += " Likewise on " + strings.Join(interfaces, ", ") + "."

@@ -7,8 +7,9 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/doctor"
-	"github.com/krpingd/krpingd/internal/fabric/agent"
 	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
 )
 
 // Options say what to test.
@@ -30,34 +31,37 @@ type Options struct {
 }
 
 // A Cluster is the hosts under test. Its methods are called on many goroutines, but for one port only one at a time.
-// The error for a host that has gone is a *launch.LostError.
+// The error for a host that has gone is a *rpc.LostError.
 type Cluster interface {
 	// Arrivals gives each host once.
 	Arrivals() <-chan Arrival
-	Serve(ctx context.Context, host string, addr netip.Addr) (agent.Server, error)
-	Measure(ctx context.Context, host string, test agent.Test) (agent.Figures, error)
-	Examine(ctx context.Context, near, far Address) ([]doctor.Finding, error)
-}
-
-// An Address is one port of a Cluster.
-type Address struct {
-	Host string
-	Addr netip.Addr
+	// Serve starts the server of an endpoint, and returns its port.
+	Serve(ctx context.Context, name string, at host.Endpoint) (uint16, error)
+	Measure(ctx context.Context, name string, test Test) (Figures, error)
+	// Examine has the doctor check a link. The Cluster supplies the agents of the two members.
+	Examine(ctx context.Context, near, far doctor.Member) ([]finding.Finding, error)
 }
 
 // An Arrival is what a host says of itself, or why it says nothing.
 type Arrival struct {
 	Host, Version string
-	agent.Description
+	Description
 	Err error
 }
 
+// A run measures a cluster, and stores what it learns in its model.
 type run struct {
+	*model
+	cluster Cluster
+}
+
+// A model is all that is known about a cluster. It has no access to the cluster, so its methods do no I/O:
+// they plan which pairs to test next, judge the results, and write the findings.
+type model struct {
 	Options
-	cluster  Cluster
 	baseline baseline
 
-	hosts map[string]*host
+	hosts map[string]*node
 	// awaited counts the hosts that have yet to arrive.
 	awaited   int
 	kernels   map[string]*kernel
@@ -65,16 +69,16 @@ type run struct {
 	rails     []*rail
 	results   map[pair]*result
 
-	findings []finding
+	findings []located
 	checks   []string
 }
 
 // Run tests a cluster. Its error is that of ctx, or says why the test is too large.
 func Run(ctx context.Context, cluster Cluster, options Options) (*report.Report, error) {
-	r := &run{Options: options, cluster: cluster, baseline: newBaseline(options.Baseline), awaited: len(options.Hosts),
-		hosts: make(map[string]*host), kernels: make(map[string]*kernel), results: make(map[pair]*result)}
+	r := &run{cluster: cluster, model: &model{Options: options, baseline: newBaseline(options.Baseline), awaited: len(options.Hosts),
+		hosts: make(map[string]*node), kernels: make(map[string]*kernel), results: make(map[pair]*result)}}
 	for i, name := range options.Hosts {
-		r.hosts[name] = &host{name: name, index: i}
+		r.hosts[name] = &node{name: name, index: i}
 	}
 	// Most hosts are tested while the last ones are still awaited.
 	for isFirst := true; r.awaited > 0 && ctx.Err() == nil; isFirst = false {
@@ -92,6 +96,6 @@ func Run(ctx context.Context, cluster Cluster, options Options) (*report.Report,
 	return r.report(), nil
 }
 
-func (r *run) note(format string, args ...any) {
+func (r *model) note(format string, args ...any) {
 	r.checks = append(r.checks, fmt.Sprintf(format, args...))
 }

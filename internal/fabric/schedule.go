@@ -19,7 +19,7 @@ func (p pair) key() pair {
 
 func (p pair) isUp() bool { return p[0].isUp() && p[1].isUp() }
 
-func (p pair) isInOnePart() bool { return p[0].part == p[1].part }
+func (p pair) isInOneGroup() bool { return p[0].group == p[1].group }
 
 const (
 	quickRounds = 4
@@ -57,7 +57,7 @@ func matching(n, round int) iter.Seq2[int, int] {
 }
 
 // schedule gives the pairs round by round, with the rails side by side.
-func (r *run) schedule(rails ...*rail) iter.Seq[pair] {
+func (r *model) schedule(rails ...*rail) iter.Seq[pair] {
 	rails = slices.DeleteFunc(slices.Clone(rails), func(rail *rail) bool { return !rail.isTestable() })
 	rounds, longest := make([][]int, len(rails)), 0
 	for i, rail := range rails {
@@ -84,7 +84,7 @@ func (r *rail) yieldRound(round int, yield func(pair) bool) bool {
 	return true
 }
 
-func (r *run) checkSize() error {
+func (r *model) checkSize() error {
 	const maxEndpoints = 1 << 16
 	pairs := 0
 	for _, rail := range r.rails {

@@ -4,15 +4,13 @@ import (
 	"context"
 	"net/netip"
 	"slices"
-
-	"github.com/krpingd/krpingd/internal/fabric/agent"
 )
 
 // A result is the last word on a pair, which is in the order of its key.
 type result struct {
 	pair
-	// ways has first the one from pair[0]. One with no figure and no error was not tested.
-	ways [2]agent.Figures
+	// directions has first the one from pair[0]. One with no figure and no error was not tested.
+	directions [2]Figures
 	// firstError is that of a failure that a retest has not repeated.
 	firstError string
 	// scale lowers what the others lead one to expect, for a retest at a moment when a good pair was slower too.
@@ -23,34 +21,38 @@ type result struct {
 }
 
 func (res *result) failure() string {
-	if res.ways[0].Error != "" {
-		return res.ways[0].Error
+	if res.directions[0].Error != "" {
+		return res.directions[0].Error
 	}
-	return res.ways[1].Error
+	return res.directions[1].Error
 }
 
-func (res *result) isCorrupt() bool { return res.ways[0].IsCorrupt || res.ways[1].IsCorrupt }
+func (res *result) isCorrupt() bool {
+	return res.directions[0].IsCorrupt || res.directions[1].IsCorrupt
+}
 
-func (res *result) repairs() uint64 { return res.ways[0].Repairs + res.ways[1].Repairs }
+func (res *result) retransmissions() uint64 {
+	return res.directions[0].Retransmissions + res.directions[1].Retransmissions
+}
 
 // A measurement is one test of a pair, in the order of its key.
 type measurement struct {
-	ways [2]agent.Figures
+	directions [2]Figures
 	// lost is set if a host has gone, or the run has ended. There are then no figures.
 	lost error
 }
 
-// measure tests one way and then the other. A thorough test is only to see if all is well, and ends at a failure.
+// measure tests one direction and then the other. A thorough test is only to see if all is well, and ends at a failure.
 func (r *run) measure(ctx context.Context, p pair, isThorough bool) (m measurement) {
 	p = p.key()
 	for i, from := range p {
 		to := p[1-i]
-		test := agent.Test{From: from.addr(), To: netip.AddrPortFrom(to.addr(), to.server.Port), IsThorough: isThorough}
-		m.ways[i], m.lost = r.cluster.Measure(ctx, from.host.name, test)
+		test := Test{From: from.Endpoint, To: netip.AddrPortFrom(to.Addr(), to.serverPort), IsThorough: isThorough}
+		m.directions[i], m.lost = r.cluster.Measure(ctx, from.host.name, test)
 		if m.lost != nil && !isLoss(m.lost) && ctx.Err() == nil {
-			m.ways[i].Error, m.lost = m.lost.Error(), nil
+			m.directions[i].Error, m.lost = m.lost.Error(), nil
 		}
-		if m.lost != nil || isThorough && m.ways[i].Error != "" {
+		if m.lost != nil || isThorough && m.directions[i].Error != "" {
 			break
 		}
 	}
@@ -58,7 +60,7 @@ func (r *run) measure(ctx context.Context, p pair, isThorough bool) (m measureme
 }
 
 // record returns nil if nothing was measured.
-func (r *run) record(p pair, m measurement) *result {
+func (r *model) record(p pair, m measurement) *result {
 	if m.lost != nil {
 		r.noteLoss(m.lost)
 		return nil
@@ -66,20 +68,20 @@ func (r *run) record(p pair, m measurement) *result {
 	p = p.key()
 	res := r.results[p]
 	if res == nil {
-		res = &result{pair: p, ways: m.ways, scale: 1}
+		res = &result{pair: p, directions: m.directions, scale: 1}
 		r.results[p], p[0].rail.results = res, append(p[0].rail.results, res)
 		return res
 	}
 	res.isRetested, res.scale = true, 1
-	for i, way := range m.ways {
-		old := res.ways[i]
-		if way == (agent.Figures{}) || old.IsCorrupt { // wrong data is never forgiven
+	for i, direction := range m.directions {
+		old := res.directions[i]
+		if direction == (Figures{}) || old.IsCorrupt { // wrong data is never forgiven
 			continue
 		}
-		if old.Error != "" && way.Error == "" {
+		if old.Error != "" && direction.Error == "" {
 			res.firstError = old.Error
 		}
-		res.ways[i] = way
+		res.directions[i] = direction
 	}
 	return res
 }
@@ -92,14 +94,15 @@ func (r *run) measureAll(ctx context.Context, pairs []pair, limit int) {
 	}})
 }
 
-// seemsDead is true of an endpoint that would only keep its other partners waiting.
-func (e *endpoint) seemsDead() bool { return e.failures >= 3+2*e.passes }
+// seemsDead is true of an endpoint that would only keep its other partners waiting. A healthy endpoint also fails with
+// each bad partner, so every pass makes up for two failures.
+func (e *endpoint) seemsDead() bool { return e.failures >= triesApart+2*e.passes }
 
 // sweep tests the pairs that are still worth it, and then looks into what has failed. The first sets aside the
 // endpoints that seem dead, so that a second is left with those that turned out not to be.
 func (r *run) sweep(ctx context.Context, isFirst bool) {
 	skips := func(p pair) bool {
-		return r.results[p] != nil || !p.isInOnePart() || isFirst && (p[0].seemsDead() || p[1].seemsDead())
+		return r.results[p] != nil || !p.isInOneGroup() || isFirst && (p[0].seemsDead() || p[1].seemsDead())
 	}
 	done, total := 0, 0
 	for p := range r.schedule(r.rails...) {
@@ -122,7 +125,7 @@ func (r *run) sweep(ctx context.Context, isFirst bool) {
 	}})
 	for _, rail := range r.rails {
 		if rail.isTestable() {
-			rail.usual = rail.findUsual()
+			rail.usual = rail.findReference()
 			r.isolate(ctx, rail)
 			r.trace(ctx, rail)
 		}

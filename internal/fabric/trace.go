@@ -8,7 +8,7 @@ import (
 	"context"
 	"slices"
 
-	"github.com/krpingd/krpingd/internal/doctor"
+	"github.com/krpingd/krpingd/internal/finding"
 )
 
 // The worst are traced first, and these end the search in a rail.
@@ -20,13 +20,16 @@ const (
 	maxLinks    = 16
 )
 
+// partnersForEnd good partners must all fail with an endpoint before that endpoint is blamed.
+const partnersForEnd = 2
+
 // linksForEnd bad links with one end in common are that end's fault.
 const linksForEnd = 3
 
 // A link is a bad pair whose ends are both well with others.
 type link struct {
 	pair
-	findings []doctor.Finding
+	findings []finding.Finding
 }
 
 type tracer struct {
@@ -38,13 +41,13 @@ type tracer struct {
 }
 
 func (res *result) isOpen() bool {
-	return res.isUp() && res.isInOnePart() && !res.isSettled
+	return res.isUp() && res.isInOneGroup() && !res.isSettled
 }
 
 func (r *run) trace(ctx context.Context, rail *rail) {
-	r.countDoubts(rail, pair.isInOnePart)
+	r.scoreSuspicion(rail, pair.isInOneGroup)
 	t := &tracer{run: r}
-	for _, res := range r.inOrderOfDoubt(rail) {
+	for _, res := range r.suspectPairs(rail) {
 		if ctx.Err() == nil && res.isOpen() {
 			r.Progress("retesting the pairs in doubt in "+rail.name, 0, 0)
 			t.tracePair(ctx, res)
@@ -55,11 +58,11 @@ func (r *run) trace(ctx context.Context, rail *rail) {
 			r.blameLink(l.pair, l.findings)
 		}
 	}
-	r.reportPutOff(slices.DeleteFunc(t.putOff, func(res *result) bool { return !res.isUp() || !res.isInOnePart() }))
+	r.reportPutOff(slices.DeleteFunc(t.putOff, func(res *result) bool { return !res.isUp() || !res.isInOneGroup() }))
 }
 
-// inOrderOfDoubt has the failures first, then the slow pairs, and then those that only show signs of trouble.
-func (r *run) inOrderOfDoubt(rail *rail) []*result {
+// suspectPairs has the failures first, then the slow pairs, and then those that only show signs of trouble.
+func (r *model) suspectPairs(rail *rail) []*result {
 	var failed, slow, rest []*result
 	shares := make(map[*result]float64)
 	for _, res := range rail.results {
@@ -75,18 +78,26 @@ func (r *run) inOrderOfDoubt(rail *rail) []*result {
 		}
 	}
 	slices.SortStableFunc(failed, func(a, b *result) int {
-		return max(b.pair[0].doubts, b.pair[1].doubts) - max(a.pair[0].doubts, a.pair[1].doubts)
+		return max(b.pair[0].suspicion, b.pair[1].suspicion) - max(a.pair[0].suspicion, a.pair[1].suspicion)
 	})
 	slices.SortStableFunc(slow, func(a, b *result) int { return cmp.Compare(shares[a], shares[b]) })
 	slices.SortStableFunc(rest, func(a, b *result) int {
-		return cmp.Or(len(b.firstError)-len(a.firstError), cmp.Compare(b.repairs(), a.repairs()))
+		return cmp.Or(cmp.Compare(rankOfFailure(b), rankOfFailure(a)), cmp.Compare(b.retransmissions(), a.retransmissions()))
 	})
 	return slices.Concat(failed, slow, rest)
 }
 
+// rankOfFailure puts a pair that has failed once ahead of a pair that has only retransmitted.
+func rankOfFailure(res *result) int {
+	if res.firstError != "" {
+		return 1
+	}
+	return 0
+}
+
 func (t *tracer) tracePair(ctx context.Context, res *result) {
 	res.isSettled = true
-	isBad, hadRepairs := t.isBad(res), res.repairs() > 0
+	isBad, hadRetransmissions := t.isBad(res), res.retransmissions() > 0
 	if isBad && (t.cleared >= maxCleared || len(t.links) >= maxLinks) {
 		t.putOff = append(t.putOff, res)
 		return
@@ -95,11 +106,11 @@ func (t *tracer) tracePair(ctx context.Context, res *result) {
 		isBad = false
 		t.cleared++
 	}
-	if !isBad && (t.harmless >= maxHarmless || len(t.links) >= maxLinks || !hadRepairs && t.isClean(res)) {
+	if !isBad && (t.harmless >= maxHarmless || len(t.links) >= maxLinks || !hadRetransmissions && t.isClean(res)) {
 		return
 	}
 	p := res.pair
-	if p[1].doubts > p[0].doubts {
+	if p[1].suspicion > p[0].suspicion {
 		p = pair{p[1], p[0]}
 	}
 	findings := t.examine(ctx, p)[p]
@@ -114,16 +125,16 @@ func (t *tracer) tracePair(ctx context.Context, res *result) {
 }
 
 // blamesEnd tries p[0] with good partners, in the way that has shown the fault: by the doctor if that has findings.
-func (t *tracer) blamesEnd(ctx context.Context, p pair, findings []doctor.Finding) bool {
-	witness, isExamined := p, findings != nil
-	if !slices.ContainsFunc(findings, func(f doctor.Finding) bool { return slices.Equal(f.Hosts, []string{p[0].host.name}) }) {
-		partners := goodPartners(p, 2)
+func (t *tracer) blamesEnd(ctx context.Context, p pair, findings []finding.Finding) bool {
+	reference, isExamined := p, findings != nil
+	if !slices.ContainsFunc(findings, func(f finding.Finding) bool { return slices.Equal(f.Hosts, []string{p[0].host.name}) }) {
+		partners := goodPartners(p, partnersForEnd)
 		for _, partner := range partners {
-			witness = pair{p[0], partner}
+			reference = pair{p[0], partner}
 			if isExamined {
-				findings = t.examine(ctx, witness)[witness]
+				findings = t.examine(ctx, reference)[reference]
 			}
-			if isExamined && findings == nil || !isExamined && !t.isBadAlone(ctx, witness) {
+			if isExamined && findings == nil || !isExamined && !t.isBadAlone(ctx, reference) {
 				return false
 			}
 		}
@@ -132,7 +143,7 @@ func (t *tracer) blamesEnd(ctx context.Context, p pair, findings []doctor.Findin
 		}
 	}
 	t.dropLinksOf(p[0])
-	t.blamePart(p[:1], witness, findings)
+	t.blameGroup(p[:1], reference, findings)
 	return true
 }
 
@@ -151,7 +162,7 @@ func (t *tracer) addLink(added link) {
 		}
 		if count >= linksForEnd {
 			t.dropLinksOf(e)
-			t.blamePart([]*endpoint{e}, pair{e, added.pair[1-i]}, added.findings)
+			t.blameGroup([]*endpoint{e}, pair{e, added.pair[1-i]}, added.findings)
 			return
 		}
 	}

@@ -26,7 +26,7 @@ const (
 // IsFinal reports whether the session has ended.
 func (s State) IsFinal() bool { return s == Passed || s == Stopped || s == Failed }
 
-// A Result is a session as users see it. Scripts depend on its JSON, so fields are only ever added.
+// A Result is a session as users see it. Scripts depend on its JSON.
 type Result struct {
 	ID      uint64    `json:"id"`
 	Parent  uint64    `json:"parent,omitempty"`
@@ -76,6 +76,8 @@ type Progress struct {
 	Transport *verbs.PacketCounters `json:"transport,omitempty"`
 	// Clients is set for a standing server.
 	Clients *stats.Clients `json:"clients,omitempty"`
+	// Report is that of the doctor or of fabric, once the check is over.
+	Report json.RawMessage `json:"report,omitempty"`
 
 	// hasUncounted says that messages have arrived which are in no figure.
 	hasUncounted bool

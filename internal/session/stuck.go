@@ -2,11 +2,12 @@ package session
 
 import (
 	"context"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/timeout"
+	"github.com/krpingd/krpingd/internal/session/guard"
 )
 
 // A call into a driver cannot be cancelled, and a driver under test may never return. So a session
@@ -16,35 +17,15 @@ import (
 // the call, as in "closing a QP".
 func (s *Session) Watch(ctx context.Context, doing string) (returned func()) {
 	limit := s.table.limits.StuckTimeout
-	return afterOverrun(ctx, limit, func() {
-		s.end(errno.Errorf(unix.ETIMEDOUT, "the device's driver has been stuck for %v in %s, so the test is abandoned: see the kernel's log", limit, doing))
+	return timeout.AfterOverrun(ctx, limit, func() {
+		s.end(guard.ErrStuck(limit, doing))
 	})
 }
 
 // watchStop covers what Watch does not. It waits longer, because Watch can say more.
 func (s *Session) watchStop(ctx context.Context) (returned func()) {
 	limit := 3 * s.table.limits.StuckTimeout
-	return afterOverrun(ctx, limit, func() {
+	return timeout.AfterOverrun(ctx, limit, func() {
 		s.end(errno.Errorf(unix.ETIMEDOUT, "the test is still stuck %v after it was stopped, so it is abandoned: see the kernel's log", limit))
 	})
-}
-
-// afterOverrun calls act once limit has passed since the end of ctx, unless cancel comes first.
-func afterOverrun(ctx context.Context, limit time.Duration, act func()) (cancel func()) {
-	cancelled := make(chan struct{})
-	detach := context.AfterFunc(ctx, func() {
-		const parts = 4 // of which a process that is suspended loses only one
-		for range parts {
-			select {
-			case <-cancelled:
-				return
-			case <-time.After(limit / parts):
-			}
-		}
-		act()
-	})
-	return func() {
-		detach()
-		close(cancelled)
-	}
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/session/guard"
 )
 
 // Limits bound a table.
@@ -27,9 +28,9 @@ type Limits struct {
 	StuckTimeout time.Duration
 }
 
-// DefaultLimits are well above real use. siw takes 10 seconds to give up a handshake.
+// DefaultLimits are well above real use.
 func DefaultLimits() Limits {
-	return Limits{Live: 10_000, History: 10_000, LogSize: 32 << 10, StuckTimeout: 20 * time.Second}
+	return Limits{Live: 10_000, History: 10_000, LogSize: 32 << 10, StuckTimeout: guard.StuckLimit}
 }
 
 var errShutdown = errno.New(unix.ESHUTDOWN, "the daemon is ending")

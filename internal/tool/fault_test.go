@@ -213,7 +213,7 @@ func TestArgumentCannotMakeALine(t *testing.T) {
 	b := newBench(t)
 	for _, program := range Programs() {
 		if !program.TakesOptionString {
-			testenv.Fails(t, b.wait(b.host().ParseArgs(program, []string{"-D", "x\nPASSED"}).Start()), unix.EINVAL, "line break")
+			testenv.Fails(t, b.wait(b.host().ParseArgs(program, []string{"-D", "x\nPASSED"}, session.Self()).Start()), unix.EINVAL, "line break")
 		}
 	}
 	testenv.Equal(t, "a forged line", strings.Contains(b.logged(), "\nPASSED"), false)

@@ -5,16 +5,23 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"net/netip"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/mattn/go-shellwords"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/stack"
 	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/session/guard"
+	"github.com/krpingd/krpingd/internal/tool/ping"
+	"github.com/krpingd/krpingd/krping"
 	"github.com/krpingd/krpingd/procfs"
 )
 
@@ -47,19 +54,32 @@ type Command struct {
 
 // Parse reads a line of a program's file.
 func (h Host) Parse(p Program, line string, user session.User) Command {
-	args := []string{line}
-	if !p.TakesOptionString {
-		args = strings.Fields(line)
+	switch {
+	case p.TakesOptionString:
+		return h.parse(p, line, []string{line}, user)
+	case p.IsCheck:
+		args, err := splitQuoted(line)
+		return h.parse(p, line, args, user).refusing(err)
 	}
-	return h.parse(p, line, args, user)
+	return h.parse(p, line, strings.Fields(line), user)
+}
+
+// splitQuoted splits a line as a shell does, but expands nothing.
+func splitQuoted(line string) ([]string, error) {
+	parser := shellwords.NewParser()
+	args, err := parser.Parse(line)
+	if err != nil || parser.Position >= 0 {
+		return strings.Fields(line), errno.New(unix.EINVAL, "the line has a quote that is not closed, or one of ; & | < > outside quotes")
+	}
+	return args, nil
 }
 
 // ParseArgs reads a command line that a shell has split.
-func (h Host) ParseArgs(p Program, args []string) Command {
+func (h Host) ParseArgs(p Program, args []string, user session.User) Command {
 	if p.TakesOptionString {
-		return h.Parse(p, strings.Join(args, ","), session.Self())
+		return h.Parse(p, strings.Join(args, ","), user)
 	}
-	return h.parse(p, strings.Join(args, " "), args, session.Self())
+	return h.parse(p, strings.Join(args, " "), args, user)
 }
 
 func (h Host) parse(p Program, line string, args []string, user session.User) Command {
@@ -70,12 +90,33 @@ func (h Host) parse(p Program, line string, args []string, user session.User) Co
 	case options.Background && h.Foreground:
 		err = cmp.Or(err, errNoBackground)
 	}
-	if err != nil {
-		job, options.Background = session.Refusal{Why: err}, false
-	}
-	return Command{Options: options, Err: err, sessions: h.Sessions, spec: session.Spec{
+	return Command{Options: options, sessions: h.Sessions, spec: session.Spec{
 		Tool: p.Name, Command: line, Name: options.Name, User: user, Job: job, QuietPass: h.Foreground && p.ExactOutput,
-	}}
+	}}.refusing(err)
+}
+
+// refusing returns the command as one that fails with err, unless err is nil.
+func (c Command) refusing(err error) Command {
+	if err != nil {
+		c.Err, c.spec.Job, c.Background = err, session.Refusal{Why: err}, false
+	}
+	return c
+}
+
+// Prober returns the prober of a user.
+func (h Host) Prober(user session.User) *probe.Prober {
+	return probe.New(h.Devices, h.Guard, user.IsGuest())
+}
+
+// StartServer starts a standing krping server, as a session of the daemon's own user.
+func (h Host) StartServer(at netip.AddrPort) *session.Session {
+	test, err := krping.New(krping.Config{
+		Role: krping.Server, Persist: true, Addr: at.Addr().String(), Port: at.Port(), Timeout: harness.NewOptions(harness.Assignment).Timeout,
+	})
+	return Command{sessions: h.Sessions, spec: session.Spec{
+		Tool: KrpingName, Command: fmt.Sprintf("server,persist,addr=%v,port=%d", at.Addr(), at.Port()), User: session.Self(),
+		Job: ping.Job{Env: ping.Env{Devices: h.Devices, Guard: h.Guard}, Test: test},
+	}}.refusing(err).Start()
 }
 
 // Start makes a session of the command. It may be called once.
@@ -95,11 +136,11 @@ func (h Host) Write(ctx context.Context, p Program, line string) error {
 		background = c.Background
 		return c.Start(), nil
 	})
-	return WaitForWriter(ctx, s, background)
+	return waitForWriter(ctx, s, background)
 }
 
-// WaitForWriter is [session.Session.Wait] with the context of a write.
-func WaitForWriter(ctx context.Context, s *session.Session, background bool) error {
+// waitForWriter is [session.Session.Wait] with the context of a write.
+func waitForWriter(ctx context.Context, s *session.Session, background bool) error {
 	// procfs would take its own cause for a success.
 	stop, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer cancel(nil)
@@ -116,8 +157,7 @@ func WaitForWriter(ctx context.Context, s *session.Session, background bool) err
 // RefuseCut makes a failed session of a line that was written to a program's file, and may be half of one.
 func (h Host) RefuseCut(ctx context.Context, p Program, start string) {
 	c := h.Parse(p, start, session.User(procfs.Writer(ctx)))
-	c.spec.Job = session.Refusal{Why: errCut}
-	<-c.Start().Done()
+	<-c.refusing(errCut).Start().Done()
 }
 
 // Stats is the content of a program's file: a line for each live session.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/tool/checks"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/internal/tool/dapltest"
 	"github.com/krpingd/krpingd/internal/tool/dtest"
@@ -16,8 +17,8 @@ import (
 	"github.com/krpingd/krpingd/internal/tool/rping"
 )
 
-// KrpingName is the name of the module's own file.
-const KrpingName = "krping"
+// These name the module's own file, and the file of the doctor.
+const KrpingName, DoctorName = "krping", "doctor"
 
 // A Program is one test tool. Its file, its command, its links and its man page all come from this.
 type Program struct {
@@ -41,6 +42,9 @@ type Program struct {
 
 	// TakesOptionString says that a command is options with commas between them, and not words.
 	TakesOptionString bool
+	// IsCheck marks the doctor and fabric. They have commands of their own, and only their files come from this table.
+	// A line of such a file may have quotes.
+	IsCheck bool
 	// UsesAdapters says that it needs dat.conf to be read.
 	UsesAdapters bool
 	// ExactOutput says that its command must add no line to the output of a pass.
@@ -85,6 +89,8 @@ func Programs() []Program {
 			Summary: "Run one dtest, with no mount", Usage: dtest.Usage, HelpFlags: []string{"-h"}, Pages: map[string]string{"-U": dtest.UsagePage},
 			Statuses: usual, UsesAdapters: true, parse: onDAPL(dtest.Parse), appendStats: appendStats,
 		},
+		{Name: DoctorName, IsCheck: true, parse: asCheck(checks.ParseDoctor), appendStats: appendStats},
+		{Name: "fabric", IsCheck: true, parse: asCheck(checks.ParseFabric), appendStats: appendStats},
 	}
 }
 
@@ -120,6 +126,12 @@ type parser = func(Host, session.User, []string) (session.Job, harness.Options, 
 func onVerbs(parse func(ping.Env, []string) (session.Job, harness.Options, error)) parser {
 	return func(h Host, _ session.User, args []string) (session.Job, harness.Options, error) {
 		return parse(ping.Env{Devices: h.Devices, Guard: h.Guard}, args)
+	}
+}
+
+func asCheck(parse func(checks.Env, []string) (session.Job, harness.Options, error)) parser {
+	return func(h Host, user session.User, args []string) (session.Job, harness.Options, error) {
+		return parse(checks.Env{Prober: h.Prober(user), IsGuest: user.IsGuest()}, args)
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/verbs"
@@ -65,5 +66,5 @@ func TestManyStreamsStayWithinOneSocketsBuffer(t *testing.T) {
 	testenv.Eventually(t, "the server's count", func() bool { return s.Progress().Clients.Passed == len(clients) })
 	s.Stop(session.ErrStopRequested)
 	b.passOnRoCE(s)
-	testenv.Contains(t, string(b.adapters.Set.Listing()), "roce0 ", "icrc:0,overflow:0")
+	testenv.Contains(t, string(host.Listing(b.adapters.Set)), "roce0 ", "icrc:0,overflow:0")
 }

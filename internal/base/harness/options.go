@@ -47,15 +47,21 @@ func NewOptions(spelling Spelling) Options {
 
 func (o *Options) spell(name string) string { return fmt.Sprintf(string(o.spelling), name) }
 
-// Flags declares the options, for a tool whose command line has flags.
-func (o *Options) Flags() []cmdline.Flag {
+// SessionFlags declares the options that concern a session, and not its test.
+func (o *Options) SessionFlags() []cmdline.Flag {
 	return []cmdline.Flag{
 		{Name: "--name", Value: "NAME", Help: "names the session", Set: o.SetName},
 		{Name: "--background", Help: "a write returns once a server listens, or a client has connected", Set: cmdline.Switch(&o.Background)},
+	}
+}
+
+// Flags declares the options, for a tool whose command line has flags.
+func (o *Options) Flags() []cmdline.Flag {
+	return append(o.SessionFlags(), []cmdline.Flag{
 		{Name: "--wait", Value: "SECONDS", Help: "how long a server waits for a client (forever), or a client for a server (2)", Set: o.setWait},
 		{Name: "--timeout", Value: "SECONDS", Help: "how long the peer may owe an answer (30; 0 is forever)", Set: o.setTimeout},
 		{Name: "--fault", Value: "KIND[@N]", Help: "inject a fault at this end, in iteration N (0)", Set: o.SetFault},
-	}
+	}...)
 }
 
 // SetName sets Name, unless the name is bad.

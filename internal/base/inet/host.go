@@ -90,3 +90,8 @@ func ExplainZone(err error, addrs ...netip.Addr) error {
 	}
 	return err
 }
+
+// IsUnicast reports whether addr can be the address of one host.
+func IsUnicast(addr netip.Addr) bool {
+	return addr.IsValid() && !addr.IsUnspecified() && !addr.IsMulticast() && !addr.Is4In6()
+}

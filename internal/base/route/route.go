@@ -107,3 +107,15 @@ func addrList(link netlink.Link) []netlink.Addr {
 	all, _ := stack.Borrow(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_ALL) })
 	return all
 }
+
+// LinkOf returns the index of the interface that the zone of an address names, or 0.
+func LinkOf(addr netip.Addr) uint32 {
+	if addr.Zone() == "" {
+		return 0
+	}
+	link, err := net.InterfaceByName(addr.Zone())
+	if err != nil {
+		return 0
+	}
+	return uint32(link.Index)
+}

@@ -43,3 +43,23 @@ func Retry(ctx context.Context, wait time.Duration, try func() (again bool, err 
 
 // Jitter returns a random time from a half to one and a half times d, so that hosts that start together do not stay together.
 func Jitter(d time.Duration) time.Duration { return d/2 + rand.N(d) }
+
+// AfterOverrun calls act once limit has passed since the end of ctx, unless cancel comes first.
+func AfterOverrun(ctx context.Context, limit time.Duration, act func()) (cancel func()) {
+	cancelled := make(chan struct{})
+	detach := context.AfterFunc(ctx, func() {
+		const parts = 4 // A process that is suspended loses only one part.
+		for range parts {
+			select {
+			case <-cancelled:
+				return
+			case <-time.After(limit / parts):
+			}
+		}
+		act()
+	})
+	return func() {
+		detach()
+		close(cancelled)
+	}
+}

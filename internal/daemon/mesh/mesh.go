@@ -1,8 +1,8 @@
 // Package mesh keeps a standing probe from this node to each of its peers, and the series that tell how they fare.
 //
 // One goroutine follows the source (source.go), chooses the peers (peers.go) and this node's ports (ports.go), and keeps a
-// server (server.go) and a probe for each port and peer (probe.go) running. The server is an ordinary session. The probes
-// are not, since they come and go with the peers, and have series of their own (series.go).
+// server (server.go) and a watch for each port and peer (watch.go) running. The server is an ordinary session.
+// The watches are not sessions, because they come and go with the peers, and they have series of their own (series.go).
 package mesh
 
 import (
@@ -18,7 +18,10 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/krpingd/krpingd/internal/base/timeout"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/kmsg"
+	"github.com/krpingd/krpingd/internal/probe"
+	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool"
 )
 
@@ -44,7 +47,7 @@ const maxListAge = 15 * time.Second
 // A Mesh is this node's part.
 type Mesh struct {
 	options Options
-	host    tool.Host
+	prober  *probe.Prober
 	log     *kmsg.Log
 	stop    context.CancelFunc
 	workers sync.WaitGroup
@@ -70,28 +73,33 @@ type state struct {
 	readAt      time.Time
 	// portError is why this node has no port to probe from.
 	portError error
-	probes    []*probe
-	ports     []port
+	// serverError is why a server does not listen.
+	serverError error
+	watches     []*watch
+	ports       []host.Endpoint
 }
 
 // Start returns once the server listens and each series exists, or at once if the node must wait for a NIC.
 // A hosts file must be readable then. The caller must call Close.
-func Start(ctx context.Context, options Options, host tool.Host, log *kmsg.Log) (*Mesh, error) {
+func Start(ctx context.Context, options Options, tools tool.Host, log *kmsg.Log) (*Mesh, error) {
 	source, err := openSource(options.Source)
 	if err != nil {
 		return nil, err
 	}
-	host.Devices = host.Devices.NICsOnly()
+	tools.Devices = tools.Devices.NICsOnly()
 	life, stop := context.WithCancel(ctx)
-	m := &Mesh{options: options, host: host, log: log, stop: stop, source: source, chooser: chooser{networks: options.Networks, answers: make(map[string]answer)},
-		servers: servers{host: host, port: options.Port}, ports: ports{byName: make(map[string]port)}}
+	m := &Mesh{
+		options: options, prober: tools.Prober(session.Self()), log: log, stop: stop, source: source,
+		chooser: chooser{networks: options.Networks, answers: make(map[string]answer)},
+		servers: servers{host: tools, port: options.Port}, ports: ports{inUse: make(map[string]host.Endpoint)},
+	}
 	if err := m.refresh(life); err != nil {
 		m.Close()
 		return nil, fmt.Errorf("the mesh cannot listen (--mesh-port sets its port): %w", err)
 	}
 	m.workers.Go(func() {
 		for timeout.Sleep(life, refreshEvery) == nil {
-			_ = m.refresh(life) // a server's session logs its own failure
+			_ = m.refresh(life) // The session of a server logs its own failure, and Status shows it.
 		}
 	})
 	if options.BandwidthEvery > 0 {
@@ -134,49 +142,47 @@ func (m *Mesh) refresh(ctx context.Context) error {
 	readAt, subnets := time.Now(), ownSubnets()
 	self, peers := m.chooser.choose(ctx, entries, subnets)
 	sourceError = cmp.Or(sourceError, m.chooser.staleAddress())
-	m.ports.refresh(m.host.Devices, m.options.Networks)
-	now := state{self: self, listed: len(entries), sourceError: sourceError, readAt: readAt}
-	targets := m.ports.targets(peers, subnets)
-	now.ports = m.ports.list()
-	now.portError = m.ports.lack
-	var err error
+	m.ports.refresh(m.prober.Devices, m.options.Networks, peers)
+	now := state{self: self, listed: len(entries), sourceError: sourceError, readAt: readAt, portError: m.ports.lack, ports: m.ports.list()}
+	targets := m.ports.targets(peers)
 	if now.portError == nil {
-		err = m.servers.keep(ctx, targets)
+		now.serverError = m.servers.keep(ctx, targets, func() { m.say(zerolog.WarnLevel, "its server had ended, and has been started again") })
 	} else if fmt.Sprint(now.portError) != fmt.Sprint(old.portError) {
 		m.say(zerolog.WarnLevel, "waiting for a NIC, and probing nothing until there is one: %v", now.portError)
 	}
-	now.probes = m.reconcile(ctx, old.probes, targets)
+	now.watches = m.reconcile(ctx, old.watches, targets)
 
 	switch {
-	case errors.Is(sourceError, errSettling): // every change of the list begins so
+	case errors.Is(sourceError, errSettling): // Every change of the list begins in this state.
 	case sourceError != nil && fmt.Sprint(sourceError) != fmt.Sprint(old.sourceError):
 		m.say(zerolog.WarnLevel, "keeping the last good list, of %d hosts: %v", len(entries), sourceError)
-	case sourceError == nil && now.portError == nil && (old.sourceError != nil || now.listed != old.listed || !slices.Equal(now.probes, old.probes)):
+	case sourceError != nil || now.portError != nil:
+	case old.sourceError != nil || now.listed != old.listed || !slices.Equal(now.watches, old.watches):
 		m.say(zerolog.InfoLevel, "%s lists %d hosts, and %s probes %d of them", m.options.Source, len(entries), self, len(peers))
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.state = now
-	return err
+	return now.serverError
 }
 
-// reconcile leaves alone each probe whose target is as it was. One whose address has changed keeps its series.
-func (m *Mesh) reconcile(ctx context.Context, old []*probe, targets []target) (probes []*probe) {
-	running := make(map[labels]*probe)
-	for _, p := range old {
-		running[p.labels] = p
+// reconcile leaves alone each watch whose target is as it was. A watch whose address has changed keeps its series.
+func (m *Mesh) reconcile(ctx context.Context, old []*watch, targets []target) (watches []*watch) {
+	running := make(map[labels]*watch)
+	for _, w := range old {
+		running[w.labels] = w
 	}
 	for _, t := range targets {
-		p := running[t.labels]
+		w := running[t.labels]
 		delete(running, t.labels)
-		if p == nil {
-			p = newProbe(m, t.labels)
+		if w == nil {
+			w = newWatch(m, t.labels)
 		}
-		p.aim(ctx, t)
-		probes = append(probes, p)
+		w.aim(ctx, t)
+		watches = append(watches, w)
 	}
-	for _, p := range running {
-		p.stop()
+	for _, w := range running {
+		w.stop()
 	}
-	return probes
+	return watches
 }

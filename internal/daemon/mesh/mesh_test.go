@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
@@ -48,11 +49,10 @@ func TestANodeThatJoinsChangesOneProbeOfAFew(t *testing.T) {
 }
 
 func TestEachPortProbesThePeersAddressInItsRail(t *testing.T) {
-	all, subnets := ports{byName: make(map[string]port)}, make(map[netip.Addr]netip.Prefix)
+	all := ports{inUse: make(map[string]host.Endpoint)}
 	for number, text := range []string{"10.0.0.1/24", "10.1.0.1/24"} {
-		own := netip.MustParsePrefix(text)
-		p := port{device: "nic", number: number + 1, addrs: []netip.Addr{own.Addr()}}
-		all.byName[p.label()], subnets[own.Addr()] = p, own.Masked()
+		e := host.Endpoint{Device: "nic", Port: number + 1, Addrs: []netip.Prefix{netip.MustParsePrefix(text)}}
+		all.inUse[labelOf(e)] = e
 	}
 	for addrs, want := range map[string]string{
 		"192.0.2.2 10.0.0.2 10.1.0.2": "nic 10.0.0.2, nic:2 10.1.0.2",
@@ -65,7 +65,7 @@ func TestEachPortProbesThePeersAddressInItsRail(t *testing.T) {
 			p.addrs = append(p.addrs, netip.MustParseAddr(text))
 		}
 		var got []string
-		for _, to := range all.targets([]peer{p}, subnets) {
+		for _, to := range all.targets([]peer{p}) {
 			got = append(got, to.device+" "+to.addr.String())
 			testenv.Equal(t, "has a problem", to.problem != "", !to.addr.IsValid())
 		}

@@ -11,8 +11,9 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"sync"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 )
 
 // Past maxPeers a node probes sampleSize of them.
@@ -130,20 +131,20 @@ func (c *chooser) resolve(ctx context.Context, entries []string) {
 	ctx, cancel := context.WithTimeout(ctx, 2*lookUpLimit)
 	defer cancel()
 	due := slices.DeleteFunc(slices.Clone(entries), func(entry string) bool { return time.Now().Before(c.answers[entry].expires) })
-	fresh, room := make([]answer, len(due)), make(chan struct{}, atOnce)
-	var lookers sync.WaitGroup
+	fresh := make([]answer, len(due))
+	var lookers errgroup.Group
+	lookers.SetLimit(atOnce)
 	for i, entry := range due {
 		if addr, err := netip.ParseAddr(hostOf(entry)); err == nil {
 			fresh[i].addrs = []netip.Addr{addr.Unmap()}
 			continue
 		}
-		room <- struct{}{}
-		lookers.Go(func() {
+		lookers.Go(func() error {
 			fresh[i].addrs, fresh[i].err = lookUp(ctx, hostOf(entry))
-			<-room
+			return nil
 		})
 	}
-	lookers.Wait()
+	_ = lookers.Wait() // Each answer has its own error.
 	for i, entry := range due {
 		a, life := fresh[i], answerLife
 		if a.err != nil {

@@ -11,97 +11,106 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/route"
 	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/host"
 )
 
-// A port is one that this node probes from. That of a software device is an interface by which it reaches a peer.
-type port struct {
-	device, netdev string
-	number         int
-	isKernel       bool
-	addrs          []netip.Addr
-}
-
-// label is the series' device.
-func (p port) label() string {
-	if p.number > 1 {
-		return fmt.Sprintf("%s:%d", p.device, p.number)
+// labelOf returns the label device of an endpoint's series.
+func labelOf(e host.Endpoint) string {
+	if e.Port > 1 {
+		return fmt.Sprintf("%s:%d", e.Device, e.Port)
 	}
-	return p.device
+	return e.Device
 }
 
-// ports never forgets a port of the kernel's, so a NIC that goes away shows as down.
+// snapshotEvery is how many refreshes share one snapshot, because a snapshot costs more than the probes do.
+const snapshotEvery = 5
+
+// ports has the endpoints that this node probes from. It never forgets one of a NIC, so a NIC that goes away shows as down.
 type ports struct {
-	// software is the software device that the user has named. If it is empty, the ports are the kernel's.
-	software string
-	// lack says why there is no port to probe from. The mesh then waits for one.
-	lack      error
-	byName    map[string]port
+	// snapshot is the latest. If it names a software device, the routes choose the endpoints.
+	snapshot host.Snapshot
+	// lack says why there is no endpoint to probe from. The mesh then waits for one.
+	lack error
+	// inUse has the ports of NICs by their label, and the endpoints of a software device by their interface.
+	inUse     map[string]host.Endpoint
 	refreshes int
 }
 
-func (all *ports) list() []port {
-	return slices.SortedFunc(maps.Values(all.byName), func(a, b port) int { return cmp.Compare(a.label()+" "+a.netdev, b.label()+" "+b.netdev) })
+func (all *ports) list() []host.Endpoint {
+	return slices.SortedFunc(maps.Values(all.inUse), func(a, b host.Endpoint) int {
+		return cmp.Or(cmp.Compare(labelOf(a), labelOf(b)), cmp.Compare(a.Interface, b.Interface))
+	})
 }
 
-// isLooking is true at one refresh in five, since asking the kernel costs more than the probes do.
-func (all *ports) isLooking() bool { return all.refreshes%5 == 1 }
-
-func (all *ports) refresh(set *devices.Set, networks []netip.Prefix) {
+func (all *ports) refresh(set *devices.Set, networks []netip.Prefix, peers []peer) {
 	all.refreshes++
-	if set.IsSoftware(set.Default) {
-		all.software = set.Default
+	if all.refreshes%snapshotEvery != 1 && all.lack == nil {
 		return
 	}
-	if !all.isLooking() && all.lack == nil {
+	all.snapshot = host.TakePorts(set)
+	if all.snapshot.SoftwareTransport != "" {
+		all.followRoutes(peers)
 		return
 	}
-	var unusable error
-	for _, d := range set.Describe() {
-		if set.IsSoftware(d.Name) || set.Default != "" && d.Name != set.Default {
+	all.addKernelPorts(networks)
+	all.lack = nil
+	if len(all.inUse) == 0 {
+		all.lack = cmp.Or(devices.SuggestSoftware(set.CheckKernel(), "--device "+devices.SoftwareRoCE), whyNoPort(all.snapshot, networks))
+	}
+}
+
+// addKernelPorts makes one endpoint of all interfaces of a port, such as its VLANs, because a port has one series for each peer.
+func (all *ports) addKernelPorts(networks []netip.Prefix) {
+	found := make(map[string]host.Endpoint)
+	for _, e := range all.snapshot.Endpoints(networks) {
+		if first, isKnown := found[labelOf(e)]; isKnown {
+			first.Addrs = append(first.Addrs, e.Addrs...)
+			e = first
+		}
+		found[labelOf(e)] = e
+	}
+	maps.Copy(all.inUse, found)
+}
+
+// followRoutes finds the interfaces by which a software device reaches the peers. It keeps an interface that is down,
+// because such an interface has lost its routes, and must still show.
+func (all *ports) followRoutes(peers []peer) {
+	maps.DeleteFunc(all.inUse, func(name string, _ host.Endpoint) bool {
+		link, exists := host.ReadInterface(name)
+		return !exists || link.IsUp
+	})
+	for _, p := range peers {
+		if len(p.addrs) == 0 {
 			continue
 		}
-		if d.Error != "" && unusable == nil {
-			unusable = errors.New(d.Error)
+		if name := route.Interface(netip.Addr{}, p.addrs[0]); name != "" {
+			all.inUse[name] = host.Endpoint{Kind: host.Software, Device: all.snapshot.Named, Interface: name}
 		}
-		for _, own := range d.Ports {
-			p := port{device: d.Name, netdev: own.Interface, number: own.Port, isKernel: true}
-			p.addrs = within(slices.DeleteFunc(slices.Clone(own.Addrs), netip.Addr.IsLinkLocalUnicast), networks)
-			if len(p.addrs) > 0 {
-				all.byName[p.label()] = p
-			}
-		}
-	}
-	all.lack = nil
-	if len(all.byName) == 0 {
-		all.lack = cmp.Or(devices.SuggestSoftware(set.CheckKernel(), "--device "+devices.SoftwareRoCE), unusable, errNoAddress(networks))
 	}
 }
 
-func errNoAddress(networks []netip.Prefix) error {
+func whyNoPort(s host.Snapshot, networks []netip.Prefix) error {
+	if i := slices.IndexFunc(s.Devices, func(d host.Device) bool { return d.Error != "" }); i >= 0 {
+		return errors.New(s.Devices[i].Error)
+	}
 	if len(networks) > 0 {
 		return fmt.Errorf("no RDMA port has an address in %v", networks)
 	}
 	return errors.New("no RDMA port has an IP address")
 }
 
-// targets has one for each peer in software. On NICs it has one for each port that is in a subnet with the peer or, if none is, for every port.
-func (all *ports) targets(peers []peer, subnets map[netip.Addr]netip.Prefix) (targets []target) {
-	if all.software != "" && all.isLooking() { // one that is down has lost its routes, and must still show
-		maps.DeleteFunc(all.byName, func(name string, _ port) bool {
-			link, err := net.InterfaceByName(name)
-			return err != nil || link.Flags&net.FlagRunning != 0
-		})
-	}
+// targets returns one target for each peer, on a software device. On NICs it returns one for each port that shares
+// a subnet with the peer or, if no port does, for every port.
+func (all *ports) targets(peers []peer) (targets []target) {
 	list := all.list()
 	for _, p := range peers {
-		if all.software != "" {
+		if all.snapshot.SoftwareTransport != "" {
 			targets = append(targets, all.softwareTarget(p))
 			continue
 		}
 		var near, far []target
 		for _, from := range list {
-			t, isNear := from.target(p, subnets)
-			if isNear {
+			if t, isNear := targetFrom(from, p); isNear {
 				near = append(near, t)
 			} else {
 				far = append(far, t)
@@ -116,43 +125,39 @@ func (all *ports) targets(peers []peer, subnets map[netip.Addr]netip.Prefix) (ta
 }
 
 func (all *ports) softwareTarget(p peer) target {
-	t := target{labels: labels{p.entry, all.software}, deviceName: all.software}
+	name := all.snapshot.Named
+	t := target{labels: labels{p.entry, name}, deviceName: name, transport: all.snapshot.SoftwareTransport}
 	if len(p.addrs) == 0 {
 		t.problem = fmt.Sprint(p.err)
-		return t
-	}
-	t.addr = p.addrs[0]
-	if all.isLooking() {
-		if netdev := route.Interface(netip.Addr{}, t.addr); netdev != "" {
-			all.byName[netdev] = port{device: all.software, netdev: netdev, number: 1}
-		}
+	} else {
+		t.addr = p.addrs[0]
 	}
 	return t
 }
 
-func (p port) target(to peer, subnets map[netip.Addr]netip.Prefix) (t target, isNear bool) {
-	t = target{labels: labels{to.entry, p.label()}, deviceName: p.device}
-	for _, source := range p.addrs {
+func targetFrom(e host.Endpoint, to peer) (t target, isNear bool) {
+	t = target{labels: labels{to.entry, labelOf(e)}, deviceName: e.Device, transport: e.Transport}
+	for _, own := range e.Addrs {
 		for _, addr := range to.addrs {
-			if subnets[source].Contains(addr) {
-				t.source, t.addr = source, addr
+			if own.Contains(addr) {
+				t.source, t.addr = own.Addr(), addr
 				return t, true
 			}
-			if !t.addr.IsValid() && source.Is4() == addr.Is4() {
-				t.source, t.addr = source, addr
+			if !t.addr.IsValid() && own.Addr().Is4() == addr.Is4() {
+				t.source, t.addr = own.Addr(), addr
 			}
 		}
 	}
 	if !t.addr.IsValid() {
-		t.problem = fmt.Sprint(cmp.Or(to.err, fmt.Errorf("%s has no address of the family of %s", to.entry, p.label())))
+		t.problem = fmt.Sprint(cmp.Or(to.err, fmt.Errorf("%s has no address of the family of %s", to.entry, labelOf(e))))
 	}
 	return t, false
 }
 
-// ownSubnets has that of each address of this node.
+// ownSubnets has the subnet of each address of this node.
 func ownSubnets() map[netip.Addr]netip.Prefix {
 	subnets := make(map[netip.Addr]netip.Prefix)
-	addrs, _ := net.InterfaceAddrs() // with none, no probe works either
+	addrs, _ := net.InterfaceAddrs() // Without them no probe works either.
 	for _, addr := range addrs {
 		prefix, _ := netip.ParsePrefix(addr.String())
 		subnets[prefix.Addr()] = prefix.Masked()

@@ -1,16 +1,16 @@
 package mesh
 
 import (
-	"net"
 	"slices"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/krpingd/krpingd/internal/attach"
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/session"
 )
 
@@ -60,14 +60,14 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 	define("source_ok", "1 if the list in use is the source's current one, and otherwise 0.")(one(now.staleness() == nil))
 	define("device_ok", "1 if this node has a port to probe from, and 0 while it waits for a NIC.")(one(now.portError == nil))
 
-	up := define("up", "1 if the last probe was answered with the right data.", "peer", "device")
+	up := define("up", "1 if the last probe was answered lately, with the right data.", "peer", "device")
 	failures := define("failures_total", "Connections of a probe that have failed, or could not be made.", "peer", "device", "cause")
 	retransmits := define("retransmits_total", "Packets that a probe has sent again before its answer came. Only roce0 counts them.", "peer", "device")
 	bandwidth := define("bandwidth_bytes_per_second", "That of the last burst. Absent until there is one, and once the probe has failed.", "peer", "device")
-	for _, p := range now.probes {
+	for _, p := range now.watches {
 		s := p.snapshot()
-		up(one(s.isUp), p.peer, p.device)
-		for _, cause := range causes() {
+		up(one(s.isUp()), p.peer, p.device)
+		for _, cause := range probe.Causes() {
 			failures(float64(s.failures[cause]), p.peer, p.device, string(cause))
 		}
 		if p.device == devices.SoftwareRoCE {
@@ -82,52 +82,35 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 	portUp := define("port_up", "1 if a port that the mesh uses is active.", "device", "interface")
 	rate := define("port_rate_bytes_per_second", "The rate of its link. Absent if that is not known.", "device", "interface")
 	troubles := define("port_errors_total", "The NIC's own counters of errors, drops and retries, for all its users.", "device", "interface", "counter")
-	var described []devices.Description
-	if slices.ContainsFunc(now.ports, func(p port) bool { return p.isKernel }) {
-		described = m.host.Devices.Describe()
+	var described []host.Device
+	if slices.ContainsFunc(now.ports, func(e host.Endpoint) bool { return e.Kind != host.Software }) {
+		described = host.Devices(m.prober.Devices)
 	}
 	for _, p := range now.ports {
-		isUp, gbps := p.link(described)
-		portUp(one(isUp), p.label(), p.netdev)
+		isUp, gbps := linkOf(p, described)
+		portUp(one(isUp), labelOf(p), p.Interface)
 		if isUp && gbps > 0 {
-			rate(gbps*1e9/8, p.label(), p.netdev)
+			rate(gbps*1e9/8, labelOf(p), p.Interface)
 		}
-		counters := session.PortCounters(sysfs.Device(p.device).Counters(p.number))
+		counters := session.PortCounters(sysfs.Device(p.Device).Counters(p.Port))
 		for _, name := range counters.Troubles() {
-			troubles(float64(counters[name]), p.label(), p.netdev, name)
+			troubles(float64(counters[name]), labelOf(p), p.Interface, name)
 		}
 	}
 }
 
-func (p port) link(described []devices.Description) (isUp bool, gbps float64) {
-	if !p.isKernel {
-		link, err := net.InterfaceByName(p.netdev)
-		return err == nil && link.Flags&net.FlagRunning != 0, sysfs.InterfaceGbps(p.netdev)
+// linkOf returns the present state of an endpoint's link.
+func linkOf(e host.Endpoint, described []host.Device) (isUp bool, gbps float64) {
+	if e.Kind == host.Software {
+		link, _ := host.ReadInterface(e.Interface)
+		return link.IsUp, link.Gbps
 	}
 	for _, d := range described {
 		for _, own := range d.Ports {
-			if d.Name == p.device && own.Port == p.number {
-				return own.State == "active", own.Gbps
+			if d.Name == e.Device && own.Port == e.Port {
+				return own.IsActive(), own.Gbps
 			}
 		}
 	}
 	return false, 0
-}
-
-// Status returns what krpingd status shows of the mesh.
-func (m *Mesh) Status() *attach.Mesh {
-	now := m.current()
-	status := &attach.Mesh{Source: m.options.Source, Self: now.self, Hosts: now.listed}
-	if err := now.staleness(); err != nil {
-		status.SourceError = err.Error()
-	}
-	if now.portError != nil {
-		status.PortError = now.portError.Error()
-	}
-	for _, p := range now.probes {
-		s := p.snapshot()
-		status.Probes = append(status.Probes, attach.Probe{Peer: p.peer, Device: p.device, Addr: s.target.addr, IsUp: s.isUp,
-			Cause: string(s.cause), Failure: s.failure, Latency: s.lastLatency, Gbps: s.gbps})
-	}
-	return status
 }

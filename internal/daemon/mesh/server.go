@@ -3,7 +3,7 @@ package mesh
 import (
 	"context"
 	"errors"
-	"fmt"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -11,31 +11,50 @@ import (
 	"github.com/krpingd/krpingd/internal/tool"
 )
 
-// servers has one session for each family that the peers have. They have no name, or a peer's fault would show in this node's series.
+// servers has one session for each address family that the peers have. Other tests may use these servers too.
+// The sessions have no name, because a peer's fault would otherwise show in the series of this node.
 type servers struct {
 	host     tool.Host
 	port     uint16
-	sessions [2]*session.Session
-	started  [2]time.Time
+	families [2]server
 }
 
-// restartPause keeps a server that cannot listen from filling the log.
-const restartPause = 10 * time.Second
+type server struct {
+	session *session.Session
+	// failure is why the server could not be started, and retryAt is when that is tried again.
+	failure error
+	retryAt time.Time
+}
 
-// keep starts those that are needed and do not run.
-func (s *servers) keep(ctx context.Context, targets []target) (err error) {
+// retryPause keeps a server that cannot listen from filling the log.
+const retryPause = 10 * time.Second
+
+// keep starts each server that is needed and does not run, including a server that somebody has stopped.
+// It returns why any of them does not listen.
+func (all *servers) keep(ctx context.Context, targets []target, restarted func()) (err error) {
 	needs6 := slices.ContainsFunc(targets, func(t target) bool { return t.addr.Is6() })
 	needs4 := !needs6 || slices.ContainsFunc(targets, func(t target) bool { return t.addr.Is4() })
-	for i, isNeeded := range []bool{needs4, needs6} {
-		if old := s.sessions[i]; old != nil && !old.Progress().State.IsFinal() {
+	for i, addr := range []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()} {
+		s := &all.families[i]
+		if isNeeded := addr.Is4() && needs4 || addr.Is6() && needs6; !isNeeded || s.session != nil && !s.session.Progress().State.IsFinal() {
 			continue
 		}
-		if isNeeded && time.Since(s.started[i]) >= restartPause {
-			program, _ := tool.Named(tool.KrpingName)
-			line := fmt.Sprintf("server,persist,addr=%s,port=%d", []string{"0.0.0.0", "::"}[i], s.port)
-			s.sessions[i], s.started[i] = s.host.Parse(program, line, session.Self()).Start(), time.Now()
-			err = errors.Join(err, s.sessions[i].Wait(ctx, true))
+		if time.Now().After(s.retryAt) {
+			hadRun := s.session != nil && s.failure == nil
+			s.start(ctx, all.host, netip.AddrPortFrom(addr, all.port))
+			if hadRun && s.failure == nil {
+				restarted()
+			}
 		}
+		err = errors.Join(err, s.failure)
 	}
 	return err
+}
+
+func (s *server) start(ctx context.Context, host tool.Host, at netip.AddrPort) {
+	s.session = host.StartServer(at)
+	s.failure = s.session.Wait(ctx, true)
+	if s.failure != nil {
+		s.retryAt = time.Now().Add(retryPause)
+	}
 }

@@ -4,8 +4,8 @@ package tree
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"regexp"
 	"syscall"
@@ -17,6 +17,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/daemon/metrics"
 	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/session/guard"
@@ -41,11 +42,14 @@ type Daemon interface {
 	// StartFile lists its lines, and Reload reads it again.
 	StartFile() []byte
 	Reload(ctx context.Context) error
+	// SocketName is empty if the daemon has no socket. ServeCommand serves one connection of another command.
+	SocketName() string
+	ServeCommand(user session.User, stream io.ReadWriteCloser)
 }
 
 // Status is what krpingd status shows.
-func (c Config) Status() *attach.Status {
-	status := &attach.Status{PID: os.Getpid(), Mesh: c.Daemon.Mesh()}
+func (c Config) Status() attach.Status {
+	status := attach.Status{PID: os.Getpid(), Sessions: []session.Result{}, Mesh: c.Daemon.Mesh()}
 	for _, s := range c.Sessions.Live("") {
 		status.Sessions = append(status.Sessions, s.Result())
 	}
@@ -65,7 +69,8 @@ func New(config Config) procfs.Dir {
 	files := map[string]procfs.Node{
 		"metrics":  procfs.File{Snapshot: t.Metrics.Text},
 		"dat":      t.datDir(),
-		"devices":  procfs.File{Snapshot: t.Adapters.Set.Listing},
+		"devices":  procfs.File{Snapshot: func() []byte { return host.Listing(t.Adapters.Set) }},
+		"mesh":     procfs.File{Snapshot: t.meshListing},
 		"start":    t.startFile(),
 		"kmsg":     logFile(t.Log.Ring),
 		"debug":    t.debugFile(),
@@ -73,23 +78,66 @@ func New(config Config) procfs.Dir {
 		"sessions": t.sessionsDir(),
 		".usage":   procfs.File{Snapshot: usage},
 		".exec":    t.execDir(),
-
-		attach.RunFolder:  t.attachDir(),
-		attach.StatusFile: procfs.File{Snapshot: t.statusJSON},
 	}
 	for _, program := range tool.Programs() {
 		files[program.Name] = programFile(t.Host(), program)
 	}
 	t.Log.Trace("Kdapltest Module Loaded - major 0") // its file is a plain one, and no device
-	return procfs.FixedDir(files)
+	root := procfs.FixedDir(files)
+	root.Lookup = func(name string) procfs.Node {
+		if node := files[name]; node != nil {
+			return node
+		}
+		return t.unlisted(name)
+	}
+	return root
 }
 
-func programFile(host tool.Host, program tool.Program) procfs.File {
-	run := func(ctx context.Context, command string) error { return host.Write(ctx, program, command) }
+// unlisted returns the entries through which other commands reach the daemon. A program that copies the tree must not open them.
+func (t tree) unlisted(name string) procfs.Node {
+	switch socket := t.Daemon.SocketName(); {
+	case name == attach.SocketLink && socket != "":
+		return procfs.Link(socket)
+	case name == attach.StreamFile:
+		return procfs.Stream(func(ctx context.Context, conn io.ReadWriteCloser) {
+			t.Daemon.ServeCommand(session.User(procfs.Writer(ctx)), conn)
+		})
+	}
+	return nil
+}
+
+// meshListing has one line for each probe of the mesh. It leaves out what is not known.
+func (t tree) meshListing() (text []byte) {
+	for _, p := range cmp.Or(t.Daemon.Mesh(), new(attach.Mesh)).Probes {
+		state := "down"
+		if p.IsUp {
+			state = "up"
+		} else if p.Cause == "" {
+			state = "starting"
+		}
+		text = fmt.Appendf(text, "%s device=%s state=%s", devices.Field(p.Peer), devices.Field(p.Device), state)
+		for _, field := range []struct {
+			isKnown bool
+			text    string
+		}{
+			{p.Addr.IsValid(), fmt.Sprint(" addr=", p.Addr)}, {p.LatencyUS > 0, fmt.Sprintf(" latency_us=%.2f", p.LatencyUS)},
+			{p.Gbps > 0, fmt.Sprintf(" gbps=%.4g", p.Gbps)}, {p.Cause != "", fmt.Sprintf(" cause=%s error=%q", p.Cause, p.Error)},
+		} {
+			if field.isKnown {
+				text = append(text, field.text...)
+			}
+		}
+		text = append(text, '\n')
+	}
+	return text
+}
+
+func programFile(tools tool.Host, program tool.Program) procfs.File {
+	run := func(ctx context.Context, command string) error { return tools.Write(ctx, program, command) }
 	return procfs.File{
-		Snapshot: func() []byte { return host.Stats(program) }, Write: skippingComments(run), Shared: true,
+		Snapshot: func() []byte { return tools.Stats(program) }, Write: skippingComments(run), Shared: true,
 		TooLong: func(ctx context.Context, start string) { _ = run(ctx, start) }, // which refuses it
-		Cut:     func(ctx context.Context, start string) { host.RefuseCut(ctx, program, start) },
+		Cut:     func(ctx context.Context, start string) { tools.RefuseCut(ctx, program, start) },
 	}
 }
 
@@ -128,11 +176,6 @@ func (t tree) debugFile() procfs.File {
 			return nil
 		}),
 	}
-}
-
-func (t tree) statusJSON() []byte {
-	text, _ := json.Marshal(t.Status()) // as a result's line is
-	return text
 }
 
 func (t tree) startFile() procfs.File {

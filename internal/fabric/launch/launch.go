@@ -1,3 +1,4 @@
+// Package launch starts one agent on each host, through ssh or Slurm, and calls it over the standard streams of the launcher.
 package launch
 
 import (
@@ -7,7 +8,11 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/timeout"
+	"github.com/krpingd/krpingd/internal/rpc"
 )
+
+// AgentCommand is the subcommand that runs an agent. The name of the host follows it.
+const AgentCommand = "fabric-agent"
 
 const (
 	// startLimit is how long a host may take to say hello.
@@ -19,8 +24,8 @@ const (
 // An Arrival is one host's agent, or else why it has none.
 type Arrival struct {
 	Host  string
-	Agent *Agent
-	Lost  *LostError
+	Agent *rpc.Client
+	Lost  *rpc.LostError
 }
 
 // A Launch is the agents of one run.
@@ -45,12 +50,13 @@ func newLaunch(ctx context.Context, hosts []string) *Launch {
 // Context ends with the launch. Its cause is a *BrokenError if the agents should be started anew.
 func (l *Launch) Context() context.Context { return l.life }
 
-var errSuspended = fmt.Errorf("this program was suspended, and its agents end after %v of that", silenceLimit)
+var errSuspended = fmt.Errorf("this program was suspended, and its agents end after %v of that", rpc.ClientSilenceLimit)
 
-// watchClock keeps the hosts from being blamed for that.
+// watchClock keeps the hosts from being blamed if their agents end because this program was suspended.
 func (l *Launch) watchClock() {
-	for last := time.Now(); timeout.Sleep(l.life, aliveEvery) == nil; last = time.Now() {
-		if time.Since(last) > silenceLimit-2*aliveEvery {
+	const step = 2 * time.Second
+	for last := time.Now(); timeout.Sleep(l.life, step) == nil; last = time.Now() {
+		if time.Since(last) > rpc.ClientSilenceLimit-2*step {
 			l.end(errSuspended)
 		}
 	}
@@ -62,11 +68,11 @@ func (l *Launch) Close() {
 	l.workers.Wait()
 }
 
-func (l *Launch) announce(a *Agent) {
-	if why := a.failure(); why != nil {
-		l.arrivals <- Arrival{Host: a.host, Lost: why}
+func (l *Launch) announce(host string, a *rpc.Client) {
+	if why := a.Failure(); why != nil {
+		l.arrivals <- Arrival{Host: host, Lost: why}
 	} else {
-		l.arrivals <- Arrival{Host: a.host, Agent: a}
+		l.arrivals <- Arrival{Host: host, Agent: a}
 	}
 }
 
@@ -77,13 +83,13 @@ func (l *Launch) try(hosts, words, env []string, limit time.Duration) (*process,
 		return nil, err
 	}
 	p.awaitAgents(l.life, limit)
-	for _, a := range p.agents {
+	for host, a := range p.agents {
 		if a.Version() == "" {
 			reason := fmt.Sprintf("%s got no answer from it in %v", words[0], limit)
-			if said := p.said.about(a.host); said != "" {
+			if said := p.said.about(host); said != "" {
 				reason += ": " + said
 			}
-			a.lose(LostError{Reason: reason})
+			a.Lose(rpc.LostError{Reason: reason})
 		}
 	}
 	return p, nil

@@ -11,23 +11,26 @@ import (
 	"strings"
 	"sync"
 	"testing"
-	"testing/synctest"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
 // The test program is the agent too.
 func TestMain(m *testing.M) {
 	if len(os.Args) == 3 && os.Args[1] == AgentCommand {
-		_ = Serve(context.Background(), os.Args[2], os.Stdin, os.Stdout, echo)
+		_ = rpc.Server{Name: os.Args[2], Handler: rpc.CallerFunc(echo), MaxCalls: 64}.Serve(context.Background(), struct {
+			io.ReadCloser
+			io.Writer
+		}{os.Stdin, os.Stdout})
 		return
 	}
 	testenv.Main(m)
 }
 
-func echo(ctx context.Context, request []byte) ([]byte, error) {
-	switch string(request) {
+func echo(ctx context.Context, method string, request []byte, _ time.Duration) ([]byte, error) {
+	switch method {
 	case "fail":
 		return nil, errors.New("two\nlines")
 	case "hang":
@@ -51,37 +54,28 @@ func start(t *testing.T, script string) (Arrival, *Launch) {
 func TestLongAnswersToManyCallsStayApart(t *testing.T) {
 	a, _ := start(t, `printf 'Welcome\r\nno newline'; exec "$@"`)
 	var callers sync.WaitGroup
-	for size := maxPart - 2; size < maxPart+30; size++ {
+	// An answer is cut into parts of 700 bytes.
+	for size := 698; size < 730; size++ {
 		callers.Go(func() {
 			request := bytes.Repeat(fmt.Append(nil, "é ", size%10), size)
-			if answer, err := a.Agent.Call(t.Context(), request, testenv.Patience); err != nil || !bytes.Equal(answer, request) {
+			if answer, err := a.Agent.Call(t.Context(), "echo", request, testenv.Patience); err != nil || !bytes.Equal(answer, request) {
 				t.Errorf("%d bytes came back as %d, %v", len(request), len(answer), err)
 			}
 		})
 	}
 	callers.Wait()
-	_, err := a.Agent.Call(t.Context(), []byte("fail"), testenv.Patience)
+	_, err := a.Agent.Call(t.Context(), "fail", nil, testenv.Patience)
 	testenv.Equal(t, "error", fmt.Sprint(err), `two\x0alines`)
 }
 
 func TestAnAgentThatDiesOrHangsIsLost(t *testing.T) {
 	for request, limit := range map[string]time.Duration{"die": testenv.Patience, "hang": time.Millisecond} {
 		a, _ := start(t, `exec "$@"`)
-		_, err := a.Agent.Call(t.Context(), []byte(request), limit)
-		lost, isLost := errors.AsType[*LostError](err)
+		_, err := a.Agent.Call(t.Context(), request, nil, limit)
+		lost, isLost := errors.AsType[*rpc.LostError](err)
 		testenv.Equal(t, "lost", isLost, true)
 		testenv.Contains(t, lost.Reason, map[string]string{"die": "status 3", "hang": "stopped answering"}[request])
 	}
-}
-
-func TestAnAgentThatFallsSilentIsLost(t *testing.T) {
-	a := newAgent("a", nil)
-	a.receive(line{kind: kindHello, word: protocol, rest: []byte("1")})
-	testenv.Equal(t, "silent", a.age(agentSilenceLimit), false)
-	a.receive(line{kind: kindAlive})
-	testenv.Equal(t, "silent", a.age(agentSilenceLimit), false)
-	testenv.Equal(t, "silent", a.age(time.Second), true)
-	testenv.Contains(t, a.failure().Reason, "fell silent")
 }
 
 func TestOnlyAHostThatWasReachedIsTriedAgain(t *testing.T) {
@@ -96,22 +90,13 @@ func TestOnlyAHostThatWasReachedIsTriedAgain(t *testing.T) {
 }
 
 func TestCloseEndsALauncherThatIgnoresItsInputAndItsSignal(t *testing.T) {
-	a, l := start(t, `trap '' TERM; echo "@krpingd a hello `+protocol+` 1"; sleep 600 & wait`)
+	a, l := start(t, `trap '' TERM; echo "@krpingd a hello 2 1"; sleep 600 & wait`)
 	l.Close()
-	testenv.Contains(t, a.Agent.failure().Reason, "killed")
+	testenv.Contains(t, a.Agent.Failure().Reason, "killed")
 }
 
-func TestAnAgentEndsWhenTheCoordinatorFallsSilent(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		in, coordinator := io.Pipe()
-		go func() {
-			for range 20 {
-				time.Sleep(aliveEvery)
-				_, _ = coordinator.Write(line{host: "*", kind: kindAlive}.bytes())
-			}
-		}()
-		began := time.Now()
-		testenv.Fails(t, Serve(t.Context(), "a", in, io.Discard, echo), errSilence)
-		testenv.Equal(t, "life", time.Since(began), 20*aliveEvery+silenceLimit)
-	})
+func TestAnAgentOfAnotherProtocolNeedsAnUpgrade(t *testing.T) {
+	a, _ := start(t, `echo "@krpingd a hello 1 0.1.0"; cat >/dev/null`)
+	testenv.Contains(t, a.Lost.Reason, "its krpingd 0.1.0 cannot work with this one")
+	testenv.Equal(t, "needing the program", a.Lost.NeedsProgram, true)
 }

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/rpc"
 )
 
 // A process is one run of ssh or srun, and the agents behind it.
@@ -20,22 +22,27 @@ type process struct {
 	command *exec.Cmd
 	stdin   io.WriteCloser
 	stdout  io.ReadCloser
-	agents  map[string]*Agent
-	input   chan []byte
+	agents  map[string]*rpc.Client
+	stream  *rpc.Stream
 	said    tail
 	// ended is closed once the process has.
 	ended chan struct{}
 	// termLimit is how long it has between SIGTERM and SIGKILL.
 	termLimit time.Duration
-	// silent is closed when the first agent falls silent.
-	silent chan struct{}
 }
 
-// startProcess leaves the process's goroutines with owner.
+// startProcess leaves the process's goroutine with owner.
 func startProcess(owner *sync.WaitGroup, hosts, words, env []string) (p *process, err error) {
-	p = &process{command: exec.Command(words[0], words[1:]...), agents: make(map[string]*Agent), input: make(chan []byte), ended: make(chan struct{}), silent: make(chan struct{}), termLimit: time.Second}
+	p = &process{
+		command: exec.Command(words[0], words[1:]...), stream: rpc.NewStream(hosts...), agents: make(map[string]*rpc.Client),
+		ended: make(chan struct{}), termLimit: time.Second,
+	}
 	for _, host := range hosts {
-		p.agents[host] = newAgent(host, p)
+		p.agents[host] = p.stream.Client(host)
+	}
+	p.stream.Other = func(line []byte) { _, _ = fmt.Fprintf(&p.said, "%s\n", line) }
+	p.stream.ExplainExit = func(status int, said string, hadStarted bool) rpc.LostError {
+		return explainExit("its agent", status, said, hadStarted)
 	}
 	p.command.Env, p.command.Stderr, p.command.WaitDelay = append(os.Environ(), env...), &p.said, time.Second
 	// With a session of its own it gets no Ctrl-C, and cannot stop to ask at the terminal.
@@ -49,24 +56,19 @@ func startProcess(owner *sync.WaitGroup, hosts, words, env []string) (p *process
 	if err := p.command.Start(); err != nil {
 		return nil, err
 	}
-	owner.Go(p.read)
-	owner.Go(p.write)
-	owner.Go(p.watch)
+	owner.Go(p.run)
 	return p, nil
 }
 
-func (p *process) read() {
-	readLines(p.stdout, func(l line) {
-		if a := p.agents[l.host]; a != nil {
-			a.receive(l)
-		}
-	}, func(text []byte) { _, _ = p.said.Write(fmt.Appendf(nil, "%s\n", text)) })
+func (p *process) run() {
+	if err := p.stream.Run(p.stdout, p.stdin); err != nil {
+		_, _ = fmt.Fprintln(&p.said, err)
+	}
 	_ = p.stdout.Close()
-	_ = p.stdin.Close()
 	_ = p.command.Wait() // the state tells more
 	close(p.ended)
-	for _, a := range p.agents {
-		a.lose(explainExit(p.command.Args[0], p.command.ProcessState.ExitCode(), p.said.about(a.host), a.Version() != ""))
+	for host, a := range p.agents {
+		a.Lose(explainExit(p.command.Args[0], p.command.ProcessState.ExitCode(), p.said.about(host), a.Version() != ""))
 	}
 }
 
@@ -79,53 +81,17 @@ func (p *process) hasEnded() bool {
 	}
 }
 
-func (p *process) write() {
-	alive := time.NewTicker(aliveEvery)
-	defer alive.Stop()
-	for {
-		var text []byte
-		select {
-		case text = <-p.input:
-		case <-alive.C:
-			text = line{host: "*", kind: kindAlive}.bytes()
-		case <-p.ended:
-			return
-		}
-		_, _ = p.stdin.Write(text) // read sees the end, and why
-	}
-}
-
-func (p *process) watch() {
-	const step = 500 * time.Millisecond
-	tick, tell := time.NewTicker(step), sync.OnceFunc(func() { close(p.silent) })
-	defer tick.Stop()
-	for {
-		select {
-		case <-tick.C:
-		case <-p.ended:
-			return
-		}
-		isAnySilent := false
-		for _, a := range p.agents {
-			isAnySilent = a.age(step) || isAnySilent
-		}
-		if isAnySilent {
-			tell()
-		}
-	}
-}
-
-// stop ends the input, on which the agents end. After patience it ends the launcher, with all that it has started here.
-func (p *process) stop(patience time.Duration) {
+// stop ends the input, on which the agents end. After wait it ends the launcher, with all that it has started here.
+func (p *process) stop(wait time.Duration) {
 	_ = p.stdin.Close()
 	for _, signal := range []unix.Signal{unix.SIGTERM, unix.SIGKILL} {
 		select {
 		case <-p.ended:
 			return
-		case <-time.After(patience):
+		case <-time.After(wait):
 			_ = unix.Kill(-p.command.Process.Pid, signal)
 		}
-		patience = p.termLimit
+		wait = p.termLimit
 	}
 	_ = p.stdout.Close() // which something outside the group may hold
 	<-p.ended
@@ -135,7 +101,7 @@ func (p *process) stop(patience time.Duration) {
 func (p *process) awaitAgents(ctx context.Context, limit time.Duration) {
 	for _, a := range p.agents {
 		select {
-		case <-a.settled:
+		case <-a.Settled():
 		case <-time.After(limit):
 			return
 		case <-ctx.Done():
@@ -144,7 +110,7 @@ func (p *process) awaitAgents(ctx context.Context, limit time.Duration) {
 	}
 }
 
-func explainExit(who string, status int, said string, hadStarted bool) LostError {
+func explainExit(who string, status int, said string, hadStarted bool) rpc.LostError {
 	how := fmt.Sprintf("%s ended with status %d", who, status)
 	if status < 0 {
 		how = who + " was killed"
@@ -154,13 +120,11 @@ func explainExit(who string, status int, said string, hadStarted bool) LostError
 	}
 	switch {
 	case hadStarted:
-		return LostError{Reason: "it was lost during the run, when " + how}
-	case strings.Contains(said, "unknown command") || strings.Contains(said, "krpingd --help"):
-		return LostError{Reason: "its krpingd is too old to have the command fabric", NeedsProgram: true}
+		return rpc.LostError{Reason: "it was lost during the run, when " + how}
 	case status == 126 || status == 127:
-		return LostError{Reason: "it has no krpingd that can be run, at this one's path or on its PATH (" + how + ")", NeedsProgram: true}
+		return rpc.LostError{Reason: "it has no krpingd that can be run, at this one's path or on its PATH (" + how + ")", NeedsProgram: true}
 	}
-	return LostError{Reason: how}
+	return rpc.LostError{Reason: how}
 }
 
 // A tail keeps the last of what a launcher has said.

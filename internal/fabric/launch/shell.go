@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/rpc"
 )
 
 // maxStarting is for remote shells that have yet to get through. After slowStart one no longer counts.
@@ -43,21 +44,21 @@ func Shell(ctx context.Context, hosts, rsh []string, program string) (*Launch, e
 func (l *Launch) keepShell(host string, rsh []string, program string, makeWay func()) {
 	defer time.AfterFunc(slowStart, makeWay).Stop()
 	defer makeWay()
-	var why *LostError
+	var why *rpc.LostError
 	for _, path := range []string{escape.Word(program), "krpingd"} {
 		p, err := l.try([]string{host}, slices.Concat(rsh, []string{host, path, AgentCommand, host}), nil, startLimit)
 		if err != nil {
-			why = &LostError{Host: host, Reason: err.Error()}
+			why = &rpc.LostError{Server: host, Reason: err.Error()}
 			break
 		}
 		a := p.agents[host]
-		failure := a.failure()
+		failure := a.Failure()
 		if failure == nil {
-			l.announce(a)
+			l.announce(host, a)
 			makeWay()
 			select {
 			case <-l.life.Done():
-			case <-a.lost:
+			case <-a.Lost():
 			}
 			p.stop(endLimit)
 			return

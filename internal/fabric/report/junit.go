@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/krpingd/krpingd/internal/doctor"
+	"github.com/krpingd/krpingd/internal/finding"
 )
 
 type testSuite struct {
@@ -29,15 +29,15 @@ type testCase struct {
 }
 
 type outcome struct {
-	Type    doctor.Cause `xml:"type,attr,omitempty"`
-	Message string       `xml:"message,attr"`
-	Text    string       `xml:",chardata"`
+	Type    finding.Cause `xml:"type,attr,omitempty"`
+	Message string        `xml:"message,attr"`
+	Text    string        `xml:",chardata"`
 }
 
 // WriteJUnit has a test case for each host, and one for the findings that name none.
 func (r *Report) WriteJUnit(to io.Writer) error {
 	const className, wholeFabric = "krpingd.fabric", "the fabric"
-	findings, figures := make(map[string][]*Finding), make(map[string]string)
+	findings, figures := make(map[string][]*finding.Finding), make(map[string]string)
 	for i := range r.Findings {
 		f := &r.Findings[i]
 		for _, host := range f.Hosts {
@@ -78,12 +78,12 @@ func (r *Report) WriteJUnit(to io.Writer) error {
 	return err
 }
 
-func (c *testCase) add(f *Finding) {
+func (c *testCase) add(f *finding.Finding) {
 	// A finding that names thousands of hosts is repeated for each.
 	message := fmt.Sprintf("%.1000s", f.Text)
 	text := fmt.Sprintf("%s %s: %s\n%s\n", f.Severity, f.Cause, message, f.Cure)
 	switch {
-	case f.Severity == doctor.Warning:
+	case f.Severity == finding.Warning:
 		c.Output += text
 	case c.Failure == nil:
 		c.Failure = &outcome{Type: f.Cause, Message: message, Text: text}

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/krpingd/krpingd/internal/base/osutil"
-	"github.com/krpingd/krpingd/internal/doctor"
+	"github.com/krpingd/krpingd/internal/finding"
 )
 
 // ReadBaseline returns the report in a file or, if that report has kept an earlier baseline, the earlier one.
@@ -111,24 +111,31 @@ func ColumnsOf(file *os.File) int {
 	return cmp.Or(columns, 80)
 }
 
-// Write writes each form, and the summary. That goes to standard error if a report has standard output.
+// Write writes each form of the report.
 // A report of a failed run that replaces its baseline keeps that baseline within it, so that a second try cannot hide a regression.
 func (all Outputs) Write(r, baseline *Report) (err error) {
 	for _, o := range all {
 		written := *r
-		if o.replacesBaseline && r.Verdict == doctor.Failed {
+		if o.replacesBaseline && r.Verdict == finding.Failed {
 			written.Baseline = baseline
 		}
 		err = errors.Join(err, o.Write(func(to io.Writer) error { return o.write(&written, to) }))
 	}
+	return err
+}
+
+// LogColumns is the width of a summary that goes to no terminal.
+const LogColumns = 120
+
+// WriteSummary writes the summary to standard output, or to standard error if a report has standard output.
+func (all Outputs) WriteSummary(r *Report) error {
 	to := os.Stdout
 	if stdout, unknown := to.Stat(); unknown == nil && all.has(stdout) {
 		to = os.Stderr
 	}
-	const logColumns = 120
 	columns := ColumnsOf(to)
-	terminal := Terminal{Columns: cmp.Or(columns, logColumns), HasColour: columns > 0 && os.Getenv("NO_COLOR") == ""}
-	return errors.Join(err, r.WriteText(to, terminal))
+	terminal := Terminal{Columns: cmp.Or(columns, LogColumns), HasColour: columns > 0 && os.Getenv("NO_COLOR") == ""}
+	return r.WriteText(to, terminal)
 }
 
 // Close closes the pipes and the devices.

@@ -6,18 +6,17 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/krpingd/krpingd/internal/base/escape"
-	"github.com/krpingd/krpingd/internal/doctor"
+	"github.com/krpingd/krpingd/internal/finding"
 )
 
-// Format is that of the JSON. Users keep reports, so fields are only ever added, and Read takes every earlier format.
+// Format is that of the JSON. Users keep reports, so Read takes every earlier format.
 const Format = 1
 
 // A Report is one run.
 type Report struct {
-	Format   int            `json:"format"`
-	Verdict  doctor.Verdict `json:"verdict"`
-	Findings []Finding      `json:"findings"`
+	Format   int             `json:"format"`
+	Verdict  finding.Verdict `json:"verdict"`
+	Findings finding.List    `json:"findings"`
 	// Checks has remarks for people.
 	Checks    []string   `json:"checks,omitempty"`
 	Version   string     `json:"version"`
@@ -38,13 +37,7 @@ type Bounds struct {
 	MaxLatencyUS float64 `json:"max_latency_us,omitempty"`
 }
 
-// A Finding names the endpoints at fault too, unless it is about whole hosts.
-type Finding struct {
-	doctor.Finding
-	Endpoints []string `json:"endpoints,omitempty"`
-}
-
-// State is how a host, an endpoint or one way of a pair has fared.
+// State is how a host, an endpoint or one direction of a pair has fared.
 type State string
 
 // The states. Only a pair is Slow, or Unconfirmed: slow beside others, and not tested alone.
@@ -81,7 +74,7 @@ type Endpoint struct {
 	Gbps      float64    `json:"gbps,omitempty"`
 }
 
-// A Pair is one way between two endpoints.
+// A Pair is one direction between two endpoints.
 type Pair struct {
 	From       string  `json:"from"`
 	To         string  `json:"to"`
@@ -105,17 +98,13 @@ func Round(figure float64) float64 {
 }
 
 // SetFindings puts the errors first. It sets the verdict, and the states of the hosts and endpoints that are at fault.
-func (r *Report) SetFindings(findings []Finding) {
-	r.Verdict, r.Findings = doctor.Passed, []Finding{}
-	var warnings []Finding
+func (r *Report) SetFindings(findings finding.List) {
+	r.Verdict, r.Findings = findings.Verdict(), findings.ForReport()
 	badHosts, badEndpoints := make(map[string]bool), make(map[string]bool)
-	for _, f := range findings {
-		f.Cause, f.Severity, f.Text, f.Cure = doctor.Cause(escape.Line(string(f.Cause))), f.Cause.Severity(), escape.Line(f.Text), escape.Line(f.Cure)
-		if f.Severity == doctor.Warning {
-			warnings = append(warnings, f)
-			continue
+	for _, f := range r.Findings {
+		if !f.IsError() {
+			break
 		}
-		r.Verdict, r.Findings = doctor.Failed, append(r.Findings, f)
 		for _, name := range f.Hosts {
 			badHosts[name] = true
 		}
@@ -123,10 +112,6 @@ func (r *Report) SetFindings(findings []Finding) {
 			badEndpoints[name] = true
 		}
 	}
-	if r.Verdict == doctor.Passed && warnings != nil {
-		r.Verdict = doctor.Warned
-	}
-	r.Findings = append(r.Findings, warnings...)
 	isTested := make(map[string]bool)
 	for i := range r.Endpoints {
 		e := &r.Endpoints[i]

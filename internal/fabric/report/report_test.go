@@ -12,7 +12,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/krpingd/krpingd/internal/doctor"
+	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
@@ -81,9 +81,9 @@ func madeUp(n int, text string) *Report {
 			}
 		}
 	}
-	r.SetFindings([]Finding{
-		{Finding: doctor.Finding{Cause: doctor.Memlock, Hosts: []string{"n0000"}, Text: "A risk."}},
-		{Finding: doctor.Finding{Cause: doctor.Blocked, Hosts: []string{"n0001"}, Text: text, Cure: text}, Endpoints: []string{"n0001"}},
+	r.SetFindings(finding.List{
+		{Cause: finding.Memlock, Hosts: []string{"n0000"}, Text: "A risk."},
+		{Cause: finding.Blocked, Hosts: []string{"n0001"}, Text: text, Cure: finding.Cure{Command: text}, Endpoints: []string{"n0001"}},
 	})
 	return r
 }

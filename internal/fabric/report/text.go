@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/krpingd/krpingd/internal/doctor"
+	"github.com/krpingd/krpingd/internal/finding"
 )
 
 // A Terminal is where a summary is shown.
@@ -38,8 +38,8 @@ func (t Terminal) paint(c colour, text string) string {
 func (r *Report) WriteText(to io.Writer, t Terminal) error {
 	var text strings.Builder
 	for _, f := range r.Findings[:min(len(r.Findings), maxFindingsShown)] {
-		c := map[doctor.Severity]colour{doctor.Error: red, doctor.Warning: yellow}[f.Severity]
-		fmt.Fprintf(&text, "%s %s\n  %s\n\n", t.paint(c, fmt.Sprintf("%s %s:", f.Severity, f.Cause)), f.Text, f.Cure)
+		c := map[finding.Severity]colour{finding.Error: red, finding.Warning: yellow}[f.Severity]
+		text.WriteString(f.Format(func(label string) string { return t.paint(c, label) }) + "\n")
 	}
 	if more := len(r.Findings) - maxFindingsShown; more > 0 {
 		fmt.Fprintf(&text, "%d more findings are in the reports of --json, --html and --junit.\n\n", more)
@@ -58,7 +58,7 @@ func (r *Report) WriteText(to io.Writer, t Terminal) error {
 	for _, check := range r.Checks {
 		text.WriteString(check + "\n")
 	}
-	c := map[doctor.Verdict]colour{doctor.Failed: red, doctor.Warned: yellow, doctor.Passed: green}[r.Verdict]
+	c := map[finding.Verdict]colour{finding.Failed: red, finding.Warned: yellow, finding.Passed: green}[r.Verdict]
 	fmt.Fprintf(&text, "%s: %s (%s s)\n", t.paint(c, string(r.Verdict)), r.Headline(), figure(r.Seconds))
 	_, err := io.WriteString(to, text.String())
 	return err

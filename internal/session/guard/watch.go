@@ -3,7 +3,11 @@ package guard
 import (
 	"context"
 	"net/netip"
+	"time"
 
+	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -39,4 +43,13 @@ func (q *qp) Disconnect() {
 func (r *request) Reject(privateData []byte) error {
 	defer r.device.watch("rejecting")()
 	return r.Request.Reject(privateData)
+}
+
+// StuckLimit is how long a device may overrun a call before its test is abandoned. siw takes 10 seconds to give up a handshake.
+const StuckLimit = 20 * time.Second
+
+// ErrStuck returns the result of a test that is abandoned. doing names the call, as in "closing a QP".
+func ErrStuck(limit time.Duration, doing string) error {
+	return errno.Errorf(unix.ETIMEDOUT, "the device's driver has been stuck for %v in %s, so the test is abandoned: see the kernel's log",
+		limit, doing)
 }

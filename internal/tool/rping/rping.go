@@ -16,6 +16,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/tool/ping"
 	"github.com/krpingd/krpingd/krping"
@@ -87,7 +88,7 @@ func (j *job) serverAddress() (string, error) {
 	if !isThisHost || a.host != "" && set.UsesLoopback(a.device) {
 		return a.host, nil
 	}
-	addr, err := set.ThisHost(a.device, loopback)
+	addr, err := host.OwnAddress(set, a.device, loopback)
 	return addr.String(), err
 }
 

@@ -1,0 +1,71 @@
+package doctor
+
+import (
+	"slices"
+
+	"github.com/krpingd/krpingd/internal/agent"
+	"github.com/krpingd/krpingd/internal/finding"
+)
+
+// A step is one part of the check of a link.
+type step string
+
+const (
+	noStep               step = ""
+	readRoutes           step = "read the routes"
+	mapIP                step = "map the flows and the MTU of plain IP"
+	testDatagrams        step = "test RDMA datagrams"
+	usePlainServer       step = "look for the server that has the RoCE port"
+	startServer          step = "start the far end's server"
+	smallPings           step = "make many connections"
+	largePings           step = "send large pings"
+	countRetransmissions step = "count retransmissions"
+	readMismatches       step = "ask the server for its data mismatches"
+	measureIPLoss        step = "measure the loss of plain IP"
+)
+
+// nextStep returns the first step that is due and has not been taken. It does no I/O.
+// A step is left out if it could only fail, and slowly, for a cause that the results show already.
+func (r *results) nextStep() step {
+	hasAgent := r.there != nil
+	isUnplugged := r.isInCluster && (r.routes[out].IsUnplugged() || r.routes[back].IsUnplugged())
+	canConnect := hasAgent && r.ip != nil && !r.isVia && !r.ip.lossTooHigh && r.endsAreCompatible()
+	hasOwnServer := r.serverPort != 0 && !r.isPlain
+	ipPasses := r.ip != nil && r.ip.good() != 0
+	last := r.lastFlows()
+	anyPingPassed := last.count(pingResult.Passed) > 0
+
+	for _, s := range []struct {
+		step
+		isDue bool
+	}{
+		{readRoutes, true},
+		{mapIP, hasAgent && !isUnplugged},
+		{testDatagrams, canConnect && r.here.HasDatagrams && r.there.HasDatagrams},
+		{usePlainServer, r.portTaken != nil},
+		// The loss of plain IP tells a bad cable from a fault of one traffic class.
+		{measureIPLoss, r.rdma != nil && r.loss() != nil && ipPasses},
+		{startServer, canConnect && r.portTaken == nil && (r.rdma == nil || r.datagramsAreHealthy())},
+		{smallPings, r.serverPort != 0},
+		{largePings, anyPingPassed && last.allPassed() && !r.hasMTUHole() && r.badFlows() == ""},
+		{countRetransmissions, anyPingPassed && r.rdma == nil},
+		{readMismatches, hasOwnServer},
+		// Without datagrams, only plain IP shows the loss of large packets, and any loss behind a NIC that hides its TCP.
+		{measureIPLoss, hasOwnServer && r.rdma == nil && ipPasses && r.loss() == nil && !r.connectionsAreBlocked() && r.corruption() == nil},
+	} {
+		if s.isDue && !slices.Contains(r.done, s.step) {
+			return s.step
+		}
+	}
+	return noStep
+}
+
+// endsAreCompatible reports whether the snapshots give any hope of a connection.
+func (r *results) endsAreCompatible() bool {
+	isUnfit := func(end *agent.End) bool { return end.Device == "" || CheckHost(end.Host).Verdict() == finding.Failed }
+	return !slices.ContainsFunc(r.ends(), isUnfit) && r.here.Transport == r.there.Transport
+}
+
+func (r *results) datagramsAreHealthy() bool {
+	return r.rdma.good() != 0 && r.rdma.hole == nil && r.badFlows() == "" && r.loss() == nil && r.corruption() == nil
+}

@@ -1,0 +1,118 @@
+package probe
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"sync/atomic"
+	"time"
+
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/session/guard"
+	"github.com/krpingd/krpingd/krping"
+	"github.com/krpingd/krpingd/verbs"
+)
+
+// A ServerSpec describes the far end of probes. The server listens on the network, so it takes only what the limits allow.
+type ServerSpec struct {
+	Device string
+	// Addr may have the port 0, for any port that is free.
+	Addr netip.AddrPort
+	// MaxClients is how many probes may run at once, and MaxSize is their largest message.
+	MaxClients, MaxSize int
+	// MaxQPs is the most QPs of one probe. If it is 0, a probe may have one QP.
+	MaxQPs int
+	// Admits, unless nil, reports whether a client's address is welcome.
+	Admits func(client netip.Addr) bool
+	// OnCorruption, unless nil, is told of each client whose data arrived changed.
+	OnCorruption func(client netip.Addr)
+}
+
+const (
+	// serverTimeout is longer than any probe's own timeout, so that the client is the one to report a silence.
+	serverTimeout = 10 * time.Second
+	// clientLimit is how long one probe may keep its place at a server.
+	clientLimit = 30 * time.Second
+)
+
+var (
+	errNotAProbe = errors.New("this server takes only the probes of krpingd doctor and krpingd fabric")
+	errFull      = errors.New("this server has as many probes as it takes")
+)
+
+// A Server answers probes until it is closed.
+type Server struct {
+	// Port is the port on which it listens.
+	Port uint16
+
+	prober  *Prober
+	spec    ServerSpec
+	clients atomic.Int32
+	stop    context.CancelFunc
+	done    chan struct{}
+}
+
+// Serve returns once the server listens. ctx limits only that wait. The caller must call Close.
+func (p *Prober) Serve(ctx context.Context, spec ServerSpec) (*Server, error) {
+	test, err := krping.New(krping.Config{
+		Role: krping.Server, Persist: true, Addr: spec.Addr.Addr().String(), Port: spec.Addr.Port(), MemMode: krping.MR, Timeout: serverTimeout,
+	})
+	if err != nil {
+		return nil, err
+	}
+	life, stop := context.WithCancel(context.Background())
+	s, ready := &Server{prober: p, spec: spec, stop: stop, done: make(chan struct{})}, make(chan struct{})
+	go func() {
+		defer close(s.done)
+		err = p.runGuarded(life, test, spec.Device, func(env *krping.Env, _ *user) {
+			env.Ready, env.RunClient = func() { close(ready) }, s.runClient
+		})
+	}()
+	select {
+	case <-ready:
+		s.Port = test.Status().Local.Port()
+		return s, nil
+	case <-s.done:
+		stop()
+		return nil, err
+	case <-ctx.Done():
+		s.Close()
+		return nil, context.Cause(ctx)
+	}
+}
+
+// Close stops the server, and returns when its port is free.
+func (s *Server) Close() {
+	s.stop()
+	<-s.done
+}
+
+// runClient checks a client before its test has allocated anything.
+func (s *Server) runClient(ctx context.Context, client *krping.Test) error {
+	asked := client.Status()
+	if s.spec.Admits != nil && !s.spec.Admits(asked.Peer.Addr()) || !s.isProbe(asked) {
+		return errNotAProbe
+	}
+	defer s.clients.Add(-1)
+	if int(s.clients.Add(1)) > s.spec.MaxClients {
+		return errFull
+	}
+	ctx, cancel := context.WithTimeout(ctx, clientLimit)
+	defer cancel()
+	err := s.prober.runGuarded(ctx, client, s.spec.Device, func(env *krping.Env, u *user) {
+		env.Admit = func(request verbs.Request) verbs.Request { return guard.HandOver(request, u) }
+	})
+	if err != nil && causeOf(err) == finding.Corruption && s.spec.OnCorruption != nil {
+		s.spec.OnCorruption(asked.Peer.Addr())
+	}
+	return err
+}
+
+// isProbe reports whether a client asks for no more memory than a probe needs.
+func (s *Server) isProbe(asked krping.Status) bool {
+	if asked.Size < 1 || asked.Size > s.spec.MaxSize { // The size is 0 for a client that is not krpingd, which could ask for any size later.
+		return false
+	}
+	// A validated stream takes megabytes for its slots.
+	return asked.Kind != krping.Bandwidth || asked.QPs <= max(s.spec.MaxQPs, 1) && !asked.Validate
+}
