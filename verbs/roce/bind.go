@@ -18,7 +18,7 @@ const (
 	// wantedBuffer is what a socket asks for to receive in. The kernel cuts it to net.core.rmem_max, unless
 	// the process has CAP_NET_ADMIN, and doubles it.
 	wantedBuffer = 16 << 20
-	// modestBuffer is what it asks for to send from, and the least that any release asks for to receive in.
+	// modestBuffer is the send buffer that a socket asks for. Every roce0 asks for a receive buffer of at least this size.
 	modestBuffer = 4 << 20
 	// stockBuffer is what that gives on a machine that nobody has tuned, as a peer's may be.
 	stockBuffer = 2 * 212992

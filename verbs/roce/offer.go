@@ -50,9 +50,7 @@ func (q *qp) offerIfDue(now time.Duration) {
 	isDue := o.areDue(now)
 	if isDue && o.made == maxOffers {
 		isDue, o.settled = false, true
-		if q.peerPort != wire.Port { // from which the first release sent everything. It has a socket, and knows no offers.
-			w.Limit(shareOf(q.socket.buffer))
-		}
+		w.Limit(shareOf(q.socket.buffer))
 	} else if isDue {
 		o.made, o.next = o.made+1, now+offerEvery
 	}

@@ -41,9 +41,8 @@ type qp struct {
 	held                    int // of the window
 	awaitsWindow, inBacklog bool
 	hasGSO                  bool
-	// These tell of the peer's last packet.
-	heardAt  time.Duration
-	peerPort uint16
+	// heardAt is when the peer's last packet arrived.
+	heardAt time.Duration
 	// sendFailure is why the kernel refused part of the last sendBatch, if it did.
 	sendFailure syscall.Errno
 }

@@ -120,7 +120,7 @@ func (s *socket) route(packet []byte, a *datagram, now time.Duration) {
 			if h.Opcode.IsRequest() || len(payload) > 0 { // a peer may use ECN for its data alone
 				q.setUnheard(q.path.tos&congestionExperienced != 0)
 			}
-			q.heardAt, q.peerPort = now, a.from.Port()
+			q.heardAt = now
 			q.conn.Receive(&h, payload, a.ecn == congestionExperienced, now)
 			if h.Opcode.IsRequest() {
 				s.noteSender(q)

@@ -3,8 +3,6 @@ package roce
 import (
 	"encoding/binary"
 	"fmt"
-	"net"
-	"net/netip"
 	"testing"
 	"time"
 
@@ -59,36 +57,22 @@ func TestAnOfferIsAnsweredAndLimitsTheWindow(t *testing.T) {
 	testenv.Equal(t, "the strays", s.device.drops.stray.Load(), 1)
 }
 
-func TestAPeerThatAnswersNoOfferIsANICOrTheFirstRelease(t *testing.T) {
-	for name, isNIC := range map[string]bool{"NIC": true, "Release": false} {
-		t.Run(name, func(t *testing.T) {
-			s := newScene(t, Config{})
-			q, cq, reply := s.connected()
-			own, _ := q.(*qp)
-			start, want := own.window.Size(), shareOf(own.socket.buffer)
-			acknowledger := *s
-			if isNIC { // which sends from another port
-				var err error
-				acknowledger.socket, err = net.ListenUDP("udp4", net.UDPAddrFromAddrPort(netip.AddrPortFrom(s.theirs, 0)))
-				testenv.Must(t, err)
-				testenv.CloseLater(t, acknowledger.socket)
-				acknowledger.set(unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO)
-			} else {
-				want = start
-			}
-			const localDMAKey = 0xff
-			testenv.Eventually(t, "the last offer", func() bool {
-				_, err := q.PostSend([]verbs.SendRequest{{Op: verbs.OpWrite, Local: []verbs.SGE{{Bytes: make([]byte, 16<<10), Key: localDMAKey}}}})
-				testenv.Must(t, err)
-				last, _ := s.await(wire.WriteLast)
-				acknowledger.write(acknowledger.packet(wire.Header{Opcode: wire.Acknowledge, QPN: reply.QPN, PSN: last.PSN, Syndrome: wire.ACK}))
-				testenv.Equal(t, "the status", s.status(cq), verbs.Success)
-				return own.window.isSettled()
-			})
-			testenv.Equal(t, "the largest window", own.window.largest(), want)
-			testenv.Equal(t, "taking it for a roce0", own.window.peerIsRoce0.Load(), false)
-		})
-	}
+func TestAPeerThatAnswersNoOfferIsANIC(t *testing.T) {
+	s := newScene(t, Config{})
+	q, cq, reply := s.connected()
+	own, _ := q.(*qp)
+	const localDMAKey = 0xff
+	write := verbs.SendRequest{Op: verbs.OpWrite, Local: []verbs.SGE{{Bytes: make([]byte, 16<<10), Key: localDMAKey}}}
+	testenv.Eventually(t, "the last offer", func() bool {
+		_, err := q.PostSend([]verbs.SendRequest{write})
+		testenv.Must(t, err)
+		last, _ := s.await(wire.WriteLast)
+		s.write(s.packet(wire.Header{Opcode: wire.Acknowledge, QPN: reply.QPN, PSN: last.PSN, Syndrome: wire.ACK}))
+		testenv.Equal(t, "the status", s.status(cq), verbs.Success)
+		return own.window.isSettled()
+	})
+	testenv.Equal(t, "the largest window", own.window.largest(), shareOf(own.socket.buffer))
+	testenv.Equal(t, "taking it for a roce0", own.window.peerIsRoce0.Load(), false)
 }
 
 // The peer has no window, asks for an ACK every 256 packets, and has no timer at all. Each of its bursts comes
