@@ -6,6 +6,7 @@ package ibverbs
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"unsafe"
 
@@ -75,7 +76,7 @@ func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
 	switch {
 	case r.status == verbs.Flushed:
 	case r.status != verbs.Success:
-		q.endLocked(q.completionError(r.op, wc))
+		r.finished = q.failWork(r.op, wc)
 	case r.op == verbs.OpRecv:
 		q.noteReceive()
 		q.keepalive.mayStart = true
@@ -94,7 +95,32 @@ func (q *qp) finish(r *record, wc *C.struct_ibv_wc) {
 	}
 }
 
+// failWork handles a failed completion, and reports whether it has ended the QP. A peer that disconnects stops
+// acknowledging, so the retries can run out before its disconnect event arrives. The QP then waits for that
+// event, and the work is reported when the QP has ended.
+func (q *qp) failWork(op verbs.Opcode, wc *C.struct_ibv_wc) (hasEnded bool) {
+	cause := q.completionError(op, wc)
+	if verbs.Status(wc.status) != verbs.RetriesExceeded || q.id == nil {
+		q.endLocked(cause)
+		return true
+	}
+	q.fallbackCause = cmp.Or(q.fallbackCause, cause)
+	q.endSoonLocked(nil)
+	return false
+}
+
+// statusAtEnd returns the status of work that was unfinished when the QP ended. The device has reported that status, if any.
+func (q *qp) statusAtEnd(reported verbs.Status) verbs.Status {
+	if reported == verbs.RetriesExceeded && errors.Is(q.Err(), q.fallbackCause) {
+		return reported
+	}
+	return verbs.Flushed
+}
+
 func (q *qp) report(r *record) verbs.Completion {
+	if !r.finished {
+		r.status = q.statusAtEnd(r.status)
+	}
 	return verbs.Completion{
 		ID: r.id, QP: q.number, Status: r.status, Op: r.op, Length: r.length,
 		Invalidated: r.invalidated, HasImmediate: r.hasImmediate, SendImmediate: r.sendImmediate, Immediate: r.immediate,
@@ -106,10 +132,7 @@ func (q *qp) report(r *record) verbs.Completion {
 func (w *workQueue) nextDue(flush bool) *record {
 	for w.records.Len() > 0 && (flush || w.records.At(0).finished) {
 		r := w.pop()
-		if !r.finished {
-			r.status = verbs.Flushed
-		}
-		if r.signaled || r.status != verbs.Success {
+		if r.signaled || !r.finished || r.status != verbs.Success {
 			return r
 		}
 	}

@@ -33,9 +33,10 @@ func (q *qp) endSoonLocked(cause error) {
 	if q.timer == nil && q.alive.Err() == nil {
 		q.timer = q.afterFunc(causeDelay, func() {
 			q.mu.Lock()
-			cause := cmp.Or(q.refusal, errno.Errorf(unix.EPROTO, "%s put the QP in its error state, and gave no cause", q.device.info.Name))
+			// This end is about to disconnect, and the event that follows must not be taken for the cause.
+			q.pendingCause = cmp.Or(q.pendingCause, q.fallbackCause)
 			q.mu.Unlock()
-			q.endByPeer(cause)
+			q.endByPeer(errno.Errorf(unix.EPROTO, "%s put the QP in its error state, and gave no cause", q.device.info.Name))
 		})
 	}
 }

@@ -68,7 +68,7 @@ func (k *keepalive) look(q *qp) {
 func (k *keepalive) complete(q *qp, wc *C.struct_ibv_wc) {
 	k.inFlight.Store(false)
 	if wc.status != C.IBV_WC_SUCCESS && wc.status != C.IBV_WC_WR_FLUSH_ERR {
-		q.endLocked(q.completionError(verbs.OpWrite, wc))
+		q.failWork(verbs.OpWrite, wc)
 	}
 }
 

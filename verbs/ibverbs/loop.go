@@ -37,7 +37,9 @@ type nativeLoop struct {
 	requests, receives batch
 	// failure is the status of the request that has failed. It and the counts in c are under the CQ's lock.
 	failure verbs.Status
-	polled  [C.KRP_LOOP_POLL]verbs.Completion
+	// pendingFailure is the status of a request whose QP still waits for the cause. It is under the QP's lock.
+	pendingFailure verbs.Status
+	polled         [C.KRP_LOOP_POLL]verbs.Completion
 }
 
 // NewLoop implements [loop.Provider].
@@ -164,9 +166,10 @@ func (q *qp) completeForLoop(wc *C.struct_ibv_wc) {
 	case isReceive || len(l.Requests) == 0:
 		l.failure = verbs.Status(wc.status)
 		q.endLocked(q.completionError(verbs.OpRecv, wc))
-	default:
+	case q.failWork(l.Requests[0].Op, wc):
 		l.failure = verbs.Status(wc.status)
-		q.endLocked(q.completionError(l.Requests[0].Op, wc))
+	default:
+		l.pendingFailure = verbs.Status(wc.status)
 	}
 }
 
@@ -264,7 +267,9 @@ func (l *nativeLoop) step(limit uint64, slice, wait, later time.Duration) error 
 	case l.awaitsEcho():
 		return ended
 	default:
-		l.Others = append(l.Others, verbs.Completion{ID: l.FailureID(), QP: q.number, Status: verbs.Flushed})
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		l.Others = append(l.Others, verbs.Completion{ID: l.FailureID(), QP: q.number, Status: q.statusAtEnd(l.pendingFailure)})
 	}
 	return nil
 }

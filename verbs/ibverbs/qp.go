@@ -47,9 +47,9 @@ type qp struct {
 	sends, receives            workQueue
 	// pendingCause is the cause so far of a QP that has failed and is yet to end.
 	pendingCause error
-	// refusal is that of a post, which is the cause only if no other comes.
-	refusal error
-	loop    *nativeLoop
+	// fallbackCause is a refused post, or work that ran out of retries. It is the cause only if no other comes in time.
+	fallbackCause error
+	loop          *nativeLoop
 	// unclaimed is what has come for a loop's receives, and no loop has counted.
 	unclaimed struct{ messages, bytes uint64 }
 	// local is set from Prepare on, and to is where a datagram QP sends.

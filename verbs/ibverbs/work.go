@@ -260,7 +260,7 @@ func (q *qp) postResult(posted C.struct_krp_posted, prepared int, refusal error,
 
 // postFailed leaves time for a better cause, since siw and cxgb4 refuse work as soon as the peer has closed.
 func (q *qp) postFailed(err error) {
-	q.refusal = cmp.Or(q.refusal, errno.Errorf(unix.EPROTO, "%s refused the work: %v", q.device.info.Name, err))
+	q.fallbackCause = cmp.Or(q.fallbackCause, errno.Errorf(unix.EPROTO, "%s refused the work: %v", q.device.info.Name, err))
 	q.endSoonLocked(nil)
 }
 

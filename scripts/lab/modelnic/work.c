@@ -174,9 +174,9 @@ static enum ibv_wc_status perform(const struct job *job, enum ibv_wc_opcode *don
 			deliver(job);
 		return IBV_WC_SUCCESS;
 	}
-	// A real peer's disconnect comes long before the retries run out, and the flush with it.
+	// A QP in the error state acknowledges nothing, so the sender runs out of retries.
 	if (nic->qps[job->peer].state == IBV_QPS_ERR)
-		return IBV_WC_WR_FLUSH_ERR;
+		return IBV_WC_RETRY_EXC_ERR;
 
 	switch (wr->opcode) {
 	case IBV_WR_SEND:
