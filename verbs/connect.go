@@ -31,7 +31,8 @@ type ConnParams struct {
 	TOS *uint8
 	// SourcePort, unless 0, selects the flow of the packets that a connecting end sends. Switches that balance load keep
 	// each flow on one path, so the same source port repeats a path. It is from [FirstFlowPort] up.
-	// A device that cannot choose its flow ignores it. [Path.SourcePort] says what was used.
+	// If the device cannot choose its flow, or another program has the port, the connection uses another port.
+	// [Path.SourcePort] says what was used. An accepting end ignores SourcePort.
 	SourcePort uint16
 	// MTU, unless 0, is the path MTU to use: a power of two from 256 to 4096. An end that cannot gives
 	// EOPNOTSUPP, as iWARP always does. Unless it is the [ConnInfo.RequestMTU], the peer must give the same.
@@ -77,12 +78,13 @@ type Path struct {
 	GID  GID
 	// SourcePort is the UDP or TCP source port of this end's packets.
 	SourcePort uint16
-	// TOS is the type of service of those packets. HasTOS says that the device has set it as asked, or has told it.
+	// TOS is the type of service of this end's packets. HasTOS says that the device has set it as asked, or has told it.
+	// TCP keeps the two ECN bits for itself, so on iWARP they are 0 here.
 	TOS    uint8
 	HasTOS bool
 }
 
-// FirstFlowPort is the lowest UDP source port of RoCEv2.
+// FirstFlowPort is the lowest source port that a connection can ask for. RoCEv2 NICs use no lower port.
 const FirstFlowPort = 0xc000
 
 // A ListenOption tells a device what it must know of a listener's connections before they come.

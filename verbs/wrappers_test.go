@@ -127,7 +127,7 @@ func TestConformanceThroughEachWrapper(t *testing.T) {
 	for _, w := range wrappers {
 		t.Run(w.name, func(t *testing.T) {
 			// Only RoCE has immediate data and counters.
-			verbstest.Run(t, verbstest.Target{Device: w.wrap(roce.New(roce.Config{})), Addr: testenv.NeedRoCEAddr(t)})
+			verbstest.Run(t, verbstest.Target{Device: w.wrap(roce.New(roce.Config{})), Addr: testenv.NeedRoCEAddr(t), ChoosesFlows: true})
 		})
 	}
 }

@@ -17,7 +17,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
@@ -47,6 +46,8 @@ type cmID struct {
 	serial uintptr
 	// events has those of the handshake, of which there are never more than it holds.
 	events chan cmEvent
+	// tos is the type of service that the id has been given, or that a request has from its listener. It may be nil.
+	tos *uint8
 
 	mu        sync.Mutex
 	handler   cmHandler
@@ -227,12 +228,13 @@ func (id *cmID) setOption(name C.int, value []byte) error {
 	return callError(result, err)
 }
 
-// setTOS leaves the host's default alone, unless params has another.
-func (id *cmID) setTOS(params verbs.ConnParams) error {
-	if params.TOS == nil {
+// setTOS leaves the host's default alone if tos is nil.
+func (id *cmID) setTOS(tos *uint8) error {
+	if tos == nil {
 		return nil
 	}
-	return id.setOption(C.RDMA_OPTION_ID_TOS, []byte{*params.TOS})
+	id.tos = new(*tos)
+	return id.setOption(C.RDMA_OPTION_ID_TOS, []byte{*tos})
 }
 
 func (id *cmID) bind(local netip.AddrPort) error {

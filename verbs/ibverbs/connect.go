@@ -155,7 +155,13 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 
 // changes returns those of both ends.
 func (d *device) changes(params verbs.ConnParams) C.struct_krp_connection {
-	change := C.struct_krp_connection{ird: -1, ord: -1, mtu: C.int(cmp.Or(params.MTU, -1)), tos: -1, retries: -1, timeout: -1}
+	change := C.struct_krp_connection{ird: -1, ord: -1, mtu: C.int(cmp.Or(params.MTU, -1)), tos: -1, flow_label: -1, retries: -1, timeout: -1}
+	if params.SourcePort != 0 {
+		change.flow_label = C.int(flowLabelFor(params.SourcePort))
+	}
+	if d.info.Transport == verbs.RoCE && params.TOS != nil { // An acceptance would otherwise have the request's class.
+		change.tos = C.int(*params.TOS)
+	}
 	if params.AckTimeout != 0 {
 		change.timeout = C.int(provider.TimeCode(params.AckTimeout))
 	}
@@ -192,9 +198,6 @@ func (q *qp) handshake(id *cmID, passive bool, depths verbs.ConnInfo, params ver
 		role, q.accepting = 1, id
 		change := q.device.changes(params)
 		change.ird, change.ord = ird, ord
-		if q.device.info.Transport == verbs.RoCE && params.TOS != nil { // or else it has the request's
-			change.tos = C.int(*params.TOS)
-		}
 		return codeError(C.krp_advance(id.c, q.c, change))
 	}); err != nil {
 		return err
@@ -216,7 +219,7 @@ func (q *qp) notifyEstablished() {
 // finishHandshake gives the id to the QP if the handshake went well, and otherwise ends both.
 func (q *qp) finishHandshake(id *cmID, info verbs.ConnInfo, params verbs.ConnParams, err error) (verbs.ConnInfo, error) {
 	if err == nil {
-		info.Path = q.device.pathOf(id)
+		info.Path = q.device.pathOf(id, params)
 		info.RequestMTU, info.Path.MTU = info.Path.MTU, cmp.Or(params.MTU, info.Path.MTU)
 	}
 	q.mu.Lock()

@@ -45,12 +45,15 @@ func (q *qp) resolutionFrom(id *cmID, passive C.int) (verbs.ConnInfo, error) {
 	}
 	local := verbs.LocalPath{Port: id.port(), PKeyIndex: int(attr.pkey_index), QKey: provider.ResolvedQKey}
 	port, err := d.queryPort(local.Port)
+	if err != nil {
+		return verbs.ConnInfo{}, err
+	}
 	for _, gid := range d.gidsOf(local.Port, &port) {
 		if d.info.Transport == verbs.RoCE && gid.Addr.Unmap() == id.local().Addr().WithZone("") && local.GID.Type != "RoCE v2" {
 			local.GID = gid
 		}
 	}
-	if err = cmp.Or(err, q.prepare(localEnd{LocalPath: local})); err == nil {
+	if err = q.prepare(localEnd{LocalPath: local}); err == nil {
 		err = q.whileAlive(func() error { return codeError(C.krp_handshake(id.c, q.c, passive, 0, 0, nil, 0)) })
 	}
 	return verbs.ConnInfo{Local: id.local(), Remote: id.remote(), QPN: q.number, Path: d.pathFrom(local, 0)}, err
@@ -69,6 +72,10 @@ func (q *qp) requestResolution(ctx context.Context, id *cmID, params verbs.ConnP
 	if err == nil {
 		info.Path.MTU = cmp.Or(params.MTU, info.Path.MTU)
 		reply.destination.mtu = info.Path.MTU
+		route := reply.destination.route
+		C.krp_change_route(&route, q.device.changes(params))
+		reply.destination.route = route
+		q.device.describeFlow(&info.Path, route, true)
 		err = q.whileAlive(func() error { return q.setDestination(reply.destination) })
 	}
 	if err != nil {

@@ -39,9 +39,11 @@ type device struct {
 	info     verbs.DeviceInfo
 	index    C.int
 	vendor   uint32
-	ports    int
-	usage    provider.Usage
-	spinners spin.Spinners
+	// followsFlowLabel says that the driver derives a connection's UDP source port from its flow label.
+	followsFlowLabel bool
+	ports            int
+	usage            provider.Usage
+	spinners         spin.Spinners
 
 	lastVector atomic.Uint32
 	// steps has a token for each loop that is in C.
@@ -102,6 +104,7 @@ func (d *device) describe(name string, iwarp bool) error {
 		return err
 	}
 	d.vendor, d.ports = uint32(attr.vendor_id), int(attr.phys_port_cnt)
+	d.followsFlowLabel = followsFlowLabel(d.vendor, uint32(attr.vendor_part_id), kernelRelease())
 	d.info = verbs.DeviceInfo{
 		Name: name, Provider: "ibverbs", Transport: verbs.InfiniBand, ReadSinkAccess: verbs.LocalWrite,
 		Firmware: C.GoString(&attr.fw_ver[0]), GUID: binary.BigEndian.Uint64((*[8]byte)(unsafe.Pointer(&attr.node_guid))[:]),

@@ -183,21 +183,34 @@ enum { KRP_RNR_TIMER = 12 }; // 0.64 ms, where the default is 655 ms
 
 // A krp_connection is what to change in the handshake's attributes. A negative value stays as it is.
 struct krp_connection {
-	int ird, ord, mtu, tos, retries, timeout;
+	int ird, ord, mtu, tos, flow_label, retries, timeout;
 };
+
+static inline void krp_change_route(struct ibv_ah_attr *route, struct krp_connection change)
+{
+	if (change.tos >= 0)
+		route->grh.traffic_class = change.tos;
+	if (change.flow_label >= 0)
+		route->grh.flow_label = change.flow_label;
+}
 
 // A krp_path is what the handshake has agreed, or zeros on iWARP.
 struct krp_path {
-	int mtu, gid_index;
+	int mtu;
+	struct ibv_ah_attr route;
 };
 
-static inline struct krp_path krp_path_of(struct rdma_cm_id *id)
+// krp_path_of gives the route with the same changes that krp_advance makes.
+static inline struct krp_path krp_path_of(struct rdma_cm_id *id, struct krp_connection change)
 {
 	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_RTR };
 	int mask;
 	if (rdma_init_qp_attr(id, &attr, &mask) || !(mask & IBV_QP_PATH_MTU))
 		return (struct krp_path){};
-	return (struct krp_path){ 128 << attr.path_mtu, attr.ah_attr.is_global ? attr.ah_attr.grh.sgid_index : 0 };
+	if (!attr.ah_attr.is_global)
+		return (struct krp_path){ 128 << attr.path_mtu };
+	krp_change_route(&attr.ah_attr, change);
+	return (struct krp_path){ 128 << attr.path_mtu, attr.ah_attr };
 }
 
 // krp_advance takes a QP that the id does not own to ready-to-send, as librdmacm does one that it does.
@@ -214,8 +227,7 @@ static inline int krp_advance(struct rdma_cm_id *id, struct ibv_qp *qp, struct k
 			attr.max_rd_atomic = change.ord;
 		if (change.mtu >= 0)
 			attr.path_mtu = __builtin_ctz(change.mtu) - 7;
-		if (change.tos >= 0)
-			attr.ah_attr.grh.traffic_class = change.tos;
+		krp_change_route(&attr.ah_attr, change);
 		if (change.retries >= 0)
 			attr.retry_cnt = change.retries;
 		if (change.timeout >= 0)

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/testenv"
+	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/verbstest"
 )
 
@@ -37,7 +38,10 @@ func guestDevice(t *testing.T) (*device, netip.Addr) {
 
 func TestConformance(t *testing.T) {
 	d, addr := guestDevice(t)
-	verbstest.Run(t, verbstest.Target{Device: d, Addr: addr, Quirks: quirks()[d.vendor]})
+	verbstest.Run(t, verbstest.Target{
+		Device: d, Addr: addr, Quirks: quirks()[d.vendor],
+		ChoosesFlows: d.info.Transport == verbs.RoCE && d.followsFlowLabel,
+	})
 }
 
 // librdmacm can sort only devices that lie within 2 GiB. PDs stand in for them here.
@@ -69,7 +73,6 @@ func TestEveryThreadAllocatesFromOneHeap(t *testing.T) {
 }
 
 func quirks() map[uint32]map[string]string {
-	const vendorIntel = 0x8086
 	return map[uint32]map[string]string{
 		vendorIntel: {"PrivateDataAndAddresses": "irdma does not report the read depths of a connect request"},
 		vendorSiw:   {"ErrorFlushesWhatFollows": "siw fails bad work at once, and flushes the Read ahead of it"},

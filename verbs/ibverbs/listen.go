@@ -71,7 +71,7 @@ func (l *listener) start(local netip.AddrPort, params verbs.ListenParams) (err e
 		return err
 	}
 	l.id.handOver(l.handleEvent)
-	if err := l.id.setTOS(verbs.ConnParams{TOS: params.TOS}); err != nil {
+	if err := l.id.setTOS(params.TOS); err != nil {
 		return err
 	}
 	err = l.id.bind(local)
@@ -114,8 +114,10 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 			event.child.destroy()
 			continue
 		}
+		event.child.tos = l.id.tos
+		mtu := d.pathOf(event.child, verbs.ConnParams{}).MTU
 		return &request{device: d, id: event.child, port: event.child.port(), isDatagram: event.child.isDatagram(), info: verbs.ConnInfo{
-			Local: event.child.local(), Remote: event.child.remote(), PrivateData: event.data, RequestMTU: d.pathOf(event.child).MTU,
+			Local: event.child.local(), Remote: event.child.remote(), PrivateData: event.data, RequestMTU: mtu,
 			IRD: min(event.ird, d.info.Limits.Reads), ORD: min(event.ord, d.info.Limits.Reads),
 		}}, nil
 	}
@@ -168,6 +170,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 	defer cancel()
 
 	id, info := r.id, r.info
+	params.SourcePort = 0 // An accepting end has the flow label of the request.
 	info.IRD, info.ORD = max(params.IRD, info.IRD, 1), max(params.ORD, 1)
 	if r.info.IRD == 0 && r.device.info.Transport == verbs.IWARP { // irdma does not tell what the peer wants
 		info.IRD = r.device.info.Limits.Reads

@@ -1,4 +1,11 @@
-// The inside of a loop.Loop: it posts requests that are ready, polls, and reads the clock. It knows no test.
+// The inside of a loop.Loop: it posts requests that are ready, polls, and reads the clock.
+//
+// Data checks and verdicts are in Go. These parts serve particular tests, and are here for speed:
+//   - the echo, which numbers each Write and answers the peer's, for wlat and ib_write_lat;
+//   - profiled, the time spent in posts and polls, for the sum_post line of krping;
+//   - marks, the progress at given times, for perftest's peak bandwidth;
+//   - times_posts, the time of each post, for kdapltest's report;
+//   - takes_turns, which keeps one QP of ib_send_bw -q from using up its receives while the others idle.
 #include <stdbool.h>
 #include <time.h>
 #include "glue.h"

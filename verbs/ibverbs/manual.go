@@ -63,7 +63,7 @@ func (q *qp) Prepare(local verbs.LocalPath) (verbs.QPAddress, error) {
 
 // prepare makes a datagram QP ready too, since it needs no peer to receive.
 func (q *qp) prepare(local localEnd) error {
-	return q.whileAlive(func() (err error) {
+	return q.whileAlive(func() error {
 		q.local = &local
 		q.port.Store(uint32(local.Port))
 		attr := C.struct_ibv_qp_attr{
@@ -76,11 +76,13 @@ func (q *qp) prepare(local localEnd) error {
 		if !q.isDatagram {
 			return q.modify(attr, C.IBV_QP_PORT|C.IBV_QP_PKEY_INDEX|C.IBV_QP_ACCESS_FLAGS)
 		}
-		return cmp.Or(
-			q.modify(attr, C.IBV_QP_PORT|C.IBV_QP_PKEY_INDEX|C.IBV_QP_QKEY),
-			q.modify(C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTR}, 0),
-			q.modify(C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTS, sq_psn: C.uint32_t(local.psn)}, C.IBV_QP_SQ_PSN),
-		)
+		if err := q.modify(attr, C.IBV_QP_PORT|C.IBV_QP_PKEY_INDEX|C.IBV_QP_QKEY); err != nil {
+			return err
+		}
+		if err := q.modify(C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTR}, 0); err != nil {
+			return err
+		}
+		return q.modify(C.struct_ibv_qp_attr{qp_state: C.IBV_QPS_RTS, sq_psn: C.uint32_t(local.psn)}, C.IBV_QP_SQ_PSN)
 	})
 }
 
@@ -97,13 +99,14 @@ func (q *qp) ConnectTo(peer verbs.QPAddress, params verbs.ConnParams) (verbs.Con
 		if err := d.checkMTU(params.MTU, q.local.Port); err != nil {
 			return err
 		}
-		route := q.local.routeTo(peer, params.TOSOr(0))
+		route := q.local.routeTo(peer, params)
 		if q.isDatagram {
 			err = q.setDestination(destination{route: route, qpn: peer.QPN, qkey: peer.QKey, mtu: params.MTU})
 		} else {
 			err = q.connectTo(peer, route, info, params)
 		}
 		q.connected, info.Path = err == nil, d.pathFrom(q.local.LocalPath, params.MTU)
+		d.describeFlow(&info.Path, route, q.isDatagram)
 		return err
 	})
 	if d.info.Transport == verbs.RoCE {
@@ -112,11 +115,14 @@ func (q *qp) ConnectTo(peer verbs.QPAddress, params verbs.ConnParams) (verbs.Con
 	return info, err
 }
 
-func (l *localEnd) routeTo(peer verbs.QPAddress, tos uint8) C.struct_ibv_ah_attr {
+func (l *localEnd) routeTo(peer verbs.QPAddress, params verbs.ConnParams) C.struct_ibv_ah_attr {
 	route := C.struct_ibv_ah_attr{dlid: C.uint16_t(peer.LID), sl: C.uint8_t(l.ServiceLevel), port_num: C.uint8_t(l.Port)}
 	if l.GID.Addr.IsValid() {
 		route.is_global = 1
-		route.grh = C.struct_ibv_global_route{dgid: peer.GID.As16(), sgid_index: C.uint8_t(l.GID.Index), hop_limit: hopLimit, traffic_class: C.uint8_t(tos)}
+		route.grh = C.struct_ibv_global_route{
+			dgid: peer.GID.As16(), sgid_index: C.uint8_t(l.GID.Index), hop_limit: hopLimit,
+			traffic_class: C.uint8_t(params.TOSOr(0)), flow_label: C.uint32_t(flowLabelFor(params.SourcePort)),
+		}
 	}
 	return route
 }

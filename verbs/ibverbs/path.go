@@ -84,17 +84,20 @@ func (d *device) pathFrom(local verbs.LocalPath, mtu int) verbs.Path {
 	return path
 }
 
-// pathOf has the MTU of the connection request.
-func (d *device) pathOf(id *cmID) verbs.Path {
+// pathOf describes the connection of an id, to which params have been applied. The MTU is that of the connection request.
+func (d *device) pathOf(id *cmID, params verbs.ConnParams) verbs.Path {
 	path := verbs.Path{Port: id.port()}
 	attr, err := d.queryPort(path.Port)
 	if err != nil {
 		return path
 	}
 	path.Gbps = d.gbpsOf(path.Port, &attr)
-	if d.info.Transport != verbs.IWARP {
-		agreed := C.krp_path_of(id.c)
-		path.MTU, path.GID = cmp.Or(int(agreed.mtu), d.mtuOf(&attr)), d.gidAt(path.Port, int(agreed.gid_index))
+	if d.info.Transport == verbs.IWARP {
+		d.describeTCPFlow(&path, id)
+		return path
 	}
+	agreed := C.krp_path_of(id.c, d.changes(params))
+	path.MTU, path.GID = cmp.Or(int(agreed.mtu), d.mtuOf(&attr)), d.gidAt(path.Port, int(agreed.route.grh.sgid_index))
+	d.describeFlow(&path, agreed.route, false)
 	return path
 }

@@ -85,7 +85,7 @@ func (d *device) resolveFrom(ctx context.Context, source netip.Addr, remote neti
 }
 
 func (d *device) findRoute(ctx context.Context, id *cmID, source netip.Addr, remote netip.AddrPort, params verbs.ConnParams) error {
-	if err := id.setTOS(params); err != nil {
+	if err := id.setTOS(params.TOS); err != nil {
 		return err
 	}
 	result, err := C.rdma_resolve_addr(id.c, sockaddrOf(netip.AddrPortFrom(source, 0)), sockaddrOf(remote), resolveMillis)

@@ -18,15 +18,15 @@ func TestMain(m *testing.M) { testenv.Main(m) }
 var loopback = netip.MustParseAddr("127.0.0.1")
 
 func TestConformance(t *testing.T) {
-	verbstest.Run(t, verbstest.Target{Device: New(Config{}), Addr: loopback})
+	verbstest.Run(t, verbstest.Target{Device: New(Config{}), Addr: loopback, ChoosesFlows: true})
 }
 
 func TestConformanceOverIPv6PeerToPeer(t *testing.T) {
-	verbstest.Run(t, verbstest.Target{Device: New(Config{Handshake: PeerToPeer}), Addr: testenv.NeedIPv6(t)})
+	verbstest.Run(t, verbstest.Target{Device: New(Config{Handshake: PeerToPeer}), Addr: testenv.NeedIPv6(t), ChoosesFlows: true})
 }
 
 func TestConformanceWithCRC(t *testing.T) {
-	verbstest.Run(t, verbstest.Target{Device: crcDevice{New(Config{})}, Addr: loopback})
+	verbstest.Run(t, verbstest.Target{Device: crcDevice{New(Config{})}, Addr: loopback, ChoosesFlows: true})
 }
 
 // A crcDevice asks for CRCs on every connection.
@@ -71,7 +71,7 @@ func TestServerCanHaveThePortOfAClient(t *testing.T) {
 	testenv.CloseLater(t, first)
 	rejected := make(chan error)
 	go func() {
-		_, _, err := initiate(ctx, verbs.Route{Source: own, Remote: first.Addr()}, requestFor(Revision2, verbs.ConnParams{}), 0)
+		_, _, err := initiate(ctx, verbs.Route{Source: own, Remote: first.Addr()}, requestFor(Revision2, verbs.ConnParams{}), verbs.ConnParams{})
 		rejected <- err
 	}()
 	request, err := first.Next(ctx)

@@ -7,11 +7,13 @@ import (
 	"net"
 	"net/netip"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/inet"
+	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
@@ -54,24 +56,46 @@ func isRejection(err error) bool {
 // that unless it is peer-to-peer, and an old one unless it is of revision 1.
 func (d *device) initiateAny(ctx context.Context, route verbs.Route, params verbs.ConnParams) (conn *net.TCPConn, agreed negotiated, err error) {
 	for kind := d.config.Handshake; ; kind++ {
-		conn, agreed, err = initiate(ctx, route, requestFor(kind, params), params.TOSOr(0))
+		conn, agreed, err = initiate(ctx, route, requestFor(kind, params), params)
 		if !errors.Is(err, errNoHandshake) || kind >= Revision1 {
 			return conn, agreed, err
 		}
 	}
 }
 
-// initiate opens a TCP connection and does the initiator's half of the handshake on it.
-func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, tos uint8) (*net.TCPConn, negotiated, error) {
+// closingWait is how long a connect waits for an earlier connection with the same ports to finish closing.
+// The closing takes one round trip.
+const closingWait = 100 * time.Millisecond
+
+// dial connects from sourcePort, or from any free port if sourcePort is 0 or cannot be had. An earlier connection
+// that is in TIME_WAIT does not keep the port, provided that it used TCP timestamps (RFC 6191).
+func dial(ctx context.Context, route verbs.Route, sourcePort uint16, tos uint8) (conn *net.TCPConn, err error) {
 	dialer := net.Dialer{
 		KeepAliveConfig: keepAlive(),
 		Control: func(_, _ string, raw syscall.RawConn) error {
 			inet.ShareSourcePort(raw)
+			if sourcePort != 0 && route.Remote.Addr().Is6() {
+				omitFlowLabel(raw)
+			}
 			return setTOS(raw, route.Remote.Addr(), tos)
 		},
 	}
 	dialer.SetMultipathTCP(false)
-	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(route.Source, 0), route.Remote)
+	if sourcePort != 0 {
+		err = timeout.Retry(ctx, closingWait, func() (bool, error) {
+			conn, err = dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(route.Source, sourcePort), route.Remote)
+			return errors.Is(err, unix.EADDRNOTAVAIL), err
+		})
+		if !errors.Is(err, unix.EADDRINUSE) && !errors.Is(err, unix.EADDRNOTAVAIL) {
+			return conn, err
+		}
+	}
+	return dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(route.Source, 0), route.Remote)
+}
+
+// initiate opens a TCP connection and does the initiator's half of the handshake on it.
+func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, params verbs.ConnParams) (*net.TCPConn, negotiated, error) {
+	conn, err := dial(ctx, route, params.SourcePort, params.TOSOr(0))
 	switch {
 	case errors.Is(err, unix.ECONNRESET):
 		return nil, negotiated{}, errNoHandshake // the listener closed with this connection in its queue

@@ -73,12 +73,13 @@ func (q *qp) abandon(cause error) error {
 
 // establish takes over a connection whose handshake is done.
 func (q *qp) establish(conn *net.TCPConn, t negotiated) (verbs.ConnInfo, error) {
-	t.Path.Port = 1
 	t.Local, t.Remote = inet.AddrPortOf(conn.LocalAddr()), inet.AddrPortOf(conn.RemoteAddr())
 	s, err := detach(conn)
 	if err != nil {
 		return verbs.ConnInfo{}, q.abandon(fmt.Errorf("cannot take over the socket: %w", err))
 	}
+	t.Path = verbs.Path{Port: 1, SourcePort: t.Local.Port()}
+	t.Path.TOS, t.Path.HasTOS = s.tos(t.Remote.Addr())
 
 	q.Mu.Lock()
 	defer q.unlock()

@@ -9,6 +9,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
 
 // leastMSS has room for a Read Request, which cannot be cut. It stands in for a smaller one.
@@ -47,17 +49,37 @@ func detach(conn *net.TCPConn) (socket, error) {
 	return socket(fd), cmp.Or(controlErr, err)
 }
 
+// tosOption names the socket option for the type of service of packets to peer.
+func tosOption(peer netip.Addr) (level, option int) {
+	if peer.Is6() {
+		return unix.IPPROTO_IPV6, unix.IPV6_TCLASS
+	}
+	return unix.IPPROTO_IP, unix.IP_TOS
+}
+
 func setTOS(raw syscall.RawConn, peer netip.Addr, tos uint8) error {
 	if tos == 0 {
 		return nil
 	}
-	level, option := unix.IPPROTO_IP, unix.IP_TOS
-	if peer.Is6() {
-		level, option = unix.IPPROTO_IPV6, unix.IPV6_TCLASS
-	}
+	level, option := tosOption(peer)
 	var err error
 	controlErr := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), level, option, int(tos)) })
 	return cmp.Or(controlErr, err)
+}
+
+func (s socket) tos(peer netip.Addr) (tos uint8, known bool) {
+	level, option := tosOption(peer)
+	value, err := unix.GetsockoptInt(int(s), level, option)
+	if err != nil {
+		return 0, false
+	}
+	return uint8(value) &^ provider.ECNBits, true
+}
+
+// omitFlowLabel keeps Linux from giving an IPv6 connection a random flow label. Switches may hash the label
+// together with the ports, and the same ports would then take another path each time.
+func omitFlowLabel(raw syscall.RawConn) {
+	_ = raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IPV6, unix.IPV6_AUTOFLOWLABEL, 0) })
 }
 
 // The calls on the data path never block, so they go round the scheduler. Those of package syscall have the

@@ -33,7 +33,8 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	route, err := q.device.Resolve(ctx, route.Source, route.Remote)
 	p, mtu := path{}, route.MTU
 	if err == nil {
-		p, err = newPath(route, params.TOSOr(0))
+		p, err = newPath(route)
+		p.tos, p.wantedPort = params.TOSOr(0), params.SourcePort
 	}
 	if err == nil {
 		err = provider.CheckMTU(params.MTU, mtu)

@@ -166,8 +166,11 @@ func (q *qp) repeatIfDue() {
 func (q *qp) establish() {
 	q.phase, q.message = established, nil
 	q.rcConfig.IRD, q.rcConfig.ORD = q.info.IRD, q.info.ORD
-	q.info.Path = verbs.Path{Port: 1, MTU: q.rcConfig.MTU, GID: verbs.GID{Addr: netip.AddrFrom16(q.path.local.As16()), Type: "RoCE v2"}}
 	q.info.QPN, q.path.sender = q.qpn, openSender(q.path)
+	q.info.Path = verbs.Path{
+		Port: 1, MTU: q.rcConfig.MTU, GID: verbs.GID{Addr: netip.AddrFrom16(q.path.local.As16()), Type: "RoCE v2"},
+		SourcePort: q.path.sourcePort(), TOS: q.path.tos, HasTOS: true,
+	}
 	q.Establish(q.info.ORD)
 	q.attach()
 	if q.isDatagram {

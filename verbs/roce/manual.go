@@ -63,7 +63,8 @@ func (q *qp) ConnectTo(peer verbs.QPAddress, params verbs.ConnParams) (verbs.Con
 	if q.phase != prepared {
 		return verbs.ConnInfo{}, cmp.Or(q.Err(), provider.ErrNotPrepared)
 	}
-	p := path{local: q.path.local, remote: peer.GID.Unmap().WithZone(""), link: q.path.link, tos: params.TOSOr(0)}
+	p := path{local: q.path.local, remote: peer.GID.Unmap().WithZone(""), link: q.path.link}
+	p.tos, p.wantedPort = params.TOSOr(0), params.SourcePort
 	mtu, err := p.mtu(context.Background()) // which does not wait
 	if err = cmp.Or(err, provider.CheckMTU(params.MTU, mtu)); err != nil {
 		return verbs.ConnInfo{}, err

@@ -19,6 +19,8 @@ type path struct {
 	local, remote netip.Addr
 	link          link
 	tos           uint8
+	// wantedPort is the source port that the connection has asked for, or 0.
+	wantedPort uint16
 	// gso lets the kernel cut one datagram into many (GSO).
 	gso bool
 	// sender is set while a connection is up.
@@ -60,7 +62,7 @@ func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.Ad
 	if err != nil {
 		return route, err
 	}
-	p, err := newPath(route, 0)
+	p, err := newPath(route)
 	if err == nil {
 		route.MTU, err = p.mtu(ctx)
 	}
@@ -73,9 +75,9 @@ func isAutoLoopback(addr netip.Addr) bool {
 }
 
 // newPath takes a route that Resolve has given.
-func newPath(route verbs.Route, tos uint8) (path, error) {
+func newPath(route verbs.Route) (path, error) {
 	l, err := linkOf(route.Source, route.Remote.Addr())
-	return path{local: route.Source.WithZone(""), remote: route.Remote.Addr().WithZone(""), link: l, tos: tos}, err
+	return path{local: route.Source.WithZone(""), remote: route.Remote.Addr().WithZone(""), link: l}, err
 }
 
 // mtu returns the largest that the route can carry.

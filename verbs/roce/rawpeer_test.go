@@ -25,8 +25,9 @@ type scene struct {
 	ours, theirs netip.Addr
 	socket       *net.UDPConn
 	batch        *wire.Batch
-	// tos is that of the last packet that the peer has had.
-	tos uint8
+	// tos and sourcePort are those of the last packet that the peer has had.
+	tos        uint8
+	sourcePort uint16
 }
 
 func newScene(t *testing.T, config Config) *scene {
@@ -77,12 +78,12 @@ func (s *scene) await(op wire.Opcode) (h wire.Header, payload []byte) {
 	s.Helper()
 	testenv.Must(s, s.socket.SetReadDeadline(time.Now().Add(testenv.Patience)))
 	for packet, control := make([]byte, wire.MaxPacket), make([]byte, 64); ; {
-		n, _, _, _, err := s.socket.ReadMsgUDP(packet, control)
+		n, _, _, from, err := s.socket.ReadMsgUDPAddrPort(packet, control)
 		testenv.Must(s, err)
 		payload, err = h.Parse(packet[:n])
 		testenv.Must(s, err)
 		if h.Opcode == op {
-			s.tos = control[unix.CmsgLen(0)]
+			s.tos, s.sourcePort = control[unix.CmsgLen(0)], from.Port()
 			return h, payload
 		}
 	}

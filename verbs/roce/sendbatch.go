@@ -32,11 +32,7 @@ var sendBatches = sync.Pool{New: func() any { return new(sendBatch) }}
 func newSendBatch(p path) *sendBatch {
 	out, _ := sendBatches.Get().(*sendBatch)
 	out.path, out.sent = p, 0
-	port := uint16(wire.Port)
-	if p.sender != nil {
-		port = p.sender.port
-	}
-	out.Reset(netip.AddrPortFrom(p.local, port), p.remote, p.gso)
+	out.Reset(netip.AddrPortFrom(p.local, p.sourcePort()), p.remote, p.gso)
 	return out
 }
 

@@ -19,6 +19,8 @@ type Target struct {
 	// Quirks are the tests to skip, each with the fault of the driver that makes it so. A key is
 	// a test's name below that of the caller, such as "RemoteAccess/Write/NoRight".
 	Quirks map[string]string
+	// ChoosesFlows says that the device must send from the source port that a connection asks for.
+	ChoosesFlows bool
 }
 
 // A suite is one test's view of the target.
@@ -39,7 +41,9 @@ type testCase struct {
 // Run runs the suite as subtests. It skips those that need a feature which the device lacks.
 func Run(t *testing.T, target Target) {
 	root := t.Name() + "/"
-	for _, group := range [][]testCase{connectionCases(), transferCases(), keyCases(), queueCases(), failureCases(), loopCases(), atomicCases(), manualCases()} {
+	for _, group := range [][]testCase{
+		connectionCases(), flowCases(), transferCases(), keyCases(), queueCases(), failureCases(), loopCases(), atomicCases(), manualCases(),
+	} {
 		for _, c := range group {
 			t.Run(c.name, func(t *testing.T) {
 				s := &suite{T: t, Target: target, ctx: testenv.Context(t), info: target.Device.Info(), root: root}

@@ -226,6 +226,13 @@ int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *param)
 	return tell_peer(id, RDMA_CM_EVENT_CONNECT_REQUEST, 0, param, REQUEST_DATA);
 }
 
+// Linux hashes the two ports of a RoCEv2 connection into the flow label of its request, and both ends use that label.
+static uint32_t flow_label_of(struct rdma_cm_id *id)
+{
+	uint32_t own = port_in(&id->route.addr.src_addr), peer = port_in(&id->route.addr.dst_addr);
+	return (inner(id)->passive ? 31 * peer + own : 31 * own + peer) & IB_GRH_FLOWLABEL_MASK;
+}
+
 int rdma_init_qp_attr(struct rdma_cm_id *public, struct ibv_qp_attr *attr, int *mask)
 {
 	struct id *id = inner(public);
@@ -239,7 +246,9 @@ int rdma_init_qp_attr(struct rdma_cm_id *public, struct ibv_qp_attr *attr, int *
 		attr->path_mtu = id->passive ? id->peer.mtu : active_mtu();
 		attr->ah_attr = (struct ibv_ah_attr){ .is_global = profile.link_layer == IBV_LINK_LAYER_ETHERNET, .port_num = 1 };
 		if (attr->ah_attr.is_global)
-			attr->ah_attr.grh = (struct ibv_global_route){ .sgid_index = 3, .traffic_class = id->tos };
+			attr->ah_attr.grh = (struct ibv_global_route){
+				.sgid_index = 3, .traffic_class = id->tos, .flow_label = flow_label_of(public),
+			};
 	} else if (attr->qp_state == IBV_QPS_RTS) {
 		// Linux's cm_init_qp_rts_attr also sets the retry count here.
 		*mask |= IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT;

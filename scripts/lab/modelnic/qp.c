@@ -122,6 +122,9 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 		pair->mtu = attr->path_mtu;
 		trace("path mtu=%d class=%d", 128 << attr->path_mtu, attr->ah_attr.grh.traffic_class);
 	}
+	if (mask & IBV_QP_AV && attr->ah_attr.is_global && attr->ah_attr.grh.flow_label)
+		trace("flow of qp %u: port=%d class=%d", qp->qp_num, ibv_flow_label_to_udp_sport(attr->ah_attr.grh.flow_label),
+		      attr->ah_attr.grh.traffic_class);
 	if (!(mask & IBV_QP_STATE))
 		return 0;
 	pair->state = qp->state = attr->qp_state;

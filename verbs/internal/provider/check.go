@@ -5,6 +5,7 @@ package provider
 import (
 	"cmp"
 	"errors"
+	"math"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -56,8 +57,12 @@ func CheckParams(params verbs.ConnParams, maxData, maxReads int) error {
 		CheckRange("IRD", params.IRD, 0, maxReads),
 		CheckRange("ORD", params.ORD, 0, maxReads),
 		CheckRange("retry count", *cmp.Or(params.Retries, new(0)), 0, 7),
+		CheckRange("source port", int(cmp.Or(params.SourcePort, verbs.FirstFlowPort)), verbs.FirstFlowPort, math.MaxUint16),
 	)
 }
+
+// ECNBits are the bits of the type of service that TCP sets by itself.
+const ECNBits = 3
 
 // CheckPrivateData returns an EINVAL for too much of it.
 func CheckPrivateData(data []byte, most int) error {
