@@ -18,8 +18,8 @@ import (
 // A Qualifier names a service point on its host.
 type Qualifier uint64
 
-// Port returns the qualifier itself, or for one above 65535 the port that OpenFabrics DAPL gives it.
-func (q Qualifier) Port() uint16 {
+// port returns the qualifier itself, or for one above 65535 the port that OpenFabrics DAPL gives it.
+func (q Qualifier) port() uint16 {
 	if q > math.MaxUint16 {
 		q = q%32001 + 33534
 	}
@@ -83,7 +83,7 @@ func (ep *EP) Connect(params ConnectParams) error {
 	case params.QoS != 0:
 		return ErrModelNotSupported.because("adapter %s has no quality of service but best effort", ia.adapter.Name)
 	}
-	remote := netip.AddrPortFrom(params.Addr.Unmap(), params.Qualifier.Port())
+	remote := netip.AddrPortFrom(params.Addr.Unmap(), params.Qualifier.port())
 	ep.start(ActiveConnectionPending, params.PrivateData, func(ctx context.Context, qp verbs.QP, conn verbs.ConnParams) (verbs.ConnInfo, Event) {
 		ctx, cancel := context.WithTimeoutCause(ctx, params.Timeout, errno.Errorf(unix.ETIMEDOUT, "no answer from %v in %v", remote, params.Timeout))
 		defer cancel()

@@ -40,7 +40,7 @@ func TestPrivateDataAndReuse(t *testing.T) {
 func TestRejectionHasTheHeaderOfOpenFabrics(t *testing.T) {
 	r := newRig(t)
 	requests, params := r.listen(PSPConsumer)
-	conn := must(net.Dial("tcp", netip.AddrPortFrom(loopback, params.Qualifier.Port()).String()))
+	conn := must(net.Dial("tcp", netip.AddrPortFrom(loopback, params.Qualifier.port()).String()))
 	testenv.CloseLater(t, conn)
 	must(conn.Write([]byte("MPA ID Req Frame\x10\x02\x00\x09\x00\x04\x00\x04hello")))
 	r.must(r.expect(requests, ConnectionRequest).CR.Reject([]byte("bye")))

@@ -170,5 +170,5 @@ func TestNames(t *testing.T) {
 	} {
 		testenv.Equal(t, "the name", code.Error(), want)
 	}
-	testenv.Equal(t, "the port of 0xaffab1e", Qualifier(0xaffab1e).Port(), 43414)
+	testenv.Equal(t, "the port of 0xaffab1e", Qualifier(0xaffab1e).port(), 43414)
 }

@@ -3,7 +3,6 @@ package kdapl
 import (
 	"context"
 	"slices"
-	"time"
 
 	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/verbs"
@@ -24,34 +23,29 @@ type Repetition struct {
 	Spin bool
 }
 
-// Repeated is how far [EP.Repeat] has come.
-type Repeated struct {
-	Done int
-	// Times are those of the timed ones since the last report, and Posts the part of each that posting took.
-	// They are valid until the next.
-	Times, Posts []time.Duration
-}
-
-// Repeat is not DAT's. It does one DTO over and over at the speed of the device, which posting each and
-// taking its event would hide. It reports at the start and then about every millisecond, is told how many
-// to do in all, and ends when it has. They give no events: the one returned stands for the last.
+// Repeat is the benchmark loop of kdapltest, and is not part of DAT. Its callback takes an internal type,
+// so programs outside this module cannot use it.
+//
+// It repeats one DTO at the speed of the device, which posting each DTO and taking its event would hide.
+// It calls report at the start and then about every millisecond, and report returns the total number to do.
+// The DTOs give no events. The returned event describes the last DTO.
 //
 // The EP's request EVD must be for its requests alone, and the EP must have none in flight.
-func (ep *EP) Repeat(ctx context.Context, r Repetition, report func(Repeated) (limit int)) (Event, error) {
+func (ep *EP) Repeat(ctx context.Context, r Repetition, report func(*loop.Progress) (limit int)) (Event, error) {
 	p, l, err := ep.newLoop(r)
 	if err != nil {
 		return Event{}, err
 	}
 	defer l.Close()
 	event := Event{Number: DTOCompletion, EP: ep, Op: r.Op}
-	for now, limit := new(loop.Progress), report(Repeated{}); int(now.Done) < limit || now.Done < now.Started; {
+	for now, limit := new(loop.Progress), report(new(loop.Progress)); int(now.Done) < limit || now.Done < now.Started; {
 		if ctx.Err() != nil {
 			return event, waitError(ctx)
 		}
 		if now, err = p.runLoop(ctx, l, uint64(max(limit, 0))); err != nil {
 			return event, err
 		}
-		limit = report(Repeated{Done: int(now.Done), Times: now.Times, Posts: now.Posts})
+		limit = report(now)
 		if len(now.Others) > 0 {
 			event.Status, event.Err = statusOf(now.Others[0].Status), p.qp.Err()
 			break

@@ -3,6 +3,7 @@ package kdapl
 import (
 	"testing"
 
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
@@ -13,8 +14,8 @@ func repeats(r *rig) {
 	source, target, back := r.memory("repeated"), r.blank(8), r.blank(8)
 	write := Repetition{Op: OpWrite, Local: all(source), Remote: remoteOf(target)}
 	run := func(repetition Repetition) (done, timed int) {
-		event := must(a.Repeat(r.ctx, repetition, func(now Repeated) int {
-			done, timed = now.Done, timed+len(now.Times)
+		event := must(a.Repeat(r.ctx, repetition, func(now *loop.Progress) int {
+			done, timed = int(now.Done), timed+len(now.Times)
 			return 100
 		}))
 		testenv.Equal(r, "the status", event.Status, DTOSuccess)
@@ -31,7 +32,7 @@ func repeats(r *rig) {
 	testenv.Equal(r, "what the probe read", string(back.Bytes()), "repeated")
 	r.empty(a.RequestEVD)
 
-	once := func(Repeated) int { return 1 }
+	once := func(*loop.Progress) int { return 1 }
 	r.gives(0x80060000, errorOf(a.Repeat(r.ctx, Repetition{Op: OpSend}, once)), "only an RDMA Read or Write")
 	r.must(b.Disconnect(Abrupt))
 	r.expect(a.ConnectEVD, ConnectionDisconnected)

@@ -126,7 +126,7 @@ func (sp *servicePoint) open(ia *IA, self object) error {
 
 // listen does without a further address that the machine cannot use, such as IPv6 where that is off.
 func (sp *servicePoint) listen(ia *IA) error {
-	port := sp.info.Qualifier.Port()
+	port := sp.info.Qualifier.port()
 	for i, addr := range ia.adapter.Addrs {
 		listener, err := ia.device.Listen(netip.AddrPortFrom(addr, port))
 		if err == nil {

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/verbs/internal/listen"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -46,14 +47,6 @@ type ConnParams struct {
 	CRC bool
 }
 
-// TOSOr returns the type of service that p asks for, or usual if p leaves the choice open.
-func (p ConnParams) TOSOr(usual uint8) uint8 {
-	if p.TOS == nil {
-		return usual
-	}
-	return *p.TOS
-}
-
 // ConnInfo describes a connection, or a request for one.
 type ConnInfo struct {
 	Local, Remote netip.AddrPort
@@ -88,28 +81,14 @@ type Path struct {
 const FirstFlowPort = 0xc000
 
 // A ListenOption tells a device what it must know of a listener's connections before they come.
-type ListenOption func(*ListenParams)
+type ListenOption func(*listen.Params)
 
 // ListenWithTOS gives the type of service of the acceptances to come. An iWARP NIC takes it from the listener,
 // and not from each acceptance. tos may be nil, as in [ConnParams].
-func ListenWithTOS(tos *uint8) ListenOption { return func(p *ListenParams) { p.TOS = tos } }
+func ListenWithTOS(tos *uint8) ListenOption { return func(p *listen.Params) { p.TOS = tos } }
 
 // ListenForDatagrams takes the requests of datagram QPs, whose ports are separate from those of connections.
-func ListenForDatagrams() ListenOption { return func(p *ListenParams) { p.Datagram = true } }
-
-// ListenParams is how a provider reads a listener's options.
-type ListenParams struct {
-	TOS      *uint8
-	Datagram bool
-}
-
-// NewListenParams applies the options in order.
-func NewListenParams(options []ListenOption) (p ListenParams) {
-	for _, apply := range options {
-		apply(&p)
-	}
-	return p
-}
+func ListenForDatagrams() ListenOption { return func(p *listen.Params) { p.Datagram = true } }
 
 // A Listener takes connection requests.
 type Listener interface {

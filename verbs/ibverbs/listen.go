@@ -17,6 +17,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/listen"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
@@ -35,7 +36,7 @@ type listener struct {
 }
 
 func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
-	params := verbs.NewListenParams(options)
+	params := listen.NewParams(options)
 	if err := d.checkAnyPort(); err != nil {
 		return nil, err
 	}
@@ -45,7 +46,7 @@ func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (ve
 	return d.provider.listen(d, local, params)
 }
 
-func (p *Provider) listen(only *device, local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
+func (p *Provider) listen(only *device, local netip.AddrPort, params listen.Params) (verbs.Listener, error) {
 	if !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")
 	}
@@ -66,7 +67,7 @@ func (p *Provider) listen(only *device, local netip.AddrPort, params verbs.Liste
 	return l, nil
 }
 
-func (l *listener) start(local netip.AddrPort, params verbs.ListenParams) (err error) {
+func (l *listener) start(local netip.AddrPort, params listen.Params) (err error) {
 	if l.id, err = l.provider.cm.newID(params.Datagram); err != nil {
 		return err
 	}

@@ -121,7 +121,7 @@ func (l *localEnd) routeTo(peer verbs.QPAddress, params verbs.ConnParams) C.stru
 		route.is_global = 1
 		route.grh = C.struct_ibv_global_route{
 			dgid: peer.GID.As16(), sgid_index: C.uint8_t(l.GID.Index), hop_limit: hopLimit,
-			traffic_class: C.uint8_t(params.TOSOr(0)), flow_label: C.uint32_t(flowLabelFor(params.SourcePort)),
+			traffic_class: C.uint8_t(provider.TOSOr(params, 0)), flow_label: C.uint32_t(flowLabelFor(params.SourcePort)),
 		}
 	}
 	return route

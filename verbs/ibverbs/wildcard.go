@@ -11,6 +11,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/listen"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -44,7 +45,7 @@ func (w wildcardDevice) Listen(local netip.AddrPort, options ...verbs.ListenOpti
 	var err error
 	for _, d := range w.devices {
 		if err = d.checkAnyPort(); err == nil {
-			return w.provider.listen(nil, local, verbs.NewListenParams(options))
+			return w.provider.listen(nil, local, listen.NewParams(options))
 		}
 	}
 	return nil, err

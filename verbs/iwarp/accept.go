@@ -44,7 +44,7 @@ func (r *request) Accept(_ context.Context, with verbs.QP, params verbs.ConnPara
 		return verbs.ConnInfo{}, err
 	}
 	reply, agreed := replyTo(r.frame, params)
-	if err := r.send(reply, params.TOSOr(0)); err != nil {
+	if err := r.send(reply, provider.TOSOr(params, 0)); err != nil {
 		_ = r.conn.Close()
 		return verbs.ConnInfo{}, q.abandon(errno.Errorf(unix.ECONNRESET, "the peer left before it was accepted: %w", err))
 	}

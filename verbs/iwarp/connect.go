@@ -95,7 +95,7 @@ func dial(ctx context.Context, route verbs.Route, sourcePort uint16, tos uint8) 
 
 // initiate opens a TCP connection and does the initiator's half of the handshake on it.
 func initiate(ctx context.Context, route verbs.Route, request wire.Handshake, params verbs.ConnParams) (*net.TCPConn, negotiated, error) {
-	conn, err := dial(ctx, route, params.SourcePort, params.TOSOr(0))
+	conn, err := dial(ctx, route, params.SourcePort, provider.TOSOr(params, 0))
 	switch {
 	case errors.Is(err, unix.ECONNRESET):
 		return nil, negotiated{}, errNoHandshake // the listener closed with this connection in its queue

@@ -13,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/listen"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
@@ -43,7 +44,7 @@ type listener struct {
 
 // Listen leaves the TOS to each acceptance.
 func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
-	if verbs.NewListenParams(options).Datagram {
+	if listen.NewParams(options).Datagram {
 		return nil, d.Info().Require(verbs.Datagrams)
 	}
 	local = soft.Unmapped(local)

@@ -87,7 +87,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 		return q.acceptResolution(r)
 	}
 	p, replied := r.path, false
-	p.tos = params.TOSOr(r.message.TOS)
+	p.tos = provider.TOSOr(params, r.message.TOS)
 	info, err := q.begin(ctx, p, func() {
 		replied = true
 		q.sendReply(r, params)

@@ -34,7 +34,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	p, mtu := path{}, route.MTU
 	if err == nil {
 		p, err = newPath(route)
-		p.tos, p.wantedPort = params.TOSOr(0), params.SourcePort
+		p.tos, p.wantedPort = provider.TOSOr(params, 0), params.SourcePort
 	}
 	if err == nil {
 		err = provider.CheckMTU(params.MTU, mtu)

@@ -25,13 +25,13 @@ import (
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
 )
 
+const deviceName = "roce0"
+
 // features are those beyond what every software device has.
 const features = verbs.ImmediateData | verbs.Atomics | verbs.ManualConnect | verbs.Datagrams
 
 // Config describes a device. The zero value suits every known peer.
 type Config struct {
-	// Name is "roce0" by default.
-	Name string
 	// MaxHandshakes is how many requests may wait for a listener's Next, 1,024 by default. Past it
 	// the oldest is dropped, so that they cannot keep a real client out. Its sender will ask again.
 	MaxHandshakes int
@@ -59,7 +59,6 @@ type device struct {
 
 // New returns a device.
 func New(config Config) verbs.Device {
-	config.Name = cmp.Or(config.Name, "roce0")
 	config.MaxHandshakes = cmp.Or(max(config.MaxHandshakes, 0), 1024)
 	return &device{
 		config: config, guid: soft.Unpredictable(), epoch: time.Now(),
@@ -74,7 +73,7 @@ func (d *device) Info() verbs.DeviceInfo {
 	limits := soft.Limits()
 	limits.ConnectData, limits.AcceptData, limits.RejectData = wire.ConnectData, wire.AcceptData, wire.RejectData
 	return verbs.DeviceInfo{
-		Name: d.config.Name, Transport: verbs.RoCE, Provider: "roce",
+		Name: deviceName, Transport: verbs.RoCE, Provider: "roce",
 		Features: soft.Features | features, Limits: limits, ReadSinkAccess: verbs.LocalWrite,
 	}
 }

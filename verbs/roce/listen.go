@@ -13,6 +13,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/listen"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
@@ -40,7 +41,7 @@ type listener struct {
 
 // Listen leaves the TOS to each acceptance.
 func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
-	params := verbs.NewListenParams(options)
+	params := listen.NewParams(options)
 	local = soft.Unmapped(local)
 	if !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")

@@ -20,9 +20,9 @@ func (q *qp) Prepare(local verbs.LocalPath) (verbs.QPAddress, error) {
 	addr := local.GID.Addr.Unmap()
 	switch {
 	case local.Port != 1 || !addr.IsValid() || addr.IsUnspecified():
-		return verbs.QPAddress{}, errno.Errorf(unix.EINVAL, "%s needs port 1, and an address of this machine for a GID", q.device.config.Name)
+		return verbs.QPAddress{}, errno.Errorf(unix.EINVAL, "%s needs port 1, and an address of this machine for a GID", deviceName)
 	case local.PKeyIndex != 0 || local.ServiceLevel != 0:
-		return verbs.QPAddress{}, errno.Errorf(unix.EOPNOTSUPP, "%s has no partitions or service levels", q.device.config.Name)
+		return verbs.QPAddress{}, errno.Errorf(unix.EOPNOTSUPP, "%s has no partitions or service levels", deviceName)
 	}
 	l, err := linkOf(addr)
 	if err = cmp.Or(err, checkLocal(addr)); err == nil {
@@ -64,7 +64,7 @@ func (q *qp) ConnectTo(peer verbs.QPAddress, params verbs.ConnParams) (verbs.Con
 		return verbs.ConnInfo{}, cmp.Or(q.Err(), provider.ErrNotPrepared)
 	}
 	p := path{local: q.path.local, remote: peer.GID.Unmap().WithZone(""), link: q.path.link}
-	p.tos, p.wantedPort = params.TOSOr(0), params.SourcePort
+	p.tos, p.wantedPort = provider.TOSOr(params, 0), params.SourcePort
 	mtu, err := p.mtu(context.Background()) // which does not wait
 	if err = cmp.Or(err, provider.CheckMTU(params.MTU, mtu)); err != nil {
 		return verbs.ConnInfo{}, err

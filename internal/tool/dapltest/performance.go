@@ -10,6 +10,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/tool/dapl"
 	"github.com/krpingd/krpingd/kdapl"
@@ -135,18 +136,18 @@ func (p *performance) serveBuffer(w dapl.Watch, client peer) error {
 
 // repeat does the OP as many times as the test has iterations. count is told of each few, and limit
 // says how many may have been started by then.
-func (p *performance) repeat(w dapl.Watch, r kdapl.Repetition, count func(more uint64, now kdapl.Repeated) (limit int)) error {
+func (p *performance) repeat(w dapl.Watch, r kdapl.Repetition, count func(more uint64, now *loop.Progress) (limit int)) error {
 	r.Op, r.Local, r.Remote, r.Spin = kdapl.OpWrite, p.local, p.target, p.poll
 	if p.op.transfer == rdmaRead {
 		r.Op = kdapl.OpRead
 	}
 	defer w.Disarm()
-	done := 0
-	event, err := p.EP.Repeat(w.Context, r, func(now kdapl.Repeated) int {
+	var done uint64
+	event, err := p.EP.Repeat(w.Context, r, func(now *loop.Progress) int {
 		more := now.Done - done
 		done = now.Done
 		w.Arm()
-		return count(uint64(more), now)
+		return count(more, now)
 	})
 	if err != nil {
 		return cmp.Or(context.Cause(w), err)
@@ -166,7 +167,7 @@ func (p *performance) stream(w dapl.Watch, f *perfStats) error {
 	}
 	cpu, start := processCPU(), time.Now()
 	p.Meter.StartClock()
-	err := p.repeat(w, r, func(more uint64, now kdapl.Repeated) int {
+	err := p.repeat(w, r, func(more uint64, now *loop.Progress) int {
 		tally := p.tally(more)
 		tally.Iterations = more
 		if p.op.transfer == rdmaRead {
@@ -176,7 +177,7 @@ func (p *performance) stream(w dapl.Watch, f *perfStats) error {
 		if p.Faults == nil {
 			return p.iterations
 		}
-		for ; ready < min(p.iterations, now.Done+p.pipeline); ready++ {
+		for ; ready < min(p.iterations, int(now.Done)+p.pipeline); ready++ {
 			p.Before(ready)
 		}
 		return ready
@@ -206,7 +207,7 @@ func (p *performance) oneByOne(w dapl.Watch, f *perfStats) error {
 		r.Probe = p.inbox.Segments(0, min(p.op.length(), 1), 1)
 	}
 	last := contextSwitches()
-	return p.repeat(w, r, func(more uint64, now kdapl.Repeated) int {
+	return p.repeat(w, r, func(more uint64, now *loop.Progress) int {
 		f.record(now.Posts, now.Times, contextSwitches().since(last))
 		p.Meter.Add(p.tally(more))
 		p.Meter.AddTimes(now.Times)

@@ -61,6 +61,9 @@ func CheckParams(params verbs.ConnParams, maxData, maxReads int) error {
 	)
 }
 
+// TOSOr returns the type of service that params ask for, or usual if they leave the choice open.
+func TOSOr(params verbs.ConnParams, usual uint8) uint8 { return *cmp.Or(params.TOS, &usual) }
+
 // ECNBits are the bits of the type of service that TCP sets by itself.
 const ECNBits = 3
 
