@@ -134,6 +134,9 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	if err == nil {
 		reply, err = id.await(ctx, C.RDMA_CM_EVENT_CONNECT_RESPONSE, C.RDMA_CM_EVENT_ESTABLISHED)
 	}
+	if err == nil {
+		q.device.describePath(&info, id, params)
+	}
 	if err == nil && reply.kind == C.RDMA_CM_EVENT_CONNECT_RESPONSE { // which iWARP has not
 		info.IRD, info.ORD = reply.ird, reply.ord
 		err = q.whileAlive(func() error {
@@ -150,12 +153,14 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 		err = provider.Stalled(err, "the route was found, but the connection request got no answer")
 	}
 	info.PrivateData = reply.data
-	return q.finishHandshake(id, info, params, err)
+	return q.finishHandshake(id, info, err)
 }
 
 // changes returns those of both ends.
 func (d *device) changes(params verbs.ConnParams) C.struct_krp_connection {
-	change := C.struct_krp_connection{ird: -1, ord: -1, mtu: C.int(cmp.Or(params.MTU, -1)), tos: -1, flow_label: -1, retries: -1, timeout: -1}
+	change := C.struct_krp_connection{
+		ird: -1, ord: -1, mtu: C.int(cmp.Or(params.MTU, -1)), tos: -1, flow_label: -1, retries: -1, timeout: -1,
+	}
 	if params.SourcePort != 0 {
 		change.flow_label = C.int(flowLabelFor(params.SourcePort))
 	}
@@ -217,11 +222,7 @@ func (q *qp) notifyEstablished() {
 }
 
 // finishHandshake gives the id to the QP if the handshake went well, and otherwise ends both.
-func (q *qp) finishHandshake(id *cmID, info verbs.ConnInfo, params verbs.ConnParams, err error) (verbs.ConnInfo, error) {
-	if err == nil {
-		info.Path = q.device.pathOf(id, params)
-		info.RequestMTU, info.Path.MTU = info.Path.MTU, cmp.Or(params.MTU, info.Path.MTU)
-	}
+func (q *qp) finishHandshake(id *cmID, info verbs.ConnInfo, err error) (verbs.ConnInfo, error) {
 	q.mu.Lock()
 	accepted := q.accepting != nil
 	q.accepting = nil

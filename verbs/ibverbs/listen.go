@@ -179,6 +179,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 	if r.info.ORD > 0 || r.device.info.Transport != verbs.IWARP { // a revision 1 request names no depths
 		info.ORD = min(info.ORD, r.info.ORD)
 	}
+	r.device.describePath(&info, id, params)
 	err := q.handshake(id, true, info, params)
 	if err == nil {
 		_, err = id.await(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
@@ -195,7 +196,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 			err = r.device.cannot("accept the connection", err)
 		}
 	}
-	return q.finishHandshake(id, info, params, err)
+	return q.finishHandshake(id, info, err)
 }
 
 func (r *request) Reject(privateData []byte) error {

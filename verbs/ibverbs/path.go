@@ -84,6 +84,13 @@ func (d *device) pathFrom(local verbs.LocalPath, mtu int) verbs.Path {
 	return path
 }
 
+// describePath must be called before the handshake ends. The peer may disconnect at any time after that,
+// and the kernel then no longer tells the route.
+func (d *device) describePath(info *verbs.ConnInfo, id *cmID, params verbs.ConnParams) {
+	info.Path = d.pathOf(id, params)
+	info.RequestMTU, info.Path.MTU = info.Path.MTU, cmp.Or(params.MTU, info.Path.MTU)
+}
+
 // pathOf describes the connection of an id, to which params have been applied. The MTU is that of the connection request.
 func (d *device) pathOf(id *cmID, params verbs.ConnParams) verbs.Path {
 	path := verbs.Path{Port: id.port()}
