@@ -71,7 +71,8 @@ func TestServerCanHaveThePortOfAClient(t *testing.T) {
 	testenv.CloseLater(t, first)
 	rejected := make(chan error)
 	go func() {
-		_, _, err := initiate(ctx, verbs.Route{Source: own, Remote: first.Addr()}, requestFor(Revision2, verbs.ConnParams{}), verbs.ConnParams{})
+		var params verbs.ConnParams
+		_, _, err := initiate(ctx, verbs.Route{Source: own, Remote: first.Addr()}, requestFor(Revision2, params), params)
 		rejected <- err
 	}()
 	request, err := first.Next(ctx)

@@ -42,7 +42,8 @@ type testCase struct {
 func Run(t *testing.T, target Target) {
 	root := t.Name() + "/"
 	for _, group := range [][]testCase{
-		connectionCases(), flowCases(), transferCases(), keyCases(), queueCases(), failureCases(), loopCases(), atomicCases(), manualCases(),
+		connectionCases(), flowCases(), transferCases(), keyCases(), queueCases(),
+		failureCases(), loopCases(), atomicCases(), manualCases(),
 	} {
 		for _, c := range group {
 			t.Run(c.name, func(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 )
 
 // An OpInfo says what an opcode needs and does. Work for a send queue is either a transfer or a
-// change of a key. The numbers of the opcodes are frozen, so their order means nothing.
+// change of a key. The order of the opcodes means nothing.
 type OpInfo struct {
 	// Needs is the features without which a device refuses it.
 	Needs verbs.Features

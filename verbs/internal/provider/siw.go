@@ -17,4 +17,7 @@ const (
 
 // A TCP receiver may delay an acknowledgement by 40 ms. Linux sends it at once after two short segments in a row.
 // So [verbs.QP.Unacknowledged] sends up to AckPrompts empty Writes, each of EmptyWriteLen bytes, behind the last work.
-const AckPrompts, EmptyWriteLen = 2, 20
+const (
+	AckPrompts    = 2
+	EmptyWriteLen = 20
+)
