@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/verbs/internal/listen"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
 
@@ -31,7 +32,8 @@ type ConnParams struct {
 	TOS *uint8
 	// SourcePort, unless 0, selects the flow of the packets that a connecting end sends. Switches that balance load keep
 	// each flow on one path, so the same source port repeats a path. It is from [FirstFlowPort] up.
-	// A device that cannot choose its flow ignores it. [Path.SourcePort] says what was used.
+	// If the device cannot choose its flow, or another program has the port, the connection uses another port.
+	// [Path.SourcePort] says what was used. An accepting end ignores SourcePort.
 	SourcePort uint16
 	// MTU, unless 0, is the path MTU to use: a power of two from 256 to 4096. An end that cannot gives
 	// EOPNOTSUPP, as iWARP always does. Unless it is the [ConnInfo.RequestMTU], the peer must give the same.
@@ -43,14 +45,6 @@ type ConnParams struct {
 	Retries *int
 	// CRC asks for MPA CRCs. They are used both ways if either end asks.
 	CRC bool
-}
-
-// TOSOr returns the type of service that p asks for, or usual if p leaves the choice open.
-func (p ConnParams) TOSOr(usual uint8) uint8 {
-	if p.TOS == nil {
-		return usual
-	}
-	return *p.TOS
 }
 
 // ConnInfo describes a connection, or a request for one.
@@ -77,37 +71,24 @@ type Path struct {
 	GID  GID
 	// SourcePort is the UDP or TCP source port of this end's packets.
 	SourcePort uint16
-	// TOS is the type of service of those packets. HasTOS says that the device has set it as asked, or has told it.
+	// TOS is the type of service of this end's packets. HasTOS says that the device has set it as asked, or has told it.
+	// TCP keeps the two ECN bits for itself, so on iWARP they are 0 here.
 	TOS    uint8
 	HasTOS bool
 }
 
-// FirstFlowPort is the lowest UDP source port of RoCEv2.
+// FirstFlowPort is the lowest source port that a connection can ask for. RoCEv2 NICs use no lower port.
 const FirstFlowPort = 0xc000
 
 // A ListenOption tells a device what it must know of a listener's connections before they come.
-type ListenOption func(*ListenParams)
+type ListenOption func(*listen.Params)
 
 // ListenWithTOS gives the type of service of the acceptances to come. An iWARP NIC takes it from the listener,
 // and not from each acceptance. tos may be nil, as in [ConnParams].
-func ListenWithTOS(tos *uint8) ListenOption { return func(p *ListenParams) { p.TOS = tos } }
+func ListenWithTOS(tos *uint8) ListenOption { return func(p *listen.Params) { p.TOS = tos } }
 
 // ListenForDatagrams takes the requests of datagram QPs, whose ports are separate from those of connections.
-func ListenForDatagrams() ListenOption { return func(p *ListenParams) { p.Datagram = true } }
-
-// ListenParams is how a provider reads a listener's options.
-type ListenParams struct {
-	TOS      *uint8
-	Datagram bool
-}
-
-// NewListenParams applies the options in order.
-func NewListenParams(options []ListenOption) (p ListenParams) {
-	for _, apply := range options {
-		apply(&p)
-	}
-	return p
-}
+func ListenForDatagrams() ListenOption { return func(p *listen.Params) { p.Datagram = true } }
 
 // A Listener takes connection requests.
 type Listener interface {

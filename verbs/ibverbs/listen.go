@@ -17,6 +17,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/internal/listen"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
 )
@@ -35,7 +36,7 @@ type listener struct {
 }
 
 func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (verbs.Listener, error) {
-	params := verbs.NewListenParams(options)
+	params := listen.NewParams(options)
 	if err := d.checkAnyPort(); err != nil {
 		return nil, err
 	}
@@ -45,7 +46,7 @@ func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (ve
 	return d.provider.listen(d, local, params)
 }
 
-func (p *Provider) listen(only *device, local netip.AddrPort, params verbs.ListenParams) (verbs.Listener, error) {
+func (p *Provider) listen(only *device, local netip.AddrPort, params listen.Params) (verbs.Listener, error) {
 	if !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")
 	}
@@ -66,12 +67,12 @@ func (p *Provider) listen(only *device, local netip.AddrPort, params verbs.Liste
 	return l, nil
 }
 
-func (l *listener) start(local netip.AddrPort, params verbs.ListenParams) (err error) {
+func (l *listener) start(local netip.AddrPort, params listen.Params) (err error) {
 	if l.id, err = l.provider.cm.newID(params.Datagram); err != nil {
 		return err
 	}
 	l.id.handOver(l.handleEvent)
-	if err := l.id.setTOS(verbs.ConnParams{TOS: params.TOS}); err != nil {
+	if err := l.id.setTOS(params.TOS); err != nil {
 		return err
 	}
 	err = l.id.bind(local)
@@ -114,8 +115,10 @@ func (l *listener) Next(ctx context.Context) (verbs.Request, error) {
 			event.child.destroy()
 			continue
 		}
+		event.child.tos = l.id.tos
+		mtu := d.pathOf(event.child, verbs.ConnParams{}).MTU
 		return &request{device: d, id: event.child, port: event.child.port(), isDatagram: event.child.isDatagram(), info: verbs.ConnInfo{
-			Local: event.child.local(), Remote: event.child.remote(), PrivateData: event.data, RequestMTU: d.pathOf(event.child).MTU,
+			Local: event.child.local(), Remote: event.child.remote(), PrivateData: event.data, RequestMTU: mtu,
 			IRD: min(event.ird, d.info.Limits.Reads), ORD: min(event.ord, d.info.Limits.Reads),
 		}}, nil
 	}
@@ -168,6 +171,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 	defer cancel()
 
 	id, info := r.id, r.info
+	params.SourcePort = 0 // An accepting end has the flow label of the request.
 	info.IRD, info.ORD = max(params.IRD, info.IRD, 1), max(params.ORD, 1)
 	if r.info.IRD == 0 && r.device.info.Transport == verbs.IWARP { // irdma does not tell what the peer wants
 		info.IRD = r.device.info.Limits.Reads
@@ -175,6 +179,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 	if r.info.ORD > 0 || r.device.info.Transport != verbs.IWARP { // a revision 1 request names no depths
 		info.ORD = min(info.ORD, r.info.ORD)
 	}
+	r.device.describePath(&info, id, params)
 	err := q.handshake(id, true, info, params)
 	if err == nil {
 		_, err = id.await(ctx, C.RDMA_CM_EVENT_ESTABLISHED)
@@ -191,7 +196,7 @@ func (r *request) Accept(ctx context.Context, with verbs.QP, params verbs.ConnPa
 			err = r.device.cannot("accept the connection", err)
 		}
 	}
-	return q.finishHandshake(id, info, params, err)
+	return q.finishHandshake(id, info, err)
 }
 
 func (r *request) Reject(privateData []byte) error {

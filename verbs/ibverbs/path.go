@@ -84,17 +84,27 @@ func (d *device) pathFrom(local verbs.LocalPath, mtu int) verbs.Path {
 	return path
 }
 
-// pathOf has the MTU of the connection request.
-func (d *device) pathOf(id *cmID) verbs.Path {
+// describePath must be called before the handshake ends. The peer may disconnect at any time after that,
+// and the kernel then no longer tells the route.
+func (d *device) describePath(info *verbs.ConnInfo, id *cmID, params verbs.ConnParams) {
+	info.Path = d.pathOf(id, params)
+	info.RequestMTU, info.Path.MTU = info.Path.MTU, cmp.Or(params.MTU, info.Path.MTU)
+}
+
+// pathOf describes the connection of an id, to which params have been applied. The MTU is that of the connection request.
+func (d *device) pathOf(id *cmID, params verbs.ConnParams) verbs.Path {
 	path := verbs.Path{Port: id.port()}
 	attr, err := d.queryPort(path.Port)
 	if err != nil {
 		return path
 	}
 	path.Gbps = d.gbpsOf(path.Port, &attr)
-	if d.info.Transport != verbs.IWARP {
-		agreed := C.krp_path_of(id.c)
-		path.MTU, path.GID = cmp.Or(int(agreed.mtu), d.mtuOf(&attr)), d.gidAt(path.Port, int(agreed.gid_index))
+	if d.info.Transport == verbs.IWARP {
+		d.describeTCPFlow(&path, id)
+		return path
 	}
+	agreed := C.krp_path_of(id.c, d.changes(params))
+	path.MTU, path.GID = cmp.Or(int(agreed.mtu), d.mtuOf(&attr)), d.gidAt(path.Port, int(agreed.route.grh.sgid_index))
+	d.describeFlow(&path, agreed.route, false)
 	return path
 }
