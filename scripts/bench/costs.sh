@@ -13,13 +13,13 @@ counted() {
 # These run for about so many seconds, and print the round trips.
 krping_trips() {
 	local at_client=(counted)
-	krping ".iterations * $3" "$1" "$2,duration=$4"
+	figure ".iterations * $3" "$1" "$2,duration=$4"
 }
 sockperf_trips() {
 	local flags=(-i "$ADDR" -p "$port" --nonblocked)
 	[[ $1 == udp ]] || flags+=(--tcp)
 	sockperf server "${flags[@]}" >/dev/null &
-	listening "$1"
+	await_port "$1"
 	counted sockperf ping-pong "${flags[@]}" -m 64 -t "$2" --mps 100000 | sed -n 's/.*Total Run.*SentMessages=\([0-9]*\).*/\1/p'
 	kill $!
 }

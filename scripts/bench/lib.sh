@@ -7,8 +7,8 @@ port=20000
 # These come before the commands of the two ends.
 at_server=() at_client=()
 
-# listening tcp|udp: waits until something has the port.
-listening() {
+# await_port tcp|udp: waits until something has the port.
+await_port() {
 	for _ in {1..3000}; do
 		[[ $("${at_server[@]}" ss -Hln "--$1" "sport = :$port") ]] && return
 		sleep 0.01
@@ -17,8 +17,8 @@ listening() {
 	return 1
 }
 
-# krping FILTER BOTH_ENDS CLIENT: prints a figure from the client's result.
-krping() {
+# figure FILTER BOTH_ENDS CLIENT: prints a figure from the client's result.
+figure() {
 	"${at_server[@]}" krpingd run "server,addr=$ADDR,port=$port,$2" >/dev/null &
 	"${at_client[@]}" krpingd run --json "client,addr=$ADDR,port=$port,wait=60,$2,$3" 2> >(grep ' failed' >&2) | jq -er "select(.state == \"passed\") | $1"
 	wait $!

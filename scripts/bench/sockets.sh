@@ -7,21 +7,21 @@ sockperf_round_trip() {
 	local flags=(-i "$ADDR" -p "$port" --nonblocked)
 	[[ $1 == udp ]] || flags+=(--tcp)
 	sockperf server "${flags[@]}" >/dev/null &
-	listening "$1"
+	await_port "$1"
 	sockperf ping-pong "${flags[@]}" -m 64 -t 1 --full-rtt | awk -v n="${2:-1}" '/percentile 50/ { print n * $NF }'
 	kill $!
 }
 
 iperf3_gigabytes() {
 	"${at_server[@]}" iperf3 -s -1 -B "$ADDR" -p "$port" >/dev/null &
-	listening tcp
+	await_port tcp
 	"${at_client[@]}" iperf3 -c "$ADDR" -p "$port" -t 1 -J | jq '.end.sum_received.bits_per_second / 8e9'
 	wait $!
 }
 
 fi_round_trip() { # it gives the mean of one way
 	fi_pingpong -p tcp -e msg -d lo -S 64 -I 50000 -B "$port" >/dev/null &
-	listening tcp
+	await_port tcp
 	fi_pingpong -p tcp -e msg -d lo -S 64 -I 50000 -P "$port" "$ADDR" | awk '$1 == 64 { print 2 * $(NF - 1) }'
 	wait $!
 }
@@ -30,7 +30,7 @@ fi_round_trip() { # it gives the mean of one way
 ucx() {
 	export UCX_TLS=tcp UCX_NET_DEVICES=lo
 	ucx_perftest -p "$port" >/dev/null &
-	listening tcp
+	await_port tcp
 	ucx_perftest "$ADDR" -p "$port" -t "$1" -s 64 -n "$2" | awk "\$1 == \"Final:\" { print $3 }"
 	wait $!
 }
@@ -95,21 +95,21 @@ on_loopback() {
 	stolen=$(steal)
 	ip link set lo up
 	heading
-	compare "rlat,poll p50 and sockperf, µs" "krping $p50 poll rlat,duration=1" "sockperf_round_trip tcp"
-	compare "rlat,poll p50 and fi_pingpong, µs" "krping $p50 poll rlat,duration=1" fi_round_trip
-	compare "wlat,poll p50 and ucp_put_lat, µs" "krping $p50 poll wlat,duration=1" "ucx ucp_put_lat 30000 '2 * \$3'"
-	compare "validated ping p50 and 3 × sockperf, µs" "krping $p50 '' validate,duration=1" "sockperf_round_trip tcp 3"
-	compare "bw,size=64k and iperf3, GB/s" "krping $gigabytes size=64k bw,duration=1" iperf3_gigabytes
-	compare "bw,size=64k,crc and iperf3, GB/s" "krping $gigabytes size=64k bw,crc,duration=1" iperf3_gigabytes
-	compare "bw,size=64 and ucp_put_bw, 1000 messages/s" "krping '.iterations / .seconds / 1000' '' bw,duration=1" "ucx ucp_put_bw 150000 '\$NF / 1000'"
-	compare "kdapltest RW 65536 and bw, GB/s" kdapltest_gigabytes "krping $gigabytes size=64k bw,count=60000"
-	compare "roce0 rlat,poll p50 and sockperf on UDP, µs" "krping $p50 dev=roce0,poll rlat,duration=1" "sockperf_round_trip udp"
-	compare "roce0 bw,size=64k and iwarp0, GB/s" "krping $gigabytes dev=roce0,size=64k bw,duration=1" "krping $gigabytes size=64k bw,duration=1"
+	compare "rlat,poll p50 and sockperf, µs" "figure $p50 poll rlat,duration=1" "sockperf_round_trip tcp"
+	compare "rlat,poll p50 and fi_pingpong, µs" "figure $p50 poll rlat,duration=1" fi_round_trip
+	compare "wlat,poll p50 and ucp_put_lat, µs" "figure $p50 poll wlat,duration=1" "ucx ucp_put_lat 30000 '2 * \$3'"
+	compare "validated ping p50 and 3 × sockperf, µs" "figure $p50 '' validate,duration=1" "sockperf_round_trip tcp 3"
+	compare "bw,size=64k and iperf3, GB/s" "figure $gigabytes size=64k bw,duration=1" iperf3_gigabytes
+	compare "bw,size=64k,crc and iperf3, GB/s" "figure $gigabytes size=64k bw,crc,duration=1" iperf3_gigabytes
+	compare "bw,size=64 and ucp_put_bw, 1000 messages/s" "figure '.iterations / .seconds / 1000' '' bw,duration=1" "ucx ucp_put_bw 150000 '\$NF / 1000'"
+	compare "kdapltest RW 65536 and bw, GB/s" kdapltest_gigabytes "figure $gigabytes size=64k bw,count=60000"
+	compare "roce0 rlat,poll p50 and sockperf on UDP, µs" "figure $p50 dev=roce0,poll rlat,duration=1" "sockperf_round_trip udp"
+	compare "roce0 bw,size=64k and iwarp0, GB/s" "figure $gigabytes dev=roce0,size=64k bw,duration=1" "figure $gigabytes size=64k bw,duration=1"
 	local device qps
 	for device in iwarp0 roce0; do
 		for qps in 9 64; do
 			compare "$device bw,size=64k with qps=$qps and qps=8, GB/s" \
-				"krping $gigabytes dev=$device,size=64k bw,duration=1,qps=$qps" "krping $gigabytes dev=$device,size=64k bw,duration=1,qps=8"
+				"figure $gigabytes dev=$device,size=64k bw,duration=1,qps=$qps" "figure $gigabytes dev=$device,size=64k bw,duration=1,qps=8"
 			compare "$device ib_write_bw with -q $qps and -q 8, GB/s" "write_bw_gigabytes $device $qps" "write_bw_gigabytes $device 8"
 		done
 	done
@@ -123,10 +123,10 @@ between_nodes() {
 	ADDR=192.0.2.2 at_server=(ip netns exec node02) at_client=(ip netns exec node01)
 	local gigabytes='".bytes_per_second / 1e9"' resent=$bin/resent
 	rows() {
-		compare "iwarp0 bw,size=64k and iperf3$1, GB/s" "krping $gigabytes size=64k bw,duration=1" iperf3_gigabytes
+		compare "iwarp0 bw,size=64k and iperf3$1, GB/s" "figure $gigabytes size=64k bw,duration=1" iperf3_gigabytes
 		compare "roce0 bw,size=64k and iperf3$1, GB/s" roce0_gigabytes iperf3_gigabytes
 	}
-	roce0_gigabytes() { krping '"\(.bytes_per_second / 1e9) \(.transport.retransmitted)"' dev=roce0,size=64k bw,duration=1 | tee -a "$resent" | cut -d ' ' -f 1; }
+	roce0_gigabytes() { figure '"\(.bytes_per_second / 1e9) \(.transport.retransmitted)"' dev=roce0,size=64k bw,duration=1 | tee -a "$resent" | cut -d ' ' -f 1; }
 	: >"$resent"
 	heading
 	rows ""

@@ -13,14 +13,14 @@ perftest() {
 # rxe has port 4791 in the guest's own namespace. This loopback gets the MTU that rxe0 has.
 krping_apart() {
 	# shellcheck disable=SC2016
-	unshare --net bash -ec '. scripts/bench/lib.sh; ADDR=127.0.0.1; ip link set lo up mtu 1500; krping "$@"' - "$@"
+	unshare --net bash -ec '. scripts/bench/lib.sh; ADDR=127.0.0.1; ip link set lo up mtu 1500; figure "$@"' - "$@"
 }
 
 in_guest() {
 	ADDR=$LAB_GUEST
 	local run
 	for device in "$@"; do
-		run=krping
+		run=figure
 		[[ $device != roce0 ]] || run=krping_apart
 		compare "$device rlat,poll p50 and ib_read_lat on $1, µs" "$run .latency_us.p50 dev=$device,poll rlat,count=500" "perftest ib_read_lat 64 500 '\$5'"
 		compare "$device bw,size=64k and ib_write_bw on $1, MB/s" "$run '.bytes_per_second / 1e6' dev=$device,size=64k bw,count=300" \
@@ -33,7 +33,7 @@ ib() {
 	local program=("ib_$1") flags=(-d "$device" -F -p "$port" --report_gbits "${@:3}")
 	[[ ! ${is_ours:-} ]] || program=(krpingd perftest "$1")
 	"${program[@]}" "${flags[@]}" >/dev/null 2>&1 &
-	listening tcp
+	await_port tcp
 	"${program[@]}" "${flags[@]}" 127.0.0.1 2> >(grep -v 'inline feature' >&2) | awk "\$1 + 0 > 0 && NF >= 5 { print $2 }"
 	wait $!
 }
@@ -52,13 +52,13 @@ on_nic() {
 	device=$(krpingd devices --json | jq -er --arg a "$ADDR" 'first(.[] | select(any(.ports[]?.addrs[]?; . == $a)) | .name)')
 	local p50=.latency_us.p50 rate='".iterations / .seconds / 1e6"' small=dev=$device,size=8
 	heading
-	compare "rlat,poll p50 and ib_read_lat, µs" "krping $p50 $small,poll rlat,count=200000" "ib read_lat '\$5' -s 8 -n 200000"
-	compare "half of wlat,poll p50 and ib_write_lat, µs" "krping $p50/2 $small,poll wlat,count=200000" "ib write_lat '\$5' -s 8 -n 200000"
-	compare "bw and ib_write_bw, million messages/s" "krping $rate $small bw,count=5000000" "ib write_bw '\$5' -s 8 -n 5000000"
-	compare "bw and ib_write_bw -l 32 -Q 32, million messages/s" "krping $rate $small bw,count=5000000" "ib write_bw '\$5' -s 8 -n 5000000 -l 32 -Q 32"
-	compare "bw,size=64k and ib_write_bw, Gb/s" "krping .gbps dev=$device,size=64k bw,count=200000" "ib write_bw '\$4' -s 65536 -n 200000"
-	compare "bw,op=read,size=64k and ib_read_bw, Gb/s" "krping .gbps dev=$device,size=64k bw,op=read,count=200000" "ib read_bw '\$4' -s 65536 -n 200000"
-	compare "bw,op=send,size=64k and ib_send_bw, Gb/s" "krping .gbps dev=$device,size=64k bw,op=send,count=200000" "ib send_bw '\$4' -s 65536 -n 200000"
+	compare "rlat,poll p50 and ib_read_lat, µs" "figure $p50 $small,poll rlat,count=200000" "ib read_lat '\$5' -s 8 -n 200000"
+	compare "half of wlat,poll p50 and ib_write_lat, µs" "figure $p50/2 $small,poll wlat,count=200000" "ib write_lat '\$5' -s 8 -n 200000"
+	compare "bw and ib_write_bw, million messages/s" "figure $rate $small bw,count=5000000" "ib write_bw '\$5' -s 8 -n 5000000"
+	compare "bw and ib_write_bw -l 32 -Q 32, million messages/s" "figure $rate $small bw,count=5000000" "ib write_bw '\$5' -s 8 -n 5000000 -l 32 -Q 32"
+	compare "bw,size=64k and ib_write_bw, Gb/s" "figure .gbps dev=$device,size=64k bw,count=200000" "ib write_bw '\$4' -s 65536 -n 200000"
+	compare "bw,op=read,size=64k and ib_read_bw, Gb/s" "figure .gbps dev=$device,size=64k bw,op=read,count=200000" "ib read_bw '\$4' -s 65536 -n 200000"
+	compare "bw,op=send,size=64k and ib_send_bw, Gb/s" "figure .gbps dev=$device,size=64k bw,op=send,count=200000" "ib send_bw '\$4' -s 65536 -n 200000"
 	compare "kdapltest RR 8 p50 and ib_read_lat, µs" "dapl $p50 -i 200000 RR 8" "ib read_lat '\$5' -s 8 -n 200000"
 	compare "kdapltest RW 65536 and ib_write_bw, Gb/s" "dapl .gbps -i 100000 RW 65536" "ib write_bw '\$4' -s 65536 -n 100000"
 

@@ -40,32 +40,19 @@ start_listener() {
 }
 
 case_name=$*
-holds() { jq -e "$1" "$tmp/report" >/dev/null || fail "$case_name: $1 is not true of $(jq -c "del(.findings[]?.cure, .endpoints, .pairs)" "$tmp/report")"; }
 
 # finds CAUSES DOCTOR_ARG...: those causes and no other, with the status and the verdict that go with them.
 finds() {
 	local status=0
 	on node01 krpingd doctor --json "${@:2}" >"$tmp/report" || status=$?
 	holds "[.findings[].cause] | sort | join(\"+\") == \"${1#none}\""
-	holds "(.verdict == \"failed\") == any(.findings[]; .severity == \"error\") and (.verdict == \"failed\") == ($status == 1) and $status < 2"
-	jq -r '.findings[].cure' "$tmp/report" | sh -n
-}
-
-# fabric_finds FINDINGS COMMAND...: a run of fabric gives those, as "CAUSE:HOST,HOST+..." in sorted order, and no other.
-fabric_finds() {
-	local status=0
-	"${@:2}" --json "$tmp/report" >"$tmp/summary" 2>"$tmp/progress" </dev/null || status=$?
-	[[ $status -lt 2 ]] || fail "$case_name: $(cat "$tmp/progress")"
-	holds "[.findings[] | .cause + \":\" + (.hosts // [] | join(\",\"))] | sort | join(\"+\") == \"${1#none}\""
-	holds "(.verdict == \"failed\") == any(.findings[]; .severity == \"error\") and (.verdict == \"failed\") == ($status == 1)"
-	jq -r '.findings[].cure' "$tmp/report" | sh -n
+	report_agrees_with "$status"
 }
 
 # A cluster has a list of processes of its own. Nobody there may have collected one that has ended.
 nothing_is_left() { ps -eo stat=,comm= | awk '$1 !~ /^Z/ && $2 ~ /^(krpingd|srun|ssh)$/ { left = 1 } END { exit left }'; }
 
-scrape() { curl -sf --noproxy '*' "http://$1:9791/metrics"; }
-# shows NODE PATTERN [COUNT]: its metrics have so many such lines, or one.
-shows() { [[ $(scrape "$1" | grep -c -e "$2") == "${3:-1}" ]]; }
+# shows NODE PATTERN [COUNT]: the node's daemon must answer, and COUNT lines of its metrics must match. The default is one line.
+shows() { prints_lines "${3:-1}" "$2" scrape "$1"; }
 # has_up N COUNT: so many of that node's probes are answered.
 has_up() { shows "node0$1" '^krpingd_mesh_up.* 1$' "$2"; }

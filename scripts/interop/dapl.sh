@@ -54,8 +54,8 @@ for name in lab iwarp0a roce0a siw0a rxe0a; do
 	echo "$name u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 \"eth0 0\" \"\""
 done >"$LAB_DIR/real.conf"
 
-# real COMMAND...: its status proves nothing, so only its output counts.
-real() { "$in_guest" "DAT_OVERRIDE=$LAB_DIR/real.conf timeout 120 stdbuf -oL $* 2>&1" </dev/null || echo "status $?"; }
+# real_dapl COMMAND...: its status proves nothing, so only its output counts.
+real_dapl() { "$in_guest" "DAT_OVERRIDE=$LAB_DIR/real.conf timeout 120 stdbuf -oL $* 2>&1" </dev/null || echo "status $?"; }
 
 # real_passed FILE PATTERN
 real_passed() {
@@ -79,7 +79,7 @@ dapltest_both_ways() {
 	shift 3
 	[[ $type == T ]] || banner=Statistics done='Finished performance test.  Exiting'
 
-	real dapltest -T S -D lab "$flag" >"$tmp/real" &
+	real_dapl dapltest -T S -D lab "$flag" >"$tmp/real" &
 	await grep -q 'Service Point Ready' "$tmp/real"
 	local idle
 	idle=$(real_threads)
@@ -94,9 +94,9 @@ dapltest_both_ways() {
 	has "$tmp/real" 'DT_cs_Server (lab):  Exiting\|^status 139$' # and even so it now and then crashes on its way out
 
 	echo "-T S $flag --background --name server" >"$mnt/kdapltest"
-	real dapltest -T "$type" -s "$ours" -D lab "$flag" "$@" >"$tmp/real"
+	real_dapl dapltest -T "$type" -s "$ours" -D lab "$flag" "$@" >"$tmp/real"
 	real_passed "$tmp/real" "$banner"
-	real dapltest -T Q -s "$ours" -D lab "$flag" >"$tmp/real"
+	real_dapl dapltest -T Q -s "$ours" -D lab "$flag" >"$tmp/real"
 	real_passed "$tmp/real" 'Quit_Cmd.server_name'
 	we_passed server "$device"
 	result_has server '"clients":{"passed":2,"failed":0,'
@@ -107,14 +107,14 @@ dapltest_both_ways() {
 dtest_both_ways() {
 	local device=$1
 	shift
-	real dtest -P lab "$@" >"$tmp/real" &
+	real_dapl dtest -P lab "$@" >"$tmp/real" &
 	echo "-h $LAB_GUEST $* --wait 60 --name client" >"$mnt/dtest"
 	we_passed client "$device"
 	wait $!
 	real_passed "$tmp/real" 'DAPL Test Complete. PASSED'
 
 	echo "$* --background --name server" >"$mnt/dtest"
-	real dtest -h "$ours" "$@" >"$tmp/real"
+	real_dapl dtest -h "$ours" "$@" >"$tmp/real"
 	real_passed "$tmp/real" 'DAPL Test Complete. PASSED'
 	we_passed server "$device"
 	echo "ok - dtest and $device, both ways: $*"

@@ -5,19 +5,18 @@
 unset KRPINGD_DEVICE
 program=$(command -v krpingd)
 
-holds() { jq -e "$1" "$tmp/report" >/dev/null || fail "$1 is not true of $(cat "$tmp/report")"; }
 # found CAUSE: the guest's memlock and the like may warn.
 found() { holds "[.findings[] | select(.severity == \"error\") | .cause] | join(\"+\") == \"${1#none}\""; }
-rule() {
+filter_input() {
 	nft delete table inet doctor 2>/dev/null || true
 	[[ ! $1 ]] || nft -f - <<<"table inet doctor { chain in { type filter hook input priority 0; $1; }; }"
 }
 
 krpingd doctor --listen --device roce0 >"$tmp/listener" &
-at_exit="kill $!; rule ''"
+at_exit="kill $!; filter_input ''"
 await grep -qs listening "$tmp/listener"
 while IFS='|' read -r cause check fault; do
-	rule "$fault"
+	filter_input "$fault"
 	guest "$program doctor --json $LAB_HOST" >"$tmp/report" </dev/null || true
 	found "$cause"
 	holds "(.checks[0] | test(\"rxe0\")) and $check"
@@ -28,7 +27,7 @@ mtu_black_hole|.findings[0].largest_packet == 1000 and any(.findings[].text; tes
 loss|.findings[0].loss_rate > 0.01 and .findings[0].loss_rate < 0.04|udp dport 4791 numgen inc mod 50 == 49 drop
 blocked|true|udp dport 4791 drop
 END
-rule ""
+filter_input ""
 
 # The guest's listener has the kernel's device.
 guest "timeout 120 $program doctor --listen & echo \$! >$LAB_DIR/pid; wait" >"$tmp/guest" </dev/null &

@@ -26,7 +26,6 @@ os._exit(agent.wait())
 END
 chmod +x "$tmp/rsh"
 
-holds() { jq -e "$1" "$tmp/report" >/dev/null || fail "$1 is not true of $(cat "$tmp/report")"; }
 fabric() { krpingd fabric --hosts here,guest --rsh "$tmp/rsh" --network "$LAB_HOST/24" --json "$tmp/report" >"$tmp/log" 2>&1; }
 
 fabric || true

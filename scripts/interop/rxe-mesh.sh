@@ -2,7 +2,7 @@
 # A mesh of the guest's Soft-RoCE and this side's roce0.
 # shellcheck source=scripts/interop/lib.sh
 . "${0%/*}/lib.sh"
-scraped() { curl -sf --noproxy '*' "http://$1:9791/metrics" | grep -e "$2" >/dev/null; }
+scraped() { scrape "$1" | grep -e "$2" >/dev/null; }
 
 printf '%s\n' "$LAB_HOST" "$LAB_GUEST" >"$LAB_DIR/mesh"
 flags="--mesh $LAB_DIR/mesh --mesh-port $port --metrics-addr :9791"

@@ -24,8 +24,4 @@ pair() {
 	wait $! || fail "$(cat "$tmp/server.log")"
 }
 
-# holds FILE JQ_EXPRESSION
-holds() { jq -e "$2" "$1" >/dev/null || fail "$2 is not true of $(cat "$1")"; }
-
 traced() { has "$MODELNIC_TRACE" "$1"; }
-lacks() { if grep -e "$2" "$1"; then fail "$1 has '$2'"; fi; }

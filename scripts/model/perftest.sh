@@ -5,7 +5,7 @@ profiles="default mlx5 irdma"
 . "${0%/*}/lib.sh"
 need ib_write_bw
 ours() { krpingd perftest "$@" --wait 60; }
-real() { timeout 60 "ib_$1" -F "${@:2}"; }
+real_perftest() { timeout 60 "ib_$1" -F "${@:2}"; }
 has_port() { [[ $(ss -Hltn "sport = :$port") ]]; }
 
 # both SERVER CLIENT TEST FLAG...
@@ -20,13 +20,13 @@ both() {
 
 for test in {write,read,send,atomic}_{bw,lat}; do
 	case $MODELNIC_PROFILE:$test in
-	:*) for ends in real:ours ours:real; do both "${ends%:*}" "${ends#*:}" "$test"; done ;;
+	:*) for ends in real_perftest:ours ours:real_perftest; do both "${ends%:*}" "${ends#*:}" "$test"; done ;;
 	mlx5:*) for flag in -F -R -ze --validate; do both ours ours "$test" "$flag"; done ;;
 	*:[wrs]*) for flag in -F --validate; do both ours ours "$test" -R "$flag"; done ;;
 	esac
 done
 if [[ ! $MODELNIC_PROFILE ]]; then # Debian's does not compare flags
-	real write_bw -n 100 -p 9000 >/dev/null &
+	real_perftest write_bw -n 100 -p 9000 >/dev/null &
 	if ours write_bw -n 100 -b -p 9000 localhost >"$tmp/client" 2>&1; then fail "-b passed against a passive end: $(cat "$tmp/client")"; fi
 	has "$tmp/client" "EPROTO: .*does not compare flags" # whose report is whatever its stack held
 	wait $! || true

@@ -1,11 +1,13 @@
 # shellcheck shell=sh
-# What every shell test starts with. It runs under any POSIX shell, with krpingd on the PATH.
+# The helpers that all the test scripts share. This file runs under any POSIX shell, with krpingd on the PATH.
+# The lib.sh of cluster/, model/ and interop/ each source it, and add only what their own lab needs.
 #
-#   $tmp      a folder of the test's own
-#   $mnt      where start_daemon mounts the tree
-#   $ip, $at  a loopback address that no other test uses, and "addr=$ip,port=9999"
-#   $at_exit  may be set to a command that undoes what the test has done
-#   $TEST_SH  the command that starts another shell of the kind under test
+#   $tmp        a folder of the test's own
+#   $mnt        where start_daemon mounts the tree
+#   $ip, $at    a loopback address that no other test uses, and "addr=$ip,port=9999"
+#   $at_exit    may be set to a command that undoes what the test has done
+#   $case_name  may be set to the name of the current case, for the messages of failed checks on a report
+#   $TEST_SH    the command that starts another shell of the kind under test
 set -eu
 export KRPINGD_DEVICE=iwarp0 # even on a machine with RDMA hardware
 
@@ -14,7 +16,7 @@ mnt=$tmp/proc
 ip=127.$(($$ / 65536 + 16)).$(($$ / 256 % 256)).$(($$ % 256))
 # shellcheck disable=SC2034
 at=addr=$ip,port=9999
-daemon='' at_exit=''
+daemon='' at_exit='' case_name=''
 
 finish() {
 	status=$?
@@ -55,6 +57,46 @@ exits() {
 }
 
 has() { grep -q -e "$2" "$1" || fail "no '$2' in $1: $(tail -n 20 "$1")"; }
+
+# lacks FILE PATTERN: the file must be readable, and no line of it may match.
+lacks() {
+	if grep -e "$2" "$1"; then fail "$1 has '$2'"; elif [ $? != 1 ]; then fail "cannot search $1"; fi
+}
+
+# holds [FILE] JQ_EXPRESSION: the expression must give a result, and each result must be true. The default file is $tmp/report.
+# The option -e of jq is not enough, because it judges only the last result, and jq 1.6 accepts an empty file.
+holds() {
+	[ $# = 2 ] || set -- "$tmp/report" "$1"
+	jq -es "length > 0 and all(.[]; [$2] | length > 0 and all)" "$1" >/dev/null ||
+		fail "${case_name:+$case_name: }$2 is not true of $(jq -c 'del(objects | .findings[]?.cure, .endpoints, .pairs)' "$1")"
+}
+
+# report_agrees_with STATUS: the exit status, the verdict and the findings of $tmp/report must agree, and each cure must be valid shell.
+report_agrees_with() {
+	holds "(.verdict == \"failed\") == any(.findings[]; .severity == \"error\") and (.verdict == \"failed\") == ($1 == 1) and $1 < 2"
+	jq -r '.findings[].cure' "$tmp/report" | sh -n
+}
+
+# fabric_finds FINDINGS COMMAND...: a run of fabric must give exactly these findings: "none", or "CAUSE:HOST,HOST+..." in sorted order.
+fabric_finds() {
+	fabric_findings=${1#none} fabric_status=0
+	shift
+	"$@" --json "$tmp/report" >"$tmp/summary" 2>"$tmp/progress" </dev/null || fabric_status=$?
+	[ "$fabric_status" -lt 2 ] || fail "${case_name:+$case_name: }$(cat "$tmp/progress")"
+	holds "[.findings[] | .cause + \":\" + (.hosts // [] | join(\",\"))] | sort | join(\"+\") == \"$fabric_findings\""
+	report_agrees_with "$fabric_status"
+}
+
+# scrape HOST prints the metrics of the daemon on that host.
+scrape() { curl -sf --noproxy '*' "http://$1:9791/metrics"; }
+
+# prints_lines COUNT PATTERN COMMAND...: the command must succeed, and exactly COUNT lines of its output must match.
+prints_lines() (
+	count=$1 pattern=$2
+	shift 2
+	output=$("$@") && [ "$(printf '%s\n' "$output" | grep -c -e "$pattern")" = "$count" ]
+)
+
 logged() { grep -q -e "$1" "$tmp/log"; }
 stats_are() { [ "$(cat "$mnt/krping")" = "$1" ]; }
 pinging() { grep -q '^[0-9]*-[a-z0-9_]* [1-9][0-9][0-9]' "$mnt/krping"; }

@@ -24,16 +24,16 @@ scrape_configs: [{job_name: krpingd, scrape_interval: 200ms, static_configs: [{t
 YAML
 prometheus --config.file "$tmp/prometheus.yml" --storage.tsdb.path "$tmp/tsdb" --web.listen-address "$ip:9090" 2>"$tmp/prometheus" &
 at_exit="kill $! && wait $!"
-finds() { promtool query instant "http://$ip:9090" "$1" 2>/dev/null | grep -q '=>'; }
+prometheus_has() { promtool query instant "http://$ip:9090" "$1" 2>/dev/null | grep -q '=>'; }
 
 krping "client,addr=$ip,port=1,dev=roce0,interval=0.01,wait=0,retry,background,name=rack7"
-await finds 'krpingd_session_failures_total{name="rack7"} > 0 and krpingd_session_up == 0'
+await prometheus_has 'krpingd_session_failures_total{name="rack7"} > 0 and krpingd_session_up == 0'
 krping "client,$at,count=1,name=rack7"
 metric 'session_up{name="rack7"}' 0
 krping "server,addr=$ip,port=1,dev=roce0,background"
-await finds 'histogram_quantile(0.5, rate(krpingd_session_latency_seconds_bucket{name="rack7"}[1m])) > 0 and krpingd_session_up == 1'
-await finds 'krpingd_transport_total{device="roce0",counter="packets_sent"} > 0'
-await finds 'process_open_fds'
+await prometheus_has 'histogram_quantile(0.5, rate(krpingd_session_latency_seconds_bucket{name="rack7"}[1m])) > 0 and krpingd_session_up == 1'
+await prometheus_has 'krpingd_transport_total{device="roce0",counter="packets_sent"} > 0'
+await prometheus_has 'process_open_fds'
 promtool check metrics <"$mnt/metrics"
 promtool check rules "${0%/*}/../examples/alerts.yml" >/dev/null
 

@@ -3,7 +3,7 @@
 # shellcheck source=scripts/interop/guest/lib.sh
 . "${0%/*}/lib.sh"
 start_daemon
-pair "$LAB_GUEST" ""
+pair_at "$LAB_GUEST" ""
 /bin/ip addr replace 198.51.100.1/24 dev dummy0
 /bin/ip link set dummy0 up
 
@@ -44,7 +44,7 @@ for interval in 0 1000; do
 	if grep '^extra' "$mnt/devices"; then fail "the removed device is listed"; fi
 done
 /bin/ip addr flush dev dummy0 # for the next test in this guest
-pair "$LAB_GUEST" ""
+pair_at "$LAB_GUEST" ""
 
 # A wildcard ends with the last device, whose removal waits for the daemon.
 krping "server,addr=0.0.0.0,background,name=wildcard"

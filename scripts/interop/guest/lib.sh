@@ -15,8 +15,8 @@ explain_failure() {
 }
 at_exit=explain_failure
 
-# pair ADDR OPTIONS: a server and a client on this machine must both pass.
-pair() {
+# pair_at ADDR OPTIONS: a server and a client on this machine must both pass.
+pair_at() {
 	port=$((port + 1))
 	krping "server,addr=$1,port=$port,background,name=server"
 	krping "client,addr=$1,port=$port,count=5,validate,name=client,$2"

@@ -13,22 +13,22 @@ client_against_rping 2001:db8::2 64 5
 server_against_rping 2001:db8::2 64 5
 last_line_has " device=$device "
 
-for options in size=1 size=1M dmamr poll,txdepth=1 "tos=0x68,src=$LAB_GUEST,dev=$device"; do pair "$LAB_GUEST" "$options"; done
+for options in size=1 size=1M dmamr poll,txdepth=1 "tos=0x68,src=$LAB_GUEST,dev=$device"; do pair_at "$LAB_GUEST" "$options"; done
 result_has client "\"device\":\"$device\".*\"mem_mode\":\"mr\""
 if [[ $device == rxe0 ]]; then
-	pair "$LAB_GUEST" mem_mode=mw,count=200
-	pair "$LAB_GUEST" server_inv,count=200
+	pair_at "$LAB_GUEST" mem_mode=mw,count=200
+	pair_at "$LAB_GUEST" server_inv,count=200
 	result_has client '"mem_mode":"mw"'
 	client_against_rping "$LAB_GUEST" 64 5 mem_mode=mw
 	echo "ok - mem_mode=mw and server_inv pass on $device"
 fi
 
 for test in rlat wlat bw bw,duplex; do
-	for options in count=300 "dmamr,poll,size=100k,txdepth=2"; do pair "$LAB_GUEST" "$test,$options"; done
-	[[ $device != rxe0 ]] || pair "$LAB_GUEST" "$test,mem_mode=mw"
+	for options in count=300 "dmamr,poll,size=100k,txdepth=2"; do pair_at "$LAB_GUEST" "$test,$options"; done
+	[[ $device != rxe0 ]] || pair_at "$LAB_GUEST" "$test,mem_mode=mw"
 done
 if [[ $device == rxe0 ]]; then
-	pair "$LAB_GUEST" fr,count=300
+	pair_at "$LAB_GUEST" fr,count=300
 else
 	refused EOPNOTSUPP "cannot do fr: device siw0 lacks" "client,addr=$LAB_GUEST,port=1,fr"
 fi
@@ -49,7 +49,7 @@ before=$(objects)
 echo clear >"$mnt/results"
 sessions=100
 if [[ ${INTEROP_ALL:-} ]]; then sessions=1000; fi
-for ((n = 0; n < sessions; n += 2)); do pair "$LAB_GUEST" count=1; done
+for ((n = 0; n < sessions; n += 2)); do pair_at "$LAB_GUEST" count=1; done
 same "$(grep -c '"state":"passed"' "$mnt/results")" "$sessions"
 await objects_are "$before"
 echo "ok - $sessions sessions leave $(objects)"

@@ -17,7 +17,7 @@ krping "server,addr=2001:db8::2,port=$port,background,name=other"
 refused ECONNREFUSED "is a server listening" "client,$here,wait=0.5"
 ctl other stop
 
-pair 127.0.0.1 ""
+pair_at 127.0.0.1 ""
 result_has client '"device":"iwarp0"'
 /bin/ip addr add 198.51.100.1/24 dev dummy0
 /bin/ip link set dummy0 up
