@@ -41,7 +41,9 @@ for name in software nics; do
 	kubectl create --warnings-as-errors -f "$tmp/$name.pod" >/dev/null
 	jq -e --arg tag ":$(umoci list --layout "$tmp/image")" '.spec.containers[0].image | endswith($tag)' "$tmp/$name.pod" >/dev/null
 done
-if jq '.metadata.name = "two" | .spec.hostNetwork = true' "$tmp/software.pod" | kubectl create -f - 2>/dev/null; then fail "the namespace restricts nothing"; fi
+jq '.metadata.name = "two" | .spec.hostNetwork = true' "$tmp/software.pod" >"$tmp/privileged.pod"
+exits 1 kubectl create -f "$tmp/privileged.pod" 2>"$tmp/said"
+has "$tmp/said" "violates PodSecurity"
 kill "$server"
 
 # What Kubernetes would provide: the Service's name, and the ConfigMap's file.
@@ -52,22 +54,36 @@ dns=$!
 echo "nameserver 198.51.100.254" >"$root/etc/resolv.conf"
 jq -j '.items[] | select(.kind == "ConfigMap") | .data.hosts' "$tmp/nics.json" >"$root/etc/krpingd/hosts"
 
-run_pods() {
+# start_pods MANIFEST [FLAG...]: runs the pod on each node, with its own arguments and then the flags.
+start_pods() {
 	local args user
 	args=$(jq -r '.spec.containers[0].args | @sh' "$tmp/$1.pod") user=$(jq -r '.spec.securityContext | "\(.runAsUser):\(.runAsGroup)"' "$tmp/$1.pod") pods=()
 	for node in node0{1..3}; do
 		on "$node" "mount --bind -o ro $root $root; mount -t proc proc $root/proc; mount -t sysfs -o ro sysfs $root/sys;" \
-			"exec env -i setpriv --no-new-privs --bounding-set=-all,+sys_chroot,+setuid,+setgid /usr/sbin/chroot --userspec $user --groups '' $root $entrypoint $args" 2>>"$tmp/log" &
+			"exec env -i setpriv --no-new-privs --bounding-set=-all,+sys_chroot,+setuid,+setgid /usr/sbin/chroot --userspec $user --groups '' $root $entrypoint $args" \
+			"${@:2}" 2>>"$tmp/log" &
 		pods+=($!)
 	done
-	for node in node0{1..3}; do await shows "$node" '^krpingd_mesh_up.* 1$' 2; done
+	for node in node0{1..3}; do await shows "$node" '^krpingd_mesh_hosts '; done
 	has "/proc/${pods[0]}/status" '^CapEff:.0*$'
 }
+stop_pods() {
+	kill "${pods[@]}"
+	wait "${pods[@]}"
+}
+await_full_mesh() { for n in 1 2 3; do await has_up $n 2; done; }
 
-run_pods nics
-kill "${pods[@]}"
-wait "${pods[@]}"
-run_pods software
+# These nodes have no NIC, so the pods for NICs must wait. They probe the ConfigMap's hosts only if a software device is named.
+start_pods nics
+shows node01 '^krpingd_mesh_device_ok 0'
+shows node01 '^krpingd_mesh_up{' 0
+stop_pods
+start_pods nics --device roce0
+await_full_mesh
+stop_pods
+
+start_pods software
+await_full_mesh
 sed -i '$d' "$tmp/dns"
 kill -s HUP $dns
 await shows node01 '^krpingd_mesh_up{' 1

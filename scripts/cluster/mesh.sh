@@ -94,7 +94,7 @@ causes() {
 sources() {
 	good=$'# the lab\r\n'"${net}1"$'\r\n'"${net}2"$'\r\n'"${net}33"$'\r\n'
 	echo -n "$good" >"$tmp/hosts"
-	for n in 2 1; do start $n --mesh "$tmp/hosts"; done
+	for n in 2 1; do start $n --device roce0 --mesh "$tmp/hosts"; done
 	await has_up 1 1
 	while IFS='|' read -r text reason; do
 		if [[ $text == none ]]; then rm "$tmp/hosts"; else printf %b "$text" >"$tmp/hosts"; fi
@@ -112,7 +112,7 @@ sources() {
 	shows node01 "^krpingd_mesh_failures_total{.*peer=\"${net}2\"} 0" 8
 	exits 1 krpingd serve --no-mount --mesh "$tmp/absent" 2>"$tmp/said"
 	has "$tmp/said" "cannot use --mesh: .*no such file"
-	exits 1 on node01 krpingd serve --no-mount --mesh "$tmp/hosts" 2>"$tmp/said"
+	exits 1 on node01 krpingd serve --no-mount --device roce0 --mesh "$tmp/hosts" 2>"$tmp/said"
 	has "$tmp/said" "mesh-port sets its port"
 	exits 2 krpingd serve --mesh-port 1 2>"$tmp/said"
 }
