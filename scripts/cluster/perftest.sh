@@ -9,7 +9,8 @@ fi
 
 [[ $1 == sound ]] || rule node02 "udp dport 4791 numgen inc mod 100000000 > 6 drop"
 on node02 exec krpingd perftest "${@:2}" --timeout 3 --json >"$tmp/report" 2>/dev/null &
-on node01 krpingd perftest "${@:2}" --timeout 3 --wait 60 192.0.2.2 >/dev/null 2>&1 && fail "$*: the client passed"
+exits 1 on node01 krpingd perftest "${@:2}" --timeout 3 --wait 60 192.0.2.2 >"$tmp/log" 2>&1
 exits 1 wait $!
+holds '.state == "failed"'
 [[ $* != *UD* ]] || holds '.lost > 0 or (.error | test("lost"))'
 echo "ok - $*"

@@ -70,7 +70,7 @@ has_real_threads() { (($(real_threads) <= $1)); }
 we_passed() {
 	ctl "$1" wait
 	result_has "$1" "\"device\":\"$2\""
-	same "$(cat "$mnt/dat/objects")" ""
+	nothing_is_open
 }
 
 # dapltest_both_ways DEVICE PORT_FLAG TYPE ARG...

@@ -38,7 +38,8 @@ wait "$capture"
 has "$tmp/tcpdump" '^0 packets dropped by kernel'
 
 ours="(ip.src == $LAB_HOST || ipv6.src == 2001:db8::1 || ip.src == 127.0.0.1)"
-same "$(dissect -Y "$ours && (_ws.malformed || _ws.expert.severity == error)")" ""
+dissect -Y "$ours && (_ws.malformed || _ws.expert.severity == error)" >"$tmp/malformed" || fail "tshark refused the filter"
+lacks "$tmp/malformed" .
 dissect -Y "$ours && iwarp_mpa.fpdu" -V >"$tmp/dissected"
 fpdus=$(grep -c 'ULPDU length' "$tmp/dissected")
 same "$(grep -c '(Good CRC32)' "$tmp/dissected")" "$fpdus"

@@ -4,5 +4,5 @@ profiles="default mlx5 bnxt_re irdma cxgb4"
 # shellcheck source=scripts/model/lib.sh
 . "${0%/*}/lib.sh"
 export LAB_GUEST=$nic
-ibverbs.test >"$tmp/out" || fail "$(cat "$tmp/out")"
-for package in krping kdapl; do "$package.test" -test.run TestGuest >"$tmp/out" || fail "$(cat "$tmp/out")"; done
+go_tests_pass ibverbs.test
+for package in krping kdapl; do go_tests_pass "$package.test" -test.run TestGuest; done

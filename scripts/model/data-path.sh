@@ -22,7 +22,7 @@ pair "" bw,validate,count=1000
 lacks "$tmp/server.log" relaxed=1
 pair "" rlat,count=1000
 asked 'signaled >= 1000'
-holds "$tmp/client" '.latency_us.samples // .iterations | . == 1000'
+holds "$tmp/client" '.iterations == 1000 and (.latency_us | .min > 0 and .min <= .p50 and .p50 <= .max)'
 
 pair "" count=1,mtu=1024,tos=106
 same "$(grep -c 'path mtu=1024 class=106' "$MODELNIC_TRACE")" 2

@@ -61,6 +61,6 @@ printf '%s\n' "$nic" "${nic%.*}.77" >"$tmp/hosts"
 start_daemon --mesh "$tmp/hosts"
 has "$mnt/metrics" '^krpingd_mesh_device_ok 0'
 lacks "$mnt/metrics" '^krpingd_mesh_up'
-same "$(cat "$mnt/krping")" ""
+lacks "$mnt/krping" .
 krpingd status >"$tmp/status" || true
 has "$tmp/status" "waiting for a NIC: .*iw_cxgb4"

@@ -6,10 +6,12 @@ profiles="default mlx5 bnxt_re irdma cxgb4"
 
 for options in size=1 size=1M dmamr poll,txdepth=1 rlat rlat,poll wlat wlat,size=5000 bw bw,size=64k bw,duplex bw,op=read bw,op=send \
 	bw,qps=4 bw,op=send,qps=2,size=9k bw,warmup=10ms,inline=0; do
-	for checked in "" validate; do pair "" "count=2000,$options,$checked"; done
-	holds "$tmp/server" '.device == "model0" and .iterations == 2000'
+	for checked in "" validate; do
+		pair "" "count=2000,$options,$checked"
+		holds "$tmp/server" '.device == "model0" and .iterations == 2000'
+		lacks "$MODELNIC_TRACE" "reset a connection"
+	done
 done
-lacks "$MODELNIC_TRACE" "reset a connection"
 
 start_daemon
 case $MODELNIC_PROFILE in
@@ -35,12 +37,12 @@ dtest -P model0a -b 64 -B 10 -h "$nic"
 ctl server wait
 nothing_is_open
 
-for fault in corrupt:EBADMSG bad_rkey:E disconnect:ECONNRESET; do
+for fault in corrupt:EBADMSG bad_rkey:EPROTO disconnect:ECONNRESET; do
 	for test in rlat wlat bw; do
 		port=$((port + 1))
 		krping "server,addr=$nic,port=$port,background,name=server"
 		exits 1 krpingd run "client,addr=$nic,port=$port,$test,validate,count=100,fault=${fault%:*}@50" >"$tmp/out" 2>&1
-		has "$tmp/out" "${fault#*:}"
+		has "$tmp/out" " failed: .*; ${fault#*:}: "
 		await result_shows server '"state":"failed"'
 	done
 done

@@ -35,7 +35,12 @@ for signal in TERM KILL; do
 	await is_running $signal
 	await result_shows $signal '"iterations":[1-9]'
 	kill -s $signal $!
-	if [ $signal = TERM ]; then wait $! && has "$tmp/out" "ping statistics"; else exits 137 wait $! 2>/dev/null; fi
+	if [ $signal = TERM ]; then
+		exits 0 wait $!
+		has "$tmp/out" "ping statistics"
+	else
+		exits 137 wait $! 2>/dev/null
+	fi
 	await result_shows $signal '"state":"passed"'
 done
 krpingd status --mount "$mnt" >"$tmp/out"

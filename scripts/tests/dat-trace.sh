@@ -22,6 +22,6 @@ nothing_is_open
 
 echo 0 >"$mnt/debug"
 kdapltest -T F -f pz --name quiet
-if grep kDAPL "$mnt/sessions/quiet/log"; then fail "it traces with debug off"; fi
+lacks "$mnt/sessions/quiet/log" kDAPL
 kdapltest -T F -f pz -d --name asked
 has "$mnt/sessions/asked/log" "^kDAPL: dapl_pz_create("

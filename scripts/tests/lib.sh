@@ -87,6 +87,12 @@ fabric_finds() {
 	report_agrees_with "$fabric_status"
 }
 
+# go_tests_pass PROGRAM FLAG...: a compiled Go test must succeed, and at least one test in it must pass. Its output is in $tmp/out.
+go_tests_pass() {
+	"$@" -test.v >"$tmp/out" || fail "$*: $(grep -vE '=== RUN|--- (PASS|SKIP)' "$tmp/out")"
+	has "$tmp/out" '^--- PASS'
+}
+
 # scrape HOST prints the metrics of the daemon on that host.
 scrape() { curl -sf --noproxy '*' "http://$1:9791/metrics"; }
 
@@ -98,7 +104,7 @@ prints_lines() (
 )
 
 logged() { grep -q -e "$1" "$tmp/log"; }
-stats_are() { [ "$(cat "$mnt/krping")" = "$1" ]; }
+stats_are() (stats=$(cat "$mnt/krping") && [ "$stats" = "$1" ])
 pinging() { grep -q '^[0-9]*-[a-z0-9_]* [1-9][0-9][0-9]' "$mnt/krping"; }
 krping() { echo "$1" >"$mnt/krping"; }
 
@@ -150,7 +156,7 @@ gives() {
 
 kdapltest() { echo "$*" >"$mnt/kdapltest"; }
 dtest() { echo "$*" >"$mnt/dtest"; }
-nothing_is_open() { same "$(cat "$mnt/dat/objects")" ""; }
+nothing_is_open() { lacks "$mnt/dat/objects" .; }
 
 # own_adapter prints a dat.conf that ties the adapter "own" to $ip.
 own_adapter() { echo "own u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 \"$ip 0\" \"\""; }

@@ -40,5 +40,5 @@ promtool check rules "${0%/*}/../examples/alerts.yml" >/dev/null
 # The name that has ended makes room. Once all are live, a new one gets no series.
 krping "server,addr=$ip,port=2,background,name=third"
 krping "server,addr=$ip,port=3,background,name=fourth"
-if grep -e '"again"' -e fourth "$mnt/metrics"; then fail "there are too many names"; fi
+for name in '"again"' fourth; do lacks "$mnt/metrics" "$name"; done
 metric sessions_without_series_total 1

@@ -18,7 +18,8 @@ has client "Device         : roce0"
 same "$(jq .results.n_iterations perftest_out.json)" 100
 
 ./ib_send_lat --source_ip "$ip" -R -d iwarp0 --output=latency >server 2>&1 &
-./ib_send_lat "$ip" -R -d iwarp0 --wait 60 --json 2>client | jq -e '.test == "send_lat" and .latency_us.p99 > 0' >/dev/null
+./ib_send_lat "$ip" -R -d iwarp0 --wait 60 --json >result 2>client
+holds result '.test == "send_lat" and .latency_us.p99 > 0'
 wait $!
 same "$(grep -cx '[0-9]*\.[0-9]\{6\}' server) $(wc -l <server)" "1 1"
 

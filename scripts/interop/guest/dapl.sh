@@ -5,7 +5,7 @@
 ours=$LAB_GUEST
 # shellcheck source=scripts/interop/dapl.sh
 . "${0%/*}/../dapl.sh"
-kdapl.test -test.run TestGuest >"$tmp/out" || { cat "$tmp/out" && fail "the kdapl library"; }
+go_tests_pass kdapl.test -test.run TestGuest
 start_daemon
 has "$mnt/dat/registry" "^${device}a from=device device=$device port=1 state=active addrs=$LAB_GUEST,"
 has "$mnt/dat/registry" "^lab from=/run/dat.conf:1 device=$device "

@@ -41,7 +41,7 @@ for interval in 0 1000; do
 	timeout 60 rdma link del extra # which waits for the daemon to let go
 	both_fail '"errno":"ENODEV","error":"[^"]*removed'
 	gives "No such device" "$mnt/sessions/waiting/ctl" wait
-	if grep '^extra' "$mnt/devices"; then fail "the removed device is listed"; fi
+	lacks "$mnt/devices" '^extra'
 done
 /bin/ip addr flush dev dummy0 # for the next test in this guest
 pair_at "$LAB_GUEST" ""
