@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# fabric between the guest's Soft-RoCE and this side, which has no kernel device and so takes roce0.
+# fabric between the guest's Soft-RoCE and this side, which has no kernel device. The environment of its agent names roce0.
 # shellcheck source=scripts/interop/lib.sh
 . "${0%/*}/lib.sh"
 unset KRPINGD_DEVICE
@@ -10,7 +10,7 @@ cat >"$tmp/rsh" <<END
 import os, socket, subprocess, sys, threading
 host, words = sys.argv[1], sys.argv[2:]
 if host == "here":
-    os.execv(words[0], words)
+    os.execve(words[0], words, dict(os.environ, KRPINGD_DEVICE="roce0"))
 listener = socket.create_server(("$LAB_HOST", $port))
 agent = subprocess.Popen(["guest", "timeout 200 %s <>/dev/tcp/$LAB_HOST/$port >&0" % " ".join(words)], stdin=subprocess.DEVNULL)
 link = listener.accept()[0]

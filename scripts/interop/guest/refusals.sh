@@ -31,7 +31,7 @@ done
 /bin/ip addr flush dev dummy0
 
 exits 1 krpingd-static run "client,$here" 2>"$tmp/said"
-has "$tmp/said" "ENODEV: .*build with -tags ibverbs; dev=iwarp0"
+has "$tmp/said" "ENODEV: .*build with -tags ibverbs; to test only the network, in software, give dev=iwarp0"
 krpingd-static devices | grep -q "^$device unusable: " || fail "the static build hides $device"
 
 without_nodes() { unshare --mount sh -c "mount -t tmpfs none /dev/infiniband && $*"; }
