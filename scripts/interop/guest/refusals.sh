@@ -17,12 +17,13 @@ krping "server,addr=2001:db8::2,port=$port,background,name=other"
 refused ECONNREFUSED "is a server listening" "client,$here,wait=0.5"
 ctl other stop
 
-pair 127.0.0.1 ""
+pair_at 127.0.0.1 ""
 result_has client '"device":"iwarp0"'
 /bin/ip addr add 198.51.100.1/24 dev dummy0
 /bin/ip link set dummy0 up
 for role in server client; do
-	refused ENODEV "no kernel RDMA device serves 198.51.100.1; dev=iwarp0" "$role,addr=198.51.100.1,port=$port"
+	refused ENODEV "no kernel RDMA device serves 198.51.100.1; to test only the network, in software, give dev=iwarp0" \
+		"$role,addr=198.51.100.1,port=$port"
 	for addr in 198.51.100.1 127.0.0.1; do
 		refused ENODEV "device $device does not serve $addr" "$role,addr=$addr,port=$port,dev=$device"
 	done
@@ -30,7 +31,7 @@ done
 /bin/ip addr flush dev dummy0
 
 exits 1 krpingd-static run "client,$here" 2>"$tmp/said"
-has "$tmp/said" "ENODEV: .*build with -tags ibverbs; dev=iwarp0"
+has "$tmp/said" "ENODEV: .*build with -tags ibverbs; to test only the network, in software, give dev=iwarp0"
 krpingd-static devices | grep -q "^$device unusable: " || fail "the static build hides $device"
 
 without_nodes() { unshare --mount sh -c "mount -t tmpfs none /dev/infiniband && $*"; }
