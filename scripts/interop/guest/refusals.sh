@@ -22,7 +22,7 @@ result_has client '"device":"iwarp0"'
 /bin/ip addr add 198.51.100.1/24 dev dummy0
 /bin/ip link set dummy0 up
 for role in server client; do
-	refused ENODEV "no kernel RDMA device serves 198.51.100.1; dev=iwarp0" "$role,addr=198.51.100.1,port=$port"
+	refused ENODEV "no kernel RDMA device serves 198.51.100.1; .* give dev=iwarp0" "$role,addr=198.51.100.1,port=$port"
 	for addr in 198.51.100.1 127.0.0.1; do
 		refused ENODEV "device $device does not serve $addr" "$role,addr=$addr,port=$port,dev=$device"
 	done
