@@ -177,6 +177,7 @@ int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr)
 			return refuse(EADDRINUSE);
 	}
 	binding_of(id, addr, port)->device = device;
+	memcpy(&binding_of(id, addr, port)->addr, addr, size_of(addr));
 	memcpy(&id->route.addr.src_storage, addr, size_of(addr));
 	id->route.addr.src_sin.sin_port = htons(port);
 	inner(id)->port = port;
@@ -215,13 +216,20 @@ int rdma_set_option(struct rdma_cm_id *id, int level, int name, void *value, siz
 static int refusal_status(int reason) { return is_iwarp() ? -ECONNREFUSED : reason; }
 
 // A listener hears only the device that it was bound to, even if its address has moved.
+// An address that this host lacks may belong to a host in another network namespace.
+static bool hears(const struct binding *binding, const struct sockaddr *remote)
+{
+	int device = device_with(remote);
+	return binding->device < 0 || (device < 0 ? same_host((struct sockaddr *)&binding->addr, remote) : binding->device == device);
+}
+
 int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *param)
 {
 	struct sockaddr *remote = &id->route.addr.dst_addr;
 	struct binding *binding = binding_of(id, remote, port_in(remote));
 	inner(id)->qp = param->qp_num;
 	inner(id)->peer = (struct cm_end){ .mailbox = binding->mailbox, .id = binding->listener };
-	if (!inner(id)->peer.id || (binding->device >= 0 && binding->device != device_with(remote)))
+	if (!inner(id)->peer.id || !hears(binding, remote))
 		return tell_self(id, RDMA_CM_EVENT_REJECTED, refusal_status(REASON_NO_LISTENER));
 	return tell_peer(id, RDMA_CM_EVENT_CONNECT_REQUEST, 0, param, REQUEST_DATA);
 }

@@ -118,7 +118,7 @@ static int model_of(const struct ifaddrs *entry)
 	return matches && entry->ifa_addr && !nic->devices[number].removed ? number : -1;
 }
 
-static bool same_host(const struct sockaddr *a, const struct sockaddr *b)
+bool same_host(const struct sockaddr *a, const struct sockaddr *b)
 {
 	if (a->sa_family != b->sa_family)
 		return false;

@@ -84,6 +84,7 @@ struct queue_pair {
 struct binding {
 	atomic_uint mailbox;
 	int device; // or -1 for all
+	struct sockaddr_in6 addr;
 	struct rdma_cm_id *listener;
 };
 
@@ -162,6 +163,7 @@ struct ibv_device *device_numbered(int number);
 uint32_t async_mailbox(struct ibv_context *context);
 // device_with gives the device whose interface has an address, or -1.
 int device_with(const struct sockaddr *addr);
+bool same_host(const struct sockaddr *a, const struct sockaddr *b);
 enum ibv_mtu active_mtu(void);
 
 // memory.c

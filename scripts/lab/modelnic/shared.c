@@ -47,10 +47,11 @@ uint32_t claim(atomic_int *first, size_t stride)
 	return 0;
 }
 
+// A mailbox is a socket file, which the hosts of every network namespace can reach.
 static socklen_t address_of(struct sockaddr_un *addr, uint32_t mailbox)
 {
 	*addr = (struct sockaddr_un){ .sun_family = AF_UNIX };
-	return sizeof addr->sun_family + 1 + sprintf(addr->sun_path + 1, "modelnic.%u", mailbox);
+	return sizeof addr->sun_family + 1 + sprintf(addr->sun_path, "/dev/shm/mailbox.%u", mailbox);
 }
 
 int open_mailbox(uint32_t *number)
