@@ -88,6 +88,56 @@ linters:
             - github.com/krpingd/krpingd/kdapl
             - github.com/krpingd/krpingd/internal/base
             - github.com/krpingd/krpingd/internal/kmsg
+        # The causes and the protocol depend on nothing above the bottom layer.
+        vocabulary:
+          list-mode: lax
+          files: ["**/internal/finding/**", "**/internal/rpc/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/internal/base
+        # A snapshot of a host runs no test.
+        host:
+          list-mode: lax
+          files: ["**/internal/host/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/verbs/ibverbs$
+            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/devices
+        # Probes and the agent that offers them need no session, and draw no conclusion.
+        probes:
+          list-mode: lax
+          files: ["**/internal/probe/**", "**/internal/agent/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/krping$
+            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/devices
+            - github.com/krpingd/krpingd/internal/finding
+            - github.com/krpingd/krpingd/internal/host
+            - github.com/krpingd/krpingd/internal/probe
+            - github.com/krpingd/krpingd/internal/rpc
+            - github.com/krpingd/krpingd/internal/session/guard
+        # The doctor and fabric reach a host only through an agent or a snapshot.
+        diagnosis:
+          list-mode: lax
+          files: ["**/internal/doctor/**", "**/internal/fabric/**", "**/internal/hostlist/**", "!$test"]
+          deny: *project
+          allow:
+            - github.com/krpingd/krpingd/verbs$
+            - github.com/krpingd/krpingd/verbs/ibverbs$
+            - github.com/krpingd/krpingd/krping$
+            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/agent
+            - github.com/krpingd/krpingd/internal/devices
+            - github.com/krpingd/krpingd/internal/doctor
+            - github.com/krpingd/krpingd/internal/fabric
+            - github.com/krpingd/krpingd/internal/finding
+            - github.com/krpingd/krpingd/internal/host
+            - github.com/krpingd/krpingd/internal/probe
+            - github.com/krpingd/krpingd/internal/rpc
         # A tool knows nothing of who runs it.
         tools:
           list-mode: lax
@@ -100,33 +150,16 @@ linters:
             - github.com/krpingd/krpingd/krping$
             - github.com/krpingd/krpingd/procfs
             - github.com/krpingd/krpingd/internal/base
-            - github.com/krpingd/krpingd/internal/devices
-            - github.com/krpingd/krpingd/internal/session
-            - github.com/krpingd/krpingd/internal/tool
-        # A diagnosis runs krping's tests, and needs no session.
-        doctor:
-          list-mode: lax
-          files: ["**/internal/doctor/**", "!$test"]
-          deny: *project
-          allow:
-            - github.com/krpingd/krpingd/verbs$
-            - github.com/krpingd/krpingd/verbs/ibverbs$
-            - github.com/krpingd/krpingd/krping$
-            - github.com/krpingd/krpingd/internal/base
-            - github.com/krpingd/krpingd/internal/devices
-        # A cluster's test runs krping's, and asks the doctor.
-        fabric:
-          list-mode: lax
-          files: ["**/internal/fabric/**", "**/internal/hostlist/**", "!$test"]
-          deny: *project
-          allow:
-            - github.com/krpingd/krpingd/verbs$
-            - github.com/krpingd/krpingd/krping$
-            - github.com/krpingd/krpingd/internal/base
+            - github.com/krpingd/krpingd/internal/agent
             - github.com/krpingd/krpingd/internal/devices
             - github.com/krpingd/krpingd/internal/doctor
             - github.com/krpingd/krpingd/internal/fabric
-            - github.com/krpingd/krpingd/internal/hostlist
+            - github.com/krpingd/krpingd/internal/finding
+            - github.com/krpingd/krpingd/internal/host
+            - github.com/krpingd/krpingd/internal/probe
+            - github.com/krpingd/krpingd/internal/rpc
+            - github.com/krpingd/krpingd/internal/session
+            - github.com/krpingd/krpingd/internal/tool
         # Both ends of what a command asks of a daemon.
         attach:
           list-mode: lax
@@ -134,7 +167,9 @@ linters:
           deny: *project
           allow:
             - github.com/krpingd/krpingd/internal/base
-            - github.com/krpingd/krpingd/internal/doctor
+            - github.com/krpingd/krpingd/internal/agent
+            - github.com/krpingd/krpingd/internal/finding
+            - github.com/krpingd/krpingd/internal/rpc
             - github.com/krpingd/krpingd/internal/session
         # The daemon and the commands reach the tools only through their table.
         front-ends:
@@ -148,9 +183,11 @@ linters:
             - github.com/krpingd/krpingd/internal/base
             - github.com/krpingd/krpingd/internal/attach
             - github.com/krpingd/krpingd/internal/daemon
-            - github.com/krpingd/krpingd/internal/doctor
-            - github.com/krpingd/krpingd/internal/fabric/agent
-            - github.com/krpingd/krpingd/internal/hostlist
+            - github.com/krpingd/krpingd/internal/agent
+            - github.com/krpingd/krpingd/internal/finding
+            - github.com/krpingd/krpingd/internal/host
+            - github.com/krpingd/krpingd/internal/probe
+            - github.com/krpingd/krpingd/internal/rpc
             - github.com/krpingd/krpingd/internal/devices
             - github.com/krpingd/krpingd/internal/kmsg
             - github.com/krpingd/krpingd/internal/session
