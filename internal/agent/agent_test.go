@@ -63,7 +63,7 @@ func TestASeriesEndsAtItsFirstFailure(t *testing.T) {
 	testenv.Equal(t, "the first passing, and the second being rejected", r.Results[0].Passed() && r.Results[1].Failure.IsRejection, true)
 }
 
-func TestAStrangerCanOnlyBeTheNearEndOfOneLink(t *testing.T) {
+func TestAStrangerCanOnlyBeTheFarEndOfOneLink(t *testing.T) {
 	far := forStranger(t)
 	for _, method := range []string{string(Describe), string(Serve), string(Measure), string(RunProbes), string(StartStream)} {
 		_, err := far.Call(t.Context(), method, []byte("{}"), time.Second)

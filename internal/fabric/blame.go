@@ -57,7 +57,7 @@ func slowCure(e *endpoint) finding.Cure {
 // blameGroup takes the endpoints at fault, and a pair of one of them with a good partner.
 func (r *model) blameGroup(members []*endpoint, reference pair, found []finding.Finding) {
 	e := reference[0]
-	lead := fmt.Sprintf("%v is at fault, since its partners work with others.", e)
+	lead := fmt.Sprintf("%v is at fault, because its partners pass with other hosts.", e)
 	if len(members) > 1 {
 		lead = fmt.Sprintf("%s work with each other in %s, and not with the rest: look at what joins them to it.", hostlist.Compress(hostNames(members)), e.rail.name)
 	}

@@ -116,7 +116,7 @@ func fallsShort(direction Figures, s standard, expected figures, t tolerance) sh
 	return shortfall{}
 }
 
-// shortfallOf judges one way of a result.
+// shortfallOf judges one direction of a result.
 func (r *model) shortfallOf(res *result, i int) shortfall {
 	direction, from, to := res.directions[i], res.pair[i], res.pair[1-i]
 	if direction.Error != "" || direction == (Figures{}) {
@@ -139,7 +139,7 @@ func (r *model) shortfallOf(res *result, i int) shortfall {
 	return fallsShort(direction, ofOthers, usual.figures, others)
 }
 
-// shortfall returns the first, and the way that has it.
+// shortfall returns the first, and the direction that has it.
 func (r *model) shortfall(res *result) (s shortfall, direction int) {
 	for direction := range res.directions {
 		if s := r.shortfallOf(res, direction); s.standard != 0 {

@@ -124,7 +124,7 @@ func (t *tracer) tracePair(ctx context.Context, res *result) {
 	}
 }
 
-// blamesEnd tries p[0] with good partners, in the way that has shown the fault: by the doctor if that has findings.
+// blamesEnd tries p[0] with good partners, in the direction that has shown the fault: by the doctor if that has findings.
 func (t *tracer) blamesEnd(ctx context.Context, p pair, findings []finding.Finding) bool {
 	reference, isExamined := p, findings != nil
 	if !slices.ContainsFunc(findings, func(f finding.Finding) bool { return slices.Equal(f.Hosts, []string{p[0].host.name}) }) {

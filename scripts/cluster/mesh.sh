@@ -5,7 +5,7 @@
 . "${0%/*}/lib.sh"
 if [[ ! ${CLUSTER_DIR:-} ]]; then
 	echo alerts | each_in_a_cluster 9 &
-	printf '%s\n' 'causes '{roce0,iwarp0}' '{4,6} sources names beside | AT_ONCE=3 each_in_a_cluster 3 || status=$?
+	printf '%s\n' 'causes '{roce0,iwarp0}' '{4,6} sources names beside files | AT_ONCE=3 each_in_a_cluster 3 || status=$?
 	wait $! || status=$?
 	exit "${status:-0}"
 fi
@@ -134,7 +134,9 @@ names() {
 beside() {
 	echo "${net}[1-3]" >"$tmp/hosts"
 	chmod 755 "$tmp"
-	for n in 1 2 3; do start $n --device roce0 --mesh "$tmp/hosts" --user 65534 --group 4242; done
+	{ grep -v ^krpingd: /etc/passwd && echo krpingd:x:64242:64242::/:/bin/false; } >"$tmp/passwd"
+	mount --bind "$tmp/passwd" /etc/passwd # Other users trust only a daemon of root or of this account.
+	for n in 1 2 3; do start $n --device roce0 --mesh "$tmp/hosts" --user krpingd --group 4242; done
 	for n in 1 2 3; do await has_up $n 2; done
 	before=$(failures 1)
 	exits 1 on node01 krpingd run "client,dev=roce0,addr=${net}2,port=9999" 2>"$tmp/said"
@@ -155,6 +157,39 @@ beside() {
 	has "$tmp/said" "members of group 4242"
 	rule node03 "udp dport 4791 drop"
 	fabric_finds blocked:node03 krpingd fabric --hosts "$CLUSTER_NODES" --rsh on --device roce0 --network "${net}0/24"
+}
+
+# The files mesh, doctor and fabric, on a daemon that holds the port of roce0.
+files() {
+	echo "${net}[1-3]" >"$tmp/hosts"
+	start 2 --device roce0 --mesh "$tmp/hosts"
+	on node01 exec krpingd serve --mount "$mnt" --log-file "$tmp/log" --device roce0 --mesh "$tmp/hosts" &
+	await grep -qs "^${net}2 device=roce0 state=up addr=${net}2 latency_us=[0-9.]*$" "$mnt/mesh"
+	await grep -q "^${net}3 device=roce0 state=down .*cause=no_listener error=" "$mnt/mesh"
+	krpingd status --mount "$mnt" --json >"$tmp/report" # This shell is in another network namespace.
+	holds '.mesh | .hosts == 3 and [.probes[] | [.up, .cause]] == [[true, null], [false, "no_listener"]]'
+	krpingd run --attach "$mnt" --json "client,addr=${net}2,port=9999,count=3" >"$tmp/report"
+	holds ".state == \"passed\" and (.local | startswith(\"${net}1:\"))"
+
+	# The mesh's server comes back, and answers its watcher again.
+	await has_up 2 1
+	ctl 1 stop || true
+	await failed_with 2 disconnected "${net}1"
+	await has_up 2 1
+	has "$mnt/results" '"id":1,.*"state":"\(passed\|stopped\)"'
+
+	start_listener
+	echo "--name link ${net}2" >"$mnt/doctor"
+	holds "$mnt/sessions/link/result" '.state == "passed" and any(.report.checks[]; startswith("RDMA: 64 of 64"))'
+	cluster="--hosts $CLUSTER_NODES --rsh on --network ${net}0/24 --json $tmp/report"
+	echo "--name healthy $cluster" >"$mnt/fabric"
+	holds '.pairs | length == 6 and all(.state == "passed")'
+	holds "$mnt/sessions/healthy/result" '.report.pairs | length == 6'
+	rule node03 "udp dport 4791 drop"
+	gives "Remote I/O error" "$mnt/fabric" "--name faulty $cluster"
+	holds "$mnt/sessions/faulty/result" '.errno == "EREMOTEIO" and [.report.findings[] | .cause, .hosts] == ["blocked", ["node03"]]'
+	has "$mnt/sessions/faulty/log" "error blocked: node03"
+	unmount "$mnt"
 }
 
 "$@"

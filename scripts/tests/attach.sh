@@ -47,6 +47,9 @@ krpingd status --mount "$mnt" >"$tmp/out"
 has "$tmp/out" "^ID  *NAME"
 has "$tmp/out" " standing  *krping  *server  *listening, .* $ip:9999 "
 
+krpingd status --mount "$mnt" --json >"$tmp/out"
+has "$tmp/out" "^{\"pid\":$daemon,\"sessions\":\[{.*\"name\":\"standing\".*}]}$"
+
 krpingd run --attach "$mnt" "server,addr=$ip,port=9998,name=last" >/dev/null 2>"$tmp/err" &
 await result_shows last listening
 stop_daemon

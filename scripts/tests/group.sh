@@ -35,6 +35,7 @@ denied 1002 dat/registry "remove own"
 denied 1002 .exec/kmsg "a forged line"
 if [ "$(cat /proc/sys/net/ipv4/ip_unprivileged_port_start)" -gt 80 ]; then
 	denied 1002 krping "server,addr=$ip,port=80"
+	denied 1002 doctor "--listen --port 80 $ip"
 	denied 1002 kdapltest "-T S -D own -n 80"
 	denied 1002 perftest "write_bw -R -p 80 --source_ip $ip"
 	denied 1002 perftest "write_bw -d roce0 -p 80 --source_ip $ip"
@@ -42,6 +43,9 @@ fi
 echo "secret" >"$tmp/private"
 denied 1002 kdapltest "-f $tmp/private"
 denied 1002 perftest "write_bw -R --out_json_file=$tmp/private"
+denied 1002 fabric "--hosts a,b --rsh 'touch $tmp/ran'"
+denied 1002 fabric "--hosts @$tmp/private"
+[ ! -e "$tmp/ran" ] || fail "a member ran a command as the daemon's user"
 if grep secret "$tmp/log"; then fail "a member read the daemon's file"; fi
 
 writes 1001 sessions/theirs/ctl stop

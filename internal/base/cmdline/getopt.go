@@ -106,6 +106,10 @@ func choices(flags []Flag) string {
 // TakeLongFlags reads these flags wherever they stand, and returns the other arguments. It goes on
 // after a bad one, so that a refused command still has its name.
 func TakeLongFlags(flags []Flag, args []string) (rest []string, err error) {
+	// The tools print their arguments, and the second line of an argument could pass for a line of the log.
+	if i := slices.IndexFunc(args, func(arg string) bool { return strings.Contains(arg, "\n") }); i >= 0 {
+		err = fmt.Errorf("the argument %.80q has a line break", args[i])
+	}
 	for ; len(args) > 0; args = args[1:] {
 		name, value, hasValue := strings.Cut(args[0], "=")
 		i := slices.IndexFunc(flags, func(f Flag) bool { return f.Name == name })

@@ -2,8 +2,6 @@ package harness
 
 import (
 	"fmt"
-	"slices"
-	"strings"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/cmdline"
@@ -94,9 +92,5 @@ func (o *Options) setTimeout(text string) (err error) {
 func TakeOptions(args []string) (Options, []string, error) {
 	o := NewOptions(LongFlag)
 	rest, err := cmdline.TakeLongFlags(o.Flags(), args)
-	// The tools print their arguments, where one would pass for a line of its own.
-	if i := slices.IndexFunc(args, func(arg string) bool { return strings.Contains(arg, "\n") }); i >= 0 {
-		err = fmt.Errorf("the argument %.80q has a line break", args[i])
-	}
 	return o, rest, err
 }

@@ -28,9 +28,9 @@ type railData struct {
 	Names []string `json:"names"`
 	// AtFault has the places of the endpoints that a finding names.
 	AtFault []int `json:"atFault"`
-	// Ways is base64 of five little-endian 16-bit words for each: from, to, latency, bandwidth, and the place of its outcome.
-	Ways     string       `json:"ways"`
-	Outcomes []wayOutcome `json:"outcomes"`
+	// Directions is base64 of five little-endian 16-bit words for each: from, to, latency, bandwidth, and the place of its outcome.
+	Directions string       `json:"directions"`
+	Outcomes   []wayOutcome `json:"outcomes"`
 	// Latency and Gbps are the medians.
 	Latency float64 `json:"latency"`
 	Gbps    float64 `json:"gbps"`
@@ -74,7 +74,7 @@ func (r *rail) Data() railData {
 			packed = binary.LittleEndian.AppendUint16(packed, word)
 		}
 	}
-	d.Ways = base64.StdEncoding.EncodeToString(packed)
+	d.Directions = base64.StdEncoding.EncodeToString(packed)
 	return d
 }
 

@@ -6,7 +6,7 @@ const SIZE = 560, MOST_SQUARES = 128, ZOOM = 8, FEWEST_SHOWN = 12;
 const FAILED = "#b3261e", SKIPPED = "#d5d9df", INK = "#1d2530";
 // Each colour is for figures that are at least this share as good as the median.
 const SCALE = [[0.9, "#2b6cb0"], [0.75, "#74a9d8"], [0.5, "#cfe0ee"], [0.25, "#f6c177"], [0, "#e07b28"]];
-// The words of one way, as html.go packs them.
+// The words of one direction, as html.go packs them.
 const FROM = 0, TO = 1, WORD = { latency: 2, gbps: 3 }, OUTCOME = 4, WORDS = 5;
 
 const round = (value) => Number(value.toPrecision(3));
@@ -16,8 +16,8 @@ class Rail {
   constructor(section) {
     this.section = section;
     this.data = JSON.parse(section.querySelector("script").textContent);
-    const text = atob(this.data.ways);
-    this.ways = new Uint16Array(text.length / 2).map((_, i) => text.charCodeAt(2 * i) | text.charCodeAt(2 * i + 1) << 8);
+    const text = atob(this.data.directions);
+    this.directions = new Uint16Array(text.length / 2).map((_, i) => text.charCodeAt(2 * i) | text.charCodeAt(2 * i + 1) << 8);
     this.form = section.querySelector("form");
     this.form.oninput = () => this.lookUp();
     this.form.onsubmit = (event) => event.preventDefault();
@@ -28,7 +28,7 @@ class Rail {
 
   showAll() { this.show(0, 0, this.data.names.length); }
 
-  // show draws the ways from count endpoints, beginning at row, to as many beginning at column.
+  // show draws the directions from count endpoints, beginning at row, to as many beginning at column.
   show(row, column, count) {
     const total = this.data.names.length, step = Math.ceil(count / MOST_SQUARES);
     const fit = (first) => Math.max(0, Math.min(Math.round(first), total - count));
@@ -45,15 +45,15 @@ class Rail {
     this.show(row - count / 2, column - count / 2, count);
   }
 
-  outcome(at) { return this.data.outcomes[this.ways[at + OUTCOME]]; }
+  outcome(at) { return this.data.outcomes[this.directions[at + OUTCOME]]; }
 
-  figure(at, name) { return unpack(this.ways[at + WORD[name]]); }
+  figure(at, name) { return unpack(this.directions[at + WORD[name]]); }
 
   describe(at) {
     const { state, error } = this.outcome(at), names = this.data.names;
     const gbps = this.figure(at, "gbps"), latency = this.figure(at, "latency");
     const parts = [state, gbps && `${round(gbps)} Gb/s`, latency && `${round(latency)} µs`, error];
-    return `${names[this.ways[at + FROM]]} → ${names[this.ways[at + TO]]}: ${parts.filter(Boolean).join(", ")}`;
+    return `${names[this.directions[at + FROM]]} → ${names[this.directions[at + TO]]}: ${parts.filter(Boolean).join(", ")}`;
   }
 
   say(text) { this.form.querySelector("output").textContent = text; }
@@ -61,8 +61,8 @@ class Rail {
   lookUp() {
     const [from, to] = [this.form.from, this.form.to].map((input) => this.data.names.indexOf(input.value.trim()));
     if (from < 0 || to < 0) return this.say(`Type two names, such as ${this.data.names[0]}.`);
-    for (let at = 0; at < this.ways.length; at += WORDS) {
-      if (this.ways[at + FROM] === from && this.ways[at + TO] === to) return this.say(this.describe(at));
+    for (let at = 0; at < this.directions.length; at += WORDS) {
+      if (this.directions[at + FROM] === from && this.directions[at + TO] === to) return this.say(this.describe(at));
     }
     this.say("That pair was not tested.");
   }
@@ -92,7 +92,7 @@ class HeatMap {
     }
   }
 
-  // share is lower the worse a way is: -1 if it failed. One with no figure shows among good ones, and hides no bad one.
+  // share is lower the worse a direction is: -1 if it failed. One with no figure shows among good ones, and hides no bad one.
   share(at) {
     const figure = this.rail.figure(at, this.name);
     if (this.rail.outcome(at).state === "failed") return -1;
@@ -100,13 +100,13 @@ class HeatMap {
     return this.name === "gbps" ? figure / this.median : this.median / figure;
   }
 
-  // findWorst gives each square the place of its worst way, or -1.
+  // findWorst gives each square the place of its worst direction, or -1.
   findWorst() {
-    const { ways, view: { row, column, count, step, squares } } = this.rail;
+    const { directions, view: { row, column, count, step, squares } } = this.rail;
     const shares = new Float64Array(squares * squares);
     this.worst = new Int32Array(squares * squares).fill(-1);
-    for (let at = 0; at < ways.length; at += WORDS) {
-      const y = ways[at + FROM] - row, x = ways[at + TO] - column;
+    for (let at = 0; at < directions.length; at += WORDS) {
+      const y = directions[at + FROM] - row, x = directions[at + TO] - column;
       if (y < 0 || x < 0 || y >= count || x >= count) continue;
       const square = Math.floor(y / step) * squares + Math.floor(x / step), share = this.share(at);
       if (this.worst[square] < 0 || share < shares[square]) [this.worst[square], shares[square]] = [at, share];
@@ -164,7 +164,7 @@ class HeatMap {
     const at = this.worst[y * squares + x];
     this.rail.say(at < 0 ? "No pair was tested here." : this.rail.describe(at));
     if (isClick && at < 0) this.rail.zoom(row + y * step, column + x * step);
-    else if (isClick) this.rail.zoom(this.rail.ways[at + FROM], this.rail.ways[at + TO]);
+    else if (isClick) this.rail.zoom(this.rail.directions[at + FROM], this.rail.directions[at + TO]);
   }
 }
 

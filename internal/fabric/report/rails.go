@@ -90,13 +90,13 @@ func (r *rail) Devices() string {
 	return strings.Join(names, ", ")
 }
 
-// Tally counts its ways by their states.
+// Tally counts its directions by their states.
 func (r *rail) Tally() string {
 	counts := make(map[State]int)
 	for _, c := range r.cells {
 		counts[c.State]++
 	}
-	parts := []string{fmt.Sprintf("%d of %d ways passed", counts[Passed], len(r.cells))}
+	parts := []string{fmt.Sprintf("%d of %d directions passed", counts[Passed], len(r.cells))}
 	for _, state := range []State{Failed, Slow, Unconfirmed, Skipped} {
 		if counts[state] > 0 {
 			parts = append(parts, fmt.Sprint(counts[state], " ", state))

@@ -64,7 +64,7 @@ func (r *Report) WriteText(to io.Writer, t Terminal) error {
 	return err
 }
 
-// matrix has a figure for each way if there is room, and else a sign. It is empty if even that is too wide.
+// matrix has a figure for each direction if there is room, and else a sign. It is empty if even that is too wide.
 func (t Terminal) matrix(r *rail) string {
 	const figureWidth = 8
 	n, nameWidth := len(r.Endpoints), 0

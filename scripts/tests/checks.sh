@@ -1,0 +1,35 @@
+#!/bin/sh
+# The files doctor and fabric run a check as a session. scripts/cluster/mesh.sh runs them between hosts.
+# shellcheck source=scripts/tests/lib.sh
+. "${0%/*}/lib.sh"
+need jq
+doctor() { echo "$*" >"$mnt/doctor"; }
+start_daemon
+lacks "$mnt/mesh" .
+
+doctor "--listen --background --name listener $ip"
+has "$mnt/doctor" "listening"
+gives "Address already in use" "$mnt/doctor" "--listen $ip"
+doctor "--name link $ip"
+holds "$mnt/sessions/link/result" '.tool == "doctor" and .state == "passed" and .report.verdict != "failed"'
+has "$mnt/sessions/link/log" "connections: .* passed"
+ctl listener stop
+
+gives "Remote I/O error" "$mnt/doctor" "--name nobody $ip"
+holds "$mnt/sessions/nobody/result" '.errno == "EREMOTEIO" and .report.findings[0].cause == "no_listener"'
+
+gives "Invalid argument" "$mnt/doctor" "--colour red"
+gives "No such device" "$mnt/doctor" "--device absent0"
+gives "Invalid argument" "$mnt/fabric" "--hosts a,b --json relative.json"
+last_line_has "relative.json must be an absolute path"
+mkfifo "$tmp/fifo"
+gives "Invalid argument" "$mnt/fabric" "--hosts @$tmp/fifo"
+last_line_has "is not a plain file"
+
+gives "Remote I/O error" "$mnt/fabric" "--name down --hosts a,b --rsh 'sh -c \"exit 3\"'"
+holds "$mnt/sessions/down/result" '[.report.findings[] | select(.cause == "unreachable") | .hosts[]] == ["a", "b"]'
+
+# A stop ends a run that is still waiting for its hosts.
+echo "--name waiting --background --hosts a,b --rsh 'sh -c \"cat >/dev/null\"'" >"$mnt/fabric"
+ctl waiting stop
+result_has waiting '"state":"stopped"'
