@@ -64,7 +64,8 @@ func (c *check) findAndExamine(ctx context.Context) error {
 			return c.followPlan(ctx)
 		}
 		var err error
-		if found, err = c.dialHarder(ctx, ports); err != nil || found.conn == nil {
+		found, err = c.dialHarder(ctx, ports)
+		if err != nil || found.conn == nil {
 			c.port = ports[0]
 			return err
 		}

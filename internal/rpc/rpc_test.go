@@ -147,7 +147,8 @@ type flipping struct {
 }
 
 func (f flipping) Write(line []byte) (int, error) {
-	if line = bytes.Clone(line); !f.onRead && bytes.Contains(line, []byte("repeat")) {
+	line = bytes.Clone(line)
+	if !f.onRead && bytes.Contains(line, []byte("repeat")) {
 		line[len(line)-2-f.at] ^= 1
 	}
 	return f.Conn.Write(line)
