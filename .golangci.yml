@@ -88,6 +88,7 @@ linters:
             - github.com/krpingd/krpingd/kdapl
             - github.com/krpingd/krpingd/internal/base
             - github.com/krpingd/krpingd/internal/kmsg
+            - github.com/krpingd/krpingd/internal/session/guard
         # The causes and the protocol depend on nothing above the bottom layer.
         vocabulary:
           list-mode: lax

@@ -145,7 +145,8 @@ func (w *workQueue) completionError(c *verbs.Completion) error {
 	if errors.Is(cause, unix.ECONNRESET) { // the peer left because of this failure
 		cause = errno.Wrap(unix.EPROTO, cause)
 	}
-	return &CompletionError{Op: op, Status: c.Status, Err: fmt.Errorf("the %v completed with status %d, %v: %w", op, c.Status, c.Status, cause)}
+	return &CompletionError{Op: op, Status: c.Status,
+		Err: fmt.Errorf("the %v completed with status %d, %v: %w", op, c.Status, c.Status, cause)}
 }
 
 // traceRest follows the disconnect. Only the trace cares for the completions that are left.

@@ -41,7 +41,8 @@ func newStatus() *cobra.Command {
 		}),
 	}
 	flags := command.Flags()
-	flags.StringVar(&mount, "mount", "", "ask the daemon that is mounted on `DIR` (default the one on "+defaultMount+", or else any on this host)")
+	flags.StringVar(&mount, "mount", "",
+		"ask the daemon that is mounted on `DIR` (default the one on "+defaultMount+", or else any on this host)")
 	flags.BoolVar(&asJSON, "json", false, "print the status as one line of JSON")
 	return command
 }

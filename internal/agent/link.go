@@ -86,7 +86,7 @@ func (a *Agent) openLink(ctx context.Context, r LinkRequest) (_ End, err error) 
 	snapshot := host.Take(set)
 	if !r.IsFar {
 		if r.Addr, err = chooseSource(ctx, set, &snapshot, r); err != nil {
-			return End{Host: snapshot, NoRoute: err.Error()}, nil
+			return End{Host: snapshot, NoRoute: err.Error()}, nil //nolint:nilerr // A missing route is an observation.
 		}
 	}
 	if err := checkAddresses(r); err != nil {

@@ -101,11 +101,11 @@ func TestEveryVendorsNICIsRecognised(t *testing.T) {
 	} {
 		root := t.TempDir()
 		addFunction(t, root, "0000:01:00.0", c.id, c.driver, c.netdev)
-		got := ""
+		var got strings.Builder
 		for _, nic := range FindNICs(root) {
-			got += fmt.Sprint(nic.Name, " ", nic.Modules)
+			fmt.Fprint(&got, nic.Name, " ", nic.Modules)
 		}
-		testenv.Equal(t, c.model, got, c.want)
+		testenv.Equal(t, c.model, got.String(), c.want)
 	}
 }
 

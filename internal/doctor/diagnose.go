@@ -147,7 +147,8 @@ func (d *diagnosis) compareEnds() {
 	}
 	here, there := d.here, *d.there
 	if here.Device != "" && there.Device != "" && here.Transport != there.Transport {
-		d.blameLink(finding.GIDMismatch, finding.NewCure(finding.BothHosts, "Then give each --device with one of the same transport", "krpingd devices"),
+		d.blameLink(finding.GIDMismatch,
+			finding.NewCure(finding.BothHosts, "Then give each --device with one of the same transport", "krpingd devices"),
 			"%s of %s is %s, and %s of %s is %s. They cannot connect.",
 			here.Device, here.Host.Name, here.Transport, there.Device, there.Host.Name, there.Transport)
 	}
@@ -210,7 +211,8 @@ func (d *diagnosis) checkFailedPings() {
 				"The server on port %d of %s took one client and left. The check needs one that stays.", d.serverPort, d.far())
 			return
 		case d.isPlain && round[i].size > smallPing && round.count(pingResult.isSilent) == 0:
-			d.note("large packets were not tried, since the server takes no ping of %d bytes (rping needs -S %[1]d): %v", largePing, round[i].Failure)
+			d.note("large packets were not tried, since the server takes no ping of %d bytes (rping needs -S %[1]d): %v", largePing,
+				round[i].Failure)
 		default:
 			d.blameLink(finding.Unexplained, KernelLogCure(), "%d of %d connections failed. The first, with pings of %d bytes: %v.",
 				round.count(failed), len(round), round[i].size, round[i].Failure)

@@ -71,7 +71,8 @@ func TestPeersTextStaysText(t *testing.T) {
 	dir := t.TempDir()
 	text := "x'; >a\n>b\x1b[2J $(>c) `>d` \"; >e #%s"
 	addr := netip.MustParseAddr("2001:db8::1").WithZone(text)
-	port := host.Port{State: "active", Interface: text, Addrs: []netip.Addr{addr}, GIDs: []host.GID{{Type: text}}, LinkErrors: map[string]uint64{text: 9}}
+	port := host.Port{State: "active", Interface: text, Addrs: []netip.Addr{addr}, GIDs: []host.GID{{Type: text}},
+		LinkErrors: map[string]uint64{text: 9}}
 	o := healthyEnds()
 	o.there.Device, o.there.Transport = text, verbs.Transport(text)
 	o.there.Host = host.Snapshot{
@@ -79,7 +80,8 @@ func TestPeersTextStaysText(t *testing.T) {
 		Subnets: []host.SharedSubnet{{Members: []host.SubnetMember{{Interface: text, Addr: addr}}}},
 		Devices: []host.Device{
 			{Name: text, Error: text},
-			{Name: text, Transport: verbs.RoCE, FarFrom: text, PCIe: sysfs.PCIe{Address: text, Speed: 8, Width: 1, MaxWidth: 8}, Ports: []host.Port{port}},
+			{Name: text, Transport: verbs.RoCE, FarFrom: text, PCIe: sysfs.PCIe{Address: text, Speed: 8, Width: 1, MaxWidth: 8},
+				Ports: []host.Port{port}},
 			{Name: text, Ports: []host.Port{{State: "down", Interface: text, Addrs: port.Addrs}}},
 		},
 	}
@@ -113,7 +115,8 @@ func TestADetourIsAnErrorOnlyWhereTheRoutesChoose(t *testing.T) {
 
 // FuzzLyingListener gives the plan and the diagnosis whatever a listener may say about itself.
 func FuzzLyingListener(f *testing.F) {
-	f.Add([]byte(`{"Host":{"Name":"b","Subnets":[{"Members":[{}]}],"Devices":[{"ports":[{"state":"down"}]}]}}`), []byte(`{"Detour":"eth1","MTU":1}`))
+	f.Add([]byte(`{"Host":{"Name":"b","Subnets":[{"Members":[{}]}],"Devices":[{"ports":[{"state":"down"}]}]}}`),
+		[]byte(`{"Detour":"eth1","MTU":1}`))
 	f.Fuzz(func(t *testing.T, end, route []byte) {
 		o := healthyEnds()
 		o.there = new(agent.End)

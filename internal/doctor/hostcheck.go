@@ -96,7 +96,8 @@ func (h *hostCheck) findNoDevice() {
 	case len(h.Driverless) == 0:
 		cure := h.cure("It lists the NICs. To test only the network, in software, give --device roce0 or --device iwarp0",
 			"lspci -k -d ::0200; lspci -k -d ::0207")
-		h.find(finding.SoftwareOnly, cure, "%s has no RDMA device in its kernel, and no RDMA-capable NIC was found there. No RDMA was tested.", h.Name)
+		h.find(finding.SoftwareOnly, cure, "%s has no RDMA device in its kernel, and no RDMA-capable NIC was found there. No RDMA was tested.",
+			h.Name)
 	default:
 		modules, others := devices.ModulesFor(h.Driverless), ""
 		if more := len(h.Driverless) - 1; more > 0 {
@@ -104,7 +105,8 @@ func (h *hostCheck) findNoDevice() {
 		}
 		cure := h.cure("If no device appears, RDMA may be off in the firmware of the NIC",
 			"sudo modprobe -a"+strings.Repeat(" %s", len(modules)), modules...)
-		h.find(finding.NoDriver, cure, "%s of %s is an RDMA NIC, but the kernel has no RDMA device for it%s.", h.Driverless[0].Name, h.Name, others)
+		h.find(finding.NoDriver, cure, "%s of %s is an RDMA NIC, but the kernel has no RDMA device for it%s.", h.Driverless[0].Name, h.Name,
+			others)
 	}
 }
 
@@ -186,7 +188,8 @@ func (h *hostCheck) checkLinkErrors(d host.Device, p host.Port, name string) {
 	if risen != nil {
 		cure := h.cure("If they go on rising, reseat or replace the cable or the optics",
 			"grep -r . /sys/class/infiniband/%s/ports/%s/counters", d.Name, strconv.Itoa(p.Port))
-		h.find(finding.LinkErrors, cure, "%s has counted errors of the physical link since its driver was loaded: %s.", name, strings.Join(risen, ", "))
+		h.find(finding.LinkErrors, cure, "%s has counted errors of the physical link since its driver was loaded: %s.", name,
+			strings.Join(risen, ", "))
 	}
 }
 

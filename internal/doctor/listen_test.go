@@ -136,7 +136,8 @@ func TestTwoMembersOfAClusterAreCheckedWithNoListener(t *testing.T) {
 	for i := range members {
 		a := agent.New(newProber())
 		t.Cleanup(a.Close)
-		members[i] = Member{Agent: a.Methods(), Name: fmt.Sprint("node", i), Device: "iwarp0", Addr: netip.AddrFrom4([4]byte{127, 0, 0, byte(1 + i)})}
+		members[i] = Member{Agent: a.Methods(), Name: fmt.Sprint("node", i), Device: "iwarp0",
+			Addr: netip.AddrFrom4([4]byte{127, 0, 0, byte(1 + i)})}
 	}
 	report, err := Between(testenv.Context(t), members[0], members[1], 0)
 	testenv.Must(t, err)

@@ -162,7 +162,8 @@ func TestBisectionFindsEachPathMTU(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		for _, size := range probe.PathMTUs()[:4] {
 			report := testModel(t, rand.New(rand.NewPCG(1, 0)), [2]modelPath{back: {largest: size + 100}})
-			testenv.Contains(t, report.String(), fmt.Sprintf("with %d bytes of data arrive, and those with %d do not, from 192.0.2.2 to 192.0.2.1", size, 2*size))
+			testenv.Contains(t, report.String(),
+				fmt.Sprintf("with %d bytes of data arrive, and those with %d do not, from 192.0.2.2 to 192.0.2.1", size, 2*size))
 		}
 	})
 }

@@ -21,7 +21,8 @@ func (d *diagnosis) checkContact() {
 	case d.found.Has(finding.PortDown, finding.NoAddress, finding.NoDriver, finding.SoftwareOnly):
 	case !d.isInCluster && (d.failure != nil || d.serverPort != 0):
 	case d.here.NoRoute != "":
-		d.blameHost(name, finding.Unreachable, finding.NewCure(name, "It shows the interfaces and the routes", "ip -br addr; ip route get %s", addr),
+		d.blameHost(name, finding.Unreachable,
+			finding.NewCure(name, "It shows the interfaces and the routes", "ip -br addr; ip route get %s", addr),
 			"%s cannot send to %s: %s.", name, addr, d.here.NoRoute)
 	case d.isVia && d.there != nil:
 		d.checkDirections()
@@ -55,12 +56,15 @@ func (d *diagnosis) checkMissingListener() {
 			addr, silent, d.here.Transport, d.search[slices.IndexFunc(d.search, pingResult.isSilent)].port)
 	case refused+silent < len(d.search):
 		odd := d.search[slices.IndexFunc(d.search, func(p pingResult) bool { return !p.isRefused() && !p.isSilent() })]
-		d.blameLink(finding.Unexplained, listen, "No listener answers at %s, and a connection to port %d failed: %v.", addr, odd.port, odd.Failure)
+		d.blameLink(finding.Unexplained, listen, "No listener answers at %s, and a connection to port %d failed: %v.", addr, odd.port,
+			odd.Failure)
 	case !d.tcpAnswers && silent < len(d.search):
 		d.blameHost(addr, finding.NoListener, finding.NewCure(addr, "", openPort+"; krpingd doctor --listen", d.iptables(), port),
-			"%s refuses RDMA connections to %s, and its TCP port %s, where a doctor would listen, gives no answer at all.", addr, d.searchedPorts(), port)
+			"%s refuses RDMA connections to %s, and its TCP port %s, where a doctor would listen, gives no answer at all.", addr,
+			d.searchedPorts(), port)
 	case d.tcpAnswers:
-		d.blameHost(addr, finding.NoListener, listen, "%s answers, but has no doctor on port %s, and no server for %s on %s. So RDMA was not examined.",
+		d.blameHost(addr, finding.NoListener, listen,
+			"%s answers, but has no doctor on port %s, and no server for %s on %s. So RDMA was not examined.",
 			addr, port, d.here.Device, d.searchedPorts())
 	default:
 		d.checkSilence()
@@ -120,7 +124,8 @@ func (d *diagnosis) checkDirections() {
 }
 
 func filterCure() finding.Cure {
-	return finding.NewCure(finding.BothHosts, "Look at the switches too", "sudo nft list ruleset; ip route; sysctl net.ipv4.conf.all.rp_filter")
+	return finding.NewCure(finding.BothHosts, "Look at the switches too",
+		"sudo nft list ruleset; ip route; sysctl net.ipv4.conf.all.rp_filter")
 }
 
 func (d *diagnosis) findOneWay(passing direction) {
@@ -149,5 +154,6 @@ func (d *diagnosis) checkCut() {
 			return
 		}
 	}
-	d.blameLink(finding.Unreachable, filterCure(), "Both hosts are up, but nothing passes %s, or back: neither plain UDP nor RDMA.", d.describe(out))
+	d.blameLink(finding.Unreachable, filterCure(), "Both hosts are up, but nothing passes %s, or back: neither plain UDP nor RDMA.",
+		d.describe(out))
 }

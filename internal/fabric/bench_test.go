@@ -28,7 +28,8 @@ func BenchmarkMadeUp(b *testing.B) {
 			folder := cmp.Or(os.Getenv("REPORTS"), b.TempDir())
 			for b.Loop() {
 				r := (&madeUp{hosts: c.hosts, faults: []fault{
-					{inPort, finding.MTUBlackHole, []int{40}, 0}, {inPort, finding.Slow, []int{200}, 0}, {inGroup, finding.Blocked, []int{300, 301, 302, 303}, 0},
+					{inPort, finding.MTUBlackHole, []int{40}, 0}, {inPort, finding.Slow, []int{200}, 0},
+					{inGroup, finding.Blocked, []int{300, 301, 302, 303}, 0},
 				}}).mustRun(b, Options{IsQuick: c.isQuick})
 				testenv.Equal(b, "findings", len(r.Findings), 3)
 				testenv.Must(b, r.WriteText(io.Discard, report.Terminal{Columns: 80}))

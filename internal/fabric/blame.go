@@ -30,7 +30,8 @@ func (r *model) explain(p pair, found []finding.Finding) []finding.Finding {
 	res := r.results[p.key()]
 	isCorruption := func(f finding.Finding) bool { return f.Cause == finding.Corruption }
 	if res != nil && res.isCorrupt() && !slices.ContainsFunc(found, isCorruption) {
-		return append(found, finding.Finding{Cause: finding.Corruption, Text: fmt.Sprintf("Data arrived changed between %v and %v: %s.", p[0].Addr(), p[1].Addr(), res.failure()),
+		return append(found, finding.Finding{Cause: finding.Corruption,
+			Text: fmt.Sprintf("Data arrived changed between %v and %v: %s.", p[0].Addr(), p[1].Addr(), res.failure()),
 			Cure: finding.NewCure(finding.BothHosts, doctor.SwapParts, "sudo dmesg | tail")})
 	}
 	if found != nil || res == nil {
@@ -143,10 +144,12 @@ func (r *model) findIntermittent(rail *rail) {
 		return
 	}
 	first := recovered[0]
-	r.note("%s: %d pairs failed once, and passed when retested. The first, %v with %v: %s", rail.name, len(recovered), first.pair[0].Addr(), first.pair[1].Addr(), first.firstError)
+	r.note("%s: %d pairs failed once, and passed when retested. The first, %v with %v: %s", rail.name, len(recovered), first.pair[0].Addr(),
+		first.pair[1].Addr(), first.firstError)
 	e := slices.MaxFunc(rail.endpoints, func(a, b *endpoint) int { return counts[a] - counts[b] })
 	if counts[e] > 1 && 2*counts[e] > len(recovered) {
-		cure := finding.NewCure(e.host.name, "Look for a link that flaps, or a host that stalls", "ip -s -s link show dev %s; sudo dmesg | tail", e.Interface)
+		cure := finding.NewCure(e.host.name, "Look for a link that flaps, or a host that stalls",
+			"ip -s -s link show dev %s; sudo dmesg | tail", e.Interface)
 		r.find(finding.Finding{Cause: finding.Intermittent, Cure: cure,
 			Text: fmt.Sprintf("%v failed with %d partners, and passed with them when retested.", e, counts[e])}, e)
 	}

@@ -120,7 +120,8 @@ func (r *model) compareEndpoints(rail *rail, present int) {
 		for _, e := range endpoints {
 			if own := t.of(e); own != "" && own != usual {
 				text := strings.Join(strings.Fields(fmt.Sprintf("%v has %s, and %d of the %d in %s have %s.", e, own, count, len(endpoints), rail.name, usual)), " ")
-				byValue[own] = append(byValue[own], located{finding.Finding{Cause: t.cause, Hosts: []string{e.host.name}, Text: text, Cure: t.cure(e)}, []*endpoint{e}})
+				byValue[own] = append(byValue[own],
+					located{finding.Finding{Cause: t.cause, Hosts: []string{e.host.name}, Text: text, Cure: t.cure(e)}, []*endpoint{e}})
 			}
 		}
 		for _, value := range slices.Sorted(maps.Keys(byValue)) {
@@ -141,7 +142,8 @@ func (r *model) compareWithBaseline(present int) {
 			continue
 		}
 		if e.MTU < earlier.MTU || e.Gbps > 0 && e.Gbps < earlier.RateGbps {
-			lower = append(lower, located{finding.Finding{Cause: finding.Differs, Hosts: []string{e.host.name}, Cure: finding.NewCure(e.host.name, "", "ip link show dev %s; krpingd devices", e.Interface),
+			lower = append(lower, located{finding.Finding{Cause: finding.Differs, Hosts: []string{e.host.name},
+				Cure: finding.NewCure(e.host.name, "", "ip link show dev %s; krpingd devices", e.Interface),
 				Text: fmt.Sprintf("%v has %s, and in the baseline it had %s.", e, describeLink(e.MTU, e.Gbps), describeLink(earlier.MTU, earlier.RateGbps))}, []*endpoint{e}})
 		}
 	}
@@ -154,7 +156,8 @@ func (r *model) compareWithBaseline(present int) {
 	}
 	r.note("baseline: %d of %d pairs were compared with the report of %s", compared, len(r.results), r.Baseline.Started.Format(time.DateTime))
 	if compared == 0 && len(r.results) > 0 {
-		r.find(finding.Finding{Cause: finding.Unexplained, Text: "The baseline has no figures for any of these pairs, with the same hosts, interfaces and devices. Nothing was compared with it.",
+		r.find(finding.Finding{Cause: finding.Unexplained,
+			Text: "The baseline has no figures for any of these pairs, with the same hosts, interfaces and devices. Nothing was compared with it.",
 			Cure: finding.NewCure(finding.Here, "It lists the endpoints that the baseline has",
 				"jq -c '.endpoints[] | [.host, .interface, .device]' BASELINE")})
 	}

@@ -92,13 +92,16 @@ func TestAllPortsOfAHostAreOneFinding(t *testing.T) {
 
 func TestCasesAtTheEdge(t *testing.T) {
 	for want, m := range map[string]*madeUp{
-		"blocked node01,node02":                     {hosts: 2, faults: []fault{{inPort, finding.Blocked, []int{1}, 0}}},
-		"loss node01,node02":                        {hosts: 2, faults: []fault{{inPort, finding.Loss, []int{1}, 0}}},
-		"unreachable node02":                        {hosts: 2, faults: []fault{{inAgent, finding.Unreachable, []int{1}, 0}}},
-		"blocked node05,node06,node07,node08":       {hosts: 8, faults: []fault{{inGroup, finding.Blocked, []int{4, 5, 6, 7}, 0}}},
-		"loss node03; mtu_black_hole node03":        {hosts: 8, faults: []fault{{inPort, finding.Loss, []int{2}, 0}, {inPort, finding.MTUBlackHole, []int{2}, 0}}},
-		"slow node01; slow node04":                  {hosts: 4, faults: []fault{{inPort, finding.Slow, []int{0}, 0}, {inPort, finding.Slow, []int{3}, 0}}},
-		"blocked node01,node02,node03; slow node02": {hosts: 8, faults: []fault{{inGroup, finding.Blocked, []int{0, 1, 2}, 0}, {inPort, finding.Slow, []int{1}, 0}}},
+		"blocked node01,node02":               {hosts: 2, faults: []fault{{inPort, finding.Blocked, []int{1}, 0}}},
+		"loss node01,node02":                  {hosts: 2, faults: []fault{{inPort, finding.Loss, []int{1}, 0}}},
+		"unreachable node02":                  {hosts: 2, faults: []fault{{inAgent, finding.Unreachable, []int{1}, 0}}},
+		"blocked node05,node06,node07,node08": {hosts: 8, faults: []fault{{inGroup, finding.Blocked, []int{4, 5, 6, 7}, 0}}},
+		"loss node03; mtu_black_hole node03": {hosts: 8,
+			faults: []fault{{inPort, finding.Loss, []int{2}, 0}, {inPort, finding.MTUBlackHole, []int{2}, 0}}},
+		"slow node01; slow node04": {hosts: 4,
+			faults: []fault{{inPort, finding.Slow, []int{0}, 0}, {inPort, finding.Slow, []int{3}, 0}}},
+		"blocked node01,node02,node03; slow node02": {hosts: 8,
+			faults: []fault{{inGroup, finding.Blocked, []int{0, 1, 2}, 0}, {inPort, finding.Slow, []int{1}, 0}}},
 		"one_way node01": {hosts: 16, faults: []fault{
 			{inLink, finding.OneWay, []int{0, 3}, 0}, {inLink, finding.OneWay, []int{0, 7}, 0}, {inLink, finding.OneWay, []int{0, 12}, 0}}},
 		"blocked node01; blocked node02; blocked node03": {hosts: 5, faults: []fault{

@@ -188,7 +188,8 @@ func (m *madeUp) Examine(_ context.Context, near, far doctor.Member) (found []fi
 	defer m.occupy(&m.examined, near.Addr, far.Addr)()
 	for _, cause := range m.causes(near.Addr, far.Addr) {
 		if cause != finding.Slow {
-			found = append(found, finding.Finding{Cause: cause, Hosts: []string{near.Name, far.Name}, Text: "The doctor saw it.", Cure: finding.NewCure(finding.BothHosts, "", "true")})
+			found = append(found, finding.Finding{Cause: cause, Hosts: []string{near.Name, far.Name}, Text: "The doctor saw it.",
+				Cure: finding.NewCure(finding.BothHosts, "", "true")})
 		}
 	}
 	return found, nil

@@ -18,19 +18,22 @@ func (r *model) findLostHosts() {
 		if h.lost == nil {
 			continue
 		}
-		cure := finding.NewCure(finding.Here, "Check that the host is up, and that the launcher reaches it without a password", "ping -c 1 %s", name)
+		cure := finding.NewCure(finding.Here, "Check that the host is up, and that the launcher reaches it without a password", "ping -c 1 %s",
+			name)
 		if h.lost.NeedsProgram {
 			cure = finding.NewCure(name, "Install the version of this host there", "krpingd --version")
 		}
-		r.find(finding.Finding{Cause: finding.Unreachable, Hosts: []string{name}, Cure: cure, Text: fmt.Sprintf("%s could not be tested: %s.", name, h.lost.Reason)}, h.endpoints...)
+		r.find(finding.Finding{Cause: finding.Unreachable, Hosts: []string{name}, Cure: cure,
+			Text: fmt.Sprintf("%s could not be tested: %s.", name, h.lost.Reason)}, h.endpoints...)
 	}
 }
 
 func (r *model) findAliases() {
 	for _, name := range r.Hosts {
 		if first := r.hosts[name].aliasOf; first != nil {
-			r.find(finding.Finding{Cause: finding.Differs, Hosts: []string{name}, Cure: finding.NewCure(finding.Here, "It shows where the two names lead",
-				"getent hosts %s %s", name, first.name),
+			r.find(finding.Finding{Cause: finding.Differs, Hosts: []string{name},
+				Cure: finding.NewCure(finding.Here, "It shows where the two names lead",
+					"getent hosts %s %s", name, first.name),
 				Text: fmt.Sprintf("The name %s leads to the same host as %s. If another host was meant, that one was not tested.", name, first.name)})
 		}
 	}
@@ -63,8 +66,9 @@ func (r *model) findMissingPorts(hosts []*node) {
 			continue
 		}
 		if cause, lack := r.lackOf(h, rails, len(hosts)); cause != "" {
-			byCause[cause] = append(byCause[cause], located{Finding: finding.Finding{Cause: cause, Hosts: []string{h.name}, Text: h.name + " has no port " + lack + ".",
-				Cure: finding.NewCure(h.name, "If that is meant, choose the rails with --network", "ip -br addr; krpingd devices")}})
+			byCause[cause] = append(byCause[cause],
+				located{Finding: finding.Finding{Cause: cause, Hosts: []string{h.name}, Text: h.name + " has no port " + lack + ".",
+					Cure: finding.NewCure(h.name, "If that is meant, choose the rails with --network", "ip -br addr; krpingd devices")}})
 		}
 	}
 	for _, cause := range slices.Sorted(maps.Keys(byCause)) {

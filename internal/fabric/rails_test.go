@@ -47,11 +47,13 @@ func TestRailsAndWhatDiffersInThem(t *testing.T) {
 		"renamed":  {on(2, func(a *Arrival) { a.Ports[0].Device, a.Ports[1].Device = "nic1", "nic0" }), both, ""},
 		"lost NIC": {on(2, func(a *Arrival) { a.Ports = a.Ports[:1] }), "[10.0.0.0/16:6 10.1.0.0/16:5]", "no_address node03"},
 		"no port":  {on(2, func(a *Arrival) { a.Ports = nil }), "[10.0.0.0/16:5 10.1.0.0/16:5]", "no_address node03"},
-		"twice":    {on(2, func(a *Arrival) { a.Ports[0].Addrs[0] = netip.PrefixFrom(addrOf(4, 0), 16) }), both, "duplicate_address node03,node05"},
+		"twice": {on(2, func(a *Arrival) { a.Ports[0].Addrs[0] = netip.PrefixFrom(addrOf(4, 0), 16) }), both,
+			"duplicate_address node03,node05"},
 		"port down": {on(2, func(a *Arrival) {
 			a.Ports[0].IsUnusable, a.Findings = true, []finding.Finding{{Cause: finding.PortDown}}
 		}), both, "port_down node03"},
-		"alike": {func(_ int, a *Arrival) { a.Findings = []finding.Finding{{Cause: finding.Memlock}} }, both, "memlock node01,node02,node03,node04,node05,node06"},
+		"alike": {func(_ int, a *Arrival) { a.Findings = []finding.Finding{{Cause: finding.Memlock}} }, both,
+			"memlock node01,node02,node03,node04,node05,node06"},
 		"routed": {func(_ int, a *Arrival) {
 			for i := range a.Ports {
 				a.Ports[i].Addrs[0] = netip.PrefixFrom(a.Ports[i].Addr(), 32)

@@ -118,7 +118,8 @@ func (r *model) addRail(out *report.Report, rail *rail, names []string) {
 func (r *model) describeDirection(res *result, i int, names []string) report.Pair {
 	direction := res.directions[i]
 	p := report.Pair{From: names[res.pair[i].id], To: names[res.pair[1-i].id], State: report.Passed,
-		LatencyUS: report.Round(direction.LatencyUS), Gbps: report.Round(direction.Gbps), Error: escape.Line(direction.Error), IsRetested: res.isRetested}
+		LatencyUS: report.Round(direction.LatencyUS), Gbps: report.Round(direction.Gbps), Error: escape.Line(direction.Error),
+		IsRetested: res.isRetested}
 	switch {
 	case direction == Figures{}:
 		p.State, p.IsRetested = report.Skipped, false

@@ -27,7 +27,8 @@ func gpuHost() Snapshot {
 		return l
 	}
 	device := func(name string, transport verbs.Transport, link string, addrs ...netip.Addr) Device {
-		d := Device{Name: name, Transport: transport, GUID: "secret", Ports: []Port{{Port: 1, State: "active", Gbps: 400, Interface: link, Addrs: addrs}}}
+		d := Device{Name: name, Transport: transport, GUID: "secret",
+			Ports: []Port{{Port: 1, State: "active", Gbps: 400, Interface: link, Addrs: addrs}}}
 		for _, a := range addrs {
 			d.Ports[0].GIDs = append(d.Ports[0].GIDs, GID{Addr: a})
 		}
@@ -39,7 +40,8 @@ func gpuHost() Snapshot {
 	return Snapshot{
 		Name: "gpu1", Machine: Machine{Kernel: "secret"},
 		Interfaces: []Interface{
-			link("eno1", "198.51.100.1/24"), link("eth0", "10.0.0.1/24", "2001:db8::1/64"), link("eth0.5", "10.5.0.1/24"), link("eth2", "10.2.0.1/24"),
+			link("eno1", "198.51.100.1/24"), link("eth0", "10.0.0.1/24", "2001:db8::1/64"), link("eth0.5", "10.5.0.1/24"),
+			link("eth2", "10.2.0.1/24"),
 		},
 		Devices: []Device{
 			device("mlx5_0", verbs.RoCE, "eth0", addr("10.0.0.1"), addr("2001:db8::1"), addr("10.5.0.1"), addr("fe80::1%eth0")),

@@ -62,7 +62,8 @@ func Listing(set *devices.Set) (text []byte) {
 				gids = append(gids, fmt.Sprint(gid.Index, "/", gid.Addr, "/", strings.ReplaceAll(gid.Type, " ", "")))
 			}
 			for _, field := range [][2]string{
-				{"gbps", fmt.Sprint(p.Gbps)}, {"mtu", strconv.Itoa(p.MTU)}, {"lid", strconv.Itoa(p.LID)}, {"interface", p.Interface}, {"gids", strings.Join(gids, ",")},
+				{"gbps", fmt.Sprint(p.Gbps)}, {"mtu", strconv.Itoa(p.MTU)}, {"lid", strconv.Itoa(p.LID)}, {"interface", p.Interface},
+				{"gids", strings.Join(gids, ",")},
 			} {
 				f.add(fmt.Sprint(field[0], p.Port, "=%s"), field[1])
 			}

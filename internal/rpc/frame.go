@@ -122,7 +122,10 @@ func readLines(from io.Reader, limit int, each func(line []byte) bool) error {
 	scanner := bufio.NewScanner(from)
 	scanner.Buffer(nil, limit+framing)
 	scanner.Split(func(data []byte, _ bool) (int, []byte, error) { return bufio.ScanLines(data, false) }) // A cut line is no frame.
-	for scanner.Scan() && each(scanner.Bytes()) {
+	for scanner.Scan() {
+		if !each(scanner.Bytes()) {
+			break
+		}
 	}
 	if errors.Is(scanner.Err(), bufio.ErrTooLong) {
 		return fmt.Errorf("it sent a line of more than %d KiB", limit>>10)

@@ -18,7 +18,10 @@ import (
 )
 
 // These name the module's own file, and the file of the doctor.
-const KrpingName, DoctorName = "krping", "doctor"
+const (
+	KrpingName = "krping"
+	DoctorName = "doctor"
+)
 
 // A Program is one test tool. Its file, its command, its links and its man page all come from this.
 type Program struct {

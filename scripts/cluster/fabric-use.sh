@@ -51,7 +51,7 @@ odd_hosts() {
 		node01) printf 'Welcome!\r\n{"a": 1}\nLast login: never' && exec ssh "$host" "$@" ;;
 		node02) [ "$1" = krpingd ] || { echo "sh: $1: not found" >&2 && exit 127; } ;;
 		bare) exec sh -c 'no-such-krpingd' ;;
-		old) echo 'krpingd: unknown command "fabric-agent" for "krpingd"' >&2 && exit 2 ;;
+		old) echo "@krpingd old hello 1 0.1.0" && exec cat >/dev/null ;;
 		new) echo "@krpingd new hello 99 9.0" && exec cat >/dev/null ;;
 		rude) printf '<script>$(id)\033[2J\n' >&2 && exit 255 ;;
 		down) exec ssh -o BatchMode=yes no-such-host ;;
@@ -63,7 +63,9 @@ odd_hosts() {
 	fabric_finds unreachable:bare+unreachable:down+unreachable:new+unreachable:old+unreachable:rude \
 		krpingd fabric --hosts "@$tmp/hosts" --rsh "$tmp/rsh" "${plain[@]}" --html "$tmp/html" --junit "$tmp/xml"
 	holds '.pairs | length == 6 and all(.state == "passed")'
-	for phrase in "bare .*no krpingd" "old .*too old" "new .*9.0 cannot work" "down .*Could not resolve" 'rude .*\\x1b'; do has "$tmp/summary" "$phrase"; done
+	for phrase in "bare .*no krpingd" "old .*0.1.0 cannot work" "new .*9.0 cannot work" "down .*Could not resolve" 'rude .*\\x1b'; do
+		has "$tmp/summary" "$phrase"
+	done
 	has "$tmp/html" '&lt;script&gt;'
 	has "$tmp/xml" 'tests="8" failures="5"'
 }

@@ -164,6 +164,7 @@ files() {
 	echo "${net}[1-3]" >"$tmp/hosts"
 	start 2 --device roce0 --mesh "$tmp/hosts"
 	on node01 exec krpingd serve --mount "$mnt" --log-file "$tmp/log" --device roce0 --mesh "$tmp/hosts" &
+	daemon=$! mnt=/proc/$!/root$mnt # Each node has its own mounts.
 	await grep -qs "^${net}2 device=roce0 state=up addr=${net}2 latency_us=[0-9.]*$" "$mnt/mesh"
 	await grep -q "^${net}3 device=roce0 state=down .*cause=no_listener error=" "$mnt/mesh"
 	krpingd status --mount "$mnt" --json >"$tmp/report" # This shell is in another network namespace.
@@ -189,7 +190,6 @@ files() {
 	gives "Remote I/O error" "$mnt/fabric" "--name faulty $cluster"
 	holds "$mnt/sessions/faulty/result" '.errno == "EREMOTEIO" and [.report.findings[] | .cause, .hosts] == ["blocked", ["node03"]]'
 	has "$mnt/sessions/faulty/log" "error blocked: node03"
-	unmount "$mnt"
 }
 
 "$@"

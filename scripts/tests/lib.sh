@@ -98,9 +98,9 @@ scrape() { curl -sf --noproxy '*' "http://$1:9791/metrics"; }
 
 # prints_lines COUNT PATTERN COMMAND...: the command must succeed, and exactly COUNT lines of its output must match.
 prints_lines() (
-	count=$1 pattern=$2
+	lines=$1 pattern=$2
 	shift 2
-	output=$("$@") && [ "$(printf '%s\n' "$output" | grep -c -e "$pattern")" = "$count" ]
+	output=$("$@") && [ "$(printf '%s\n' "$output" | grep -c -e "$pattern")" = "$lines" ]
 )
 
 logged() { grep -q -e "$1" "$tmp/log"; }

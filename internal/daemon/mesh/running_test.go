@@ -27,7 +27,8 @@ var loopback = netip.MustParseAddr("127.0.0.1")
 
 func newTools(t *testing.T, device string) (tool.Host, *kmsg.Log) {
 	log := kmsg.New(kmsg.DefaultSize, nil)
-	tools := tool.Host{Sessions: session.NewTable(log, session.DefaultLimits()), Guard: guard.New(math.MaxInt64, 10), Devices: devices.NewSet(device, 0)}
+	tools := tool.Host{Sessions: session.NewTable(log, session.DefaultLimits()), Guard: guard.New(math.MaxInt64, 10),
+		Devices: devices.NewSet(device, 0)}
 	t.Cleanup(tools.Sessions.Close)
 	return tools, log
 }
@@ -79,7 +80,8 @@ func TestTheSeriesFollowAPeerThatEnds(t *testing.T) {
 	testenv.Contains(t, seriesOf(t, m), `krpingd_mesh_up{device="iwarp0",peer="peer"} 1`)
 	server.Stop(session.ErrStopRequested)
 	awaitProbe(t, m, "a refusal", func(p attach.Probe) bool { return p.Cause == finding.NoListener && p.Gbps == 0 && p.LatencyUS == 0 })
-	testenv.Contains(t, seriesOf(t, m), `failures_total{cause="disconnected",device="iwarp0",peer="peer"} 1`, `_up{device="iwarp0",peer="peer"} 0`)
+	testenv.Contains(t, seriesOf(t, m), `failures_total{cause="disconnected",device="iwarp0",peer="peer"} 1`,
+		`_up{device="iwarp0",peer="peer"} 0`)
 }
 
 // A hangingDevice does not return from closing a QP until freed is closed.

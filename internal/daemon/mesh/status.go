@@ -15,7 +15,8 @@ func (m *Mesh) Status() *attach.Mesh {
 	}
 	for _, w := range now.watches {
 		s := w.snapshot()
-		p := attach.Probe{Peer: w.peer, Device: w.device, Addr: s.target.addr, IsUp: s.isUp(), LatencyUS: stats.Microseconds(s.lastLatency), Gbps: s.gbps}
+		p := attach.Probe{Peer: w.peer, Device: w.device, Addr: s.target.addr, IsUp: s.isUp(), LatencyUS: stats.Microseconds(s.lastLatency),
+			Gbps: s.gbps}
 		if s.failure != nil {
 			p.Cause, p.Error = s.failure.Cause, escape.Line(s.failure.Text)
 		}

@@ -69,7 +69,8 @@ type watchState struct {
 func (s watchState) isUp() bool { return !s.answeredAt.IsZero() }
 
 func newWatch(m *Mesh, l labels) *watch {
-	return &watch{labels: l, mesh: m, latency: newLatency(l), stop: func() {}, watchState: watchState{failures: make(map[finding.Cause]uint64)}}
+	return &watch{labels: l, mesh: m, latency: newLatency(l), stop: func() {},
+		watchState: watchState{failures: make(map[finding.Cause]uint64)}}
 }
 
 // snapshot shows a probe as down if its last answer is old, because a driver that hangs keeps a probe from reporting its failure.

@@ -92,7 +92,8 @@ func TestTheSummaryHasFindingsFirstAndAMatrixIfItFits(t *testing.T) {
 	for n, want := range map[int]string{3: "2 n0001      381          failed\n", 40: " 2 n0001 . .....................................X\n", 100: ""} {
 		var text strings.Builder
 		testenv.Must(t, madeUp(n, "x").WriteText(&text, Terminal{Columns: 80}))
-		testenv.Contains(t, text.String(), "error blocked: x", "warning memlock", "directions passed, 1 failed", want, "failed: ", "at fault: n0001")
+		testenv.Contains(t, text.String(), "error blocked: x", "warning memlock", "directions passed, 1 failed", want, "failed: ",
+			"at fault: n0001")
 		testenv.Equal(t, "has a matrix", strings.Contains(text.String(), "each row"), want != "")
 		testenv.Equal(t, "has colour", strings.Contains(text.String(), "\x1b"), false)
 	}

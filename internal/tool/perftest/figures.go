@@ -33,7 +33,7 @@ func (r row) bytesPerSecond() float64 { return r.rate * float64(r.size) }
 
 // bandwidthRow takes a span of the tally, and the same span of the inbound tally.
 func (m *measurement) bandwidthRow(own, inbound span) row {
-	r := row{size: m.messageSize(), iterations: own.messages, rate: m.tally.rateOf(own)}
+	r := row{size: m.messageSize(), iterations: own.messages, rate: m.rateOf(own)}
 	if m.swapsReceipts() && m.sends() && m.peersRate < r.rate {
 		r.rate = max(m.peersRate, 0)
 	}

@@ -65,9 +65,9 @@ func TestMessagesThatEndTogetherDoNotRaiseTheRate(t *testing.T) {
 	const lanes, each = 64, 10 * time.Millisecond
 	tally := tally{from: lanes*each - 2, until: 2*lanes*each - 2}
 	tally.begin(0)
-	for round := range time.Duration(3) {
-		tally.add((round+1)*lanes*each-3, 1, lanes, nil)
-		tally.add((round+1)*lanes*each, lanes-1, lanes, nil)
+	for end := lanes * each; end <= 3*lanes*each; end += lanes * each {
+		tally.add(end-3, 1, lanes, nil)
+		tally.add(end, lanes-1, lanes, nil)
 	}
 	testenv.Equal(t, "the plain quotient", math.Round(float64(tally.all.messages)/tally.all.elapsed.Seconds()), 198)
 	testenv.Equal(t, "the rate", math.Round(tally.rateOf(tally.all)), 100)

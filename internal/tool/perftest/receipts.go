@@ -35,7 +35,7 @@ func (m *measurement) receiveRate(own, inbound span) float64 {
 	if m.sends() {
 		return m.inbound.rateOf(inbound)
 	}
-	return m.tally.rateOf(own)
+	return m.rateOf(own)
 }
 
 // swapReceipts follows the measurement.
