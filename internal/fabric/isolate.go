@@ -225,7 +225,7 @@ func (r *run) confirm(ctx context.Context, pairs []pair) (confirmed []pair) {
 	return confirmed
 }
 
-// blamesAll is for a rail in which no pair works. It reports whether that is so alone too.
+// blamesAll is for a rail in which no pair works. It reports whether the pairs also fail with no other traffic running.
 func (r *run) blamesAll(ctx context.Context, all []*endpoint) bool {
 	rail := all[0].rail
 	var pairs []pair

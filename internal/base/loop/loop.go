@@ -34,8 +34,8 @@ type Config struct {
 	Depth int
 	// SignalEvery is how many requests of a stream share a completion.
 	SignalEvery int
-	// PostList, unless 0, is how many requests of a stream go in one post. Those that wait for a completion of
-	// their own may then be in flight, so such a stream ends only at a limit that it has yet to reach.
+	// PostList, unless 0, is how many requests of a stream go in one post. Unsignaled requests may then be in flight,
+	// with no completion to come for them. Such a stream can therefore end only at a limit that it has not yet reached.
 	PostList int
 	// Receives, if there are any, are posted in turn: FirstReceives at once, and then one for each that completes.
 	// Those that are left count for the QP's next loop. A stream that has them needs no requests.

@@ -137,7 +137,10 @@ func (t *test) requestConnection(l *lane, params verbs.ConnParams) (info verbs.C
 	patient.Wait = new(cmp.Or(t.Timeout, time.Minute))
 	err = patient.RetryRefused(t.stop, func() (refused bool, err error) {
 		if l.qp.Err() != nil {
-			if err := cmp.Or(l.scope.Free(), t.openQueues(l)); err != nil {
+			if err := l.scope.Free(); err != nil {
+				return false, err
+			}
+			if err := t.openQueues(l); err != nil {
 				return false, err
 			}
 		}
