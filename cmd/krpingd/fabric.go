@@ -79,7 +79,7 @@ func newFabricAgent(shared *sharedFlags) *cobra.Command {
 			server := rpc.Server{Name: args[0], MaxCalls: agent.MaxCalls}
 			if daemon := daemonWithRoCEPort(ctx, shared.device); daemon != nil {
 				defer daemon.Close()
-				server.Handler = daemon
+				server.Handler = agent.Forward(daemon, shared.device)
 			} else {
 				own := agent.New(shared.prober(devices.NewSet(shared.device, 0)))
 				defer own.Close()

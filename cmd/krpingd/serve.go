@@ -94,12 +94,17 @@ func (f *serveFlags) check(flags *pflag.FlagSet) error {
 // checkLogFile keeps the log out of the files that the daemon reads.
 func (f *serveFlags) checkLogFile() error {
 	log, _ := os.Stat(f.logFile) // a file that is missing cannot be an input, and openLogFile reports a bad path
-	for flag, input := range map[string]string{"start": f.Start, "mesh": strings.TrimPrefix(f.Mesh.Source, "@"), "dat-conf": f.datConf} {
+	for flag, input := range f.inputs() {
 		if osutil.IsPlainFileAt(input, log) {
 			return fmt.Errorf("--log-file would write to %s, which is the file of --%s: give the log another file", f.logFile, flag)
 		}
 	}
 	return nil
+}
+
+// inputs returns the files that the daemon reads, by the names of their flags.
+func (f *serveFlags) inputs() map[string]string {
+	return map[string]string{"start": f.Start, "mesh": strings.TrimPrefix(f.Mesh.Source, "@"), "dat-conf": f.datConf}
 }
 
 func (f *serveFlags) serve() error {
@@ -138,6 +143,8 @@ func (f *serveFlags) serve() error {
 	if err != nil {
 		return f.cannotStart(err)
 	}
+	config.OwnFiles = f.inputs()
+	config.OwnFiles["log-file"] = f.logFile
 	ctx, stop := untilSignal()
 	defer stop()
 	d, err := daemon.Start(ctx, config, f.Options)

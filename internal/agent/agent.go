@@ -3,6 +3,7 @@ package agent
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"sync"
@@ -128,4 +129,14 @@ func (a *Agent) measure(ctx context.Context, s Series) (r SeriesResult, err erro
 	}
 	r.SignsOfLoss = max(host.SignsOfLoss(device, s.Port), before) - before
 	return r, nil
+}
+
+// Forward passes every call on to the agent of a daemon. device is this host's default device, which may be empty.
+func Forward(daemon rpc.Caller, device string) rpc.Caller {
+	return rpc.CallerFunc(func(ctx context.Context, method string, request []byte, limit time.Duration) ([]byte, error) {
+		if method == string(Describe) && string(request) == `""` {
+			request, _ = json.Marshal(device) // A string cannot fail.
+		}
+		return daemon.Call(ctx, method, request, limit)
+	})
 }

@@ -36,6 +36,8 @@ var (
 	ErrNoTree = errors.New("no tree is mounted")
 
 	errNoAnswer = fmt.Errorf("it does not answer within %v, and may be suspended", answerLimit)
+
+	errOtherRelease = errors.New("is another release of krpingd: restart it with this one")
 )
 
 // Find returns the first daemon of this network namespace that will talk to this user. If needsRoCE is set, that must be
@@ -110,7 +112,11 @@ func dialSocket(ctx context.Context, name string) (*rpc.Conn, error) {
 func greet(ctx context.Context, stream io.ReadWriteCloser, label string) (*rpc.Conn, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, answerLimit, fmt.Errorf("%s: %w", label, errNoAnswer))
 	defer cancel()
-	return rpc.Dial(ctx, stream, label, maxAnswer)
+	conn, err := rpc.Dial(ctx, stream, label, maxAnswer)
+	if errors.Is(err, rpc.ErrCorrupted) { // Nothing changes a message within one host.
+		return nil, fmt.Errorf("%s %w", label, errOtherRelease)
+	}
+	return conn, err
 }
 
 // Open connects to the daemon whose tree is mounted on dir.
@@ -128,6 +134,8 @@ func Open(ctx context.Context, dir string) (*rpc.Conn, error) {
 	// os.OpenFile would hand the file to Go's poller, whose Close waits for a read that a suspended daemon never ends.
 	fd, err := askTree(ctx, label, func() (int, error) { return unix.Open(filepath.Join(dir, StreamFile), unix.O_RDWR|unix.O_CLOEXEC, 0) })
 	switch {
+	case errors.Is(err, fs.ErrNotExist) && unix.Access(filepath.Join(dir, "sessions"), unix.F_OK) == nil:
+		return nil, fmt.Errorf("%s %w", label, errOtherRelease)
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ENOTDIR), errors.Is(err, unix.ENOTCONN):
 		return nil, fmt.Errorf("%w at %s", ErrNoTree, dir)
 	case errors.Is(err, fs.ErrPermission):

@@ -50,7 +50,8 @@ func (d *Daemon) methodsFor(user session.User) (_ rpc.Caller, done func()) {
 		return command.StartTapped(tap), command.Background, nil
 	})
 
-	a := agent.New(host.Prober(user))
+	// The daemon's own --device must not replace a NIC in the check of a user who has named no device.
+	a := agent.New(host.Prober(user).WithDevice(""))
 	agents, hasPlace := a.Methods(), false
 	takePlace := sync.OnceFunc(func() { hasPlace = d.agents.TryAcquire(1) })
 	route := func(ctx context.Context, method string, request []byte, limit time.Duration) ([]byte, error) {

@@ -38,6 +38,11 @@ func (d *diagnosis) checkMissingListener() {
 	listen := finding.NewCure(addr, "", "krpingd doctor --listen")
 	const openPort = "sudo %s -I INPUT -p tcp --dport %s -j ACCEPT"
 	switch silent, refused := d.search.count(pingResult.isSilent), d.search.count(pingResult.isRefused); {
+	case d.search.count(pingResult.isPortTaken) > 0:
+		name := d.here.Host.Name
+		cure := finding.NewCure(name, "If that is a krpingd daemon, resume it or restart it", "sudo ss -lunp sport = :4791")
+		d.blameHost(name, finding.Unexplained, cure,
+			"Another program on %s has UDP port 4791, which roce0 needs, and no listener answers at %s. RDMA was not examined.", name, addr)
 	case d.udpAnswers && d.here.Transport == verbs.IWARP:
 		d.blameLink(finding.Blocked, d.firewallCure(), "UDP gets to the listener at %s and back, but TCP, on which iWARP runs, does not.", addr)
 	case d.udpAnswers:

@@ -136,3 +136,5 @@ func (c *check) largePings(ctx context.Context) (err error) {
 	c.sizes = append(c.sizes, round...)
 	return err
 }
+
+func (p pingResult) isPortTaken() bool { return p.Failure != nil && p.Failure.IsPortTaken }

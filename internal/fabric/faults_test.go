@@ -137,6 +137,19 @@ func TestAFailureThatDoesNotRecurIsOnlyNotedUnlessDataChanged(t *testing.T) {
 	}
 }
 
+func TestAStallDuringTheRetestBlamesNoLink(t *testing.T) {
+	for passesAfter, want := range map[int32]string{2: "intermittent node01,node03", 3: "unexplained node01,node03"} {
+		var calls atomic.Int32
+		r := (&madeUp{hosts: 8, measure: func(from, to int, _ Test, f *Figures) error {
+			if from == 0 && to == 2 && calls.Add(1) <= passesAfter {
+				*f = Figures{Error: "no answer"}
+			}
+			return nil
+		}}).mustRun(t, Options{})
+		testenv.Equal(t, "findings", named(r), want)
+	}
+}
+
 func TestAnEndpointThatFailsOnlyAtFirstWarns(t *testing.T) {
 	r := (&madeUp{hosts: 8, measure: func(from, _ int, test Test, f *Figures) error {
 		if from == 2 && !test.IsThorough {

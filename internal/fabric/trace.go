@@ -6,6 +6,7 @@ package fabric
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 
 	"github.com/krpingd/krpingd/internal/finding"
@@ -22,6 +23,9 @@ const (
 
 // partnersForEnd good partners must all fail with an endpoint before that endpoint is blamed.
 const partnersForEnd = 2
+
+// passesForRecovery retests in a row must pass before a pair that has failed twice is only a warning.
+const passesForRecovery = 3
 
 // linksForEnd bad links with one end in common are that end's fault.
 const linksForEnd = 3
@@ -119,9 +123,32 @@ func (t *tracer) tracePair(ctx context.Context, res *result) {
 		return
 	}
 	t.cleared, t.harmless = 0, 0
-	if !t.blamesEnd(ctx, p, findings) && !t.blamesEnd(ctx, pair{p[1], p[0]}, findings) {
+	switch {
+	case t.blamesEnd(ctx, p, findings) || t.blamesEnd(ctx, pair{p[1], p[0]}, findings):
+	case findings == nil && res.failure() != "" && t.hasRecovered(ctx, res):
+		t.reportRecovery(res)
+	default:
 		t.addLink(link{p, findings})
 	}
+}
+
+// hasRecovered retests a failed pair whose link the doctor finds healthy. One of its hosts may only have stalled.
+// If a retest fails, the result shows that failure.
+func (t *tracer) hasRecovered(ctx context.Context, res *result) bool {
+	for range passesForRecovery {
+		if t.isBadAlone(ctx, res.pair) || !res.isUp() || ctx.Err() != nil {
+			return false
+		}
+	}
+	return true
+}
+
+func (r *model) reportRecovery(res *result) {
+	p := res.pair
+	text := fmt.Sprintf("The test between %v and %v failed twice, and then passed %d times. The last failure was: %s.",
+		p[0], p[1], passesForRecovery, res.firstError)
+	cure := finding.NewCure(finding.BothHosts, "Look for a link that flaps, or a host that stalls", "sudo dmesg | tail")
+	r.find(finding.Finding{Cause: finding.Intermittent, Text: text, Cure: cure}, p[:]...)
 }
 
 // blamesEnd tries p[0] with good partners, in the direction that has shown the fault: by the doctor if that has findings.

@@ -95,6 +95,8 @@ type Failure struct {
 	Text  string
 	// IsRejection says that a server was there, and turned the probe away.
 	IsRejection bool `json:",omitempty"`
+	// IsPortTaken says that another program of this host has the UDP port of roce0.
+	IsPortTaken bool `json:",omitempty"`
 }
 
 func (f *Failure) String() string { return f.Text }
@@ -113,7 +115,7 @@ func FailureOf(err error) *Failure {
 		return nil
 	}
 	_, isRejection := errors.AsType[*verbs.RejectError](err)
-	return &Failure{Cause: causeOf(err), Text: err.Error(), IsRejection: isRejection}
+	return &Failure{Cause: causeOf(err), Text: err.Error(), IsRejection: isRejection, IsPortTaken: errors.Is(err, verbs.ErrRoCEPortTaken)}
 }
 
 func causeOf(err error) finding.Cause {

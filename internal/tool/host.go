@@ -40,6 +40,8 @@ type Host struct {
 	Adapters *devices.Adapters
 	// Foreground says that the process ends with the command, so that it cannot do background.
 	Foreground bool
+	// OwnFiles has the files that a daemon reads or logs to, by the names of their flags. No session may overwrite them.
+	OwnFiles map[string]string
 }
 
 // A Command is what a user has asked of a program. A bad one can be started too, and fails.

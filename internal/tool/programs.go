@@ -134,7 +134,7 @@ func onVerbs(parse func(ping.Env, []string) (session.Job, harness.Options, error
 
 func asCheck(parse func(checks.Env, []string) (session.Job, harness.Options, error)) parser {
 	return func(h Host, user session.User, args []string) (session.Job, harness.Options, error) {
-		return parse(checks.Env{Prober: h.Prober(user), IsGuest: user.IsGuest()}, args)
+		return parse(checks.Env{Prober: h.Prober(user), IsGuest: user.IsGuest(), CheckOutput: h.checkOutput}, args)
 	}
 }
 

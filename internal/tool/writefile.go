@@ -21,20 +21,33 @@ func (h Host) fileWriter(user session.User) func(name string) (func(text []byte)
 		case !h.Foreground && !filepath.IsAbs(name):
 			return nil, errno.New(unix.EINVAL, "a file needs an absolute path here, since the daemon has a folder of its own")
 		}
-		if _, err := h.findOutput(name); err != nil {
+		if err := h.checkOutput(name); err != nil {
 			return nil, err
 		}
 		return func(text []byte) error { return h.writeFile(name, text) }, nil
 	}
 }
 
-// findOutput keeps a daemon from files that could make it wait.
+// findOutput keeps a daemon from its own files, and from files that could make it wait.
 func (h Host) findOutput(name string) (*osutil.Output, error) {
 	output, err := osutil.FindOutput(name)
-	if err == nil && output.IsStream() && !h.Foreground {
+	if err != nil {
+		return nil, err
+	}
+	if output.IsStream() && !h.Foreground {
 		return nil, errno.Errorf(unix.EINVAL, "%s is not a plain file", name)
 	}
-	return output, err
+	for flag, path := range h.OwnFiles {
+		if output.Overwrites(path) {
+			return nil, errno.Errorf(unix.EINVAL, "%s is the file of the daemon's --%s: give the report another file", name, flag)
+		}
+	}
+	return output, nil
+}
+
+func (h Host) checkOutput(name string) error {
+	_, err := h.findOutput(name)
+	return err
 }
 
 func (h Host) writeFile(name string, text []byte) error {

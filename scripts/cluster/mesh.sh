@@ -144,10 +144,15 @@ beside() {
 	start_listener
 	finds none --device roce0 "${net}2"
 	holds 'any(.checks[]; startswith("RDMA: 64 of 64"))'
+	finds software_only+software_only "${net}2" # The daemon's --device is not the user's choice.
+	fabric_finds software_only:node01,node02,node03 krpingd fabric --hosts "$CLUSTER_NODES" --rsh on --network "${net}0/24"
 	kill $!
 	await on node02 '! ss -Hltn | grep -q :9997'
 	# shellcheck disable=SC2016
 	as() { printf '#!/bin/sh\nnode=$1; shift; exec on "$node" setpriv --reuid 70000 --regid 70000 %s "$@"\n' "$1" >"$tmp/as" && chmod +x "$tmp/as"; }
+	as --clear-groups # This user cannot use the daemon, which has the port.
+	exits 1 "$tmp/as" node01 krpingd doctor --json --device roce0 "${net}2" >"$tmp/report" 2>"$tmp/said"
+	holds '[.findings[] | .hosts, (.text | test("port 4791"))] == [["node01"], true]'
 	as "--groups 4242"
 	fabric_finds none krpingd fabric --hosts "$CLUSTER_NODES" --rsh "$tmp/as" --device roce0 --network "${net}0/24"
 	holds '.pairs | length == 6 and all(.state == "passed")'

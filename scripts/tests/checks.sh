@@ -11,7 +11,7 @@ doctor "--listen --background --name listener $ip"
 has "$mnt/doctor" "listening"
 gives "Address already in use" "$mnt/doctor" "--listen $ip"
 doctor "--name link $ip"
-holds "$mnt/sessions/link/result" '.tool == "doctor" and .state == "passed" and .report.verdict != "failed"'
+holds "$mnt/sessions/link/result" '.tool == "doctor" and .state == "passed" and .report.verdict != "failed" and .seconds > 0'
 has "$mnt/sessions/link/log" "connections: .* passed"
 ctl listener stop
 
@@ -22,6 +22,10 @@ gives "Invalid argument" "$mnt/doctor" "--colour red"
 gives "No such device" "$mnt/doctor" "--device absent0"
 gives "Invalid argument" "$mnt/fabric" "--hosts a,b --json relative.json"
 last_line_has "relative.json must be an absolute path"
+gives "Invalid argument" "$mnt/fabric" "--hosts a,b --rsh false --json $tmp/log"
+last_line_has "is the file of the daemon's --log-file"
+gives "Invalid argument" "$mnt/perftest" "write_bw --out_json --out_json_file=$tmp/log"
+last_line_has "is the file of the daemon's --log-file"
 mkfifo "$tmp/fifo"
 gives "Invalid argument" "$mnt/fabric" "--hosts @$tmp/fifo"
 last_line_has "is not a plain file"

@@ -33,6 +33,8 @@ type Config struct {
 	Guard    *guard.Guard
 	Metrics  *metrics.Metrics
 	Daemon   Daemon
+	// OwnFiles is as in [tool.Host].
+	OwnFiles map[string]string
 }
 
 // A Daemon is what a tree shows besides its sessions.
@@ -58,7 +60,7 @@ func (c Config) Status() attach.Status {
 
 // Host returns where the tree's sessions run.
 func (c Config) Host() tool.Host {
-	return tool.Host{Sessions: c.Sessions, Guard: c.Guard, Devices: c.Adapters.Set, Adapters: c.Adapters}
+	return tool.Host{Sessions: c.Sessions, Guard: c.Guard, Devices: c.Adapters.Set, Adapters: c.Adapters, OwnFiles: c.OwnFiles}
 }
 
 type tree struct{ Config }

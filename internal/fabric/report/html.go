@@ -29,7 +29,7 @@ type railData struct {
 	// AtFault has the places of the endpoints that a finding names.
 	AtFault []int `json:"atFault"`
 	// Directions is base64 of five little-endian 16-bit words for each: from, to, latency, bandwidth, and the place of its outcome.
-	Directions string       `json:"directions"`
+	Directions string       `json:"ways"`
 	Outcomes   []wayOutcome `json:"outcomes"`
 	// Latency and Gbps are the medians.
 	Latency float64 `json:"latency"`

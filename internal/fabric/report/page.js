@@ -16,7 +16,7 @@ class Rail {
   constructor(section) {
     this.section = section;
     this.data = JSON.parse(section.querySelector("script").textContent);
-    const text = atob(this.data.directions);
+    const text = atob(this.data.ways);
     this.directions = new Uint16Array(text.length / 2).map((_, i) => text.charCodeAt(2 * i) | text.charCodeAt(2 * i + 1) << 8);
     this.form = section.querySelector("form");
     this.form.oninput = () => this.lookUp();

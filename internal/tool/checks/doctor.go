@@ -115,7 +115,7 @@ func Examine(ctx context.Context, prober *probe.Prober, near rpc.Caller, target 
 		return doctor.Host(host.Take(prober.Devices.WithDefault(target.Device))), nil
 	}
 	if near == nil {
-		own := agent.New(prober)
+		own := agent.New(prober.WithDevice(target.Device))
 		defer own.Close()
 		near = own.Methods()
 	}

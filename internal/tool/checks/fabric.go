@@ -157,7 +157,7 @@ func ParseFabric(env Env, words []string) (session.Job, harness.Options, error) 
 		return nil, options, errGuest
 	}
 	if err == nil {
-		err = f.checkPaths()
+		err = f.checkPaths(env)
 	}
 	if err == nil {
 		err = f.Accept(flags, flags.Args())
@@ -168,16 +168,27 @@ func ParseFabric(env Env, words []string) (session.Job, harness.Options, error) 
 }
 
 // checkPaths keeps a daemon from files that are not where the writer thinks, or that could make the daemon wait.
-func (f *Fabric) checkPaths() error {
+func (f *Fabric) checkPaths(env Env) error {
 	for _, path := range []string{f.inputs().Hosts, f.baseline, f.reports.JSON, f.reports.HTML, f.reports.JUnit} {
 		if path == "" {
 			continue
+		}
+		if path == "-" {
+			return errors.New("a session has no standard output: give a file, or read the report in the session's result")
 		}
 		if !filepath.IsAbs(path) {
 			return fmt.Errorf("%s must be an absolute path here, since the daemon has a folder of its own", path)
 		}
 		if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() || strings.HasPrefix(path, "/dev/std") {
 			return fmt.Errorf("%s is not a plain file", path)
+		}
+	}
+	for _, path := range []string{f.reports.JSON, f.reports.HTML, f.reports.JUnit} {
+		if path == "" {
+			continue
+		}
+		if err := env.CheckOutput(path); err != nil {
+			return err
 		}
 	}
 	return nil

@@ -4,10 +4,12 @@ package checks
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
@@ -25,6 +27,8 @@ type Env struct {
 	Prober *probe.Prober
 	// IsGuest says that the user has fewer rights than the daemon.
 	IsGuest bool
+	// CheckOutput returns an error if the daemon must not write a report to a path.
+	CheckOutput func(path string) error
 }
 
 // parseLine reads the words of a write to a check's file. declare adds the check's own flags.
@@ -38,7 +42,11 @@ func parseLine(words []string, device *string, declare func(*pflag.FlagSet)) (*p
 	flags.SetOutput(io.Discard)
 	flags.StringVar(device, "device", *device, "")
 	declare(flags)
-	return flags, options, flags.Parse(words)
+	err = flags.Parse(words)
+	if errors.Is(err, pflag.ErrHelp) {
+		err = errors.New(`a file has no help: run "krpingd doctor --help" or "krpingd fabric --help"`)
+	}
+	return flags, options, err
 }
 
 // badCommand gives an error the errno of a bad command. It returns nil for nil.
@@ -55,14 +63,30 @@ type job struct {
 
 	mu       sync.Mutex
 	progress session.Progress
+	// began is zero unless the job is running.
+	began time.Time
 }
 
-func (j *job) Run(ctx context.Context, s *session.Session) error { return j.run(ctx, s) }
-func (*job) Latency() *session.Latency                           { return nil }
+func (j *job) Run(ctx context.Context, s *session.Session) error {
+	j.mu.Lock()
+	j.began = time.Now()
+	j.mu.Unlock()
+	defer func() {
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		j.progress.Seconds, j.began = time.Since(j.began).Seconds(), time.Time{}
+	}()
+	return j.run(ctx, s)
+}
+
+func (*job) Latency() *session.Latency { return nil }
 
 func (j *job) Progress() session.Progress {
 	j.mu.Lock()
 	defer j.mu.Unlock()
+	if !j.began.IsZero() {
+		j.progress.Seconds = time.Since(j.began).Seconds()
+	}
 	return j.progress
 }
 
