@@ -39,9 +39,10 @@ type config struct {
 	memMode              MemMode // empty for the device's default
 	duration, interval   time.Duration
 	sizeGiven            bool
-	// tos is nil, and sourcePort is 0, if the device may choose.
-	tos        *uint8
-	sourcePort uint16
+	// Each of these is nil or 0 if the device may choose.
+	tos, serviceLevel *uint8
+	ackTimeout        time.Duration
+	sourcePort        uint16
 
 	// op and qps are 0 unless they are given or learnt.
 	op          verbs.Opcode

@@ -75,7 +75,10 @@ func (e *endpoint) connParams(privateData []byte) verbs.ConnParams {
 	if c.op == verbs.OpRead {
 		reads = e.memory.info.Limits.Reads
 	}
-	params := verbs.ConnParams{PrivateData: privateData, IRD: reads, ORD: reads, TOS: c.tos, MTU: c.mtu, CRC: c.crc}
+	params := verbs.ConnParams{
+		PrivateData: privateData, IRD: reads, ORD: reads, TOS: c.tos, ServiceLevel: c.serviceLevel, AckTimeout: c.ackTimeout,
+		MTU: c.mtu, CRC: c.crc,
+	}
 	if c.sourcePort != 0 {
 		params.SourcePort = c.sourcePort + uint16(e.index)
 	}

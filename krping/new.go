@@ -30,6 +30,9 @@ type Config struct {
 	// SourcePort selects a client's flow, as in [verbs.ConnParams]. Further QPs take the ports that follow it.
 	SourcePort uint16
 	TOS        *uint8
+	// ServiceLevel and AckTimeout are as in [verbs.ConnParams].
+	ServiceLevel *uint8
+	AckTimeout   time.Duration
 
 	Size, Count, TxDepth, QPs  int
 	MemMode                    MemMode
@@ -49,6 +52,7 @@ func New(from Config) (*Test, error) {
 	c := defaults()
 	c.role, c.op, c.device, c.port = from.Role, from.Op, from.Device, int(from.Port)
 	c.source, c.sourcePort, c.tos = from.Source.Unmap(), from.SourcePort, from.TOS
+	c.serviceLevel, c.ackTimeout = from.ServiceLevel, from.AckTimeout
 	c.size, c.sizeGiven = cmp.Or(from.Size, c.size), from.Size != 0
 	c.count, c.txDepth, c.qps, c.memMode = from.Count, cmp.Or(from.TxDepth, c.txDepth), from.QPs, from.MemMode
 	c.duration, c.warmup, c.interval = from.Duration, from.Warmup, from.Interval
@@ -86,8 +90,9 @@ func (c *Config) checkValues() error {
 		{"Count", within(c.Count, math.MaxInt32)},
 		{"TxDepth", within(c.TxDepth, maxTxDepth)},
 		{"QPs", within(c.QPs, maxQPs)},
+		{"ServiceLevel", c.ServiceLevel == nil || *c.ServiceLevel <= verbs.MaxServiceLevel},
 		{"SourcePort", c.SourcePort == 0 || c.SourcePort >= verbs.FirstFlowPort && within(int(c.SourcePort)+c.QPs-1, math.MaxUint16)},
-		{"Duration, Warmup, Interval or Timeout", min(c.Duration, c.Warmup, c.Interval, c.Timeout) >= 0},
+		{"Duration, Warmup, Interval, Timeout or AckTimeout", min(c.Duration, c.Warmup, c.Interval, c.Timeout, c.AckTimeout) >= 0},
 	} {
 		if !field.isValid {
 			return fmt.Errorf("the test's %s is out of range", field.name)

@@ -30,6 +30,9 @@ type ConnParams struct {
 	IRD, ORD int
 	// TOS, unless nil, is the IP type of service of the packets that this end sends. If it is nil, the host or the peer chooses.
 	TOS *uint8
+	// ServiceLevel, unless nil, is the InfiniBand service level of the packets that this end sends, from 0 to 15.
+	// If it is nil, the subnet manager chooses. Other transports ignore it, and so does [QP.ConnectTo], which has that of its [LocalPath].
+	ServiceLevel *uint8
 	// SourcePort, unless 0, selects the flow of the packets that a connecting end sends. Switches that balance load keep
 	// each flow on one path, so the same source port repeats a path. It is from [FirstFlowPort] up.
 	// If the device cannot choose its flow, or another program has the port, the connection uses another port.

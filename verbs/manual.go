@@ -14,6 +14,9 @@ type LocalPath struct {
 	QKey uint32
 }
 
+// MaxServiceLevel is the highest service level of InfiniBand.
+const MaxServiceLevel = 15
+
 // A QPAddress is what a peer must know of a QP, to reach it without a connection manager.
 type QPAddress struct {
 	// QPN is its number on the wire, and PSN that of the first packet that it will send.

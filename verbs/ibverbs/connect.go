@@ -159,13 +159,16 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 // changes returns those of both ends.
 func (d *device) changes(params verbs.ConnParams) C.struct_krp_connection {
 	change := C.struct_krp_connection{
-		ird: -1, ord: -1, mtu: C.int(cmp.Or(params.MTU, -1)), tos: -1, flow_label: -1, retries: -1, timeout: -1,
+		ird: -1, ord: -1, mtu: C.int(cmp.Or(params.MTU, -1)), tos: -1, service_level: -1, flow_label: -1, retries: -1, timeout: -1,
 	}
 	if params.SourcePort != 0 {
 		change.flow_label = C.int(flowLabelFor(params.SourcePort))
 	}
 	if d.info.Transport == verbs.RoCE && params.TOS != nil { // An acceptance would otherwise have the request's class.
 		change.tos = C.int(*params.TOS)
+	}
+	if d.info.Transport == verbs.InfiniBand && params.ServiceLevel != nil {
+		change.service_level = C.int(*params.ServiceLevel)
 	}
 	if params.AckTimeout != 0 {
 		change.timeout = C.int(provider.TimeCode(params.AckTimeout))

@@ -22,6 +22,7 @@ const (
 	NoConnections Obstacle = "no_connections" // The device has no reliable connections.
 	NoModules     Obstacle = "no_modules"     // The kernel modules for user space are not loaded.
 	NotGranted    Obstacle = "not_granted"    // The device's own file is missing, as in a container that was given other devices.
+	KernelOnly    Obstacle = "kernel_only"    // The device has no file at all, as the management device of a multi-plane NIC has none.
 	NoPermission  Obstacle = "no_permission"  // The user may not open the device's files.
 	NoProvider    Obstacle = "no_provider"    // libibverbs does not list the device.
 )

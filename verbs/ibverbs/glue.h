@@ -183,13 +183,15 @@ enum { KRP_RNR_TIMER = 12 }; // 0.64 ms, where the default is 655 ms
 
 // A krp_connection is what to change in the handshake's attributes. A negative value stays as it is.
 struct krp_connection {
-	int ird, ord, mtu, tos, flow_label, retries, timeout;
+	int ird, ord, mtu, tos, service_level, flow_label, retries, timeout;
 };
 
 static inline void krp_change_route(struct ibv_ah_attr *route, struct krp_connection change)
 {
 	if (change.tos >= 0)
 		route->grh.traffic_class = change.tos;
+	if (change.service_level >= 0)
+		route->sl = change.service_level;
 	if (change.flow_label >= 0)
 		route->grh.flow_label = change.flow_label;
 }

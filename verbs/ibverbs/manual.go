@@ -42,7 +42,8 @@ func (q *qp) modify(attr C.struct_ibv_qp_attr, mask C.int) error {
 func (q *qp) Prepare(local verbs.LocalPath) (verbs.QPAddress, error) {
 	d := q.device
 	if err := cmp.Or(d.info.Require(verbs.ManualConnect), provider.CheckRange("port", local.Port, 1, d.ports),
-		provider.CheckRange("service level", local.ServiceLevel, 0, 15), provider.CheckRange("P_Key index", local.PKeyIndex, 0, 1<<16-1)); err != nil {
+		provider.CheckRange("service level", local.ServiceLevel, 0, verbs.MaxServiceLevel),
+		provider.CheckRange("P_Key index", local.PKeyIndex, 0, 1<<16-1)); err != nil {
 		return verbs.QPAddress{}, err
 	}
 	port, err := d.queryPort(local.Port)

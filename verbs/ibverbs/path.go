@@ -34,7 +34,11 @@ func (d *device) gbpsOf(port int, attr *C.struct_ibv_port_attr) float64 {
 	}
 	lanes := map[C.uint8_t]float64{1: 1, 16: 2, 2: 4, 4: 8, 8: 12}[attr.active_width]
 	perLane := map[C.uint8_t]float64{1: 2.5, 2: 5, 4: 10, 8: 10, 16: 14, 32: 25, 64: 50, 128: 100}[attr.active_speed]
-	return cmp.Or(sysfs.Device(d.info.Name).Gbps(port), lanes*perLane) // the field has no room for speeds above NDR
+	sys, ethernet := sysfs.Device(d.info.Name), 0.0
+	if d.info.Transport != verbs.InfiniBand { // Before Linux 6.6, several drivers report 100 Gb/s for every link above 40.
+		ethernet = sysfs.InterfaceGbps(cmp.Or(sys.Interfaces(port)...))
+	}
+	return cmp.Or(ethernet, sys.Gbps(port), lanes*perLane) // The field active_speed has no room for speeds above NDR.
 }
 
 func (d *device) gidsOf(port int, attr *C.struct_ibv_port_attr) (gids []verbs.GID) {

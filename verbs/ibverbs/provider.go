@@ -96,6 +96,8 @@ func unusableEntry(name string, failure error) Entry {
 		return entry(NoModules, "/dev/infiniband is missing: load ib_uverbs and rdma_ucm or, in a container, add --device /dev/infiniband")
 	case node != "" && errors.Is(unix.Access("/dev/infiniband/"+node, unix.F_OK), unix.ENOENT):
 		return entry(NotGranted, "/dev/infiniband/"+node+" is missing, as in a container that was given other devices")
+	case node == "" && sysfs.HasNodes():
+		return entry(KernelOnly, "it has no file in /dev/infiniband, so only the kernel can use it")
 	case errors.Is(manager, unix.ENOENT):
 		return entry(NoModules, "/dev/infiniband/rdma_cm is missing: load the module rdma_ucm")
 	case manager != nil || errors.Is(failure, unix.EACCES):

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/route"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 )
@@ -27,7 +28,9 @@ const resolveMillis = 5000
 // NICs are in one subnet, the kernel's own choice of source is that of one of them, so it tries the device's too.
 func (d *device) resolve(ctx context.Context, source netip.Addr, remote netip.AddrPort, params verbs.ConnParams, datagram bool) (*cmID, error) {
 	id, err := d.resolveFrom(ctx, source, remote, params, datagram)
-	if source.IsValid() || !errors.Is(err, unix.ENODEV) || d.provider.isUnserved(remote.Addr()) {
+	// The kernel's choice may also be a NIC that has no link, and then nobody answers.
+	isOtherDevice := errors.Is(err, unix.ENODEV) || err != nil && ctx.Err() == nil && d.isPassedOver(remote.Addr())
+	if source.IsValid() || !isOtherDevice || d.provider.isUnserved(remote.Addr()) {
 		return id, err
 	}
 	for _, own := range d.sourcesFor(remote.Addr()) {
@@ -37,6 +40,12 @@ func (d *device) resolve(ctx context.Context, source netip.Addr, remote netip.Ad
 		}
 	}
 	return id, err
+}
+
+// isPassedOver reports whether the route to remote leaves by an interface that has none of the device's addresses.
+func (d *device) isPassedOver(remote netip.Addr) bool {
+	by := route.Addrs(route.Interface(netip.Addr{}, remote))
+	return !slices.ContainsFunc(d.sourcesFor(remote), func(own netip.Addr) bool { return slices.Contains(by, own) })
 }
 
 // sourcesFor returns the device's addresses from which remote might be reached, those of its subnet first.
