@@ -113,6 +113,7 @@ var wrappers = [...]struct {
 type owner struct{}
 
 func (owner) IsGuest() bool                          { return false }
+func (owner) Connecting(verbs.ConnParams)            {}
 func (owner) Connected(verbs.Device, verbs.ConnInfo) {}
 func (owner) Watch(context.Context, string) func()   { return func() {} }
 

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -30,7 +31,7 @@ func newDoctor(shared *sharedFlags) *cobra.Command {
 		Short: "Say what is wrong with this host, or with its link to another",
 		Long: `With no ADDR it checks this host. With one it checks the link to that host, where "krpingd doctor --listen" runs.
 Against a krping server with persist, or "rping -s -P", it does what one end can. It changes nothing.
-It exits with 1 if it finds an error, with 2 for a bad command, and otherwise with 0.`,
+It exits with 1 if it finds an error, with 2 for a bad command, with 3 if something could not be tested, and otherwise with 0.`,
 		Example: `  krpingd doctor
   krpingd doctor --listen
   krpingd doctor 192.0.2.2
@@ -51,7 +52,17 @@ It exits with 1 if it finds an error, with 2 for a bad command, and otherwise wi
 	return command
 }
 
-var errStoppedEarly = errors.New("stopped before the check was over")
+const statusIncomplete = 3
+
+var errStoppedEarly = exitError{status: statusIncomplete, cause: errors.New("stopped before the check was over")}
+
+// verdictError returns nil if the findings of a check give the status 0.
+func verdictError(findings finding.List, isStrict bool) error {
+	if status := findings.Status(isStrict); status != 0 {
+		return exitError{status: status}
+	}
+	return nil
+}
 
 func runDoctor(ctx context.Context, d *checks.Doctor, prober *probe.Prober, out io.Writer) error {
 	target, err := d.Target(ctx)
@@ -84,10 +95,7 @@ func runDoctor(ctx context.Context, d *checks.Doctor, prober *probe.Prober, out 
 	default:
 		_, err = io.WriteString(out, report.String())
 	}
-	if err == nil && report.Verdict == finding.Failed {
-		return exitError{status: statusFailed}
-	}
-	return err
+	return cmp.Or(err, verdictError(report.Findings, d.IsStrict))
 }
 
 // listen runs a listener, as a session of the daemon if there is one. A reader of the output that has stalled loses

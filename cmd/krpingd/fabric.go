@@ -14,7 +14,6 @@ import (
 	"github.com/krpingd/krpingd/internal/fabric"
 	"github.com/krpingd/krpingd/internal/fabric/launch"
 	"github.com/krpingd/krpingd/internal/fabric/report"
-	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/tool/checks"
 )
@@ -24,11 +23,11 @@ func newFabric(shared *sharedFlags) *cobra.Command {
 	command := &cobra.Command{
 		Use:   "fabric [flags]",
 		Short: "Test every pair of a cluster, and name the hosts at fault",
-		Long: `It starts itself on each host, by Slurm or ssh, and tests data, latency and bandwidth between every two ports, in both directions.
+		Long: `It starts itself on each host, by Slurm or ssh, and tests loss, data, latency and bandwidth between every two ports, in both directions.
 What fails or is slow is tested again alone, traced to a host, a port or a link, and examined as by "krpingd doctor".
-It exits with 1 if it finds an error, with 2 for a bad command, and otherwise with 0.`,
+It exits with 1 if it finds an error, with 2 for a bad command, with 3 if something could not be tested, and otherwise with 0.`,
 		Example: `  krpingd fabric --hosts 'node[01-64]' --html fabric.html
-  salloc -N 64 krpingd fabric --quick --min-gbps 350
+  salloc -N 64 --exclusive krpingd fabric --quick --tos 106 --min-gbps 90%
   krpingd fabric --hosts @hosts.txt --network 192.0.2.0/24 --baseline last.json --json new.json`,
 		Args: func(command *cobra.Command, args []string) error { return f.Accept(command.Flags(), args) },
 		RunE: action(func(*cobra.Command, []string) error {
@@ -56,15 +55,14 @@ func runFabric(ctx context.Context, f *checks.Fabric, device string) error {
 	meter.Clear()
 	switch {
 	case err != nil && ctx.Err() != nil:
-		return errors.New("stopped before the test was over")
+		return exitError{status: statusIncomplete, cause: errors.New("stopped before the test was over")}
 	case err != nil:
 		return exitError{status: statusUsage, cause: err}
 	}
-	err = errors.Join(outputs.Write(result, f.Baseline()), outputs.WriteSummary(result))
-	if err == nil && result.Verdict == finding.Failed {
-		return exitError{status: statusFailed}
+	if err := errors.Join(outputs.Write(result, f.Baseline()), outputs.WriteSummary(result)); err != nil {
+		return err
 	}
-	return err
+	return verdictError(result.Findings, f.IsStrict)
 }
 
 func newFabricAgent(shared *sharedFlags) *cobra.Command {

@@ -66,6 +66,7 @@ func (a *Agent) Methods() rpc.Mux {
 		Describe.Handle(mux, a.describe)
 		Serve.Handle(mux, a.serve)
 		Measure.Handle(mux, a.measure)
+		Reach.Handle(mux, reach)
 	}
 	return mux
 }
@@ -91,19 +92,21 @@ func (a *Agent) describe(_ context.Context, named string) (host.Snapshot, error)
 	return host.Take(a.devicesFor(named)), nil
 }
 
-func (a *Agent) serve(ctx context.Context, r ServeRequest) (uint16, error) {
+func (a *Agent) serve(ctx context.Context, r ServeRequest) (probe.Contact, error) {
+	spec := probe.ServerAt(r.At, r.Port)
+	spec.MaxClients, spec.MaxSize, spec.MaxQPs = maxPartners, MaxProbeSize, MaxProbeQPs
 	var server *probe.Server
 	err := timeout.Retry(ctx, portWait, func() (again bool, err error) {
-		server, err = a.prober.Serve(ctx, probe.ServerSpec{Device: r.Device, Addr: r.Addr, MaxClients: maxPartners, MaxSize: MaxProbeSize})
+		server, err = a.prober.Serve(ctx, spec)
 		return errors.Is(err, unix.EADDRINUSE), err
 	})
 	if err != nil {
-		return 0, err
+		return probe.Contact{}, err
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.servers = append(a.servers, server)
-	return server.Port, nil
+	return server.Contact, nil
 }
 
 func (a *Agent) measure(ctx context.Context, s Series) (r SeriesResult, err error) {

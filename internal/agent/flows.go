@@ -4,27 +4,26 @@ import (
 	"context"
 	"errors"
 	"net/netip"
-	"slices"
 
-	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
-	"github.com/krpingd/krpingd/verbs"
 )
 
 const (
 	// maxSentBytes is several times what the check of one link sends.
-	maxSentBytes = 256 << 20
-	// maxOpens keeps a caller from making and freeing QPs all the time. A check opens its flows three times.
-	maxOpens = 8
+	maxSentBytes = 2 << 30
+	// maxOpens keeps a caller from making and freeing QPs all the time. A check opens its flows up to eight times.
+	maxOpens = 16
 )
 
 // flowState is the flows of a link, with what has been sent and received on them.
 type flowState struct {
 	// Flows is nil while none are open.
 	probe.Flows
+	spec     probe.FlowSpec
 	isJoined bool
-	largest  int
+	// hasHeard says that a packet of the peer has arrived on these flows.
+	hasHeard bool
 	batch    uint32
 	tally    probe.Tally
 
@@ -35,50 +34,37 @@ func (f *flowState) close() {
 	if f.Flows != nil {
 		f.Close()
 	}
-	f.Flows, f.isJoined = nil, false
+	f.Flows, f.isJoined, f.hasHeard = nil, false, false
 }
 
-func (l *link) openFlows(_ context.Context, r FlowsRequest) (_ probe.FlowAddrs, err error) {
+func (l *link) openFlows(_ context.Context, spec probe.FlowSpec) (probe.FlowAddrs, error) {
 	f, prober := &l.flows, l.agent.prober
 	f.close()
 	f.opens++
+	err := spec.Check()
 	switch {
+	case err != nil:
 	case f.opens > maxOpens:
 		err = errors.New("that is more flows than one check may open")
-	case r.Medium == probe.PlainIP && r.Largest >= probe.SmallestPacket && r.Largest <= probe.LargestPacket:
-		f.Flows, err = prober.OpenUDPFlows(netip.AddrPortFrom(l.Addr, l.request.Port), l.request.Peer)
-	case r.Medium == probe.RDMA && !l.maySend():
+	case spec.Medium == probe.PlainIP && !l.ByLID:
+		f.Flows, err = prober.OpenUDPFlows(netip.AddrPortFrom(l.Addr, l.request.Port), l.boundTo(), l.request.Peer, spec)
+	case !l.maySend():
 		err = errNotCaller
-	case r.Medium == probe.RDMA && l.HasDatagrams && slices.Contains(probe.PathMTUs(), r.Largest):
-		local, peer := l.datagramPath()
-		f.Flows, err = prober.OpenDatagramFlows(l.Device, local, peer, r.Largest)
+	case spec.Medium == probe.RDMA && l.HasDatagrams:
+		f.Flows, err = prober.OpenDatagramFlows(l.Endpoint, l.request.Peer, spec)
 	default:
-		err = errors.New("there are no such flows")
+		err = errors.New("this end has no such packets")
 	}
 	if err != nil {
 		return probe.FlowAddrs{}, l.hideDetails(err)
 	}
-	f.largest, f.batch, f.tally = r.Largest, 0, probe.Tally{}
+	f.spec, f.batch, f.tally = spec, 0, probe.Tally{}
 	return f.Addrs(), nil
-}
-
-func (l *link) datagramPath() (local verbs.LocalPath, peer netip.Addr) {
-	local.Port = max(l.port.Port, 1)
-	if l.Transport == verbs.InfiniBand {
-		return local, netip.Addr{}
-	}
-	local.GID.Addr = l.Addr
-	for i, gid := range l.port.GIDs {
-		if i == 0 || gid.Type == host.RoCEv2 {
-			local.GID = verbs.GID(gid)
-		}
-	}
-	return local, l.request.Peer
 }
 
 func (l *link) joinFlows(_ context.Context, peer probe.FlowAddrs) (rpc.None, error) {
 	f := &l.flows
-	if f.Flows == nil || f.isJoined {
+	if f.Flows == nil || f.isJoined || len(peer.Numbers) != f.spec.Count {
 		return rpc.None{}, errOutOfOrder
 	}
 	err := f.Join(peer)
@@ -98,16 +84,19 @@ func (l *link) exchange(ctx context.Context, b probe.Burst) (probe.Tally, error)
 		f.batch, f.tally = b.Batch, probe.Tally{}
 	}
 	err := f.Receive(func(flow int, payload []byte) { f.tally.Add(b.Batch, flow, payload) })
+	f.hasHeard = f.hasHeard || f.tally.Intact > 0
 	if err != nil || b.Count == 0 {
 		return f.tally, err
 	}
-	if err := b.Check(f.largest); err != nil {
+	if err := b.Check(f.spec); err != nil {
 		return f.tally, err
 	}
 	f.sentBytes += b.Bytes()
 	switch {
 	case !l.maySend():
 		return f.tally, errNotCaller
+	case l.agent.stranger != nil && l.ByLID && !f.hasHeard: // Only its packets show that the stranger is on this fabric.
+		return f.tally, nil
 	case f.sentBytes > maxSentBytes:
 		return f.tally, errors.New("that is more than one check may send")
 	}

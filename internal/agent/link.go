@@ -4,14 +4,11 @@ import (
 	"context"
 	"errors"
 	"net/netip"
-	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/base/inet"
-	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
@@ -33,8 +30,6 @@ type link struct {
 	request LinkRequest
 	// device is nil if no device has the address. It is not guarded, and is only asked for facts.
 	device verbs.Device
-	// port is zero for a software device.
-	port host.Port
 	// life ends when the link is closed, which also ends the call that is under way.
 	life context.Context
 	end  context.CancelFunc
@@ -69,43 +64,6 @@ func handleOnLink[Args, Answer any](
 	})
 }
 
-func checkAddresses(r LinkRequest) error {
-	if !inet.IsUnicast(r.Addr) || !inet.IsUnicast(r.Peer) || r.Addr.Is4() != r.Peer.Is4() {
-		return errno.New(unix.EINVAL, "the two addresses must be unicast, and of one family")
-	}
-	return nil
-}
-
-func (a *Agent) openLink(ctx context.Context, r LinkRequest) (_ End, err error) {
-	if a.stranger != nil {
-		if r, err = a.stranger.restrict(r, a.prober.Devices); err != nil {
-			return End{}, err
-		}
-	}
-	set := a.devicesFor(r.Device)
-	snapshot := host.Take(set)
-	if !r.IsFar {
-		if r.Addr, err = chooseSource(ctx, set, &snapshot, r); err != nil {
-			return End{Host: snapshot, NoRoute: err.Error()}, nil //nolint:nilerr // A missing route is an observation.
-		}
-	}
-	if err := checkAddresses(r); err != nil {
-		return End{}, err
-	}
-	l := &link{agent: a, request: r, End: End{Host: snapshot.Narrow(r.Addr), Addr: r.Addr}}
-	if e, hasDevice := snapshot.EndpointAt(r.Addr); hasDevice {
-		if l.device, err = set.Named(e.Device); err != nil {
-			return End{}, err
-		}
-		l.Device, l.Transport, l.FollowsRoutes = e.Device, e.Transport, e.FollowsRoutes()
-		l.HasDatagrams = l.device.Info().Features.Has(verbs.Datagrams | verbs.ManualConnect)
-		if e.Kind != host.Software {
-			l.port = l.Host.Devices[0].Ports[0]
-		}
-	}
-	return a.add(l)
-}
-
 func (a *Agent) add(l *link) (End, error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -122,33 +80,6 @@ func (a *Agent) add(l *link) (End, error) {
 	l.life, l.end = context.WithCancel(context.Background())
 	return l.End, nil
 }
-
-// chooseSource returns the address from which the near end reaches its peer. It prefers an address of the named NIC to the route's.
-func chooseSource(ctx context.Context, set *devices.Set, snapshot *host.Snapshot, r LinkRequest) (netip.Addr, error) {
-	resolver := set.Software[0]
-	if r.Peer.IsLoopback() { // There roce0 gives each process an address of its own.
-		resolver = set.Software[len(set.Software)-1]
-	}
-	path, err := resolver.Resolve(ctx, r.Addr, netip.AddrPortFrom(r.Peer, anyPort))
-	if err != nil || r.Addr.IsValid() || snapshot.Named == "" || snapshot.SoftwareTransport != "" {
-		return path.Source, err
-	}
-	var own []netip.Addr
-	for _, e := range snapshot.Endpoints(nil) {
-		for _, prefix := range e.Addrs {
-			if prefix.Addr().Is4() == r.Peer.Is4() {
-				own = append(own, prefix.Addr())
-			}
-		}
-	}
-	if len(own) == 0 || slices.Contains(own, path.Source) {
-		return path.Source, nil
-	}
-	return own[0], nil
-}
-
-// anyPort is for finding a route, which does not depend on the port.
-const anyPort = 1
 
 func (a *Agent) closeLink(_ context.Context, request On[rpc.None]) (rpc.None, error) {
 	a.mu.Lock()
@@ -173,25 +104,45 @@ func (l *link) close() {
 }
 
 // maySend is false for a peer that a stranger has named, unless that peer is the stranger itself.
+// A LID cannot be checked against the address of a TCP connection, so a link by LID only answers what arrives.
 func (l *link) maySend() bool {
-	return l.agent.stranger == nil || l.request.Peer == l.agent.stranger.From
+	return l.agent.stranger == nil || l.request.Peer == l.agent.stranger.From || l.ByLID
+}
+
+// boundTo is empty if no device has the address.
+func (l *link) boundTo() string {
+	if l.Device == "" {
+		return ""
+	}
+	return l.BoundTo()
 }
 
 func (l *link) readRoute(ctx context.Context, seenMAC string) (host.Route, error) {
-	r := host.ReadRoute(l.Addr, l.request.Peer, seenMAC)
-	r.RDMAMTU = l.port.MTU
-	if r.RDMAMTU == 0 && l.Transport == verbs.RoCE {
-		path, _ := l.device.Resolve(ctx, l.Addr, netip.AddrPortFrom(l.request.Peer, anyPort)) // Without a route there is no MTU.
-		r.RDMAMTU = path.MTU
+	if l.ByLID {
+		return host.Route{Interface: l.Interface, RDMAMTU: l.PathMTU}, nil
 	}
+	r := host.ReadRoute(l.Addr, l.request.Peer, l.boundTo(), seenMAC)
+	r.RDMAMTU = l.pathMTU(ctx)
 	return r, nil
+}
+
+// pathMTU asks a software device anew, because its MTU follows the route.
+func (l *link) pathMTU(ctx context.Context) int {
+	if l.Kind != host.Software || l.Transport != verbs.RoCE {
+		return l.PathMTU
+	}
+	path, _ := l.device.Resolve(ctx, l.Addr, netip.AddrPortFrom(l.request.Peer, anyPort)) // Without a route there is no MTU.
+	return path.MTU
 }
 
 func (l *link) readCounters(_ context.Context, r CountersRequest) (c Counters, _ error) {
 	if r.Medium == probe.PlainIP {
 		c.ChecksumErrors = host.UDPChecksumErrors()
 	} else if l.device != nil {
-		c.Counters = host.ReadCounters(l.device, l.port.Port, r.Medium == probe.RDMA)
+		c.Counters = host.ReadCounters(l.device, l.Port, r.Medium == probe.RDMA)
+	}
+	if r.WithLinkErrors && l.Port != 0 && len(l.Host.Devices) > 0 {
+		c.LinkErrors = host.ReadLinkErrors(l.Device, l.Port, l.Transport, l.Host.Devices[0].Ports[0].Link)
 	}
 	if l.flows.Flows != nil {
 		c.Overflows += l.flows.Overflows()
@@ -205,21 +156,22 @@ func (l *link) readCounters(_ context.Context, r CountersRequest) (c Counters, _
 	return c, nil
 }
 
-func (l *link) serve(ctx context.Context, _ rpc.None) (port uint16, err error) {
+func (l *link) serve(ctx context.Context, _ rpc.None) (none probe.Contact, err error) {
+	var port uint16
 	switch {
 	case !l.request.IsFar || l.device == nil || l.server != nil:
-		return 0, errOutOfOrder
+		return none, errOutOfOrder
 	case !l.maySend():
-		return 0, errNotCaller
+		return none, errNotCaller
 	case l.request.Port != 0:
 		port = l.request.Port + 1
 	}
 	l.flows.close() // They hold locked memory.
-	l.server, err = l.agent.linkServers.join(ctx, serverKey{l.Device, netip.AddrPortFrom(l.Addr, port)}, l.request.Peer)
+	l.server, err = l.agent.linkServers.join(ctx, probe.ServerAt(l.Endpoint, port), l.request.Peer)
 	if err != nil {
-		return 0, l.hideDetails(err)
+		return none, l.hideDetails(err)
 	}
-	return l.server.Port, nil
+	return l.server.Contact, nil
 }
 
 // hideDetails shortens the error for a taken RoCE port at a far end, whose advice is not for the user at the near end.

@@ -12,17 +12,18 @@ import (
 	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
-	"github.com/krpingd/krpingd/verbs"
 )
 
 // The methods of a cluster's test.
 const (
 	// Describe returns the host's snapshot. Its request is the device that the user has named, or is empty.
 	Describe rpc.Method[string, host.Snapshot] = "describe"
-	// Serve starts a server that lasts as long as the agent, and returns its port.
-	Serve rpc.Method[ServeRequest, uint16] = "serve"
+	// Serve starts a server that lasts as long as the agent, and says where to reach it.
+	Serve rpc.Method[ServeRequest, probe.Contact] = "serve"
 	// Measure runs a series of probes, up to the first that fails.
 	Measure rpc.Method[Series, SeriesResult] = "measure"
+	// Reach reports whether the host of that name answers this host.
+	Reach rpc.Method[string, Reachability] = "reach"
 )
 
 // The methods of the check of one link. OpenLink comes first, and the other methods refer to the link that it has opened.
@@ -32,13 +33,13 @@ const (
 	// ReadRoute takes the MAC address that the other end has for this end, or an empty string.
 	ReadRoute rpc.Method[On[string], host.Route] = "link.route"
 	// OpenFlows opens flows in the place of any earlier flows, and JoinFlows tells them the flows of the other end.
-	OpenFlows rpc.Method[On[FlowsRequest], probe.FlowAddrs] = "link.flows"
-	JoinFlows rpc.Method[On[probe.FlowAddrs], rpc.None]     = "link.join"
+	OpenFlows rpc.Method[On[probe.FlowSpec], probe.FlowAddrs] = "link.flows"
+	JoinFlows rpc.Method[On[probe.FlowAddrs], rpc.None]       = "link.join"
 	// Exchange counts the packets of the burst's batch that have arrived, and then sends the burst, which may be empty.
 	Exchange     rpc.Method[On[probe.Burst], probe.Tally]  = "link.exchange"
 	ReadCounters rpc.Method[On[CountersRequest], Counters] = "link.counters"
-	// ServeLink starts a server for the other end, and returns its port.
-	ServeLink rpc.Method[On[rpc.None], uint16] = "link.serve"
+	// ServeLink starts a server for the other end, and says where to reach it.
+	ServeLink rpc.Method[On[rpc.None], probe.Contact] = "link.serve"
 )
 
 // The methods that only the near end of a link has.
@@ -52,12 +53,12 @@ const (
 
 // A ServeRequest says where a server listens. The port may be 0, for any port.
 type ServeRequest struct {
-	Device string
-	Addr   netip.AddrPort
+	At   host.Endpoint
+	Port uint16
 }
 
-// MaxProbeSize is the largest message that an agent's servers take.
-const MaxProbeSize = 64 << 10
+// These are the largest message, and the most QPs of one probe, that the servers of a cluster's test take.
+const MaxProbeSize, MaxProbeQPs = 64 << 10, 8
 
 // A Series is probes that run one after the other on one path.
 type Series struct {
@@ -88,19 +89,25 @@ type LinkRequest struct {
 	IsFar bool `json:",omitempty"`
 	// Port is the UDP port of a far end, whose server takes the next port. If it is 0, any ports are used. A listener uses its own.
 	Port uint16 `json:",omitempty"`
+	// LIDPort, unless empty, is the [host.Endpoint.PortName] of the InfiniBand port that is tested without IP.
+	// Addr is then not needed. Peer is the GID of the other end, which a near end need not know.
+	LIDPort string `json:",omitempty"`
+	// Known, unless nil, is this end as an earlier snapshot has described it. The agent then takes no new snapshot.
+	Known *host.Endpoint `json:",omitempty"`
 }
 
 // An End is one end of a link. A listener tells it to anybody, so it has only what concerns the address under test.
 type End struct {
 	Link int
-	Host host.Snapshot
-	Addr netip.Addr
+	Host host.Snapshot `json:",omitzero"`
+	// LIDPorts names the InfiniBand ports that can be tested if no device has the address. Only a near end has them.
+	LIDPorts []string `json:",omitempty"`
+	Addr     netip.Addr
 	// NoRoute says why the near end cannot send to its peer.
 	NoRoute string `json:",omitempty"`
-	// Device is empty if no device has the address.
-	Device                      string
-	Transport                   verbs.Transport
-	HasDatagrams, FollowsRoutes bool
+	// Endpoint has no Device if no device has the address. On RoCE its PathMTU is set even for a software device.
+	host.Endpoint
+	HasDatagrams bool
 }
 
 // On is a request about a link that is open.
@@ -109,15 +116,10 @@ type On[Args any] struct {
 	Args Args
 }
 
-// A FlowsRequest opens flows for packets of up to Largest bytes.
-type FlowsRequest struct {
-	Medium  probe.Medium
-	Largest int
-}
-
-// A CountersRequest says which counters are wanted. Either field may be zero.
+// A CountersRequest says which counters are wanted. Each field may be zero.
 type CountersRequest struct {
-	Medium probe.Medium `json:",omitempty"`
+	Medium         probe.Medium `json:",omitempty"`
+	WithLinkErrors bool         `json:",omitempty"`
 	// ServerPort is the port of the server whose TCP connections are to be counted.
 	ServerPort uint16 `json:",omitempty"`
 }
@@ -126,7 +128,8 @@ type CountersRequest struct {
 type Counters struct {
 	host.Counters
 	// Segments and Retransmissions are those of the TCP connections that are open to the server.
-	Segments, Retransmissions uint64 `json:",omitempty"`
+	Segments, Retransmissions uint64          `json:",omitempty"`
+	LinkErrors                host.LinkErrors `json:",omitempty"`
 	// DataMismatches counts the other end's probes in which this end's server got wrong data.
 	DataMismatches uint64 `json:",omitempty"`
 }

@@ -46,12 +46,13 @@ func newLinkServers(prober *probe.Prober) *linkServers {
 }
 
 // join returns a server that takes the probes of peer, until the caller calls leave.
-func (all *linkServers) join(ctx context.Context, key serverKey, peer netip.Addr) (s *linkServer, err error) {
+func (all *linkServers) join(ctx context.Context, spec probe.ServerSpec, peer netip.Addr) (s *linkServer, err error) {
+	key := serverKey{spec.Device, spec.Addr}
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	s = all.running[key]
 	if s == nil {
-		if s, err = all.start(ctx, key); err != nil {
+		if s, err = all.start(ctx, key, spec); err != nil {
 			return nil, err
 		}
 		all.running[key] = s
@@ -60,13 +61,11 @@ func (all *linkServers) join(ctx context.Context, key serverKey, peer netip.Addr
 	return s, nil
 }
 
-func (all *linkServers) start(ctx context.Context, key serverKey) (s *linkServer, err error) {
+func (all *linkServers) start(ctx context.Context, key serverKey, spec probe.ServerSpec) (s *linkServer, err error) {
 	s = &linkServer{key: key, peers: make(map[netip.Addr]peerCounts)}
-	spec := probe.ServerSpec{
-		Device: key.device, Addr: key.addr, MaxClients: maxLinkClients, MaxSize: MaxProbeSize,
-		Admits:       func(peer netip.Addr) bool { return s.countsOf(peer).links > 0 },
-		OnCorruption: func(peer netip.Addr) { s.change(peer, func(c *peerCounts) { c.mismatches++ }) },
-	}
+	spec.MaxClients, spec.MaxSize = maxLinkClients, MaxProbeSize
+	spec.Admits = func(peer netip.Addr) bool { return s.countsOf(peer).links > 0 }
+	spec.OnCorruption = func(peer netip.Addr) { s.change(peer, func(c *peerCounts) { c.mismatches++ }) }
 	s.Server, err = all.prober.Serve(ctx, spec)
 	if errors.Is(err, unix.EADDRINUSE) { // siw keeps a port for a while after a test.
 		spec.Addr = netip.AddrPortFrom(key.addr.Addr(), 0)

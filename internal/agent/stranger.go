@@ -35,6 +35,9 @@ func (r Reception) Admit(stranger Stranger) *Agent {
 
 // restrict returns the request that a stranger may make in the place of r.
 func (s *Stranger) restrict(r LinkRequest, set *devices.Set) (LinkRequest, error) {
+	if r.LIDPort != "" {
+		return LinkRequest{LIDPort: r.LIDPort, Peer: r.Peer, IsFar: true}, nil
+	}
 	// A link-local address needs an interface of this host, and not one of the caller's.
 	allowed := LinkRequest{Addr: r.Addr.WithZone(s.At.Zone()), Peer: r.Peer.WithZone(s.From.Zone()), IsFar: true, Port: s.Port}
 	if err := checkAddresses(allowed); err != nil {

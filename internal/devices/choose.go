@@ -18,6 +18,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/internal/base/route"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -92,11 +93,12 @@ func SuggestSoftware(err error, naming string) error {
 
 // sourceFor returns the address from which this machine reaches addr. The device that has that address does the sending.
 func (s *Set) sourceFor(addr netip.Addr) netip.Addr {
-	route, err := s.Software[0].Resolve(context.Background(), netip.Addr{}, netip.AddrPortFrom(addr, 1))
-	if err != nil || addr.IsUnspecified() {
+	path, err := s.Software[0].Resolve(context.Background(), netip.Addr{}, netip.AddrPortFrom(addr, 1))
+	// An own address in a VRF has no local route in the default table, so the route would give another interface's address.
+	if err != nil || addr.IsUnspecified() || path.Source != addr && len(route.Owners(addr)) > 0 {
 		return addr
 	}
-	return route.Source
+	return path.Source
 }
 
 // UsesLoopback reports whether a test at a loopback address can stay there, because it gets a software device.

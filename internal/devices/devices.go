@@ -32,6 +32,9 @@ type Set struct {
 	// Sysfs is where sysfs is mounted. If it is empty, the Set finds no NIC that lacks a driver.
 	Sysfs string
 
+	// Memlock is the soft limit of locked memory with which the process started, as a job would. Opening a device raises the limit.
+	Memlock uint64
+
 	nicsOnly bool
 }
 
@@ -40,9 +43,11 @@ const DefaultVariable = "KRPINGD_DEVICE"
 
 // NewSet is the one place that says which providers there are. maxHandshakes may be 0, for their default.
 func NewSet(defaultName string, maxHandshakes int) *Set {
+	memlock := unix.Rlimit{Cur: unix.RLIM_INFINITY}
+	_ = unix.Getrlimit(unix.RLIMIT_MEMLOCK, &memlock) // It cannot fail.
 	return &Set{
 		Software: []verbs.Device{iwarp.New(iwarp.Config{MaxHandshakes: maxHandshakes}), roce.New(roce.Config{MaxHandshakes: maxHandshakes})},
-		Kernel:   new(ibverbs.Provider), Default: defaultName, Sysfs: "/sys",
+		Kernel:   new(ibverbs.Provider), Default: defaultName, Sysfs: "/sys", Memlock: memlock.Cur,
 	}
 }
 

@@ -19,6 +19,10 @@ type NIC struct {
 	Interfaces []string
 	// Modules are the kernel modules that must still be loaded to give it an RDMA device.
 	Modules []string
+	// HasDevice says that the kernel has its RDMA device. IsSpare says that it is a virtual function to which no driver is bound.
+	HasDevice, IsSpare bool `json:",omitempty"`
+	// IsAlwaysRDMA says that a healthy host always has its RDMA device. Other NICs are often used only for Ethernet.
+	IsAlwaysRDMA bool `json:",omitempty"`
 }
 
 // A family is the NICs that share their drivers.
@@ -60,6 +64,11 @@ func families() []family {
 	}
 }
 
+// isAlwaysRDMA is true of ConnectX, and of the NICs that have no other driver than their RDMA driver.
+func (f family) isAlwaysRDMA() bool {
+	return strings.HasPrefix(f.driver, "mlx") || f.driver == f.rdmaModule
+}
+
 func (f family) hasID(function sysfs.Function) bool {
 	if function.Vendor != f.vendor {
 		return false
@@ -90,6 +99,8 @@ func FindNICs(root string) (nics []NIC) {
 			continue
 		}
 		nic := NIC{Name: cmp.Or(cmp.Or(function.Interfaces...), function.Address), Interfaces: function.Interfaces}
+		nic.HasDevice, nic.IsSpare = function.HasRDMA, function.IsVirtual && function.Driver == ""
+		nic.IsAlwaysRDMA = known[i].isAlwaysRDMA()
 		nic.Modules = []string{known[i].rdmaModule}
 		if function.Driver == "" {
 			nic.Modules = slices.Compact([]string{known[i].driver, known[i].rdmaModule})

@@ -11,6 +11,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/base/route"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/rpc"
 )
 
@@ -34,6 +35,8 @@ type Target struct {
 	Source, Via netip.Addr
 	// Device is the device that the user has named, if any.
 	Device string
+	// Classes has the traffic classes that the user has named, and InUse those that the user's jobs would use.
+	Classes, InUse []host.Class
 }
 
 // Check returns an error if the target cannot be meant.
@@ -59,51 +62,54 @@ type check struct {
 	agents [2]*remote
 }
 
-// Link checks the link from this host to a target. near is an agent on this host, which the caller closes afterwards.
-// The error is the cause of ctx, or says that near is lost.
-func Link(ctx context.Context, near rpc.Caller, target Target) (*Report, error) {
-	limited, cancel := context.WithTimeoutCause(ctx, checkLimit, errOutOfTime)
-	defer cancel()
-	c := &check{results: results{target: target}, agents: [2]*remote{out: {caller: near}}}
-	c.failure = c.findAndExamine(limited)
-	if err := errors.Join(context.Cause(ctx), c.agents[out].lost); err != nil {
-		return nil, err
-	}
-	return c.diagnose(), nil
-}
-
 // A Member is one port of a cluster, whose agent can be reached whatever the link under test does.
 type Member struct {
 	Agent rpc.Caller
 	// Name is what the cluster calls the host.
-	Name, Device string
-	Addr         netip.Addr
+	Name string
+	host.Endpoint
 }
 
-// Between checks the link between two members of a cluster. port is as a listener's, or is 0 for any port.
+// Between checks the link between two members of a cluster, in one traffic class. port is as a listener's, or is 0 for any port.
 // The error is the cause of ctx, or the *rpc.LostError of an agent.
-func Between(ctx context.Context, near, far Member, port uint16) (*Report, error) {
+func Between(ctx context.Context, near, far Member, port uint16, class host.Class) (*Report, error) {
 	limited, cancel := context.WithTimeoutCause(ctx, checkLimit, errOutOfTime)
 	defer cancel()
 	c := &check{agents: [2]*remote{{caller: near.Agent, name: near.Name}, {caller: far.Agent, name: far.Name}}}
-	c.target, c.isInCluster = Target{Addr: far.Addr, Source: near.Addr, Device: near.Device}, true
+	c.target, c.isInCluster = Target{Addr: far.Addr(), Source: near.Addr(), Device: near.Device}, true
+	c.classes = []host.PlannedClass{{Class: class}}
+	request := agent.LinkRequest{Device: far.Device, Port: port}
+	if near.ByLID {
+		c.lidPort, request.LIDPort = near.PortName(), far.PortName()
+	}
 	c.failure = c.openNear(limited)
 	if c.failure == nil && c.here.NoRoute == "" {
-		c.failure = c.examineWith(limited, agent.LinkRequest{Device: far.Device, Port: port})
+		c.failure = c.examineWith(limited, request)
 	}
-	for _, a := range c.agents {
-		if a.link != 0 {
-			_, _ = call(ctx, a, agent.CloseLink, rpc.None{}) // An agent that is lost is noted.
-		}
-	}
-	if err := errors.Join(context.Cause(ctx), c.agents[out].lost, c.agents[back].lost); err != nil {
+	if err := closeLinks(ctx, c.agents); err != nil {
 		return nil, err
 	}
 	return c.diagnose(), nil
 }
 
+// closeLinks returns the cause of ctx, or the error of an agent that is lost.
+func closeLinks(ctx context.Context, agents [2]*remote) error {
+	err := context.Cause(ctx)
+	for _, a := range agents {
+		if a == nil || a.isListener {
+			continue
+		}
+		if a.link != 0 {
+			_, _ = call(ctx, a, agent.CloseLink, rpc.None{}) // An agent that is lost is noted.
+		}
+		err = errors.Join(err, a.lost)
+	}
+	return err
+}
+
 func (c *check) openNear(ctx context.Context) (err error) {
-	c.here, err = c.agents[out].open(ctx, agent.LinkRequest{Addr: c.target.Source, Peer: c.target.Addr, Device: c.target.Device})
+	request := agent.LinkRequest{Addr: c.target.Source, Peer: c.target.Addr, Device: c.target.Device, LIDPort: c.lidPort}
+	c.here, err = c.agents[out].open(ctx, request)
 	return err
 }
 
@@ -114,7 +120,9 @@ func (c *check) examineWith(ctx context.Context, far agent.LinkRequest) error {
 	if err != nil {
 		return err
 	}
-	there.Addr = c.target.Addr
+	if !c.here.ByLID {
+		there.Addr = c.target.Addr
+	}
 	c.there, c.tcpAnswers = &there, !c.isVia
 	return c.followPlan(ctx)
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/agent"
 	"github.com/krpingd/krpingd/internal/probe"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 const (
@@ -32,6 +33,8 @@ const (
 type contact struct {
 	// port is the listener's. serverPort is that of whichever server the pings go to.
 	port, serverPort uint16
+	// mailbox is that of the server, if the link is checked without IP.
+	mailbox verbs.QPAddress
 	// tcpAnswers and udpAnswers say that such packets got there and back. isVia says that only Target.Via has answered.
 	tcpAnswers, udpAnswers, isVia bool
 	// isInCluster says that the agents are reached by other means, so the link has yet to show that it carries anything.
@@ -50,11 +53,11 @@ type contact struct {
 func (r *results) isRejectedByPeer() bool { return r.rejection != nil && r.routes[out].PeerMAC != "" }
 
 func (c *check) findAndExamine(ctx context.Context) error {
-	if err := c.openNear(ctx); err != nil || c.here.NoRoute != "" {
+	if err := c.openNear(ctx); err != nil || c.here.NoRoute != "" || c.here.LIDPorts != nil {
 		return err
 	}
 	ports := slices.Compact([]uint16{cmp.Or(c.target.Port, DefaultPort), DefaultPort})
-	found := dial(ctx, c.here.Addr, c.target.Addr, ports, firstDial)
+	found := dial(ctx, c.origin(), c.target.Addr, ports, firstDial)
 	if found.conn == nil {
 		c.tcpAnswers = found.hasAnswered
 		if err := c.searchServer(ctx); err != nil {
@@ -72,16 +75,27 @@ func (c *check) findAndExamine(ctx context.Context) error {
 	}
 	defer found.conn.Close()
 	c.port, c.search, c.agents[back] = found.port, nil, &remote{caller: found.conn, isListener: true}
-	var far agent.LinkRequest
+	far := agent.LinkRequest{LIDPort: c.lidPort}
 	if c.here.Host.SoftwareTransport != "" {
 		far.Device = c.here.Device
 	}
 	return c.examineWith(ctx, far)
 }
 
+// origin returns where the connection to the listener starts.
+func (r *results) origin() origin {
+	switch {
+	case r.here.ByLID:
+		return origin{addr: r.target.Source}
+	case r.here.Device == "":
+		return origin{addr: r.here.Addr}
+	}
+	return origin{addr: r.here.Addr, boundTo: r.here.BoundTo()}
+}
+
 // dialHarder looks for a listener again, and then finds out what else gets through to the far host.
 func (c *check) dialHarder(ctx context.Context, ports []uint16) (dialOutcome, error) {
-	source, addr := c.here.Addr, c.target.Addr
+	source, addr := c.origin(), c.target.Addr
 	found := dial(ctx, source, addr, ports, laterDial)
 	if found.conn == nil && found.hasConnected { // Heavy loss can look like a listener that says nothing.
 		if again := dial(ctx, source, addr, ports, laterDial); again.conn != nil {
@@ -95,16 +109,16 @@ func (c *check) dialHarder(ctx context.Context, ports []uint16) (dialOutcome, er
 	if err := c.readRoutes(ctx); err != nil || c.tcpAnswers {
 		return found, err
 	}
-	c.udpAnswers = echoes(ctx, source, netip.AddrPortFrom(addr, ports[0]))
+	c.udpAnswers = echoes(ctx, source.addr, netip.AddrPortFrom(addr, ports[0]))
 	if !c.udpAnswers && !c.isRejectedByPeer() && c.target.Via.IsValid() {
-		found, c.isVia = dial(ctx, netip.Addr{}, c.target.Via, ports, viaDial), true
+		found, c.isVia = dial(ctx, origin{}, c.target.Via, ports, viaDial), true
 	}
 	return found, nil
 }
 
 // searchServer looks for a plain server on the user's port, or else on the usual ports.
 func (c *check) searchServer(ctx context.Context) error {
-	if c.here.Device == "" {
+	if c.here.Device == "" || c.here.ByLID {
 		return nil
 	}
 	ports := []uint16{krpingPort, rpingPort}

@@ -3,16 +3,12 @@ package doctor
 import (
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/agent"
 	"github.com/krpingd/krpingd/internal/finding"
-	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
 )
@@ -28,6 +24,7 @@ type diagnosis struct {
 func (r *results) diagnose() *Report {
 	d := &diagnosis{results: r}
 	d.summarize()
+	d.checkRoutes()
 	d.checkInterfaces()
 	d.checkHosts()
 	d.compareEnds()
@@ -37,8 +34,10 @@ func (r *results) diagnose() *Report {
 	d.checkLoss()
 	d.checkPaths()
 	d.checkSizes()
+	d.checkRisenErrors()
 	d.checkTheRest()
-	return newReport(d.found, d.checks)
+	d.markClass()
+	return newReport(d.found, d.checks, d.coverage())
 }
 
 func (d *diagnosis) note(format string, args ...any) {
@@ -75,54 +74,6 @@ func (d *diagnosis) blameLink(cause finding.Cause, cure finding.Cure, format str
 
 func (d *diagnosis) blameHost(name string, cause finding.Cause, cure finding.Cure, format string, args ...any) {
 	d.found.Add(finding.New(cause, []string{name}, cure, fmt.Sprintf(format, args...)))
-}
-
-func (d *diagnosis) checkInterfaces() {
-	for dir, end := range d.ends() {
-		r, peer := d.routes[dir], d.target.Addr
-		if direction(dir) == back {
-			peer = d.here.Addr
-		}
-		var signs []string
-		if r.Detour != "" && (end.FollowsRoutes || end.Device == "") {
-			signs = append(signs, fmt.Sprintf("its packets to %v leave by %s", peer, r.Detour))
-		}
-		if r.AnswersBy != "" {
-			signs = append(signs, fmt.Sprintf("%v sends to the MAC address of %s", peer, r.AnswersBy))
-		}
-		if signs == nil {
-			continue
-		}
-		state := ""
-		if r.LacksCarrier {
-			state = ", which has no link"
-		}
-		d.blameHost(end.Host.Name, finding.WrongInterface, routeCure(end, r, peer),
-			"%v is an address of %s on %s%s, but %s. A test of that address does not try %[2]s.",
-			end.Addr, r.Interface, end.Host.Name, state, strings.Join(signs, ", and "))
-	}
-}
-
-// routeCure makes an address send by its own interface, and makes only that interface answer for the address.
-func routeCure(end *agent.End, r host.Route, peer netip.Addr) finding.Cure {
-	const firstTable = 1000 // The tables of subnetCommands are below it.
-	var commands, names []string
-	if len(end.Host.Subnets) > 0 {
-		commands, names = subnetCommands(end.Host.Subnets[0])
-	}
-	if r.IsRouted || commands == nil {
-		ip, via, table := "sudo ip", "", strconv.Itoa(firstTable+r.Index)
-		if end.Addr.Is6() {
-			ip += " -6"
-		}
-		names = append(names, peer.WithZone("").String())
-		if r.IsRouted {
-			via, names = " via %s", append(names, map[bool]string{true: r.Gateway.String(), false: "GATEWAY"}[r.Gateway.IsValid()])
-		}
-		commands = append(commands, ip+" route add %s"+via+" dev %s table %s", ip+" rule add from %s table %s")
-		names = append(names, r.Interface, table, end.Addr.String(), table)
-	}
-	return finding.NewCure(end.Host.Name, forgetNeighbours, strings.Join(commands, "; "), names...)
 }
 
 func (d *diagnosis) checkHosts() {
@@ -188,14 +139,43 @@ func (d *diagnosis) checkTheRest() {
 		if d.failure != nil && !errors.Is(d.failure, rpc.ErrCorrupted) {
 			d.note("not all was tried: %v", d.failure)
 		}
+	case errors.Is(d.failure, unix.EADDRINUSE):
+		cure := finding.NewCure(finding.BothHosts, "It shows who has the port. End that program for the check", "sudo ss -ulnp sport = :4791")
+		d.blameLink(finding.NotTested, cure, "The check could not be finished: %v.", d.failure)
+	case errors.Is(d.failure, errOutOfTime) || errors.Is(d.failure, unix.ENXIO) || d.failure != nil && probe.IsLimit(d.failure):
+		d.blameLink(finding.NotTested, LimitsCure(finding.BothHosts), "The check could not be finished: %v.", d.failure)
 	case d.failure != nil:
-		cure := KernelLogCure()
-		if errors.Is(d.failure, unix.EADDRINUSE) {
-			cure = finding.NewCure(finding.BothHosts, "It shows who has the port. End that program for the check", "sudo ss -ulnp sport = :4791")
-		}
-		d.blameLink(finding.Unexplained, cure, "The check could not be finished: %v.", d.failure)
+		d.blameLink(finding.Unexplained, KernelLogCure(), "The check could not be finished: %v.", d.failure)
 	default:
 		d.checkFailedPings()
+		d.checkSample()
+	}
+}
+
+// LimitsCure is the cure for a test that a host had no room for.
+func LimitsCure(where string) finding.Cure {
+	return finding.NewCure(where, "It shows the limits of locked memory and of open files. Then run the check again", "ulimit -l; ulimit -n")
+}
+
+// checkSample keeps a link from passing if it was too slow for enough packets to show a loss.
+func (d *diagnosis) checkSample() {
+	tests := d.lossTests()
+	if i := slices.IndexFunc(tests, func(t namedTest) bool { return t.rounds != nil }); i >= 0 && tests[i].isCutShort() {
+		d.blameLink(finding.NotTested, d.countersCure("The link is very slow, or very long"),
+			"There was time for only %d packets in each direction, and %d are needed to show a loss of one in a thousand.",
+			tests[i].rounds[0][out].Sent, enoughPackets)
+	}
+}
+
+// checkRisenErrors compares the counters of each physical link with those in its host's snapshot.
+func (d *diagnosis) checkRisenErrors() {
+	for dir, end := range d.ends() {
+		if end.Port == 0 || len(end.Host.Devices) == 0 || len(end.Host.Devices[0].Ports) == 0 {
+			continue
+		}
+		if risen := d.linkErrors[dir].Since(end.Host.Devices[0].Ports[0].LinkErrors); len(risen) > 0 {
+			d.found.Add(RisenLinkErrors(end.Host.Name, end.Endpoint, risen))
+		}
 	}
 }
 
@@ -211,8 +191,13 @@ func (d *diagnosis) checkFailedPings() {
 				"The server on port %d of %s took one client and left. The check needs one that stays.", d.serverPort, d.far())
 			return
 		case d.isPlain && round[i].size > smallPing && round.count(pingResult.isSilent) == 0:
-			d.note("large packets were not tried, since the server takes no ping of %d bytes (rping needs -S %[1]d): %v", largePing,
-				round[i].Failure)
+			cure := finding.NewCure(d.far(), fmt.Sprintf("A plain rping server needs -S %d", largePing), "krpingd doctor --listen")
+			d.blameLink(finding.NotTested, cure, "Large packets were not tried, because the server takes no ping of %d bytes: %v.",
+				largePing, round[i].Failure)
+		case round.count(pingResult.isLimited) == round.count(failed):
+			d.blameLink(finding.NotTested, LimitsCure(finding.BothHosts), "%d of %d connections could not be tried: %v.",
+				round.count(failed), len(round), round[i].Failure)
+			return
 		default:
 			d.blameLink(finding.Unexplained, KernelLogCure(), "%d of %d connections failed. The first, with pings of %d bytes: %v.",
 				round.count(failed), len(round), round[i].size, round[i].Failure)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -27,15 +28,21 @@ type dialOutcome struct {
 	rejection error
 }
 
+// An origin is the local end of a connection. addr may be invalid, and boundTo is as for [inet.SendBy].
+type origin struct {
+	addr    netip.Addr
+	boundTo string
+}
+
 // dial looks for a listener on each port. It starts a new attempt every so often, since one may be lost or take
 // a bad path, and TCP would repeat that one only after a second.
-func dial(ctx context.Context, source, addr netip.Addr, ports []uint16, limit time.Duration) (outcome dialOutcome) {
+func dial(ctx context.Context, source origin, addr netip.Addr, ports []uint16, limit time.Duration) (outcome dialOutcome) {
 	const attemptEvery = 100 * time.Millisecond
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	var workers sync.WaitGroup
 	var mu sync.Mutex
-	attempt := func(port uint16, hasAnswered *atomic.Bool) {
+	attempt := func(source origin, port uint16, hasAnswered *atomic.Bool) {
 		conn, err := greet(ctx, source, netip.AddrPortFrom(addr, port), limit/2, hasAnswered)
 		mu.Lock()
 		defer mu.Unlock()
@@ -56,8 +63,10 @@ func dial(ctx context.Context, source, addr netip.Addr, ports []uint16, limit ti
 			var hasAnswered atomic.Bool
 			tick := time.NewTicker(attemptEvery)
 			defer tick.Stop()
-			for ctx.Err() == nil && !hasAnswered.Load() {
-				workers.Go(func() { attempt(port, &hasAnswered) })
+			// Every second attempt follows the routes, in case the listener answers by another interface.
+			for sources := [2]origin{source, {addr: source.addr}}; ctx.Err() == nil && !hasAnswered.Load(); slices.Reverse(sources[:]) {
+				from := sources[0]
+				workers.Go(func() { attempt(from, port, &hasAnswered) })
 				select {
 				case <-tick.C:
 				case <-ctx.Done():
@@ -70,9 +79,9 @@ func dial(ctx context.Context, source, addr netip.Addr, ports []uint16, limit ti
 }
 
 // greet returns a connection on which a listener has spoken in time, or nil. Its error is that of connecting.
-func greet(ctx context.Context, source netip.Addr, to netip.AddrPort, limit time.Duration, hasAnswered *atomic.Bool) (*rpc.Conn, error) {
-	dialer := net.Dialer{Control: hardenControl}
-	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(source, 0), to)
+func greet(ctx context.Context, source origin, to netip.AddrPort, limit time.Duration, hasAnswered *atomic.Bool) (*rpc.Conn, error) {
+	dialer := net.Dialer{Control: hardened(source.boundTo)}
+	conn, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(source.addr, 0), to)
 	if err == nil || errors.Is(err, unix.ECONNREFUSED) {
 		hasAnswered.Store(true)
 	}
@@ -85,13 +94,19 @@ func greet(ctx context.Context, source netip.Addr, to netip.AddrPort, limit time
 	return listener, nil
 }
 
-// hardenControl keeps a connection alive on the links that it is there to examine. Its segments are small enough
-// for any path, and a lost segment is sent again without a growing pause.
-func hardenControl(_, _ string, raw syscall.RawConn) error {
+// A control sets the options of a socket before it is bound.
+type control = func(network, address string, raw syscall.RawConn) error
+
+// hardened keeps a connection alive on the links that it is there to examine. Its segments are small enough
+// for any path, and a lost segment is sent again without a growing pause. boundTo is as for [inet.SendBy].
+func hardened(boundTo string) control {
 	// Every IPv4 path must carry segments of this size.
 	const smallestMSS = 536
-	return raw.Control(func(fd uintptr) { // The connection also works without these options.
-		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, smallestMSS)
-		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_THIN_LINEAR_TIMEOUTS, 1)
-	})
+	return func(_, _ string, raw syscall.RawConn) error {
+		return raw.Control(func(fd uintptr) { // The connection also works without these options.
+			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_MAXSEG, smallestMSS)
+			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_THIN_LINEAR_TIMEOUTS, 1)
+			inet.SendBy(int(fd), boundTo)
+		})
+	}
 }

@@ -5,11 +5,13 @@ package doctor
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -23,40 +25,68 @@ func (d *diagnosis) checkCorruption() {
 }
 
 func (d *diagnosis) countersCure(advice string) finding.Cure {
-	return finding.NewCure(finding.BothHosts, "Check the switch ports too. "+advice,
-		"ip -s -s link show dev %[1]s; ethtool -S %[1]s | grep -iE 'err|drop|disc|crc'", cmp.Or(d.routes[out].Interface, "INTERFACE"))
+	return countersCure(d.routes[out].Interface, advice)
 }
+
+func countersCure(link, advice string) finding.Cure {
+	return finding.NewCure(finding.BothHosts, "Check the switch ports too. "+advice,
+		"ip -s -s link show dev %[1]s; ethtool -S %[1]s | grep -iE 'err|drop|disc|crc'", cmp.Or(link, "INTERFACE"))
+}
+
+// LossCure is the cure for a link that loses packets.
+func LossCure(link string) finding.Cure {
+	return countersCure(link, "Where errors rise, change the cable or the optics")
+}
+
+// BadPathCure is the cure for a link on which only some flows fail.
+func BadPathCure(peer netip.Addr) finding.Cure {
+	return finding.NewCure(finding.BothHosts, "Then look for the bad member of a bond, or of an ECMP group in the switches",
+		"cat /proc/net/bonding/*; ip route show match %s", peer.WithZone("").String())
+}
+
+// listRules shows a host's firewall. No command could open every kind of firewall, or should do so unasked.
+const listRules = "sudo nft list ruleset; sudo iptables-save"
 
 func (d *diagnosis) firewallCure() finding.Cure {
-	const inBothChains = "for chain in INPUT OUTPUT; do sudo %s -I $chain "
-	switch d.here.Transport {
-	case verbs.RoCE:
-		return finding.NewCure(finding.BothHosts, "A NIC bypasses the firewall of its host, so with a NIC check the switches",
-			inBothChains+"-p udp --dport 4791 -j ACCEPT; done", d.iptables())
-	case verbs.IWARP:
-		port := cmp.Or(d.serverPort, d.target.Port, krpingPort)
-		return finding.NewCure(finding.BothHosts, "Do the same for the port of each test",
-			inBothChains+"-p tcp -m multiport --ports %s -j ACCEPT; done", d.iptables(), strconv.Itoa(int(port)))
-	case verbs.InfiniBand:
+	link, traffic := cmp.Or(d.routes[out].Interface, "INTERFACE"), "UDP port 4791"
+	if d.here.Transport == verbs.IWARP {
+		traffic = fmt.Sprintf("TCP port %d, and the port of each test", cmp.Or(d.serverPort, d.target.Port, krpingPort))
 	}
-	return finding.NewCure(finding.BothHosts, "They need a partition in common", "grep -v 0x0000 /sys/class/infiniband/*/ports/*/pkeys/*")
-}
-
-func (d *diagnosis) iptables() string {
-	if d.target.Addr.Is6() {
-		return "ip6tables"
+	switch class := d.class(); {
+	case class.Kind == host.SL:
+		return finding.NewCure(finding.BothHosts, "Check that each switch port maps the service level to a virtual lane that is in use",
+			"sudo smpquery -D sl2vl 0")
+	case d.here.Transport == verbs.InfiniBand:
+		return finding.NewCure(finding.BothHosts, "The ports must be in one subnet, and have a partition in common",
+			"grep . /sys/class/infiniband/*/ports/*/sm_lid; grep -v 0x0000 /sys/class/infiniband/*/ports/*/pkeys/*")
+	case class.Kind == host.TOS:
+		return finding.NewCure(finding.BothHosts, "Compare it with the queues, PFC and ACLs that the switches have for that class",
+			"dcb app show dev %[1]s; dcb pfc show dev %[1]s", link)
+	case d.here.Kind == host.NIC:
+		return finding.NewCure(finding.BothHosts, "A NIC bypasses the firewall of its host. The switches on this route must allow "+traffic,
+			"ip route show dev %s", link)
 	}
-	return "iptables"
+	return finding.NewCure(finding.BothHosts, "The firewalls and the switches must allow "+traffic, listRules)
 }
 
 func (d *diagnosis) checkBlocked() {
-	if d.isCut() {
+	if d.isCut() || d.found.Has(finding.Unreachable) {
 		return
 	}
 	if t := d.rdma; t != nil && t.isMapped && (t.passing[out] == 0 || t.passing[back] == 0) {
 		dead := [2]bool{t.passing[out] == 0, t.passing[back] == 0}
-		d.blameLink(finding.Blocked, d.firewallCure(), "IP gets through both ways, but none of %d RDMA packets arrived %s.",
-			t.sent[out], d.describeBoth(dead))
+		lost := fmt.Sprintf("none of %d RDMA packets arrived %s", t.sent[out], d.describeBoth(dead))
+		switch {
+		case d.lastFlows().count(pingResult.Passed) > 0:
+			d.blameLink(finding.NotTested, d.firewallCure(), "Connections work, but the loss could not be counted with datagrams: %s.", lost)
+		case !d.here.ByLID:
+			d.blameLink(finding.Blocked, d.firewallCure(), "IP gets through both ways, but %s.", lost)
+		case d.class().Kind == host.SL:
+			d.blameLink(finding.Blocked, d.firewallCure(), "Both ports are active, but %s.", lost)
+		default:
+			d.blameLink(finding.Unreachable, d.firewallCure(), "Both ports are active, but %s.", lost)
+		}
+		return
 	}
 	if d.connectionsAreBlocked() {
 		d.blameLink(finding.Blocked, d.firewallCure(),
@@ -69,8 +99,7 @@ func (d *diagnosis) describeLoss(loss *lossEvidence) string {
 	var parts []string
 	for _, dir := range directions {
 		c := loss.round[dir]
-		percent, _ := strconv.ParseFloat(fmt.Sprintf("%.2g", 100*c.lossRate()), 64)
-		part := fmt.Sprintf("%g%% (%d of %d)", percent, c.lost(), c.Sent)
+		part := fmt.Sprintf("%g%% (%d of %d)", finding.TwoDigits(100*c.lossRate()), c.lost(), c.Sent)
 		if c.lost() == 0 {
 			part = fmt.Sprintf("none of %d", c.Sent)
 		}
@@ -87,7 +116,7 @@ func (d *diagnosis) checkLoss() {
 	if loss == nil {
 		return
 	}
-	f := d.ofLink(finding.Loss, d.countersCure("Where errors rise, change the cable or the optics"),
+	f := d.ofLink(finding.Loss, LossCure(d.routes[out].Interface),
 		"The path loses %s: %s.", loss.of, d.describeLoss(loss))
 	f.LossRate = max(loss.round[out].lossRate(), loss.round[back].lossRate())
 	if d.rdma != nil && isConfirmedLoss(d.ipRounds()) {
@@ -106,8 +135,7 @@ func (d *diagnosis) ipRounds() [][2]count {
 }
 
 func (d *diagnosis) checkPaths() {
-	cure := finding.NewCure(finding.BothHosts, "Then look for the bad member of a bond, or of an ECMP group in the switches",
-		"cat /proc/net/bonding/*; ip route show match %s", d.target.Addr.WithZone("").String())
+	cure := BadPathCure(d.target.Addr)
 	if text := d.badFlows(); text != "" {
 		d.blameLink(finding.BadPath, cure, "%s", text)
 		return
@@ -139,10 +167,13 @@ func (d *diagnosis) checkSizes() {
 	if signs == nil {
 		return
 	}
-	const ethernetMTU = 1500
-	safe := min(cmp.Or(largest, ethernetMTU), ethernetMTU)
-	cure := finding.NewCure(finding.BothHosts, fmt.Sprintf("Better, raise the MTU of each switch port on the way to %d", d.routes[out].MTU),
-		"sudo ip link set dev %s mtu %s", d.routes[out].Interface, strconv.Itoa(safe))
+	const mostHeaders = 48 // These are the headers of IPv6 and ICMP.
+	mtu := cmp.Or(d.routes[out].MTU, d.routes[out].RDMAMTU)
+	cure := finding.NewCure(d.here.Host.Name, fmt.Sprintf("It fails until each switch port on the way has an MTU of %d. Raise it there", mtu),
+		"ping -c 1 -M do -s %s %s", strconv.Itoa(mtu-mostHeaders), d.target.Addr.String())
+	if d.here.Transport == verbs.InfiniBand {
+		cure = finding.NewCure(finding.BothHosts, "Compare it with the MTU of each switch port on the way", "ibv_devinfo | grep mtu")
+	}
 	f := d.ofLink(finding.MTUBlackHole, cure, "%s", strings.Join(signs, " "))
 	f.LargestPacket = largest
 	d.found.Add(f)

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -42,9 +43,11 @@ type packetBatch struct {
 	// size and large are as in [probe.Burst].
 	size, large    int
 	packets, burst int
-	// The batch ends early after limit, or once enoughLost packets are missing. Either may be 0.
+	// The batch ends early after limit, or once enoughLost packets are lost. Either may be 0.
 	limit      time.Duration
 	enoughLost int
+	// window, unless 0, is how many packets may be missing before the sender waits for them, so that a slow link sets the pace.
+	window int
 	// anyWillDo ends the wait for late packets once one has arrived in each direction. outOnly has the far end send nothing.
 	anyWillDo, outOnly bool
 }
@@ -52,11 +55,11 @@ type packetBatch struct {
 // A flowSet sends batches of packets between the joined flows of two agents.
 type flowSet struct {
 	agents [2]*remote
-	medium probe.Medium
+	spec   probe.FlowSpec
 	// batch is the number of the latest batch.
 	batch uint32
-	// uncounted is how many packets the far end has sent since the near end last counted.
-	uncounted int
+	// uncounted is how many packets have been sent in each direction since its receiver last counted.
+	uncounted [2]int
 	// counters is the last reading of the receiver's counters in each direction.
 	counters [2]agent.Counters
 }
@@ -64,10 +67,10 @@ type flowSet struct {
 // errAtFarEnd is matched by the error of openFlowSet if the far end could not open its flows.
 var errAtFarEnd = errors.New("the far end has failed")
 
-func openFlowSet(ctx context.Context, agents [2]*remote, medium probe.Medium, largest int) (s *flowSet, err error) {
+func openFlowSet(ctx context.Context, agents [2]*remote, spec probe.FlowSpec) (s *flowSet, err error) {
 	var addrs [2]probe.FlowAddrs
 	for _, dir := range directions {
-		addrs[dir], err = call(ctx, agents[dir], agent.OpenFlows, agent.FlowsRequest{Medium: medium, Largest: largest})
+		addrs[dir], err = call(ctx, agents[dir], agent.OpenFlows, spec)
 		if err != nil && dir == back {
 			return nil, errno.Tag(err, errAtFarEnd)
 		} else if err != nil {
@@ -79,7 +82,7 @@ func openFlowSet(ctx context.Context, agents [2]*remote, medium probe.Medium, la
 			return nil, err
 		}
 	}
-	s = &flowSet{agents: agents, medium: medium}
+	s = &flowSet{agents: agents, spec: spec}
 	return s, s.explainLoss(ctx, new([2]count))
 }
 
@@ -89,38 +92,84 @@ const quietPolls, pollPause = 4, 20 * time.Millisecond
 
 func missingIn(counts [2]count) int { return max(counts[out].lost(), counts[back].lost()) }
 
-func (s *flowSet) run(ctx context.Context, b packetBatch) (counts [2]count, err error) {
-	s.batch++
-	start, burst := time.Now(), min(b.burst, b.flows.Count()*probe.BurstPerFlow)
-	hasEnough := func() bool { return b.enoughLost > 0 && missingIn(counts) >= b.enoughLost }
-	for sent := 0; sent < b.packets && err == nil; sent += burst {
-		if hasEnough() {
-			err = s.explainLoss(ctx, &counts)
-		}
-		if err != nil || hasEnough() || b.limit > 0 && time.Since(start) > b.limit {
-			break
-		}
-		next := probe.Burst{Flows: b.flows, First: sent, Count: min(burst, b.packets-sent), Size: b.size, Large: b.large}
-		err = s.exchange(ctx, next, b.outOnly, &counts)
-	}
-	if err == nil {
-		err = s.awaitLatePackets(ctx, b.anyWillDo, &counts)
-	}
-	if err == nil && missingIn(counts) > 0 {
-		err = s.explainLoss(ctx, &counts)
-	}
-	return counts, err
+// fullSize returns a batch of packets of one size. Its bursts have about burstBytes.
+func fullSize(flows probe.FlowMask, size, packets, burstBytes int) packetBatch {
+	const window = 32
+	burst := min(max(burstBytes/size, 4), window)
+	return packetBatch{flows: flows, size: size, packets: packets, burst: burst, window: window}
 }
 
-func (s *flowSet) awaitLatePackets(ctx context.Context, anyWillDo bool, counts *[2]count) error {
+// A gentle burst fits the smallest queue of a switch. A brisk burst fits the buffer of a socket that has the default size.
+const gentleBytes, briskBytes = 48 << 10, 128 << 10
+
+// A batchRun is a batch while it is being sent.
+type batchRun struct {
+	packetBatch
+	counts [2]count
+	// lost is how many packets of each direction have been given up, and missing is how many were missing at the last count.
+	lost, missing [2]int
+}
+
+func (s *flowSet) run(ctx context.Context, b packetBatch) (_ [2]count, err error) {
+	s.batch++
+	b.burst = min(b.burst, b.flows.Count()*s.spec.Depth/2) // Half of a flow's room is for late packets.
+	r, start := &batchRun{packetBatch: b}, time.Now()
+	for sent := 0; sent < b.packets && err == nil; sent += b.burst {
+		if b.enoughLost > 0 && max(r.lost[out], r.lost[back]) >= b.enoughLost || b.limit > 0 && time.Since(start) > b.limit {
+			break
+		}
+		next := probe.Burst{Flows: b.flows, First: sent, Count: min(b.burst, b.packets-sent), Size: b.size, Large: b.large}
+		for _, dir := range directions {
+			if dir == back && b.outOnly {
+				next = probe.Burst{}
+			}
+			if err == nil {
+				err = s.countAndSend(ctx, dir, next, &r.counts)
+			}
+			if err == nil && r.isBehind(dir.reverse()) {
+				err = s.settle(ctx, r)
+			}
+		}
+	}
+	if err == nil {
+		err = s.settle(ctx, r)
+	}
+	return r.counts, err
+}
+
+// isBehind follows a count of one direction. It reports whether the sender must wait, because most of its last burst
+// is missing, or because a whole window is.
+func (r *batchRun) isBehind(dir direction) bool {
+	before := r.missing[dir]
+	r.missing[dir] = r.counts[dir].lost()
+	return r.window > 0 && (2*(r.missing[dir]-before) > r.burst || r.missing[dir]-r.lost[dir] >= r.window)
+}
+
+func (r *batchRun) hasNewLoss() bool {
+	return r.counts[out].lost() > r.lost[out] || r.counts[back].lost() > r.lost[back]
+}
+
+// settle waits for the packets that are missing, asks the receivers about any that do not come, and gives those up.
+func (s *flowSet) settle(ctx context.Context, r *batchRun) error {
+	err := s.awaitLatePackets(ctx, r)
+	if err == nil && r.hasNewLoss() {
+		err = s.explainLoss(ctx, &r.counts)
+	}
+	r.lost = [2]int{r.counts[out].lost(), r.counts[back].lost()}
+	r.missing = r.lost
+	return err
+}
+
+func (s *flowSet) awaitLatePackets(ctx context.Context, r *batchRun) error {
+	counts := &r.counts
 	isDone := func() bool {
-		return missingIn(*counts) == 0 || anyWillDo && counts[out].arrived() > 0 && counts[back].arrived() > 0
+		return !r.hasNewLoss() || r.anyWillDo && counts[out].arrived() > 0 && counts[back].arrived() > 0
 	}
 	err := s.catchUp(ctx, counts)
 	for quiet := 0; err == nil && !isDone() && quiet < quietPolls; quiet++ {
 		before := *counts
 		if err = timeout.Sleep(ctx, time.Duration(quiet)*pollPause); err == nil {
-			err = s.exchange(ctx, probe.Burst{}, false, counts)
+			err = cmp.Or(s.countAndSend(ctx, out, probe.Burst{}, counts), s.countAndSend(ctx, back, probe.Burst{}, counts))
 		}
 		if *counts != before {
 			quiet = 0
@@ -129,38 +178,26 @@ func (s *flowSet) awaitLatePackets(ctx context.Context, anyWillDo bool, counts *
 	return err
 }
 
-// exchange sends a burst in each direction. Each end first counts what the other end has sent. The call follows
-// those packets, so most of them have arrived by then.
-func (s *flowSet) exchange(ctx context.Context, b probe.Burst, outOnly bool, counts *[2]count) error {
-	if err := s.countAndSend(ctx, out, b, counts); err != nil {
-		return err
-	}
-	counts[out].Sent += b.Count
-	if outOnly {
-		b = probe.Burst{}
-	}
-	s.uncounted = b.Count
-	return s.countAndSend(ctx, back, b, counts)
-}
-
 // countAndSend has the sender of one direction count the packets of the other direction, and send a burst.
+// The call follows those packets, so most of them have arrived by then.
 func (s *flowSet) countAndSend(ctx context.Context, dir direction, b probe.Burst, counts *[2]count) error {
 	b.Batch = s.batch
 	tally, err := call(ctx, s.agents[dir], agent.Exchange, b)
 	c := &counts[dir.reverse()]
-	c.Intact, c.Corrupted, c.Heard = tally.Intact(), int(tally.Corrupted)+c.failedChecksum, tally.Heard()
-	if dir == out {
-		c.Sent, s.uncounted = c.Sent+s.uncounted, 0
-	}
+	c.Intact, c.Corrupted, c.Heard = tally.Intact, tally.Corrupted+c.failedChecksum, tally.Heard
+	c.Sent, s.uncounted[dir.reverse()] = c.Sent+s.uncounted[dir.reverse()], 0
+	s.uncounted[dir] += b.Count
 	return err
 }
 
-// catchUp counts the far end's last burst.
-func (s *flowSet) catchUp(ctx context.Context, counts *[2]count) error {
-	if s.uncounted == 0 {
-		return nil
+// catchUp counts the last burst of each direction.
+func (s *flowSet) catchUp(ctx context.Context, counts *[2]count) (err error) {
+	for _, dir := range directions {
+		if s.uncounted[dir] > 0 && err == nil {
+			err = s.countAndSend(ctx, dir.reverse(), probe.Burst{}, counts)
+		}
 	}
-	return s.countAndSend(ctx, out, probe.Burst{}, counts)
+	return err
 }
 
 // explainLoss asks each receiver how many of the missing packets it has dropped itself.
@@ -169,7 +206,7 @@ func (s *flowSet) explainLoss(ctx context.Context, counts *[2]count) error {
 		return err
 	}
 	for _, dir := range directions {
-		now, err := call(ctx, s.agents[dir.reverse()], agent.ReadCounters, agent.CountersRequest{Medium: s.medium})
+		now, err := call(ctx, s.agents[dir.reverse()], agent.ReadCounters, agent.CountersRequest{Medium: s.spec.Medium})
 		if err != nil {
 			return err
 		}

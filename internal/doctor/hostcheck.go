@@ -8,7 +8,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
@@ -17,8 +16,6 @@ import (
 )
 
 const (
-	// toleratedLinkDowns is how often a healthy link goes down while its host boots.
-	toleratedLinkDowns = 2
 	// enoughMemlock is less than MPI and NCCL jobs register.
 	enoughMemlock = 1 << 30
 )
@@ -37,7 +34,20 @@ func Host(s host.Snapshot) *Report {
 	if len(s.Devices) == 0 {
 		looked = "drivers and subnets"
 	}
-	return newReport(CheckHost(s), append(checks, s.Name+": looked at "+looked))
+	found, scope := CheckHost(s), s.Scope(nil)
+	coverage := finding.Coverage{Ports: len(scope.Endpoints)}
+	for _, p := range scope.Unused {
+		coverage.LeftOut = append(coverage.LeftOut, finding.LeftOut{Port: p.PortName(), Hosts: s.Name, Reason: string(p.Reason)})
+		// One host alone cannot tell a cable that has failed from a port that was never meant to have one.
+		if p.Reason == host.Unplugged && p.Port == 1 {
+			f := UnusedPortFault(s, p)
+			if !slices.ContainsFunc(found, func(known finding.Finding) bool { return known.Text == f.Text }) {
+				f.Text += " It has no IP address, so it may be a spare port."
+				found = append(found, f.As(finding.Warning))
+			}
+		}
+	}
+	return newReport(found, append(checks, s.Name+": looked at "+looked), coverage)
 }
 
 func summarizePort(s *host.Snapshot, d host.Device, p host.Port) string {
@@ -51,26 +61,41 @@ func summarizePort(s *host.Snapshot, d host.Device, p host.Port) string {
 	for _, addr := range s.AddrsOf(p) {
 		parts = append(parts, fmt.Sprint(addr, " on ", p.Interface))
 	}
+	if d.Transport == verbs.InfiniBand && p.IsActive() && len(s.AddrsOf(p)) == 0 {
+		parts = append(parts, fmt.Sprint("LID ", p.LID, " and no IP address"))
+	}
+	if len(p.LinkErrors) == 0 {
+		parts = append(parts, "no counters of link errors to read")
+	}
 	return strings.Join(parts, ", ")
 }
 
 // A hostCheck collects the findings of one snapshot.
 type hostCheck struct {
 	host.Snapshot
-	found finding.List
+	scope host.Scope
+	// anyWorks says that some port is active and can be tested.
+	anyWorks bool
+	found    finding.List
 }
 
 // CheckHost returns what a snapshot shows to be wrong. It does no I/O.
 func CheckHost(s host.Snapshot) finding.List {
-	h := &hostCheck{Snapshot: s}
+	h := &hostCheck{Snapshot: s, scope: s.Scope(nil)}
+	h.anyWorks = slices.ContainsFunc(h.Devices, func(d host.Device) bool {
+		return slices.ContainsFunc(d.Ports, func(p host.Port) bool { return p.IsActive() && h.isInUse(d, p) })
+	})
 	if len(h.Devices) == 0 && h.SoftwareTransport == "" {
 		h.findNoDevice()
+	} else {
+		h.findDriverless()
 	}
 	for _, d := range h.Devices {
 		h.checkDevice(d)
 	}
 	if len(h.Devices) > 0 && h.Memlock != nil && *h.Memlock < enoughMemlock {
-		cure := h.cure("Then log in again. A service takes LimitMEMLOCK=infinity, and a container --ulimit memlock=-1",
+		cure := h.cure("Then log in again. A service takes LimitMEMLOCK=infinity, a container --ulimit memlock=-1, "+
+			"and Slurm PropagateResourceLimitsExcept=MEMLOCK",
 			"echo '* - memlock unlimited' | sudo tee /etc/security/limits.d/rdma.conf")
 		h.find(finding.Memlock, cure, "This user may lock only %d KiB of memory on %s (ulimit -l), and a NIC locks every buffer and queue.",
 			*h.Memlock>>10, h.Name)
@@ -79,6 +104,11 @@ func CheckHost(s host.Snapshot) finding.List {
 		h.checkSubnet(subnet)
 	}
 	return h.found
+}
+
+// RulesOutTests reports whether the findings about one port leave no hope of a connection through it.
+func RulesOutTests(found finding.List) bool {
+	return slices.ContainsFunc(found, func(f finding.Finding) bool { return f.IsError() && f.Cause != finding.PCIeDegraded })
 }
 
 func (h *hostCheck) cure(note, command string, names ...string) finding.Cure {
@@ -99,14 +129,34 @@ func (h *hostCheck) findNoDevice() {
 		h.find(finding.SoftwareOnly, cure, "%s has no RDMA device in its kernel, and no RDMA-capable NIC was found there. No RDMA was tested.",
 			h.Name)
 	default:
-		modules, others := devices.ModulesFor(h.Driverless), ""
-		if more := len(h.Driverless) - 1; more > 0 {
-			others = fmt.Sprintf(", or for the host's %d other such NICs", more)
+		h.found.Add(NoDriver(h.Name, h.Driverless...))
+	}
+}
+
+// NoDriver returns the error for NICs of one host that have no RDMA device.
+func NoDriver(name string, nics ...devices.NIC) finding.Finding {
+	modules, others := devices.ModulesFor(nics), ""
+	if more := len(nics) - 1; more > 0 {
+		others = fmt.Sprintf(", or for the host's %d other such NICs", more)
+	}
+	cure := finding.NewCure(name, "If no device appears, RDMA may be off in the firmware of the NIC",
+		"sudo modprobe -a"+strings.Repeat(" %s", len(modules)), modules...)
+	return finding.New(finding.NoDriver, []string{name}, cure,
+		fmt.Sprintf("%s of %s is an RDMA NIC, but the kernel has no RDMA device for it%s.", nics[0].Name, name, others))
+}
+
+// findDriverless is for a host that has other RDMA devices. Many such NICs are meant only for Ethernet, so they get a warning.
+func (h *hostCheck) findDriverless() {
+	bySeverity := make(map[finding.Severity][]devices.NIC)
+	for _, nic := range h.Driverless {
+		severity := finding.Warning
+		if nic.IsAlwaysRDMA || !h.anyWorks {
+			severity = finding.Error
 		}
-		cure := h.cure("If no device appears, RDMA may be off in the firmware of the NIC",
-			"sudo modprobe -a"+strings.Repeat(" %s", len(modules)), modules...)
-		h.find(finding.NoDriver, cure, "%s of %s is an RDMA NIC, but the kernel has no RDMA device for it%s.", h.Driverless[0].Name, h.Name,
-			others)
+		bySeverity[severity] = append(bySeverity[severity], nic)
+	}
+	for _, severity := range slices.Sorted(maps.Keys(bySeverity)) {
+		h.found.Add(NoDriver(h.Name, bySeverity[severity]...).As(severity))
 	}
 }
 
@@ -115,7 +165,7 @@ func (h *hostCheck) cureFor(obstacle ibverbs.Obstacle) finding.Cure {
 	switch obstacle {
 	case ibverbs.NotBuilt:
 		return h.cure("Replace this krpingd with one that lists the provider ibverbs, such as that of the .deb or the .rpm", "krpingd --version")
-	case ibverbs.NoConnections:
+	case ibverbs.NoConnections, ibverbs.KernelOnly:
 		return h.cure("krpingd cannot test this kind of NIC, so name another with --device", "krpingd devices")
 	case ibverbs.NoModules:
 		return h.cure("A container needs --device /dev/infiniband", "sudo modprobe -a ib_uverbs rdma_ucm")
@@ -127,115 +177,6 @@ func (h *hostCheck) cureFor(obstacle ibverbs.Obstacle) finding.Cure {
 		return h.cure("On RPM systems the package is libibverbs", "sudo apt-get install ibverbs-providers")
 	}
 	return h.cure("It shows what the driver has logged", "sudo dmesg | tail")
-}
-
-func (h *hostCheck) isUsable(d host.Device) bool {
-	return slices.ContainsFunc(d.Ports, func(p host.Port) bool { return p.IsActive() && len(h.AddrsOf(p)) > 0 })
-}
-
-func (h *hostCheck) checkDevice(d host.Device) {
-	if d.Error != "" {
-		h.find(finding.NoDriver, h.cureFor(d.Obstacle), "On %s: %s.", h.Name, d.Error)
-		return
-	}
-	othersWork := slices.ContainsFunc(h.Devices, h.isUsable)
-	for i, p := range d.Ports {
-		// A port with no address is in use only if no other port works, or if it is an Ethernet port that has a link.
-		isSpare := othersWork && (!p.IsActive() || d.Transport == verbs.InfiniBand)
-		if len(h.AddrsOf(p)) > 0 || i == 0 && !h.isUsable(d) && !isSpare {
-			name := fmt.Sprintf("Port %d of %s on %s", p.Port, d.Name, h.Name)
-			h.checkPort(d, p, name)
-			h.checkLinkErrors(d, p, name)
-		}
-	}
-	h.checkPCIe(d)
-	if d.FarFrom != "" {
-		h.find(finding.FarNUMA, h.cure("It starts a shell on the near CPUs", `taskset -c %s "$SHELL"`, d.FarFrom),
-			"%s of %s is attached to CPUs %s, and this process may run on none of them. That adds latency and can cap bandwidth.",
-			d.Name, h.Name, d.FarFrom)
-	}
-}
-
-func (h *hostCheck) checkPort(d host.Device, p host.Port, name string) {
-	const useFabricAddress = "Give an address of the fabric"
-	switch netdev, hasAddr := cmp.Or(p.Interface, "INTERFACE"), len(h.AddrsOf(p)) > 0; {
-	case p.State == "down" && d.Transport == verbs.InfiniBand:
-		h.find(finding.PortDown, h.cure("Check the cable and the switch port", "ibstat %s %s", d.Name, strconv.Itoa(p.Port)), "%s is down.", name)
-	case p.State == "down":
-		h.find(finding.PortDown, h.cure("If it stays down, check the cable and the switch port", "sudo ip link set dev %s up", netdev),
-			"%s is down.", name)
-	case !p.IsActive():
-		h.find(finding.PortDown, finding.NewCure("one host of the fabric", "", "sudo systemctl start opensm"),
-			"%s has a link, but stays in the state %s: no subnet manager has set it up.", name, p.State)
-	case !hasAddr && d.Transport == verbs.InfiniBand:
-		h.find(finding.NoAddress, h.cure(useFabricAddress, "sudo modprobe ib_ipoib; sudo ip addr add ADDRESS/BITS dev %s", netdev),
-			"%s is active, but has no IPoIB address, by which connections are made.", name)
-	case !hasAddr:
-		h.find(finding.NoAddress, h.cure(useFabricAddress, "sudo ip addr add ADDRESS/BITS dev %s", netdev),
-			"%s is active, but has no IP address, by which connections are made.", name)
-	case d.Transport == verbs.RoCE && len(p.GIDs) > 0:
-		h.checkGIDs(p, name)
-	}
-}
-
-func (h *hostCheck) checkLinkErrors(d host.Device, p host.Port, name string) {
-	var risen []string
-	for _, counter := range slices.Sorted(maps.Keys(p.LinkErrors)) {
-		if counter != host.LinkDowned || p.LinkErrors[counter] > toleratedLinkDowns {
-			risen = append(risen, fmt.Sprint(counter, " ", p.LinkErrors[counter]))
-		}
-	}
-	if risen != nil {
-		cure := h.cure("If they go on rising, reseat or replace the cable or the optics",
-			"grep -r . /sys/class/infiniband/%s/ports/%s/counters", d.Name, strconv.Itoa(p.Port))
-		h.find(finding.LinkErrors, cure, "%s has counted errors of the physical link since its driver was loaded: %s.", name,
-			strings.Join(risen, ", "))
-	}
-}
-
-func (h *hostCheck) checkGIDs(p host.Port, name string) {
-	for _, addr := range h.AddrsOf(p) {
-		var types []string
-		for _, gid := range p.GIDs {
-			if gid.IsOf(addr) {
-				types = append(types, cmp.Or(gid.Type, host.RoCEv2)) // A driver that does not tell the type is taken for v2.
-			}
-		}
-		if !slices.Contains(types, host.RoCEv2) {
-			cure := h.cure("It fills the GID table anew. RoCE v2 may also be off in the firmware",
-				"sudo ip link set dev %[1]s down; sudo ip link set dev %[1]s up", p.Interface)
-			h.find(finding.GIDMismatch, cure, "%s has no RoCE v2 GID for its address %v, and so cannot reach a v2 peer. Its GIDs for it: %s.",
-				name, addr, cmp.Or(strings.Join(types, ", "), "none"))
-		}
-	}
-}
-
-// lanesGbps is what a PCIe link carries in each direction, after its line code.
-func lanesGbps(link sysfs.PCIe) float64 {
-	const fastestWith8b10b = 5 // GT/s
-	if link.Speed <= fastestWith8b10b {
-		return link.Speed * float64(link.Width) * 8 / 10
-	}
-	return link.Speed * float64(link.Width) * 128 / 130
-}
-
-func (h *hostCheck) checkPCIe(d host.Device) {
-	own, narrowest := d.PCIe, d.PCIe
-	for _, bridge := range d.Bridges {
-		if gbps := lanesGbps(bridge); gbps > 0 && gbps < lanesGbps(narrowest) {
-			narrowest = bridge
-		}
-	}
-	if own.Speed == 0 || own.Width == 0 || narrowest == own && own.Speed >= own.MaxSpeed && own.Width >= own.MaxWidth {
-		return
-	}
-	which := "The PCIe link of"
-	if narrowest != own {
-		which = "The PCIe bridge " + narrowest.Address + " above"
-	}
-	cure := h.cure("Reseat the card, or move it to a faster slot", "sudo lspci -vv -s %s | grep Lnk", cmp.Or(narrowest.Address, "ADDRESS"))
-	h.find(finding.PCIeDegraded, cure, "%s %s on %s runs at %g GT/s x%d, which carries %.0f Gb/s at most. The NIC can do %g GT/s x%d.",
-		which, d.Name, h.Name, narrowest.Speed, narrowest.Width, lanesGbps(narrowest), own.MaxSpeed, own.MaxWidth)
 }
 
 func (h *hostCheck) checkSubnet(s host.SharedSubnet) {

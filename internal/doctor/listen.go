@@ -17,6 +17,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/base/timeout"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
 )
@@ -32,7 +33,7 @@ const (
 	maxChecks, maxChecksOfOne = 32, 8
 	// connectionLimit and maxCalls are well above what one check needs.
 	connectionLimit = 30 * time.Second
-	maxCalls        = 10_000
+	maxCalls        = 40_000
 	// acceptPause is the wait after a failed accept, as when the process has no descriptor to spare.
 	acceptPause = 50 * time.Millisecond
 )
@@ -45,9 +46,11 @@ var (
 // A Listener is the far end of the check of a link.
 type Listener struct {
 	reception agent.Reception
-	tcp       net.Listener
-	udp       *net.UDPConn
-	port      uint16
+	// tcp has the socket for every interface, and then one for each NIC.
+	tcp  []*net.TCPListener
+	addr netip.Addr
+	udp  *net.UDPConn
+	port uint16
 
 	mu      sync.Mutex
 	waiting []net.Conn
@@ -64,9 +67,7 @@ func Listen(ctx context.Context, prober *probe.Prober, addr netip.Addr, port uin
 	if addr.IsValid() {
 		local = netip.AddrPortFrom(addr, port).String()
 	}
-	config := net.ListenConfig{Control: hardenControl}
-	config.SetMultipathTCP(false)
-	tcp, err := config.Listen(ctx, "tcp", local)
+	tcp, err := listenTCP(ctx, local, hardened(""))
 	if err != nil {
 		return nil, fmt.Errorf("cannot listen on TCP port %d: %w (--port sets this)", port, inet.Bare(err))
 	}
@@ -75,9 +76,38 @@ func Listen(ctx context.Context, prober *probe.Prober, addr netip.Addr, port uin
 		_ = tcp.Close()
 		return nil, fmt.Errorf("cannot listen on UDP port %d: %w (--port sets this)", port, inet.Bare(err))
 	}
-	l := &Listener{reception: agent.NewReception(prober), tcp: tcp, port: port}
+	l := &Listener{reception: agent.NewReception(prober), tcp: []*net.TCPListener{tcp}, addr: addr, port: port}
 	l.udp, _ = udp.(*net.UDPConn)
+	l.listenOnNICs(ctx, host.TakePorts(prober.Devices))
 	return l, nil
+}
+
+func listenTCP(ctx context.Context, local string, options control) (*net.TCPListener, error) {
+	config := net.ListenConfig{Control: options}
+	config.SetMultipathTCP(false)
+	listener, err := config.Listen(ctx, "tcp", local)
+	tcp, _ := listener.(*net.TCPListener)
+	return tcp, err
+}
+
+// listenOnNICs makes a caller of a NIC's address get its answers through that NIC, as RDMA does. The routes alone may not
+// lead there: the NIC may be in a VRF, or another NIC may have a better route. Where this fails, the first socket still answers.
+func (l *Listener) listenOnNICs(ctx context.Context, s host.Snapshot) {
+	// The first socket shares its port only from now on, so a second listener still finds the port taken.
+	if raw, err := l.tcp[0].SyscallConn(); err != nil || sharePort("", "", raw) != nil {
+		return
+	}
+	for _, e := range s.Endpoints(nil) {
+		if e.ByLID || e.FollowsRoutes() || l.addr.IsValid() && !l.addr.IsUnspecified() && l.addr != e.Addr() {
+			continue
+		}
+		bound := func(network, address string, raw syscall.RawConn) error {
+			return cmp.Or(hardened(e.BoundTo())(network, address, raw), sharePort(network, address, raw))
+		}
+		if tcp, err := listenTCP(ctx, netip.AddrPortFrom(e.Addr(), l.port).String(), bound); err == nil {
+			l.tcp = append(l.tcp, tcp)
+		}
+	}
 }
 
 // sharePort lets the sockets of a listener's flows have its port. Only the same user can do that.
@@ -87,25 +117,37 @@ func sharePort(_, _ string, raw syscall.RawConn) (err error) {
 
 // Banner says where the listener listens.
 func (l *Listener) Banner() string {
-	return fmt.Sprintf("listening on port %d, TCP and UDP, and during a check on RDMA port %d", l.port, l.port+1)
+	banner := fmt.Sprintf("listening on port %d, TCP and UDP, and during a check on RDMA port %d", l.port, l.port+1)
+	switch {
+	case l.addr.IsLoopback():
+		return fmt.Sprintf("%s, only at the loopback address %v, which no other host can reach", banner, l.addr)
+	case l.addr.IsValid() && !l.addr.IsUnspecified():
+		return fmt.Sprintf("%s, only at %v", banner, l.addr)
+	}
+	return banner
 }
 
 // Serve answers until ctx ends, and then closes the ports. log is told of each check, from many goroutines.
 func (l *Listener) Serve(ctx context.Context, log func(line string)) {
 	var workers sync.WaitGroup
 	defer workers.Wait()
-	context.AfterFunc(ctx, func() { _ = l.tcp.Close() })
 	defer func() { _ = l.udp.Close() }()
 	workers.Go(func() { answerEchoes(l.udp) })
-	for ctx.Err() == nil {
-		conn, err := l.tcp.Accept()
-		if err != nil {
-			_ = timeout.Sleep(ctx, acceptPause)
-			continue
-		}
-		l.admit(conn)
-		workers.Go(func() { l.converse(ctx, conn, log) })
+	for _, tcp := range l.tcp {
+		context.AfterFunc(ctx, func() { _ = tcp.Close() })
+		workers.Go(func() {
+			for ctx.Err() == nil {
+				conn, err := tcp.Accept()
+				if err != nil {
+					_ = timeout.Sleep(ctx, acceptPause)
+					continue
+				}
+				l.admit(conn)
+				workers.Go(func() { l.converse(ctx, conn, log) })
+			}
+		})
 	}
+	<-ctx.Done()
 }
 
 func (l *Listener) admit(conn net.Conn) {

@@ -22,6 +22,8 @@ type lossTest struct {
 	lossTooHigh bool
 	// rounds has a first measurement of the loss and, if that lost any packet, a gentler one.
 	rounds [][2]count
+	// fullSizeSent is how many packets of the largest size the loss was counted with, in each direction.
+	fullSizeSent int
 	// corrupted counts the packets that arrived changed, and corruptedBatches the batches that had such a packet.
 	sent, corrupted  [2]int
 	corruptedBatches int
@@ -63,7 +65,8 @@ func (s lossTester) send(ctx context.Context, b packetBatch) ([2]count, error) {
 	return counts, err
 }
 
-func (s lossTester) testRDMA(ctx context.Context) error {
+// testRDMA counts the loss only if withLoss is set.
+func (s lossTester) testRDMA(ctx context.Context, withLoss bool) error {
 	if err := s.mapFlows(ctx, false); err != nil || s.good() == 0 {
 		return err
 	}
@@ -71,7 +74,7 @@ func (s lossTester) testRDMA(ctx context.Context) error {
 	if err := s.findHole(ctx, sizes[:slices.Index(sizes, s.allowed)+1]); err != nil {
 		return err
 	}
-	if err := s.findNarrowFlows(ctx); err != nil {
+	if err := s.findNarrowFlows(ctx); err != nil || !withLoss {
 		return err
 	}
 	return s.measureLoss(ctx)
@@ -98,7 +101,7 @@ func (s lossTester) mapFlows(ctx context.Context, outOnly bool) error {
 		if round == 0 {
 			first = counts
 		}
-		if round == 0 && s.flows.medium == probe.PlainIP && !outOnly {
+		if round == 0 && s.flows.spec.Medium == probe.PlainIP && !outOnly {
 			if err := s.checkHeavyLoss(ctx, first); err != nil || s.lossTooHigh {
 				return err
 			}
@@ -179,6 +182,18 @@ func (s lossTester) arrives(ctx context.Context, size, tries int) (got [2]bool, 
 	return got, err
 }
 
+// nextToTry returns an index between passes and fails. Each size that fails costs time, so the usual MTU comes before
+// a bisection, with the room for a VLAN tag that some ports leave.
+func nextToTry(sizes []int, passes, fails int) int {
+	const ethernetMTU, vlanTag = 1500, 4
+	for _, usual := range []int{ethernetMTU, ethernetMTU + vlanTag, ethernetMTU + 1, ethernetMTU + vlanTag + 1} {
+		if i, isThere := slices.BinarySearch(sizes, usual); isThere && passes < i && i < fails {
+			return i
+		}
+	}
+	return (passes + fails) / 2
+}
+
 // findHole bisects sizes, which rise from one that passes to the largest that is allowed.
 func (s lossTester) findHole(ctx context.Context, sizes []int) error {
 	const toConfirm = 3 // That is 24 lost packets in a row.
@@ -189,7 +204,7 @@ func (s lossTester) findHole(ctx context.Context, sizes []int) error {
 	}
 	drops := [2]bool{!got[out], !got[back]}
 	for fails-passes > 1 {
-		middle := (passes + fails) / 2
+		middle := nextToTry(sizes, passes, fails)
 		if got, err = s.arrives(ctx, sizes[middle], 1); err != nil {
 			return err
 		}
@@ -211,15 +226,33 @@ func (s lossTester) findHole(ctx context.Context, sizes []int) error {
 	return err
 }
 
-// measureLoss sends enough packets to meet a loss of one in a thousand. It confirms any loss in bursts that are too
-// small to fill a queue.
+// enoughPackets shows a loss of one in a thousand in 19 of 20 runs. A smaller sample does not count as a test of loss.
+const enoughPackets = 3000
+
+// measureLoss counts the loss of full-size packets, which bit errors hit most. If the link is too slow for enough of those,
+// it also sends packets that are mostly small.
 func (s lossTester) measureLoss(ctx context.Context) error {
-	// The first batch expects 12 losses at that rate. Each batch ends early once its rate is known to within a tenth,
-	// or when a slow link has used up its share of the check's time.
-	first := packetBatch{packets: 12288, burst: 128, limit: 1500 * time.Millisecond, enoughLost: 200}
-	gentle := packetBatch{packets: 16384, burst: 18, limit: 4 * time.Second, enoughLost: 150}
+	// At a loss of one in a thousand, the first batch expects 12 losses, and the gentle one enough to give the rate
+	// within a factor of two. Each batch ends early if it has lost enough, or has used up its share of the check's time.
+	first, gentle := fullSize(s.good(), s.largest(), 12288, briskBytes), fullSize(s.good(), s.largest(), 36864, gentleBytes)
+	first.limit, first.enoughLost = 2*time.Second, first.window
+	gentle.limit, gentle.enoughLost = 4*time.Second, 96
+	err := s.countAndConfirm(ctx, first, gentle)
+	for _, round := range s.rounds {
+		s.fullSizeSent = max(s.fullSizeSent, round[out].Sent)
+	}
+	if err != nil || s.fullSizeSent >= enoughPackets || isConfirmedLoss(s.rounds) || s.corruptedBatches > 0 {
+		return err
+	}
+	first.size, first.large, first.burst, first.window = probe.SmallestPacket, s.largest(), 128, 128
+	gentle.size, gentle.large, gentle.burst, gentle.packets = probe.SmallestPacket, s.largest(), 18, 16384
+	return s.countAndConfirm(ctx, first, gentle)
+}
+
+// countAndConfirm sends the gentle batch only if the first batch has lost a packet, which it may have done by filling a queue.
+func (s lossTester) countAndConfirm(ctx context.Context, first, gentle packetBatch) error {
+	s.rounds = nil
 	for _, b := range []packetBatch{first, gentle} {
-		b.flows, b.size, b.large = s.good(), probe.SmallestPacket, s.largest()
 		counts, err := s.send(ctx, b)
 		if err != nil {
 			return err
@@ -230,4 +263,9 @@ func (s lossTester) measureLoss(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// isCutShort reports whether the loss was counted, but with too few packets to show that there is none.
+func (s *lossTest) isCutShort() bool {
+	return s.rounds != nil && !slices.ContainsFunc(s.rounds, func(round [2]count) bool { return round[out].Sent >= enoughPackets })
 }

@@ -15,15 +15,23 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
+func explainsSilence(f finding.Finding) bool {
+	causes := []finding.Cause{finding.PortDown, finding.NoAddress, finding.NoDriver, finding.SoftwareOnly, finding.Unreachable}
+	return f.IsError() && slices.Contains(causes, f.Cause)
+}
+
 func (d *diagnosis) checkContact() {
 	name, addr := d.here.Host.Name, d.target.Addr.String()
 	switch {
-	case d.found.Has(finding.PortDown, finding.NoAddress, finding.NoDriver, finding.SoftwareOnly):
+	case slices.ContainsFunc(d.found, explainsSilence):
 	case !d.isInCluster && (d.failure != nil || d.serverPort != 0):
 	case d.here.NoRoute != "":
 		d.blameHost(name, finding.Unreachable,
 			finding.NewCure(name, "It shows the interfaces and the routes", "ip -br addr; ip route get %s", addr),
 			"%s cannot send to %s: %s.", name, addr, d.here.NoRoute)
+	case d.here.ByLID && d.there == nil && d.failure == nil:
+		d.blameHost(addr, finding.NoListener, finding.NewCure(addr, "", "krpingd doctor --listen"),
+			"No listener answers on TCP port %d of %s. InfiniBand ports that have no IP address can be checked only through a listener.", d.port, addr)
 	case d.isVia && d.there != nil:
 		d.checkDirections()
 	case d.isInCluster:
@@ -36,17 +44,17 @@ func (d *diagnosis) checkContact() {
 func (d *diagnosis) checkMissingListener() {
 	addr, port := d.target.Addr.String(), strconv.Itoa(int(d.port))
 	listen := finding.NewCure(addr, "", "krpingd doctor --listen")
-	const openPort = "sudo %s -I INPUT -p tcp --dport %s -j ACCEPT"
+	openPort := finding.NewCure(addr, "Allow TCP port "+port+" there, and run krpingd doctor --listen", listRules)
 	switch silent, refused := d.search.count(pingResult.isSilent), d.search.count(pingResult.isRefused); {
 	case d.search.count(pingResult.isPortTaken) > 0:
 		name := d.here.Host.Name
 		cure := finding.NewCure(name, "If that is a krpingd daemon, resume it or restart it", "sudo ss -lunp sport = :4791")
-		d.blameHost(name, finding.Unexplained, cure,
+		d.blameHost(name, finding.NotTested, cure,
 			"Another program on %s has UDP port 4791, which roce0 needs, and no listener answers at %s. RDMA was not examined.", name, addr)
 	case d.udpAnswers && d.here.Transport == verbs.IWARP:
 		d.blameLink(finding.Blocked, d.firewallCure(), "UDP gets to the listener at %s and back, but TCP, on which iWARP runs, does not.", addr)
 	case d.udpAnswers:
-		d.blameLink(finding.Unexplained, finding.NewCure(addr, "", openPort, d.iptables(), port),
+		d.blameLink(finding.NotTested, openPort,
 			"The listener at %s answers on UDP, but not on TCP port %s, which the check needs. RDMA was not examined.", addr, port)
 	case d.isMute && d.target.Port == 0:
 		cure := finding.NewCure(addr, "Resume, upgrade or end that program, or give both doctors another --port", "ss -ltnp sport = :%s", port)
@@ -64,7 +72,7 @@ func (d *diagnosis) checkMissingListener() {
 		d.blameLink(finding.Unexplained, listen, "No listener answers at %s, and a connection to port %d failed: %v.", addr, odd.port,
 			odd.Failure)
 	case !d.tcpAnswers && silent < len(d.search):
-		d.blameHost(addr, finding.NoListener, finding.NewCure(addr, "", openPort+"; krpingd doctor --listen", d.iptables(), port),
+		d.blameHost(addr, finding.NoListener, openPort,
 			"%s refuses RDMA connections to %s, and its TCP port %s, where a doctor would listen, gives no answer at all.", addr,
 			d.searchedPorts(), port)
 	case d.tcpAnswers:
@@ -95,6 +103,10 @@ func (d *diagnosis) checkSilence() {
 	switch {
 	case r.LacksCarrier:
 		d.blameHost(name, finding.Unreachable, cableCure(name, r), "%s%s of %s has no link.", text, r.Interface, name)
+		return
+	case r.IsPinned:
+		d.blameLink(finding.Unreachable, d.sides()[out].neighbourCure(),
+			"%sThe neighbour table of %s has a permanent entry for it, with the MAC address %s, which may be wrong.", text, name, r.PeerMAC)
 		return
 	case r.PeerMAC != "":
 		text += "It has answered from the MAC address " + r.PeerMAC + ", so suspect a firewall, or a fault in one direction."

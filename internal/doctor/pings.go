@@ -61,8 +61,14 @@ func (r pingRound) allPassed() bool { return r.count(pingResult.Passed) == len(r
 
 // ping returns a connection of validated pings to a port of the far host. A count of 0 is endless.
 func (r *results) ping(port uint16, size, count int, timeout time.Duration) probe.Spec {
+	server := probe.Contact{Addr: netip.AddrPortFrom(r.target.Addr, port), Mailbox: r.mailbox}
+	if r.here.ByLID {
+		server.Addr = netip.AddrPortFrom(r.there.Addr, port)
+	}
+	path := probe.PathTo(server, r.here.Endpoint, r.class().Class)
+	path.From = r.here.Addr // It has the zone of a link-local address.
 	return probe.Spec{
-		Path:    probe.Path{Device: r.here.Device, From: r.here.Addr, To: netip.AddrPortFrom(r.target.Addr, port)},
+		Path:    path,
 		Traffic: probe.Traffic{Kind: krping.Ping, Size: size, Count: count, Depth: pingDepth, Validate: true, Timeout: timeout},
 	}
 }
@@ -83,7 +89,7 @@ func (c *check) runPings(ctx context.Context, specs []probe.Spec) (round pingRou
 // smallPings makes many connections. If any of them fails, it makes as many again with a longer timeout.
 func (c *check) smallPings(ctx context.Context) error {
 	flows := manyFlows
-	if c.rdma != nil {
+	if c.rdma != nil || c.class().IsOptional {
 		flows = fewFlows
 	}
 	atOnce := min(max(int(batchTime/c.stagger()), leastAtOnce), flows)
@@ -138,3 +144,5 @@ func (c *check) largePings(ctx context.Context) (err error) {
 }
 
 func (p pingResult) isPortTaken() bool { return p.Failure != nil && p.Failure.IsPortTaken }
+
+func (p pingResult) isLimited() bool { return p.Failure != nil && p.Failure.IsLimit }

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/krpingd/krpingd/internal/base/escape"
@@ -13,11 +14,12 @@ type Report struct {
 	Verdict  finding.Verdict `json:"verdict"`
 	Findings finding.List    `json:"findings"`
 	// Checks says, for people, what was examined and what could not be.
-	Checks []string `json:"checks"`
+	Checks   []string         `json:"checks"`
+	Coverage finding.Coverage `json:"coverage"`
 }
 
-func newReport(findings finding.List, checks []string) *Report {
-	r := &Report{Format: 1, Verdict: findings.Verdict(), Findings: findings.ForReport(), Checks: []string{}}
+func newReport(findings finding.List, checks []string, coverage finding.Coverage) *Report {
+	r := &Report{Format: 1, Verdict: findings.Verdict(), Findings: findings.ForReport(), Checks: []string{}, Coverage: coverage}
 	for _, check := range checks {
 		r.Checks = append(r.Checks, escape.Line(check))
 	}
@@ -27,7 +29,7 @@ func newReport(findings finding.List, checks []string) *Report {
 // String returns the report for people.
 func (r *Report) String() string {
 	var text strings.Builder
-	for _, check := range r.Checks {
+	for _, check := range slices.Concat(r.Checks, r.Coverage.Lines()) {
 		text.WriteString(check + "\n")
 	}
 	for _, f := range r.Findings {

@@ -19,7 +19,11 @@ import (
 // results is all that a check has seen so far.
 type results struct {
 	target Target
-	here   agent.End
+	// lidPort is empty unless the link is that of an InfiniBand port, and is checked without IP.
+	lidPort string
+	// classes is nil if the classes are to be planned from the two snapshots.
+	classes []host.PlannedClass
+	here    agent.End
 	// there is nil if the far end has no agent. The route back is then zero too.
 	there  *agent.End
 	routes [2]host.Route
@@ -38,6 +42,8 @@ type results struct {
 	retransmissions []retransmissionRound
 	// serverMismatches counts the pings in which the far end got wrong data.
 	serverMismatches uint64
+	// linkErrors has the counters of the sender of each direction, at the end of the check.
+	linkErrors [2]host.LinkErrors
 	// failure is what has cut the check short.
 	failure error
 }
@@ -50,10 +56,13 @@ func (r *results) ends() []*agent.End {
 }
 
 func (r *results) describe(dir direction) string {
-	if dir == out {
-		return fmt.Sprintf("from %v to %v", r.here.Addr, r.target.Addr)
+	ends := [2]string{r.here.Addr.String(), r.target.Addr.String()}
+	if r.here.ByLID && r.there != nil {
+		for i, end := range r.ends() {
+			ends[i] = fmt.Sprintf("%s of %s (LID %d)", end.Device, end.Host.Name, end.LID)
+		}
 	}
-	return fmt.Sprintf("from %v to %v", r.target.Addr, r.here.Addr)
+	return fmt.Sprintf("from %s to %s", ends[dir], ends[dir.reverse()])
 }
 
 func (r *results) lastFlows() pingRound {
@@ -189,4 +198,10 @@ func (r *results) isCut() bool {
 		return r.rdma.isMapped && r.rdma.good() == 0
 	}
 	return r.flows != nil && slices.Concat(r.flows...).count(func(p pingResult) bool { return p.IsConnected }) == 0
+}
+
+// carriesNothing reports whether no test has got a packet there and back.
+func (r *results) carriesNothing() bool {
+	works := func(t *lossTest) bool { return t != nil && t.good() != 0 }
+	return !works(r.ip) && !works(r.rdma) && r.lastFlows().count(pingResult.Passed) == 0
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/agent"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
 )
@@ -20,6 +21,7 @@ func (c *check) take(ctx context.Context, s step) error {
 		readRoutes: c.readRoutes, mapIP: c.mapIP, testDatagrams: c.testDatagrams, usePlainServer: c.usePlainServer,
 		startServer: c.startServer, smallPings: c.smallPings, largePings: c.largePings,
 		countRetransmissions: c.countRetransmissions, readMismatches: c.readMismatches, measureIPLoss: c.measureIPLoss,
+		readLinkErrors: c.readLinkErrors,
 	}[s](ctx)
 }
 
@@ -43,8 +45,13 @@ func (r *results) allowedIP() int {
 	return min(max(min(r.routes[out].PathMTU, r.routes[back].PathMTU), probe.SmallestPacket), probe.LargestPacket)
 }
 
+func (c *check) openFlows(ctx context.Context, medium probe.Medium, largest int, class host.Class) (*flowSet, error) {
+	return openFlowSet(ctx, c.agents, probe.FlowSpec{Medium: medium, Largest: largest, Count: probe.FlowCount, Depth: probe.FlowDepth, Class: class})
+}
+
+// mapIP uses the default class, so that plain IP shows whether a fault is that of one class.
 func (c *check) mapIP(ctx context.Context) error {
-	flows, err := openFlowSet(ctx, c.agents, probe.PlainIP, probe.LargestPacket)
+	flows, err := c.openFlows(ctx, probe.PlainIP, probe.LargestPacket, host.Class{})
 	if err != nil {
 		return err
 	}
@@ -79,7 +86,7 @@ func (c *check) mapIP(ctx context.Context) error {
 }
 
 func (c *check) measureIPLoss(ctx context.Context) error {
-	flows, err := openFlowSet(ctx, c.agents, probe.PlainIP, probe.LargestPacket)
+	flows, err := c.openFlows(ctx, probe.PlainIP, probe.LargestPacket, host.Class{})
 	if err != nil {
 		return err
 	}
@@ -91,7 +98,7 @@ func (c *check) measureIPLoss(ctx context.Context) error {
 	if err == nil && t.good() != 0 && !t.lossTooHigh {
 		err = t.measureLoss(ctx)
 	}
-	c.ip.rounds = t.rounds
+	c.ip.rounds, c.ip.fullSizeSent = t.rounds, t.fullSizeSent
 	return err
 }
 
@@ -100,7 +107,7 @@ func (c *check) testDatagrams(ctx context.Context) error {
 	if !slices.Contains(probe.PathMTUs(), allowed) {
 		return errors.New("the two ends have no path MTU in common")
 	}
-	flows, err := openFlowSet(ctx, c.agents, probe.RDMA, allowed)
+	flows, err := c.openFlows(ctx, probe.RDMA, allowed, c.class().Class)
 	if errors.Is(err, errAtFarEnd) && errors.Is(err, unix.EADDRINUSE) {
 		c.portTaken = err
 		return nil
@@ -108,7 +115,7 @@ func (c *check) testDatagrams(ctx context.Context) error {
 		return err
 	}
 	c.rdma = &lossTest{allowed: allowed}
-	return lossTester{flows: flows, lossTest: c.rdma}.testRDMA(ctx)
+	return lossTester{flows: flows, lossTest: c.rdma}.testRDMA(ctx, !c.class().IsOptional)
 }
 
 // usePlainServer is for a far end whose RoCE port is taken. The program that has the port may be a server that answers pings.
@@ -119,9 +126,21 @@ func (c *check) usePlainServer(ctx context.Context) error {
 	return nil
 }
 
-func (c *check) startServer(ctx context.Context) (err error) {
-	c.serverPort, err = call(ctx, c.agents[back], agent.ServeLink, rpc.None{})
+func (c *check) startServer(ctx context.Context) error {
+	server, err := call(ctx, c.agents[back], agent.ServeLink, rpc.None{})
+	c.serverPort, c.mailbox = server.Addr.Port(), server.Mailbox
 	return err
+}
+
+func (c *check) readLinkErrors(ctx context.Context) error {
+	for dir := range c.ends() {
+		counters, err := call(ctx, c.agents[dir], agent.ReadCounters, agent.CountersRequest{WithLinkErrors: true})
+		if err != nil {
+			return err
+		}
+		c.linkErrors[dir] = counters.LinkErrors
+	}
+	return nil
 }
 
 func (c *check) readMismatches(ctx context.Context) error {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -11,7 +12,9 @@ import (
 // summarize notes what was tried, so that a pass says what it is worth.
 func (d *diagnosis) summarize() {
 	for i, end := range d.ends() {
-		if r := d.routes[i]; end.Device != "" && r.MTU != 0 {
+		if r := d.routes[i]; end.ByLID {
+			d.note("%s: %s with LID %d and MTU %d, without IP", end.Host.Name, end.PortName(), end.LID, end.PathMTU)
+		} else if end.Device != "" && r.MTU != 0 {
 			d.note("%s: %v on %s with MTU %d, device %s (%s)", end.Host.Name, end.Addr, r.Interface, r.MTU, end.Device, end.Transport)
 		}
 	}
@@ -21,11 +24,19 @@ func (d *diagnosis) summarize() {
 	} else if d.isPlain {
 		d.note("%v: a plain server on port %d, so its host, plain IP and the directions were not examined", d.target.Addr, d.serverPort)
 	}
+	inClass := ""
+	if class := d.class(); class.Kind != "" {
+		inClass = " in " + class.String()
+	}
 	for _, s := range slices.Backward(d.lossTests()) {
-		d.note("%s: %s", s.name, s.summary())
+		if s.lossTest == d.rdma {
+			d.note("%s%s: %s", s.name, inClass, s.summary())
+		} else if !d.class().IsOptional {
+			d.note("%s: %s", s.name, s.summary())
+		}
 	}
 	if round := d.lastFlows(); round != nil {
-		line := fmt.Sprintf("connections: %d of %d passed", round.count(pingResult.Passed), len(round))
+		line := fmt.Sprintf("connections%s: %d of %d passed", inClass, round.count(pingResult.Passed), len(round))
 		if len(d.sizes) > 0 && d.sizes[0].Passed() {
 			line += fmt.Sprintf(", and %d validated pings of %d bytes", d.sizes[0].Iterations, largePing)
 		}
@@ -64,4 +75,16 @@ func summarizeLoss(round [2]count) string {
 		line += fmt.Sprintf(" (and %d found a host's buffer full)", overflowed)
 	}
 	return line
+}
+
+// coverage has no port unless RDMA was tried.
+func (d *diagnosis) coverage() finding.Coverage {
+	if d.rdma == nil && d.flows == nil {
+		return finding.Coverage{}
+	}
+	c := finding.Coverage{Ports: 2, Classes: []finding.CoveredClass{Covered(d.class())}, FlowsPerPair: len(d.lastFlows())}
+	if tests := d.lossTests(); len(tests) > 0 {
+		c.FlowsPerPair, c.SmallestLossRate = probe.FlowCount, finding.SmallestLossRate(tests[0].fullSizeSent)
+	}
+	return c
 }

@@ -4,7 +4,9 @@ package fabric
 
 import (
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/finding"
@@ -16,34 +18,73 @@ import (
 type located struct {
 	finding.Finding
 	endpoints []*endpoint
+	// rail and evidence say where the tests have shown it. evidence is zero if no one pair has.
+	rail     *rail
+	evidence pair
 }
 
 func (r *model) find(f finding.Finding, at ...*endpoint) {
+	l := located{Finding: f, endpoints: slices.Clone(at)}
 	if at != nil {
-		f.Hosts = hostNames(at)
+		l.Hosts, l.rail = hostNames(at), at[0].rail
 	}
-	r.findings = append(r.findings, located{f, slices.Clone(at)})
+	r.findings = append(r.findings, l)
+}
+
+// findIn adds a finding that the test of a pair has led to.
+func (r *model) findIn(evidence pair, f finding.Finding, at ...*endpoint) {
+	f.Hosts = nil
+	r.find(f, at...)
+	added := &r.findings[len(r.findings)-1]
+	added.rail, added.evidence = evidence[0].rail, evidence
 }
 
 // explain returns why a pair is bad: what the doctor has found, or else what the test saw.
 func (r *model) explain(p pair, found []finding.Finding) []finding.Finding {
 	res := r.results[p.key()]
-	isCorruption := func(f finding.Finding) bool { return f.Cause == finding.Corruption }
-	if res != nil && res.isCorrupt() && !slices.ContainsFunc(found, isCorruption) {
-		return append(found, finding.Finding{Cause: finding.Corruption,
-			Text: fmt.Sprintf("Data arrived changed between %v and %v: %s.", p[0].Addr(), p[1].Addr(), res.failure()),
-			Cure: finding.NewCure(finding.BothHosts, doctor.SwapParts, "sudo dmesg | tail")})
-	}
-	if found != nil || res == nil {
+	if res == nil {
 		return found
 	}
-	if res.failure() != "" {
-		return []finding.Finding{{Cause: finding.Unexplained, Cure: doctor.KernelLogCure(),
-			Text: fmt.Sprintf("The doctor finds no cause. The test between %v and %v says: %s.", p[0].Addr(), p[1].Addr(), res.failure())}}
+	between := fmt.Sprintf("between %s and %s", p[0].place(), p[1].place())
+	if res.isCorrupt() && !finding.List(found).Has(finding.Corruption) {
+		return append(found, corruptionFinding(fmt.Sprintf("Data arrived changed %s: %s.", between, res.failure())))
 	}
-	s, direction := r.shortfall(res)
-	return []finding.Finding{{Cause: finding.Slow, Cure: slowCure(p[0]),
-		Text: fmt.Sprintf("Tested alone, the direction from %v to %v has %v.", res.pair[direction].Addr(), res.pair[1-direction].Addr(), s)}}
+	var f finding.Finding
+	switch {
+	case found != nil:
+		return found
+	case res.failure() != "":
+		f = finding.Finding{Cause: finding.Unexplained, Cure: doctor.KernelLogCure(),
+			Text: fmt.Sprintf("The doctor finds no cause. The test %s says: %s.", between, res.failure())}
+	case res.isFlawed():
+		f = res.flawFinding()
+	default:
+		s, direction := r.shortfall(res)
+		f = finding.Finding{Cause: finding.Slow, Cure: slowCure(p[0]),
+			Text: fmt.Sprintf("Tested alone, the direction from %s to %s has %v.", res.pair[direction].place(), res.pair[1-direction].place(), s)}
+	}
+	return []finding.Finding{doctor.InClass(f, p[0].rail.class.Class)}
+}
+
+func corruptionFinding(text string) finding.Finding {
+	return finding.Finding{Cause: finding.Corruption, Text: text, Cure: finding.NewCure(finding.BothHosts, doctor.SwapParts, "sudo dmesg | tail")}
+}
+
+// flawFinding describes the worse direction of a survey. The doctor has fewer flows, and can miss a bad path that a survey has found.
+func (res *result) flawFinding() finding.Finding {
+	worse := 0
+	if a, b := res.directions[0], res.directions[1]; !a.isFlawed || b.survey.DeadFlows > a.survey.DeadFlows || b.lossRate() > a.lossRate() {
+		worse = 1
+	}
+	direction, from, to := res.directions[worse], res.pair[worse], res.pair[1-worse]
+	text := fmt.Sprintf("From %s to %s, %s.", from.place(), to.place(), direction.flaw())
+	switch s := direction.survey; {
+	case s.DeadFlows > 0:
+		return finding.Finding{Cause: finding.BadPath, Cure: doctor.BadPathCure(to.Addr()), Text: text + " The flows differ only in a port."}
+	case s.Corrupted > 0:
+		return corruptionFinding(text)
+	}
+	return finding.Finding{Cause: finding.Loss, Cure: doctor.LossCure(to.Interface), Text: text, LossRate: direction.lossRate()}
 }
 
 func slowCure(e *endpoint) finding.Cure {
@@ -55,20 +96,40 @@ func slowCure(e *endpoint) finding.Cure {
 		"tc qdisc show dev %[1]s; ethtool %[1]s", e.Interface)
 }
 
+// blamesNamedHost reports whether the doctor has traced the fault of a pair to a setting or a port of one of its hosts.
+// That host may be the good partner, as when its neighbour table has a wrong entry for the suspect.
+func (r *model) blamesNamedHost(p pair, found []finding.Finding) (hasBlamed bool) {
+	for _, f := range found {
+		for _, e := range p {
+			if slices.Equal(f.Hosts, []string{e.host.name}) && e.isUp() {
+				r.findIn(p, f, e)
+				e.group, hasBlamed = &faultyGroup{size: 1}, true
+			}
+		}
+	}
+	return hasBlamed
+}
+
 // blameGroup takes the endpoints at fault, and a pair of one of them with a good partner.
 func (r *model) blameGroup(members []*endpoint, reference pair, found []finding.Finding) {
-	e := reference[0]
-	lead := fmt.Sprintf("%v is at fault, because its partners pass with other hosts.", e)
+	lead := fmt.Sprintf("%v is at fault, because its partners pass with other hosts.", reference[0])
 	if len(members) > 1 {
-		lead = fmt.Sprintf("%s work with each other in %s, and not with the rest: look at what joins them to it.", hostlist.Compress(hostNames(members)), e.rail.name)
+		lead = fmt.Sprintf("%s work with each other in %s, and not with the rest: look at what joins them to it.",
+			hostlist.Compress(hostNames(members)), reference[0].rail.name)
 	}
+	r.blame(members, reference, found, lead)
+}
+
+func (r *model) blameCommonEnd(e *endpoint, first pair, second link) {
+	lead := fmt.Sprintf("%v is at fault, because its links with %s and with %s are both bad, and have only that end in common.",
+		e, first.other(e).host.name, second.other(e).host.name)
+	r.blame([]*endpoint{e}, pair{e, second.other(e)}, second.findings, lead)
+}
+
+func (r *model) blame(members []*endpoint, reference pair, found []finding.Finding, lead string) {
 	for _, f := range r.explain(reference, found) {
-		if len(members) == 1 && slices.Equal(f.Hosts, []string{e.host.name}) { // the doctor has named it
-			r.find(f, e)
-			continue
-		}
-		f.Text, f.Cure = lead+" "+f.Text, f.Cure.NarrowedTo(e.host.name)
-		r.find(f, members...)
+		f.Text, f.Cure = lead+" "+f.Text, f.Cure.NarrowedTo(reference[0].host.name)
+		r.findIn(reference, f, members...)
 	}
 	blamed := &faultyGroup{size: len(members)}
 	for _, member := range members {
@@ -79,78 +140,91 @@ func (r *model) blameGroup(members []*endpoint, reference pair, found []finding.
 func (r *model) blameLink(p pair, found []finding.Finding) {
 	for _, f := range r.explain(p, found) {
 		f.Text = fmt.Sprintf("The link between %v and %v is at fault. %s", p[0], p[1], f.Text)
-		r.find(f, p[:]...)
+		r.findIn(p, f, p[:]...)
 	}
+	r.blamedLinks[p.key()] = true
 }
 
-// blameRail is for endpoints of which no two work together. There is no good partner to tell them apart.
+// blameRail is for endpoints of which no two work together. There is no good partner to tell them apart, so it names
+// them only if they are the two ends of a cable, or if each of them has missed a bound.
 func (r *model) blameRail(all []*endpoint, reference pair, found []finding.Finding) {
-	lead := fmt.Sprintf("None of the pairs of %d endpoints that were tried in %s is sound.", len(all), all[0].rail.name)
+	rail, named := all[0].rail, all
+	lead := fmt.Sprintf("No pair of %s passes in %s, so the fault is in the switches or in nearly every host.",
+		hostlist.Compress(hostNames(all)), rail.name)
 	if len(all) == 2 {
 		lead = fmt.Sprintf("%v, %v or the link between them is at fault. A third host would tell which.", all[0], all[1])
 	}
+	if res := r.results[reference.key()]; res.isBroken() && !rail.isBetweenTwoHosts() {
+		named = nil
+	}
 	for _, f := range r.explain(reference, found) {
-		if i := slices.IndexFunc(all, func(e *endpoint) bool { return slices.Equal(f.Hosts, []string{e.host.name}) }); i >= 0 && len(all) == 2 {
-			r.find(f, all[i])
-			continue
-		}
 		f.Text = lead + " " + f.Text
-		r.find(f, all...)
+		r.findIn(reference, f, named...)
 	}
 	for _, e := range all {
 		e.group = &faultyGroup{size: 1}
 	}
 }
 
+// isBetweenTwoHosts goes by the original rail, because a copy may have left hosts out.
+func (r *rail) isBetweenTwoHosts() bool {
+	if origin := r.endpoints[0].origin; origin != nil {
+		return origin.rail.isBetweenTwoHosts()
+	}
+	return len(r.hosts) == 2
+}
+
+func oneAtATime() finding.Cure {
+	return finding.NewCure(finding.Here, "Run it with the same flags, once the other findings are mended", "krpingd fabric --hosts HOSTS --parallel 1")
+}
+
 // reportPutOff owns up to the bad pairs that were not traced. It names no host, since none has been shown to be at fault.
 func (r *model) reportPutOff(results []*result) {
-	failed, belowBound := 0, 0
+	const tooMany = "which is too many to retest each alone."
+	texts := map[finding.Cause]string{
+		finding.Unexplained: "%d more pairs of %s failed, " + tooMany + " The JSON and HTML reports have them.",
+		finding.Loss:        "%d more pairs of %s lost packets or had dead flows, " + tooMany + " The JSON and HTML reports have them.",
+		finding.Slow:        "%d pairs of %s missed a bound while the others ran, " + tooMany,
+		finding.Congestion: "%d pairs of %s were slow while the others ran, " + tooMany +
+			" The links between the switches may not carry all hosts at once.",
+	}
+	byCause := make(map[finding.Cause][]*result)
 	for _, res := range results {
-		if res.failure() != "" {
-			failed++
-		} else if r.shortfallOf(res, 0).standard == ofBounds || r.shortfallOf(res, 1).standard == ofBounds {
-			belowBound++
+		cause := finding.Congestion
+		switch {
+		case res.failure() != "":
+			cause = finding.Unexplained
+		case res.isFlawed():
+			cause = finding.Loss
+		case r.shortfallOf(res, 0).standard == ofBounds || r.shortfallOf(res, 1).standard == ofBounds:
+			cause = finding.Slow
 		}
+		byCause[cause] = append(byCause[cause], res)
 	}
-	again := finding.NewCure(finding.Here, "Run it with the same hosts and flags, once the other findings are mended",
-		"krpingd fabric --parallel 1")
-	if failed > 0 {
-		r.find(finding.Finding{Cause: finding.Unexplained, Cure: again,
-			Text: fmt.Sprintf("%d more pairs of %s failed, which is too many to retest each alone. The JSON and HTML reports have them.", failed, results[0].pair[0].rail.name)})
-	}
-	if belowBound > 0 {
-		r.find(finding.Finding{Cause: finding.Slow, Cure: again,
-			Text: fmt.Sprintf("%d pairs of %s missed a bound while the others ran, which is too many to retest each alone.", belowBound, results[0].pair[0].rail.name)})
-	}
-	if slow := len(results) - failed - belowBound; slow > 0 {
-		r.find(finding.Finding{Cause: finding.Congestion, Cure: again,
-			Text: fmt.Sprintf("%d pairs of %s were slow while the others ran, which is too many to retest each alone. The links between the switches may not carry all hosts at once.",
-				slow, results[0].pair[0].rail.name)})
+	for _, cause := range slices.Sorted(maps.Keys(byCause)) {
+		first := byCause[cause][0].pair
+		r.findIn(first, finding.New(cause, nil, oneAtATime(), fmt.Sprintf(texts[cause], len(byCause[cause]), first[0].rail.name)))
 	}
 }
 
-// findIntermittent is for the pairs that failed, and passed when retested. One alone may be a busy moment of either end.
-func (r *model) findIntermittent(rail *rail) {
-	var recovered []*result
-	counts := make(map[*endpoint]int)
+// findUnresolved is for the pairs that are still bad at the end, although nobody could be blamed. It keeps them from passing.
+func (r *model) findUnresolved(rail *rail) {
+	var worst *result
+	count := 0
 	for _, res := range rail.results {
-		if res.firstError != "" && res.failure() == "" && res.isUp() && res.isInOneGroup() {
-			recovered = append(recovered, res)
-			counts[res.pair[0]]++
-			counts[res.pair[1]]++
+		isTraced := res.isSettled && (!res.isBroken() || r.blamedLinks[res.pair] || res.isPutOff)
+		if res.isUnblamed() && !isTraced && r.isBad(res) && (res.isBroken() || res.isRetested) {
+			if count++; worst == nil || res.failure() != "" && worst.failure() == "" || res.isFlawed() && !worst.isBroken() {
+				worst = res
+			}
 		}
 	}
-	if recovered == nil {
+	if worst == nil {
 		return
 	}
-	first := recovered[0]
-	r.note("%s: %d pairs failed once, and passed when retested. The first, %v with %v: %s", rail.name, len(recovered), first.pair[0].Addr(),
-		first.pair[1].Addr(), first.firstError)
-	e := slices.MaxFunc(rail.endpoints, func(a, b *endpoint) int { return counts[a] - counts[b] })
-	if counts[e] > 1 && 2*counts[e] > len(recovered) {
-		cure := finding.NewCure(e.host.name, "Look for a link that flaps, or a host that stalls",
-			"ip -s -s link show dev %s; sudo dmesg | tail", e.Interface)
-		r.find(finding.Finding{Cause: finding.Intermittent, Cure: cure,
-			Text: fmt.Sprintf("%v failed with %d partners, and passed with them when retested.", e, counts[e])}, e)
+	for _, f := range r.explain(worst.pair, nil) {
+		f.Text = fmt.Sprintf("In %s, %s did not pass, and the retests do not single out a host or a link. Suspect the switches. %s",
+			rail.name, finding.Count(count, "pair"), strings.TrimPrefix(f.Text, "The doctor finds no cause. "))
+		r.findIn(worst.pair, f)
 	}
 }

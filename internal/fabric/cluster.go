@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"sync"
 	"time"
 
@@ -14,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
 )
 
@@ -43,8 +43,8 @@ func Launch(ctx context.Context, how Launcher, options Options) (*report.Report,
 		}
 		cluster := newAgents(l, options, how.Port)
 		result, err := Run(l.Context(), cluster, options)
+		broken, isBroken := errors.AsType[*launch.BrokenError](context.Cause(l.Context()))
 		cluster.close()
-		broken, isBroken := errors.AsType[*launch.BrokenError](err)
 		if !isBroken {
 			return result, err
 		}
@@ -57,7 +57,8 @@ const callSlack = 15 * time.Second
 
 // agents is the Cluster of real hosts.
 type agents struct {
-	launch *launch.Launch
+	launch  *launch.Launch
+	options Options
 	// port is that of the servers, or 0 for any.
 	port     uint16
 	arrivals chan Arrival
@@ -70,12 +71,12 @@ type agents struct {
 // newAgents has each agent of a launch describe its host, and takes over the launch.
 func newAgents(l *launch.Launch, options Options, port uint16) *agents {
 	ctx, hosts := l.Context(), len(options.Hosts)
-	a := &agents{launch: l, port: port, arrivals: make(chan Arrival, hosts), clients: make(map[string]*rpc.Client)}
+	a := &agents{launch: l, options: options, port: port, arrivals: make(chan Arrival, hosts), clients: make(map[string]*rpc.Client)}
 	a.workers.Go(func() {
 		for range hosts {
 			select {
 			case started := <-l.Arrivals:
-				a.workers.Go(func() { a.arrivals <- a.describe(ctx, started, options) })
+				a.workers.Go(func() { a.arrivals <- a.greet(ctx, started) })
 			case <-ctx.Done():
 				return
 			}
@@ -84,16 +85,15 @@ func newAgents(l *launch.Launch, options Options, port uint16) *agents {
 	return a
 }
 
-func (a *agents) describe(ctx context.Context, started launch.Arrival, options Options) Arrival {
+func (a *agents) greet(ctx context.Context, started launch.Arrival) Arrival {
 	if started.Lost != nil {
 		return Arrival{Host: started.Host, Err: started.Lost}
 	}
 	a.mu.Lock()
 	a.clients[started.Host] = started.Agent
 	a.mu.Unlock()
-	snapshot, err := agent.Describe.Call(ctx, started.Agent, options.Device, 2*callSlack)
-	snapshot.Name = started.Host
-	return Arrival{Host: started.Host, Version: started.Agent.Version(), Description: describe(snapshot, options.Networks), Err: err}
+	description, err := a.Describe(ctx, started.Host)
+	return Arrival{Host: started.Host, Version: started.Agent.Version(), Description: description, Err: err}
 }
 
 func (a *agents) client(name string) *rpc.Client {
@@ -109,8 +109,18 @@ func (a *agents) close() {
 
 func (a *agents) Arrivals() <-chan Arrival { return a.arrivals }
 
-func (a *agents) Serve(ctx context.Context, name string, at host.Endpoint) (uint16, error) {
-	return agent.Serve.Call(ctx, a.client(name), agent.ServeRequest{Device: at.Device, Addr: netip.AddrPortFrom(at.Addr(), a.port)}, callSlack)
+func (a *agents) Describe(ctx context.Context, name string) (Description, error) {
+	snapshot, err := agent.Describe.Call(ctx, a.client(name), a.options.Device, 2*callSlack)
+	snapshot.Name = name
+	return describe(snapshot, a.options.Networks), err
+}
+
+func (a *agents) Reach(ctx context.Context, name, other string) (agent.Reachability, error) {
+	return agent.Reach.Call(ctx, a.client(name), other, callSlack)
+}
+
+func (a *agents) Serve(ctx context.Context, name string, at host.Endpoint) (probe.Contact, error) {
+	return agent.Serve.Call(ctx, a.client(name), agent.ServeRequest{At: at, Port: a.port}, callSlack)
 }
 
 func (a *agents) Measure(ctx context.Context, name string, test Test) (Figures, error) {
@@ -119,12 +129,17 @@ func (a *agents) Measure(ctx context.Context, name string, test Test) (Figures, 
 	if err != nil {
 		return Figures{}, err
 	}
-	return figuresOf(result), nil
+	return figuresOf(result, len(series.Stages)), nil
 }
 
-func (a *agents) Examine(ctx context.Context, near, far doctor.Member) ([]finding.Finding, error) {
+func (a *agents) Survey(ctx context.Context, near, far doctor.Member, plan doctor.SurveyPlan) ([2]doctor.Surveyed, error) {
 	near.Agent, far.Agent = a.client(near.Name), a.client(far.Name)
-	examined, err := doctor.Between(ctx, near, far, a.port)
+	return doctor.Survey(ctx, near, far, a.port, plan)
+}
+
+func (a *agents) Examine(ctx context.Context, near, far doctor.Member, class host.Class) ([]finding.Finding, error) {
+	near.Agent, far.Agent = a.client(near.Name), a.client(far.Name)
+	examined, err := doctor.Between(ctx, near, far, a.port, class)
 	if err != nil {
 		return nil, err
 	}

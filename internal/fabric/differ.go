@@ -18,7 +18,7 @@ import (
 // presentHosts are those that have described themselves, and are still there.
 func (r *model) presentHosts() (hosts []*node) {
 	for _, name := range r.Hosts {
-		if h := r.hosts[name]; h.lost == nil && h.aliasOf == nil {
+		if h := r.hosts[name]; h.hasArrived && h.lost == nil && h.aliasOf == nil {
 			hosts = append(hosts, h)
 		}
 	}
@@ -38,7 +38,7 @@ func (r *model) findAlike(alike []located, present int) {
 		r.findings = append(r.findings, alike...)
 		return
 	}
-	f := located{alike[0].Finding, endpoints}
+	f := located{Finding: alike[0].Finding, endpoints: endpoints}
 	f.Hosts, f.Text = hosts, fmt.Sprintf("%s Likewise %s.", f.Text, hostlist.Compress(hosts[1:]))
 	r.findings = append(r.findings, f)
 }
@@ -55,7 +55,7 @@ func (r *model) causesByHost() map[string][]finding.Cause {
 }
 
 func (r *model) addOwnChecks(hosts []*node) {
-	known, byCause := r.causesByHost(), make(map[finding.Cause][]located)
+	known, byCause := r.causesByHost(), make(map[string][]located)
 	for _, h := range hosts {
 		for _, own := range h.Findings {
 			if own.Cause == finding.SameSubnet && slices.Contains(known[h.name], finding.WrongInterface) { // which has the same cure
@@ -63,10 +63,11 @@ func (r *model) addOwnChecks(hosts []*node) {
 			}
 			f := located{Finding: own}
 			f.Hosts = []string{h.name}
-			if own.Cause.Severity() == finding.Error {
+			if own.IsError() {
 				f.endpoints = slices.DeleteFunc(slices.Clone(h.endpoints), func(e *endpoint) bool { return !e.IsUnusable })
 			}
-			byCause[own.Cause] = append(byCause[own.Cause], f)
+			key := fmt.Sprint(own.Cause, own.Level())
+			byCause[key] = append(byCause[key], f)
 		}
 	}
 	for _, cause := range slices.Sorted(maps.Keys(byCause)) {
@@ -95,6 +96,9 @@ func traits() []trait {
 	}
 	return []trait{
 		{finding.MTUMismatch, func(e *endpoint) string { return known(e.MTU > 0, "an MTU of %5d", e.MTU) }, func(e *endpoint) finding.Cure {
+			if e.ByLID || e.MTU > e.rail.usual.mtu { // To lower it would hide the others' fault, if theirs is the wrong one.
+				return finding.NewCure(e.host.name, "Compare it with one of the other hosts", "ip link show; krpingd devices")
+			}
 			return finding.NewCure(e.host.name, "Check first that its switch port carries that MTU",
 				"sudo ip link set dev %s mtu %s", e.Interface, strconv.Itoa(e.rail.usual.mtu))
 		}},
@@ -121,7 +125,7 @@ func (r *model) compareEndpoints(rail *rail, present int) {
 			if own := t.of(e); own != "" && own != usual {
 				text := strings.Join(strings.Fields(fmt.Sprintf("%v has %s, and %d of the %d in %s have %s.", e, own, count, len(endpoints), rail.name, usual)), " ")
 				byValue[own] = append(byValue[own],
-					located{finding.Finding{Cause: t.cause, Hosts: []string{e.host.name}, Text: text, Cure: t.cure(e)}, []*endpoint{e}})
+					located{Finding: finding.New(t.cause, []string{e.host.name}, t.cure(e), text), endpoints: []*endpoint{e}})
 			}
 		}
 		for _, value := range slices.Sorted(maps.Keys(byValue)) {
@@ -142,9 +146,9 @@ func (r *model) compareWithBaseline(present int) {
 			continue
 		}
 		if e.MTU < earlier.MTU || e.Gbps > 0 && e.Gbps < earlier.RateGbps {
-			lower = append(lower, located{finding.Finding{Cause: finding.Differs, Hosts: []string{e.host.name},
-				Cure: finding.NewCure(e.host.name, "", "ip link show dev %s; krpingd devices", e.Interface),
-				Text: fmt.Sprintf("%v has %s, and in the baseline it had %s.", e, describeLink(e.MTU, e.Gbps), describeLink(earlier.MTU, earlier.RateGbps))}, []*endpoint{e}})
+			cure := finding.NewCure(e.host.name, "", "ip link show dev %s; krpingd devices", e.Interface)
+			text := fmt.Sprintf("%v has %s, and in the baseline it had %s.", e, describeLink(e.MTU, e.Gbps), describeLink(earlier.MTU, earlier.RateGbps))
+			lower = append(lower, located{Finding: finding.New(finding.Differs, []string{e.host.name}, cure, text), endpoints: []*endpoint{e}})
 		}
 	}
 	r.findAlike(lower, present)
@@ -156,7 +160,7 @@ func (r *model) compareWithBaseline(present int) {
 	}
 	r.note("baseline: %d of %d pairs were compared with the report of %s", compared, len(r.results), r.Baseline.Started.Format(time.DateTime))
 	if compared == 0 && len(r.results) > 0 {
-		r.find(finding.Finding{Cause: finding.Unexplained,
+		r.find(finding.Finding{Cause: finding.NotTested, Hosts: r.Hosts,
 			Text: "The baseline has no figures for any of these pairs, with the same hosts, interfaces and devices. Nothing was compared with it.",
 			Cure: finding.NewCure(finding.Here, "It lists the endpoints that the baseline has",
 				"jq -c '.endpoints[] | [.host, .interface, .device]' BASELINE")})

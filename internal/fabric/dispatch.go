@@ -5,6 +5,8 @@ import (
 	"iter"
 	"slices"
 	"time"
+
+	"github.com/krpingd/krpingd/internal/host"
 )
 
 const (
@@ -106,7 +108,11 @@ func (d *dispatcher) hasRoom(p pair) bool {
 	for _, e := range p {
 		// Jobs are also late on a machine that has too many.
 		k := e.host.kernel
-		if most := pairsPerCPU * k.cpus; d.onTime[k] >= most || d.onTime[k]+d.late[k] >= lateFactor*most {
+		most := pairsPerCPU * k.cpus
+		if e.Kind == host.NIC { // A NIC runs dry if its thread waits for a CPU.
+			most = k.cpus
+		}
+		if d.onTime[k] >= most || d.onTime[k]+d.late[k] >= lateFactor*most {
 			return false
 		}
 	}

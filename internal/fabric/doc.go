@@ -2,13 +2,15 @@
 //
 // A run has four stages. The second and the third alternate, because each round is planned from the results so far.
 //
-//  1. Snapshots. Each host's snapshot gives its endpoints, which are grouped in rails (probes.go, hosts.go, rails.go).
+//  1. Snapshots. Each host's snapshot gives its endpoints, which are grouped in rails (describe.go, hosts.go, place.go).
 //  2. The plan. The first round is a sweep of all pairs (schedule.go). Later rounds separate the groups that work with
 //     nobody else (isolate.go), and then trace each suspect pair to one of its ends or to the link (trace.go).
-//  3. Results. As many pairs are measured at once as share no endpoint (dispatch.go, sweep.go). A suspect pair is
-//     retested alone, and examined by the doctor (retest.go).
-//  4. Findings. Each figure is compared with the rest, the bounds and the baseline (judge.go). blame.go, differ.go and
-//     missing.go word the findings, and result.go makes the report.
+//     All of that is repeated for each further traffic class (classes.go).
+//  3. Results. As many pairs are measured at once as share no endpoint (dispatch.go, sweep.go, measure.go). A suspect pair
+//     is retested alone, and examined by the doctor (retest.go). Every failure is kept, whatever its retest shows (history.go).
+//  4. Findings. Each figure is compared with the rest, the bounds, the baseline and the ports' rates (judge.go, speed.go).
+//     blame.go, differ.go, missing.go and lost.go word the findings. coverage.go reports what was not tested, and
+//     result.go makes the report.
 //
 // Only the methods of run do I/O, and they do it through a Cluster, so that a test can make a cluster up.
 // All state belongs to the goroutine of Run.

@@ -9,9 +9,12 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
 )
 
@@ -24,8 +27,11 @@ type node struct {
 	kernel    *kernel
 	endpoints []*endpoint
 	// lost is set if it has no agent, and aliasOf if an earlier name in the list has led to the same host.
-	lost    *rpc.LostError
-	aliasOf *node
+	lost       *rpc.LostError
+	aliasOf    *node
+	hasArrived bool
+	// isSilent says that it is lost, and gives other hosts no answer either.
+	isSilent bool
 }
 
 // A kernel is a machine, whose CPUs its hosts share.
@@ -50,7 +56,7 @@ func (r *run) gather(ctx context.Context, isFirst bool) []*node {
 		case a := <-r.cluster.Arrivals():
 			r.awaited--
 			h := r.hosts[a.Host]
-			h.version, h.Description = a.Version, a.Description
+			h.version, h.Description, h.hasArrived = a.Version, a.Description, true
 			if a.Err == nil {
 				arrived = append(arrived, h)
 			} else if !r.noteLoss(a.Err) {
@@ -58,6 +64,9 @@ func (r *run) gather(ctx context.Context, isFirst bool) []*node {
 			}
 			continue
 		case <-enough:
+			if isFirst = len(pairSubnets(arrived)) == 0; !isFirst { // Cables can be told from rails only once every host is known.
+				continue
+			}
 		case <-ctx.Done():
 		}
 		break
@@ -103,22 +112,65 @@ func (r *run) serve(ctx context.Context) {
 	failures := make([]error, len(r.endpoints))
 	for _, rail := range r.rails {
 		for _, e := range rail.endpoints {
-			if e.serverPort == 0 && !e.IsUnusable && e.host.lost == nil && rail.isTestable() {
-				starting.Go(func() { e.serverPort, failures[e.id] = r.cluster.Serve(ctx, e.host.name, e.Endpoint) })
+			if !e.isServing() && !e.IsUnusable && e.host.lost == nil && rail.isTestable() {
+				starting.Go(func() { e.server, failures[e.id] = r.cluster.Serve(ctx, e.host.name, e.Endpoint) })
 			}
 		}
 	}
 	starting.Wait()
 	for id, err := range failures {
 		e := r.endpoints[id]
-		if err == nil || r.noteLoss(err) {
+		if err == nil || ctx.Err() != nil || r.noteLoss(err) {
 			continue
 		}
-		cure := finding.NewCure(e.host.name, "", "krpingd doctor")
-		if errors.Is(err, unix.EADDRINUSE) {
-			cure = finding.NewCure(e.host.name, "It shows who has the port. End that program for the test", "sudo ss -tulnp")
+		f := finding.Finding{Cause: finding.NotTested, Text: fmt.Sprintf("%v cannot run the test's server: %v.", e, err)}
+		switch {
+		case errors.Is(err, unix.EADDRINUSE):
+			f.Cure = finding.NewCure(e.host.name, "It shows who has the port. That may be another run of fabric", "sudo ss -tulnp")
+		case probe.IsLimit(err):
+			f.Cure = doctor.LimitsCure(e.host.name)
+		default:
+			f.Cause, f.Cure = finding.Unexplained, finding.NewCure(e.host.name, "", "krpingd doctor")
 		}
 		e.IsUnusable = true
-		r.find(finding.Finding{Cause: finding.Unexplained, Cure: cure, Text: fmt.Sprintf("%v cannot run the test's server: %v.", e, err)}, e)
+		r.find(f, e)
+	}
+}
+
+// eachHost calls ask for many hosts at once, and returns when all calls have.
+func eachHost(hosts []*node, ask func(index int, h *node)) {
+	const mostAtOnce = 256
+	var calls errgroup.Group
+	calls.SetLimit(mostAtOnce)
+	for i, h := range hosts {
+		calls.Go(func() error {
+			ask(i, h)
+			return nil
+		})
+	}
+	_ = calls.Wait() // No call returns an error.
+}
+
+// findRisenLinkErrors reads the counters of the physical links again, now that the traffic is over.
+func (r *run) findRisenLinkErrors(ctx context.Context) {
+	hasCounters := func(e *endpoint) bool { return len(e.LinkErrors) > 0 && e.isUp() }
+	hosts := slices.DeleteFunc(r.presentHosts(), func(h *node) bool { return !slices.ContainsFunc(h.endpoints, hasCounters) })
+	later, failures := make([]Description, len(hosts)), make([]error, len(hosts))
+	eachHost(hosts, func(i int, h *node) { later[i], failures[i] = r.cluster.Describe(ctx, h.name) })
+	for i, h := range hosts {
+		if err := failures[i]; err != nil && ctx.Err() == nil && !r.noteLoss(err) {
+			h.lost = &rpc.LostError{Server: h.name, Reason: "it cannot read its counters: " + err.Error()}
+		}
+		for _, now := range later[i].Ports {
+			at := slices.IndexFunc(h.endpoints, func(e *endpoint) bool { return e.PortName() == now.PortName() && hasCounters(e) })
+			if at < 0 {
+				continue
+			}
+			e := h.endpoints[at]
+			if risen := now.LinkErrors.Since(e.LinkErrors); len(risen) > 0 {
+				r.find(doctor.RisenLinkErrors(h.name, e.Endpoint, risen), e)
+			}
+			e.LinkErrors = now.LinkErrors // A port that has several interfaces gets one finding.
+		}
 	}
 }

@@ -96,13 +96,13 @@ func (r *model) connect(rail *rail, joins func(*result) bool) components {
 	return c
 }
 
-// untried looks for a pair between two components that has no result, or was slow only once. It begins at the given member of the first.
+// untried looks for a pair between two components that has no result, or was slow or lossy only once. It begins at the given member of the first.
 func (r *model) untried(c components, a, b, first int) (p pair, isFound bool) {
 	const mostTries = 64
 	near, far := c.all[a], c.all[b]
 	for try := range min(len(near)*len(far), mostTries) {
 		p = pair{far[try/len(near)], near[(first+try)%len(near)]}
-		if res := r.results[p.key()]; p[0].host != p[1].host && (res == nil || res.failure() == "" && !res.isRetested) {
+		if res := r.results[p.key()]; p[0].host != p[1].host && (res == nil || res.failure() == "" && !res.isRetested) && r.gaps[p.key()] == "" {
 			return p, true
 		}
 	}
@@ -175,10 +175,33 @@ func (r *run) isolate(ctx context.Context, rail *rail) {
 	r.Progress("examining the suspects in "+rail.name, 0, 0)
 	found := r.examine(ctx, referencePairs...)
 	for _, p := range referencePairs {
-		if p.isUp() {
-			r.blameGroup(c.all[c.of[p[0]]], p, found[p])
+		members := c.all[c.of[p[0]]]
+		if p.isUnblamed() && !r.blamesNamedHost(p, found[p]) && r.staysApart(ctx, members, p, c.all[0]) {
+			r.blameGroup(members, p, found[p])
 		}
 	}
+}
+
+// staysApart is the last check before a group is blamed, because its partner may have been the one that failed, or the fault may
+// have ended. The partner must work with a second good endpoint, and each member must then be bad with that second one.
+func (r *run) staysApart(ctx context.Context, members []*endpoint, reference pair, good []*endpoint) bool {
+	good = slices.DeleteFunc(slices.Clone(good), func(e *endpoint) bool {
+		return !e.isUp() || e.group != nil || e.host == reference[0].host || e.host == reference[1].host
+	})
+	if len(good) == 0 { // The other endpoints of the largest component belong to the suspect's own host.
+		return r.isBadAlone(ctx, reference)
+	}
+	slices.SortStableFunc(good, bySuspicion)
+	if !r.works(ctx, pair{reference[1], good[0]}, r.results[reference.key()]) {
+		return false
+	}
+	var pairs []pair
+	for i, e := range members {
+		if partner := good[i%len(good)]; partner.host != e.host && e.isUp() {
+			pairs = append(pairs, pair{e, partner})
+		}
+	}
+	return len(r.confirm(ctx, pairs)) == len(pairs)
 }
 
 // referencePairs pairs each component with a good partner in the largest, and with a new one if there is any.
@@ -214,7 +237,7 @@ func (r *run) confirm(ctx context.Context, pairs []pair) (confirmed []pair) {
 	for i, p := range pairs {
 		r.Progress("retesting the suspects alone", i, len(pairs))
 		res := r.results[p.key()]
-		if areMany && res != nil && (res.failure() != "" || !r.isBad(res)) {
+		if areMany && res != nil && (res.isBroken() || !r.isBad(res)) {
 			if r.isBad(res) {
 				confirmed = append(confirmed, p)
 			}
@@ -239,8 +262,9 @@ func (r *run) blamesAll(ctx context.Context, all []*endpoint) bool {
 	}
 	r.Progress("examining "+rail.name, 0, 0)
 	found := r.examine(ctx, pairs[0])
-	if pairs[0].isUp() {
-		r.blameRail(all, pairs[0], found[pairs[0]])
+	if r.blamesNamedHost(pairs[0], found[pairs[0]]) || !r.isBadAlone(ctx, pairs[0]) {
+		return false
 	}
+	r.blameRail(all, pairs[0], found[pairs[0]])
 	return true
 }

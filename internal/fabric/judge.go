@@ -1,12 +1,13 @@
 package fabric
 
 import (
+	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 // figures are those of one direction, or what is typical of many. What is not known is 0.
@@ -15,7 +16,7 @@ type figures struct{ latencyUS, gbps float64 }
 // usual is how the healthy pairs of a rail do.
 type usual struct {
 	figures
-	mtu int
+	mtu, packetSize int
 }
 
 // A tolerance is how much worse than expected a figure may be, as factors.
@@ -36,37 +37,39 @@ const lowerQuartile, median, upperQuartile = 0.25, 0.5, 0.75
 
 // findReference returns the figures with which each pair of a rail is compared. They are the better quartile of all
 // measurements, because a few bad endpoints spoil most pairs of a small cluster.
-//
-// If half of the endpoints are bad, even that quartile is spoiled. The reference bandwidth then comes from the best
-// pair of each endpoint. In software a best pair is often just lucky, so it counts only if it is far better.
 func (r *rail) findReference() (u usual) {
-	const (
-		// beyondLuck is the factor by which luck cannot raise the bandwidth of software.
-		beyondLuck = 8
-		// leastMeasurements is both directions of three pairs. Two hosts have no others to be compared with.
-		leastMeasurements = 6
-	)
+	// leastMeasurements is both directions of three pairs. Two hosts have no others to be compared with.
+	const leastMeasurements = 6
 	u.mtu, _ = commonest(r.endpoints, func(e *endpoint) int { return e.MTU })
+	u.packetSize, _ = commonest(r.endpoints, (*endpoint).packetSize)
 	var latencies, rates []float64
-	bests := make(map[*endpoint]float64)
 	for _, res := range r.results {
-		for i, direction := range res.directions {
+		for _, direction := range res.directions {
 			if direction.Error == "" && direction.Gbps > 0 {
 				latencies, rates = append(latencies, direction.LatencyUS), append(rates, direction.Gbps)
-				bests[res.pair[i]] = max(bests[res.pair[i]], min(direction.Gbps, res.directions[1-i].Gbps))
 			}
 		}
 	}
-	if len(rates) < leastMeasurements {
-		return u
-	}
-	u.figures = figures{quantile(latencies, lowerQuartile), quantile(rates, upperQuartile)}
-	kind, _ := commonest(r.endpoints, func(e *endpoint) host.Kind { return e.Kind })
-	best := quantile(slices.Collect(maps.Values(bests)), upperQuartile)
-	if kind == host.NIC && nicTolerance.gbps*best > u.gbps || best > beyondLuck*u.gbps {
-		u.gbps = best
+	if len(rates) >= leastMeasurements {
+		u.figures = figures{quantile(latencies, lowerQuartile), max(quantile(rates, upperQuartile), r.provenGbps)}
 	}
 	return u
+}
+
+// packetSize is the most payload of one packet. A larger MTU of an interface adds nothing on RoCE or InfiniBand.
+func (e *endpoint) packetSize() int {
+	const largestPathMTU = 4096
+	if e.Transport == verbs.IWARP {
+		return e.MTU
+	}
+	return cmp.Or(e.PathMTU, min(e.MTU, largestPathMTU))
+}
+
+func (p pair) tolerance() tolerance {
+	if p[0].Kind == host.NIC && p[1].Kind == host.NIC {
+		return nicTolerance
+	}
+	return softwareTolerance
 }
 
 // quantile sorts its values. It returns 0 if there are none.
@@ -119,18 +122,19 @@ func fallsShort(direction Figures, s standard, expected figures, t tolerance) sh
 // shortfallOf judges one direction of a result.
 func (r *model) shortfallOf(res *result, i int) shortfall {
 	direction, from, to := res.directions[i], res.pair[i], res.pair[1-i]
-	if direction.Error != "" || direction == (Figures{}) {
+	if direction.Error != "" || direction == (Figures{}) || r.isSurveyOnly {
 		return shortfall{}
 	}
-	others, earlier, usual := softwareTolerance, softwareTolerance, from.rail.usual
-	if from.Kind == host.NIC && to.Kind == host.NIC {
-		others, earlier = nicTolerance, nicBaselineTolerance
+	others, earlier, usual := res.tolerance(), softwareTolerance, from.rail.usual
+	if others == nicTolerance {
+		earlier = nicBaselineTolerance
 	}
-	if min(from.MTU, to.MTU) < usual.mtu { // A small MTU is a finding of its own.
+	if min(from.packetSize(), to.packetSize()) < usual.packetSize { // A small MTU is a finding of its own.
 		others.gbps *= smallMTUShare
 	}
 	others.gbps, others.latencyUS = others.gbps*res.scale, others.latencyUS/res.scale
-	if s := fallsShort(direction, ofBounds, figures{r.Bounds.MaxLatencyUS, r.Bounds.MinGbps}, tolerance{1, 1}); s.standard != 0 {
+	bounds := figures{r.Bounds.MaxLatencyUS, max(r.Bounds.MinGbps, r.Bounds.MinShare*min(from.Gbps, to.Gbps))}
+	if s := fallsShort(direction, ofBounds, bounds, tolerance{1, 1}); s.standard != 0 {
 		return s
 	}
 	if s := fallsShort(direction, ofBaseline, r.baseline.expects(from, to), earlier); s.standard != 0 {
@@ -151,10 +155,10 @@ func (r *model) shortfall(res *result) (s shortfall, direction int) {
 
 func (r *model) isBad(res *result) bool {
 	s, _ := r.shortfall(res)
-	return res.failure() != "" || s.standard != 0
+	return res.isBroken() || s.standard != 0
 }
 
 // isClean is true of a pair that gives no reason to look again.
 func (r *model) isClean(res *result) bool {
-	return !r.isBad(res) && res.firstError == "" && res.retransmissions() == 0
+	return !r.isBad(res) && res.retransmissions() == 0
 }

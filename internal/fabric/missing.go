@@ -1,6 +1,6 @@
 package fabric
 
-// The findings for what should have been tested and is not there: hosts, ports and whole rails.
+// The findings for a port that a host should have, and lacks.
 
 import (
 	"fmt"
@@ -8,99 +8,143 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
 )
-
-func (r *model) findLostHosts() {
-	for _, name := range r.Hosts {
-		h := r.hosts[name]
-		if h.lost == nil {
-			continue
-		}
-		cure := finding.NewCure(finding.Here, "Check that the host is up, and that the launcher reaches it without a password", "ping -c 1 %s",
-			name)
-		if h.lost.NeedsProgram {
-			cure = finding.NewCure(name, "Install the version of this host there", "krpingd --version")
-		}
-		r.find(finding.Finding{Cause: finding.Unreachable, Hosts: []string{name}, Cure: cure,
-			Text: fmt.Sprintf("%s could not be tested: %s.", name, h.lost.Reason)}, h.endpoints...)
-	}
-}
 
 func (r *model) findAliases() {
 	for _, name := range r.Hosts {
-		if first := r.hosts[name].aliasOf; first != nil {
-			r.find(finding.Finding{Cause: finding.Differs, Hosts: []string{name},
-				Cure: finding.NewCure(finding.Here, "It shows where the two names lead",
-					"getent hosts %s %s", name, first.name),
-				Text: fmt.Sprintf("The name %s leads to the same host as %s. If another host was meant, that one was not tested.", name, first.name)})
+		if h := r.hosts[name]; h.aliasOf != nil {
+			cure := finding.NewCure(finding.Here, "It shows where the two names lead", "getent hosts %s %s", h.machineName(), h.aliasOf.machineName())
+			r.find(finding.Finding{Cause: finding.Differs, Hosts: []string{name}, Cure: cure, Text: fmt.Sprintf(
+				"The name %s leads to the same host as %s. If another host was meant, that one was not tested.", name, h.aliasOf.name)})
 		}
 	}
 }
 
-// findMissingRails is for the user's networks that too few hosts are in to say which of them lack a port.
-func (r *model) findMissingRails(present int) {
-	for _, own := range r.rails[:min(len(r.Networks), len(r.rails))] {
-		f := finding.Finding{Cause: finding.Differs, Cure: finding.NewCure("each host",
-			"An interface is tested at one address, so give each family a run of its own", "ip -br addr"),
-			Text: fmt.Sprintf("%d of the %d hosts have a port that is tested in %s.", len(own.hosts), present, own.name)}
-		if !own.isTestable() {
-			f.Cause = finding.NoAddress
-		}
-		if 2*len(own.hosts) < present && slices.ContainsFunc(r.rails, (*rail).isTestable) {
-			r.find(f)
-		}
+// isExpected reports whether every host should be in a rail: the user has named it, or half of the hosts are in it.
+func (r *model) isExpected(rail *rail, present int) bool {
+	if rail.isCable || rail.isLeftOut {
+		return false
 	}
+	return r.Networks != nil || 2*len(rail.hosts) >= present && (len(rail.hosts) > 1 || rail.transport() != "")
 }
 
-// findMissingPorts is for hosts that are in no rail, or not in one that half are in.
-func (r *model) findMissingPorts(hosts []*node) {
-	rails := slices.DeleteFunc(slices.Clone(r.rails), func(rail *rail) bool { return !rail.isTestable() })
-	known, byCause := r.causesByHost(), make(map[finding.Cause][]located)
-	r.findMissingRails(len(hosts))
-	for _, h := range hosts {
-		if slices.ContainsFunc(known[h.name], func(c finding.Cause) bool {
-			return c == finding.NoDriver || c == finding.SoftwareOnly || c == finding.NoAddress || c == finding.PortDown
-		}) {
-			continue
-		}
-		if cause, lack := r.lackOf(h, rails, len(hosts)); cause != "" {
-			byCause[cause] = append(byCause[cause],
-				located{Finding: finding.Finding{Cause: cause, Hosts: []string{h.name}, Text: h.name + " has no port " + lack + ".",
-					Cure: finding.NewCure(h.name, "If that is meant, choose the rails with --network", "ip -br addr; krpingd devices")}})
-		}
-	}
-	for _, cause := range slices.Sorted(maps.Keys(byCause)) {
-		r.findAlike(byCause[cause], len(hosts))
-	}
+// A lack is a rail in which a host has too few ports.
+type lack struct {
+	*rail
+	has, usual int
 }
 
-func (r *model) lackOf(h *node, rails []*rail, present int) (cause finding.Cause, lack string) {
-	switch {
-	case h.endpoints == nil && r.Networks != nil:
-		return finding.NoAddress, fmt.Sprint("with an address in ", r.Networks)
-	case h.endpoints == nil:
-		return finding.NoAddress, "with an address"
-	case len(rails) > 0 && !slices.ContainsFunc(rails, func(rail *rail) bool { return rail.hosts[h] }):
-		return finding.NoAddress, "in a rail with another host"
-	}
+func (r *model) lacksOf(hosts []*node) map[*node][]lack {
+	lacks := make(map[*node][]lack)
 	for _, rail := range r.rails {
-		if rail.hosts[h] || 2*len(rail.hosts) < present || r.Networks == nil && !rail.isTestable() {
+		if !r.isExpected(rail, len(hosts)) {
 			continue
 		}
-		cause, lack = finding.Differs, fmt.Sprintf("in %s, as %d other hosts have", rail.name, len(rail.hosts))
-		if r.Networks != nil || rail.transport() != "" { // and so it is no network that just happens to be there
-			return finding.NoAddress, lack
+		counts := make(map[*node]int)
+		for _, e := range rail.endpoints {
+			counts[e.host]++
 		}
+		usual, having := commonest(hosts, func(h *node) int { return counts[h] })
+		if 2*having <= len(hosts) {
+			usual = 1
+		}
+		for _, h := range hosts {
+			if counts[h] < usual {
+				lacks[h] = append(lacks[h], lack{rail, counts[h], usual})
+			}
+		}
+	}
+	return lacks
+}
+
+// findMissingPorts comes before the hosts' own findings are added, because it can make an error of one of their warnings.
+func (r *model) findMissingPorts(hosts []*node) {
+	lacks, alike := r.lacksOf(hosts), make(map[string][]located)
+	for _, h := range hosts {
+		if h.endpoints == nil && h.hasError(finding.NoDriver, finding.SoftwareOnly, finding.NoAddress, finding.PortDown) {
+			continue
+		}
+		var found finding.List
+		for _, l := range lacks[h] {
+			for _, f := range r.explainLack(h, l, len(hosts)) {
+				before := len(found)
+				if found.Add(f); len(found) > before {
+					key := fmt.Sprint(f.Cause, l.name)
+					alike[key] = append(alike[key], located{Finding: f})
+				}
+			}
+		}
+		if what := r.otherLackOf(h); lacks[h] == nil && what != "" {
+			alike[""] = append(alike[""], located{Finding: hasNoPort(h, what)})
+		}
+	}
+	for _, key := range slices.Sorted(maps.Keys(alike)) {
+		r.findAlike(alike[key], len(hosts))
+	}
+}
+
+func hasNoPort(h *node, what string) finding.Finding {
+	cure := finding.NewCure(h.name, "If that is meant, choose the rails with --network", "ip -br addr; krpingd devices")
+	return finding.New(finding.NoAddress, []string{h.name}, cure, h.name+" has no port "+what+".")
+}
+
+// explainLack looks for the port that should have been in the rail, because its own state tells what to repair.
+func (r *model) explainLack(h *node, l lack, present int) (found []finding.Finding) {
+	for i, p := range h.Unused {
+		if l.portNames[p.PortName()]+l.portNames[p.PortName()+", IPv6"] > 0 && p.Fault.Cause != "" {
+			p.Fault.Text += fmt.Sprintf(" Other hosts use that port in %s.", l.name)
+			found, h.Unused[i].Reason = append(found, p.Fault), ""
+		}
+	}
+	isOwn := func(e *endpoint) bool {
+		return slices.ContainsFunc(e.Addrs, func(own netip.Prefix) bool { return l.network.Contains(own.Addr()) }) && e.rail != l.rail
+	}
+	switch {
+	case found != nil:
+		return found
+	case slices.ContainsFunc(h.endpoints, isOwn):
+		cure := finding.NewCure(finding.Here, "Give that network a run of its own", "krpingd fabric --hosts HOSTS --network %s", l.name)
+		return []finding.Finding{finding.New(finding.NotTested, []string{h.name}, cure,
+			fmt.Sprintf("%s was not tested in %s, because an interface is tested at only one of its addresses.", h.name, l.name))}
+	case h.hasError(finding.NoDriver):
+		return nil
+	case h.Driverless != nil && l.transport() != "":
+		h.Findings = slices.DeleteFunc(h.Findings, func(f finding.Finding) bool { return f.Cause == finding.NoDriver })
+		f := doctor.NoDriver(h.name, h.Driverless...)
+		f.Text += " Most hosts have an RDMA device that this host lacks."
+		return []finding.Finding{f}
+	}
+	f := hasNoPort(h, fmt.Sprintf("in %s, where %d of the %d hosts have one", l.name, len(l.hosts), present))
+	if l.has > 0 {
+		f.Text = fmt.Sprintf("%s has %s in %s, where most hosts have %d.", h.name, finding.Count(l.has, "port"), l.name, l.usual)
+	}
+	// A software device also has the networks that just happen to be there.
+	if r.Networks == nil && l.transport() == "" && 2*len(l.hosts) <= present {
+		f.Cause, f.Severity = finding.Differs, finding.Warning
+	}
+	return []finding.Finding{f}
+}
+
+// otherLackOf says what a host lacks that is in every rail in which it is expected, or returns "".
+func (r *model) otherLackOf(h *node) string {
+	rails := r.testableRails()
+	switch {
+	case h.endpoints == nil:
+		return "with an address"
+	case len(rails) > 0 && !slices.ContainsFunc(rails, func(rail *rail) bool { return rail.hosts[h] }) && h.endpoints[0].Kind == host.Software:
+		return "in a rail with another host"
 	}
 	for _, earlier := range r.baseline.portsOf[h.name] {
 		isThere := func(e *endpoint) bool { return e.Interface == earlier.Interface || e.Addr() == earlier.Addr }
 		if r.selects(earlier) && !slices.ContainsFunc(h.endpoints, isThere) {
-			return finding.NoAddress, fmt.Sprintf("in %s, where it had %s in the baseline", earlier.Rail, earlier.Interface)
+			return fmt.Sprintf("in %s, where it had %s in the baseline", earlier.Rail, earlier.Interface)
 		}
 	}
-	return cause, lack
+	return ""
 }
 
 // selects reports whether the user's flags take in an endpoint of the baseline.

@@ -1,9 +1,10 @@
 package fabric
 
-// This file turns a host's snapshot into candidates for testing, and the test of one direction into probes. It does no I/O.
+// This file says what the test of one pair sends, and what its results mean. It does no I/O.
 
 import (
-	"net/netip"
+	"fmt"
+	"strings"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/agent"
@@ -14,51 +15,96 @@ import (
 	"github.com/krpingd/krpingd/krping"
 )
 
-// A Description is what a run keeps of a host's snapshot.
-type Description struct {
-	host.Machine
-	Ports []Candidate
-	// Findings are those of the host's own checks.
-	Findings finding.List
-}
+// An effort says how much the test of a pair sends.
+type effort int
 
-// A Candidate is an endpoint that a host offers.
-type Candidate struct {
-	host.Endpoint
-	// IsUnusable says that one of the host's findings rules out any test.
-	IsUnusable bool
-}
-
-// describe checks a host, and each of its endpoints. With networks, it checks nothing that lies outside them.
-func describe(s host.Snapshot, networks []netip.Prefix) Description {
-	d := Description{Machine: s.Machine}
-	endpoints := s.Endpoints(networks)
-	if networks == nil || endpoints == nil { // This also finds the NICs that have no address.
-		d.Findings = doctor.CheckHost(s)
-	}
-	for _, e := range endpoints {
-		own := doctor.CheckHost(s.Narrow(e.Addr()))
-		d.Findings.Add(own...)
-		d.Ports = append(d.Ports, Candidate{Endpoint: e, IsUnusable: own.Verdict() == finding.Failed})
-	}
-	return d
-}
+const (
+	// routine is for the sweep of all pairs.
+	routine effort = iota
+	// glance only shows whether the pair works at all. It measures no speed and no loss.
+	glance
+	// thorough makes the test run longer, and wait longer for an answer.
+	thorough
+	// deep is thorough, and gives the pair alone a survey as large as that of a whole endpoint.
+	deep
+)
 
 // A Test measures the direction from one endpoint to the server of another.
 type Test struct {
-	From host.Endpoint
-	To   netip.AddrPort
-	// IsThorough makes the test run longer, and wait longer for an answer.
+	From       host.Endpoint
+	To         probe.Contact
+	Class      host.Class
 	IsThorough bool
+	// IsPingOnly leaves out the latency and the bandwidth.
+	IsPingOnly bool
+	// IsQuick shortens the measurement of bandwidth.
+	IsQuick bool
 }
 
-// Figures are the outcome of a Test. What was not measured is 0.
+// Figures are the outcome of one direction. What was not measured is 0.
 type Figures struct {
 	LatencyUS, Gbps float64
 	// Retransmissions counts the signs that packets were lost. Some of them may belong to other traffic.
 	Retransmissions uint64
 	Error           string
 	IsCorrupt       bool
+	// IsLimit says that the Error is a host's lack of room for the test, and so tells nothing about the link.
+	IsLimit bool
+
+	survey doctor.Surveyed
+	// isFlawed says that the survey has found dead flows or lost packets.
+	isFlawed bool
+}
+
+// problem returns why the direction has failed or is flawed, or "".
+func (f Figures) problem() string {
+	if f.Error == "" && f.isFlawed {
+		return "survey: " + f.flaw()
+	}
+	return f.Error
+}
+
+// flaw describes what the survey has found.
+func (f Figures) flaw() string {
+	var signs []string
+	s := f.survey
+	if s.DeadFlows > 0 {
+		signs = append(signs, fmt.Sprintf("%d of %d flows carried no full-size packet", s.DeadFlows, s.Flows))
+	}
+	if s.Lost > 0 {
+		signs = append(signs, fmt.Sprintf("%d of %d full-size packets were lost (%g%%)", s.Lost, s.Sent, finding.TwoDigits(100*f.lossRate())))
+	}
+	if s.Corrupted > 0 {
+		signs = append(signs, finding.Count(int(s.Corrupted), "packet")+" arrived changed")
+	}
+	return strings.Join(signs, ", and ")
+}
+
+func (f Figures) lossRate() float64 { return float64(f.survey.Lost) / float64(max(f.survey.Sent, 1)) }
+
+// The survey of an endpoint is shared among its partners. In all it has enough flows to miss one bad path in 32 less than
+// once in a thousand runs, and enough packets to expect 12 losses at a rate of one in a thousand.
+const (
+	flowsPerEndpoint, packetsPerEndpoint = 448, 12288
+	leastFlows, mostFlows                = 16, 256
+	quickFlows, quickPackets             = 32, 192
+)
+
+// surveyPlan returns the survey for a pair of the rail.
+func (r *model) surveyPlan(rail *rail, how effort) doctor.SurveyPlan {
+	plan := doctor.SurveyPlan{Class: rail.class.Class, Flows: leastFlows}
+	partners := max(len(rail.endpoints)-len(rail.endpoints)/len(rail.hosts), 1)
+	switch {
+	case how == deep:
+		plan.Flows, plan.Packets, plan.IsGentle = mostFlows, packetsPerEndpoint, true
+	case how != routine || rail.class.IsOptional:
+	case r.IsQuick:
+		plan.Flows, plan.Packets = quickFlows, quickPackets
+	default:
+		plan.Flows = min(max((flowsPerEndpoint+partners-1)/partners, leastFlows), mostFlows)
+		plan.Packets = max((packetsPerEndpoint+partners-1)/partners, plan.Flows)
+	}
+	return plan
 }
 
 // The stages of a Test. Each figure has a probe of its own, so that checking the data lowers neither figure.
@@ -74,9 +120,14 @@ const (
 	pingSize, pingCount, pingTime = 16 << 10, 32, 50 * time.Millisecond
 	readSize, readCount, readTime = 8, 200, 30 * time.Millisecond
 	writeWarmup, writeTime        = 10 * time.Millisecond, 80 * time.Millisecond
+	quickWriteTime                = 40 * time.Millisecond
 	// A NIC needs a deep queue to reach its rate. A shallow one lets software measure a very slow link in time.
 	nicDepth, softwareDepth = 64, 8
 	answerTimeout           = time.Second
+	// A NIC sends a packet again after nicAckTimeout. The kernel's own value on RoCE is longer than answerTimeout.
+	nicAckTimeout = 60 * time.Millisecond
+	// gbpsPerQP is what one QP of a NIC can be relied on to carry. A second QP also lets a bond or a second plane take part.
+	gbpsPerQP, leastNICQPs = 100, 2
 	// thoroughFactor multiplies the counts, the times and the timeout.
 	thoroughFactor = 3
 	// timeoutsPerTest is how many timeouts a whole Test may take.
@@ -84,39 +135,49 @@ const (
 )
 
 func (t Test) series() agent.Series {
-	factor, depth := 1, softwareDepth
+	factor := 1
 	if t.IsThorough {
 		factor = thoroughFactor
 	}
-	if t.From.Kind == host.NIC {
-		depth = nicDepth
-	}
 	scaled := func(d time.Duration) time.Duration { return d * time.Duration(factor) }
+	writes := probe.Traffic{Kind: krping.Bandwidth, Size: agent.MaxProbeSize, Depth: softwareDepth, Warmup: writeWarmup, Duration: scaled(writeTime)}
+	if t.IsQuick && !t.IsThorough {
+		writes.Duration = quickWriteTime
+	}
+	if t.From.Kind == host.NIC {
+		writes.Depth, writes.QPs = nicDepth, min(max(int(t.From.Gbps/gbpsPerQP), leastNICQPs), agent.MaxProbeQPs)
+	}
 	stages := []probe.Traffic{
 		pingStage:      {Kind: krping.Ping, Size: pingSize, Validate: true, Count: factor * pingCount, Duration: scaled(pingTime)},
 		latencyStage:   {Kind: krping.ReadLatency, Size: readSize, Count: factor * readCount, Duration: scaled(readTime)},
-		bandwidthStage: {Kind: krping.Bandwidth, Size: agent.MaxProbeSize, Depth: depth, Warmup: writeWarmup, Duration: scaled(writeTime)},
+		bandwidthStage: writes,
 	}
 	for i := range stages {
 		stages[i].Timeout = scaled(answerTimeout)
+		if t.From.Kind == host.NIC {
+			stages[i].AckTimeout = nicAckTimeout
+		}
+	}
+	if t.IsPingOnly {
+		stages = stages[:pingStage+1]
 	}
 	return agent.Series{
-		Path: probe.Path{Device: t.From.Device, From: t.From.Addr(), To: t.To}, Port: t.From.Port, FollowsRoutes: t.From.FollowsRoutes(),
+		Path: probe.PathTo(t.To, t.From, t.Class), Port: t.From.Port, FollowsRoutes: t.From.FollowsRoutes(),
 		Stages: stages, Limit: timeoutsPerTest * scaled(answerTimeout),
 	}
 }
 
 // figuresOf never takes a stage that has no result for a pass.
-func figuresOf(r agent.SeriesResult) Figures {
+func figuresOf(r agent.SeriesResult, stages int) Figures {
 	f := Figures{Retransmissions: r.SignsOfLoss}
-	for stage, name := range []string{pingStage: "validated pings", latencyStage: "latency", bandwidthStage: "bandwidth"} {
+	for stage, name := range []string{pingStage: "validated pings", latencyStage: "latency", bandwidthStage: "bandwidth"}[:stages] {
 		if stage >= len(r.Results) {
 			f.Error = name + ": the agent gave no result"
 			break
 		}
 		result := r.Results[stage]
 		if !result.Passed() {
-			f.Error, f.IsCorrupt = name+": "+result.Failure.Text, result.FailedWith(finding.Corruption)
+			f.Error, f.IsCorrupt, f.IsLimit = name+": "+result.Failure.Text, result.FailedWith(finding.Corruption), result.Failure.IsLimit
 			break
 		}
 		if p := result.Packets; p != nil {

@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync/atomic"
 
-	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
-	"github.com/krpingd/krpingd/internal/hostlist"
+	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/verbs"
 )
 
@@ -19,10 +19,15 @@ type endpoint struct {
 	id   int
 	host *node
 	rail *rail
-	// serverPort is 0 until its server listens.
-	serverPort uint16
-	// passes and failures count its pairs in the sweeps. suspicion is higher the more of its pairs are not clean.
-	passes, failures, suspicion int
+	// server is zero until the endpoint's server listens.
+	server probe.Contact
+	// origin is the endpoint of which this is a copy, if it belongs to a fork of the model.
+	origin *endpoint
+	sample sample
+	// lastPass is a tick of model.clock. suspicion is higher the more of its pairs are not clean.
+	lastPass                                     int64
+	failuresInARow, suspicion                    int
+	hasLostPackets, wasIntermittent, isOnBadLink bool
 	// group is nil while the endpoint works with most of its rail.
 	group *faultyGroup
 }
@@ -39,21 +44,30 @@ func (e *endpoint) kernelTransport() verbs.Transport {
 }
 
 func (e *endpoint) String() string {
+	if e.ByLID {
+		return fmt.Sprintf("%s (%s, LID %d)", e.host.name, e.PortName(), e.LID)
+	}
 	return fmt.Sprintf("%s (%v on %s)", e.host.name, e.Addr(), e.Interface)
 }
 
-func (e *endpoint) isUp() bool { return e.serverPort != 0 && e.host.lost == nil && !e.IsUnusable }
+// place is a short name for the endpoint in the text of a finding.
+func (e *endpoint) place() string {
+	if e.ByLID {
+		return fmt.Sprint("LID ", e.LID)
+	}
+	return e.Addr().String()
+}
 
-// portName is what the same port is called on a host of the same build.
-func (e *endpoint) portName() string {
-	name := e.Interface
-	if e.Port != 0 {
-		name = fmt.Sprintf("%s port %d", e.Device, e.Port)
+func (e *endpoint) isServing() bool { return e.server.Addr.IsValid() }
+
+func (e *endpoint) isUp() bool { return e.isServing() && e.host.lost == nil && !e.IsUnusable }
+
+// railName is the name of the endpoint's rail, if that rail goes by the names of its ports.
+func (e *endpoint) railName() string {
+	if e.Addr().Is6() && !e.ByLID {
+		return e.PortName() + ", IPv6"
 	}
-	if e.Addr().Is6() {
-		return name + ", IPv6"
-	}
-	return name
+	return e.PortName()
 }
 
 // A rail is endpoints that should all reach each other.
@@ -64,13 +78,26 @@ type rail struct {
 	endpoints []*endpoint
 	hosts     map[*node]bool
 	portNames map[string]int
-	// isLeftOut is set for one that is no part of the fabric.
-	isLeftOut bool
+	// isLeftOut is set for one that is no part of the fabric. isCable says that only two hosts are meant to be in it.
+	isLeftOut, isCable bool
+	// class is the traffic class of its tests, and otherClasses has those that are tested afterwards.
+	class        host.PlannedClass
+	otherClasses []host.PlannedClass
+
 	results   []*result
-	usual     usual
+	incidents []incident
+	// latestPass is when the latest test began that has passed.
+	latestPass atomic.Int64
+	usual      usual
+	// provenGbps, unless 0, is a bandwidth that one pair has shown again and again, and that most pairs fall far short of.
+	provenGbps float64
 }
 
 func (r *rail) isTestable() bool { return len(r.hosts) > 1 && !r.isLeftOut }
+
+func (r *model) testableRails() []*rail {
+	return slices.DeleteFunc(slices.Clone(r.rails), func(rail *rail) bool { return !rail.isTestable() })
+}
 
 // transport is that of its kernel devices, if it has any.
 func (r *rail) transport() verbs.Transport {
@@ -80,112 +107,13 @@ func (r *rail) transport() verbs.Transport {
 
 func (r *rail) add(e *endpoint) {
 	e.rail, r.endpoints, r.hosts[e.host] = r, append(r.endpoints, e), true
-	r.portNames[e.portName()]++
+	r.portNames[e.railName()]++
 }
 
 func (r *model) newRail(name string, network netip.Prefix) *rail {
 	added := &rail{name: name, network: network, hosts: make(map[*node]bool), portNames: make(map[string]int)}
 	r.rails = append(r.rails, added)
 	return added
-}
-
-// place makes endpoints of the ports of hosts. The user's networks are the rails, or else the subnets that most hosts are in.
-func (r *model) place(hosts []*node) {
-	known := len(r.endpoints)
-	for _, h := range hosts {
-		for _, port := range h.Ports {
-			e := &endpoint{Candidate: port, id: len(r.endpoints), host: h}
-			r.endpoints, h.endpoints = append(r.endpoints, e), append(h.endpoints, e)
-		}
-	}
-	if r.rails == nil {
-		networks := r.Networks
-		if networks == nil {
-			networks = commonSubnets(hosts)
-		}
-		for _, network := range networks {
-			r.newRail(network.String(), network)
-		}
-	}
-	added := r.endpoints[known:]
-	for _, e := range added {
-		if i := slices.IndexFunc(r.rails, func(rail *rail) bool { return rail.network.Contains(e.Addr()) }); i >= 0 {
-			r.rails[i].add(e)
-		}
-	}
-	r.placeByName(added)
-	hasKernelDevices := slices.ContainsFunc(r.endpoints, func(e *endpoint) bool { return e.kernelTransport() != "" })
-	for _, rail := range r.rails {
-		// A host that has lost its NIC must not bring in the management network.
-		rail.isLeftOut = hasKernelDevices && r.Networks == nil && rail.transport() == ""
-		r.checkAddresses(rail)
-	}
-}
-
-// placeByName is for routed fabrics, where each leaf or each port has a subnet of its own.
-func (r *model) placeByName(endpoints []*endpoint) {
-	railsOf := make(map[string][]*rail)
-	for _, rail := range r.rails {
-		for name, count := range rail.portNames {
-			if 2*count > len(rail.endpoints) {
-				railsOf[name] = append(railsOf[name], rail)
-			}
-		}
-	}
-	for _, e := range endpoints {
-		if e.rail != nil {
-			continue
-		}
-		name := e.portName()
-		i := slices.IndexFunc(railsOf[name], func(rail *rail) bool { return !rail.hosts[e.host] })
-		if i < 0 {
-			i, railsOf[name] = len(railsOf[name]), append(railsOf[name], r.newRail(name, netip.Prefix{}))
-		}
-		railsOf[name][i].add(e)
-	}
-}
-
-func commonSubnets(hosts []*node) (subnets []netip.Prefix) {
-	members := make(map[netip.Prefix]int)
-	for _, h := range hosts {
-		own := make(map[netip.Prefix]bool)
-		for _, port := range h.Ports {
-			own[port.Addrs[0].Masked()] = true
-		}
-		for subnet := range own {
-			members[subnet]++
-		}
-	}
-	for subnet, count := range members {
-		if count > max(len(hosts)/2, 1) {
-			subnets = append(subnets, subnet)
-		}
-	}
-	slices.SortFunc(subnets, netip.Prefix.Compare)
-	return subnets
-}
-
-// checkAddresses finds those that several hosts have. Where all have the same one it is a bridge of their own, as Docker's is.
-func (r *model) checkAddresses(rail *rail) {
-	owners := make(map[netip.Addr][]*endpoint)
-	for _, e := range rail.endpoints {
-		owners[e.Addr()] = append(owners[e.Addr()], e)
-	}
-	if len(owners) == 1 {
-		rail.isLeftOut = true
-	}
-	for _, e := range rail.endpoints {
-		all := owners[e.Addr()]
-		if rail.isLeftOut || e != all[0] || len(hostNames(all)) == 1 || !slices.ContainsFunc(all, func(e *endpoint) bool { return !e.IsUnusable }) {
-			continue
-		}
-		for _, owner := range all {
-			owner.IsUnusable = true
-		}
-		r.find(finding.Finding{Cause: finding.DuplicateAddress, Cure: finding.NewCure("each of them",
-			"Then give all but one another address", "ip -br addr"),
-			Text: fmt.Sprintf("%s have the same address, %v.", hostlist.Compress(hostNames(all)), e.Addr())}, all...)
-	}
 }
 
 // hostNames has each once, in the user's order.

@@ -11,31 +11,34 @@ import (
 	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/hostlist"
 )
 
 func (r *model) report() *report.Report {
 	present := r.presentHosts()
+	rails := r.testableRails()
 	r.findLostHosts()
-	r.addOwnChecks(present)
 	r.findMissingPorts(present)
-	rails := slices.DeleteFunc(slices.Clone(r.rails), func(rail *rail) bool { return !rail.isTestable() })
+	r.addOwnChecks(present)
 	for _, rail := range rails {
 		r.compareEndpoints(rail, len(present))
+		r.findUnresolved(rail)
 		r.findIntermittent(rail)
 	}
 	r.compareWithBaseline(len(present))
 	r.findAliases()
-	r.noteLeftOut()
-	r.noteSharing(present)
+	coverage := r.findGaps(present)
+	r.checkSomethingWasTested()
+	r.noteLimits(present)
 
 	out := &report.Report{Format: report.Format, Version: build.Version, Started: r.Started.UTC().Truncate(time.Second),
-		Seconds: report.Round(time.Since(r.Started).Seconds()), IsQuick: r.IsQuick, Bounds: r.Bounds, Endpoints: []report.Endpoint{}, Pairs: []report.Pair{}}
-	names := r.endpointNames(rails)
+		Seconds: report.Round(time.Since(r.Started).Seconds()), IsQuick: r.IsQuick, Bounds: r.Bounds, Coverage: coverage,
+		Endpoints: []report.Endpoint{}, Pairs: []report.Pair{}}
+	names, classFailures := r.endpointNames(rails), r.classFailures()
 	for _, rail := range rails {
-		r.addRail(out, rail, names)
+		r.addRail(out, rail, names, classFailures)
 	}
-	r.checkAllIsExplained(out)
 	for _, name := range r.Hosts {
 		out.Hosts = append(out.Hosts, report.Host{Name: name, Version: r.hosts[name].version})
 	}
@@ -65,30 +68,30 @@ func (r *model) endpointNames(rails []*rail) []string {
 	return names
 }
 
-func (r *model) noteLeftOut() {
-	const mostNamed = 8
-	var names []string
-	for _, rail := range r.rails {
-		if !rail.isTestable() && len(rail.endpoints) > 0 {
-			names = append(names, fmt.Sprintf("%s of %s", rail.endpoints[0].Interface, hostlist.Compress(hostNames(rail.endpoints))))
+func (r *model) noteLimits(hosts []*node) {
+	var short, uncounted []string
+	for _, h := range hosts {
+		nics := slices.DeleteFunc(slices.Clone(h.endpoints), func(e *endpoint) bool { return e.Kind != host.NIC || !e.isUp() })
+		if h.CPUs < len(nics) {
+			short = append(short, h.name)
+		}
+		if slices.ContainsFunc(nics, func(e *endpoint) bool { return len(e.LinkErrors) == 0 }) {
+			uncounted = append(uncounted, h.name)
 		}
 	}
-	if len(names) > mostNamed {
-		names = append(names[:mostNamed], fmt.Sprint(len(names)-mostNamed, " more"))
+	if short != nil {
+		r.note("%s: the agent has fewer CPUs than ports, so the ports took turns. Under Slurm, allocate with --exclusive", hostlist.Compress(short))
 	}
-	if names != nil {
-		r.note("not tested, for lack of a partner: %s", strings.Join(names, "; "))
+	if uncounted != nil {
+		r.note("%s: some ports have no counters of link errors to read", hostlist.Compress(uncounted))
 	}
-}
-
-func (r *model) noteSharing(hosts []*node) {
 	sharing := slices.DeleteFunc(slices.Clone(hosts), func(h *node) bool { return len(h.kernel.stacks) == 1 })
 	if len(sharing) > 0 {
 		r.note("%d hosts share their CPUs with others, so their figures vary with the pairs that run at once", len(sharing))
 	}
 }
 
-func (r *model) addRail(out *report.Report, rail *rail, names []string) {
+func (r *model) addRail(out *report.Report, rail *rail, names []string, classFailures map[pair]string) {
 	first := len(out.Pairs)
 	for p := range r.schedule(rail) {
 		if r.results[p] == nil {
@@ -101,6 +104,9 @@ func (r *model) addRail(out *report.Report, rail *rail, names []string) {
 	for _, res := range rail.results {
 		for i, from := range res.pair {
 			p := r.describeDirection(res, i, names)
+			if failure := classFailures[pair{from, res.pair[1-i]}]; failure != "" && p.State != report.Failed {
+				p.State, p.Error = report.Failed, escape.Line(failure)
+			}
 			out.Pairs = append(out.Pairs, p)
 			if p.Gbps > 0 {
 				measured[from], measured[res.pair[1-i]] = append(measured[from], figures{p.LatencyUS, p.Gbps}), append(measured[res.pair[1-i]], figures{p.LatencyUS, p.Gbps})
@@ -118,12 +124,12 @@ func (r *model) addRail(out *report.Report, rail *rail, names []string) {
 func (r *model) describeDirection(res *result, i int, names []string) report.Pair {
 	direction := res.directions[i]
 	p := report.Pair{From: names[res.pair[i].id], To: names[res.pair[1-i].id], State: report.Passed,
-		LatencyUS: report.Round(direction.LatencyUS), Gbps: report.Round(direction.Gbps), Error: escape.Line(direction.Error),
+		LatencyUS: report.Round(direction.LatencyUS), Gbps: report.Round(direction.Gbps), Error: escape.Line(direction.problem()),
 		IsRetested: res.isRetested}
 	switch {
 	case direction == Figures{}:
 		p.State, p.IsRetested = report.Skipped, false
-	case direction.Error != "":
+	case direction.problem() != "":
 		p.State = report.Failed
 	case r.shortfallOf(res, i).standard == 0:
 	case !res.isRetested && res.isInOneGroup():
@@ -142,7 +148,8 @@ func describeEndpoint(e *endpoint, name string, measured []figures) report.Endpo
 	out := report.Endpoint{
 		Name: name, Host: e.host.name, Rail: escape.Line(e.rail.name), State: report.Passed,
 		Addr: e.Addr(), Interface: escape.Line(e.Interface), MTU: e.MTU, RateGbps: e.Gbps,
-		Device: escape.Line(e.Device), Port: e.Port, Transport: escape.Line(string(e.Transport)), Firmware: escape.Line(e.Firmware),
+		Device: escape.Line(e.Device), Port: e.Port, LID: e.LID,
+		Transport: escape.Line(string(e.Transport)), Firmware: escape.Line(e.Firmware),
 		LatencyUS: quantile(latencies, median), Gbps: quantile(rates, median),
 	}
 	if measured == nil {
@@ -151,19 +158,11 @@ func describeEndpoint(e *endpoint, name string, measured []figures) report.Endpo
 	return out
 }
 
-// checkAllIsExplained keeps a run from passing with a pair that failed, or with none that passed.
-func (r *model) checkAllIsExplained(out *report.Report) {
-	if slices.ContainsFunc(r.findings, func(f located) bool { return f.IsError() }) {
-		return
-	}
-	if i := slices.IndexFunc(out.Pairs, func(p report.Pair) bool { return p.State == report.Failed }); i >= 0 {
-		p := out.Pairs[i]
-		r.find(finding.Finding{Cause: finding.Unexplained, Cure: finding.NewCure(finding.Here, "Run it again, with the same hosts and flags",
-			"krpingd fabric"),
-			Text: fmt.Sprintf("The direction from %s to %s failed, and no retest shows whose fault that was: %s.", p.From, p.To, p.Error)})
-	} else if len(r.results) == 0 {
-		r.find(finding.Finding{Cause: finding.NoAddress, Text: "Nothing was tested, since no two hosts have a port in the same rail.",
-			Cure: finding.NewCure("each host", "Then give a --network that holds an address of each", "ip -br addr")})
+// checkSomethingWasTested keeps a run from passing in which no two hosts had a rail in common.
+func (r *model) checkSomethingWasTested() {
+	if len(r.results) == 0 && !slices.ContainsFunc(r.findings, func(f located) bool { return f.Level() != finding.Warning }) {
+		cure := finding.NewCure("each host", "Then give a --network that holds an address of each", "ip -br addr")
+		r.find(finding.New(finding.NotTested, r.Hosts, cure, "Nothing was tested, since no two hosts have a port in the same rail."))
 	}
 }
 
@@ -177,7 +176,7 @@ func mergePorts(findings []located, names []string) (merged finding.List) {
 				own = append(own, names[e.id])
 			}
 		}
-		key := string(f.Cause) + " " + strings.Join(f.Hosts, ",")
+		key := fmt.Sprint(f.Cause, f.Level(), f.Hosts, classOf(f.Finding))
 		i, isKnown := first[key]
 		if isKnown && own != nil && merged[i].Endpoints != nil && !slices.Contains(merged[i].Endpoints, own[0]) {
 			merged[i].Endpoints, others[i] = append(merged[i].Endpoints, own...), append(others[i], f.endpoints[0].Interface)
@@ -190,4 +189,14 @@ func mergePorts(findings []located, names []string) (merged finding.List) {
 		merged[i].Text += " Likewise on " + strings.Join(interfaces, ", ") + "."
 	}
 	return merged
+}
+
+func classOf(f finding.Finding) host.Class {
+	switch {
+	case f.TOS != nil:
+		return host.Class{Kind: host.TOS, Value: *f.TOS}
+	case f.SL != nil:
+		return host.Class{Kind: host.SL, Value: *f.SL}
+	}
+	return host.Class{}
 }

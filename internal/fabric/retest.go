@@ -45,19 +45,41 @@ func (r *run) isBadAlone(ctx context.Context, p pair) bool {
 		if !p.isUp() {
 			return false
 		}
-		res := r.record(p, r.measure(ctx, p, true))
+		how := r.retestEffort(p)
+		res := r.record(p, r.measure(ctx, p, how))
 		if res == nil {
 			return false
 		}
 		s, _ := r.shortfall(res)
-		if res.failure() == "" && s.standard == ofOthers {
+		if !res.isBroken() && s.standard == ofOthers {
 			res.scale = r.measureControl(ctx, p)
 		}
-		if !r.isBad(res) || res.failure() != "" || s.standard == ofBounds || try > 0 {
+		if !r.isBad(res) || res.isBroken() || s.standard == ofBounds || try > 0 {
 			return r.isBad(res)
 		}
 	}
 	return true
+}
+
+// works shows that a pair has no fault of the kind that a suspect has: it neither fails nor loses packets now. It leaves
+// the pair's result as it is. A slow suspect needs no such control, because isBadAlone has one.
+func (r *run) works(ctx context.Context, p pair, suspect *result) bool {
+	if suspect == nil || !p.isUp() || p[0].host == p[1].host {
+		return false
+	}
+	if !suspect.isBroken() {
+		return true
+	}
+	how := glance
+	if suspect.failure() == "" {
+		how = deep
+	}
+	m := r.measure(ctx, p, how)
+	if !r.remember(p, m) {
+		return false
+	}
+	// A pair that has lost a few packets can still vouch for a suspect that fails altogether.
+	return failureOf(m.directions) == "" && (how == glance || !m.directions[0].isFlawed && !m.directions[1].isFlawed)
 }
 
 // measureControl returns how well a good pair does now, as a share of the usual. That is at most 1.
@@ -70,7 +92,10 @@ func (r *run) measureControl(ctx context.Context, suspect pair) float64 {
 		return 1
 	}
 	scale, usual := 1.0, suspect[0].rail.usual
-	for _, direction := range r.measure(ctx, pair{others[0], others[i]}, true).directions {
+	control := pair{others[0], others[i]}
+	m := r.measure(ctx, control, thorough)
+	r.remember(control, m)
+	for _, direction := range m.directions {
 		if direction.Gbps > 0 && direction.LatencyUS > 0 {
 			scale = min(scale, direction.Gbps/usual.gbps, usual.latencyUS/direction.LatencyUS)
 		}
@@ -83,17 +108,22 @@ func (r *run) measureControl(ctx context.Context, suspect pair) float64 {
 func (r *run) examine(ctx context.Context, pairs ...pair) map[pair][]finding.Finding {
 	found := make(map[pair][]finding.Finding)
 	r.dispatch(ctx, slices.Values(pairs), task{work: func(p pair) func() {
-		findings, err := r.cluster.Examine(ctx, p[0].member(), p[1].member())
+		when := r.begin(p)
+		findings, err := r.cluster.Examine(ctx, p[0].member(), p[1].member(), p[0].rail.class.Class)
+		when.ended = r.clock.Add(1)
 		return func() {
-			if err != nil && !r.noteLoss(err) {
+			if err != nil && ctx.Err() == nil && !r.noteLoss(err) {
 				findings = []finding.Finding{{Cause: finding.Unexplained, Text: err.Error()}}
 			}
 			for _, f := range findings {
-				if f.Cause == finding.Unexplained {
-					r.note("the doctor, between %v and %v: %s", p[0].Addr(), p[1].Addr(), f.Text)
-				} else if f.IsError() {
+				if f.Cause == finding.Unexplained || f.Cause == finding.NotTested {
+					r.note("the doctor, between %s and %s: %s", p[0].place(), p[1].place(), f.Text)
+				} else if f.IsError() && f.Cause != finding.PCIeDegraded && f.Cause != finding.LinkErrors {
 					found[p] = append(found[p], f)
 				}
+			}
+			if all := found[p]; all != nil {
+				p[0].rail.addIncident(p.key(), when, all[0].Text, all[0].Cause == finding.Loss || all[0].Cause == finding.BadPath)
 			}
 		}
 	}})
@@ -101,5 +131,5 @@ func (r *run) examine(ctx context.Context, pairs ...pair) map[pair][]finding.Fin
 }
 
 func (e *endpoint) member() doctor.Member {
-	return doctor.Member{Name: e.host.name, Device: e.Device, Addr: e.Addr()}
+	return doctor.Member{Name: e.host.name, Endpoint: e.Endpoint}
 }

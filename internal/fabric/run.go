@@ -4,12 +4,15 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"sync/atomic"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/agent"
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/probe"
 )
 
 // Options say what to test.
@@ -17,8 +20,10 @@ type Options struct {
 	Hosts    []string
 	Networks []netip.Prefix
 	// Device, unless empty, is the only one.
-	Device  string
-	IsQuick bool
+	Device string
+	// Classes has the traffic classes that the user has named, and InUse those that the user's jobs would use.
+	Classes, InUse []host.Class
+	IsQuick        bool
 	// Parallel, unless 0, is the most pairs at once.
 	Parallel int
 	Bounds   report.Bounds
@@ -35,11 +40,16 @@ type Options struct {
 type Cluster interface {
 	// Arrivals gives each host once.
 	Arrivals() <-chan Arrival
-	// Serve starts the server of an endpoint, and returns its port.
-	Serve(ctx context.Context, name string, at host.Endpoint) (uint16, error)
+	// Describe has a host describe itself again.
+	Describe(ctx context.Context, name string) (Description, error)
+	// Reach asks one host whether another answers it.
+	Reach(ctx context.Context, name, other string) (agent.Reachability, error)
+	// Serve starts the server of an endpoint.
+	Serve(ctx context.Context, name string, at host.Endpoint) (probe.Contact, error)
 	Measure(ctx context.Context, name string, test Test) (Figures, error)
-	// Examine has the doctor check a link. The Cluster supplies the agents of the two members.
-	Examine(ctx context.Context, near, far doctor.Member) ([]finding.Finding, error)
+	// Survey and Examine are the doctor's. The Cluster supplies the agents of the two members.
+	Survey(ctx context.Context, near, far doctor.Member, plan doctor.SurveyPlan) ([2]doctor.Surveyed, error)
+	Examine(ctx context.Context, near, far doctor.Member, class host.Class) ([]finding.Finding, error)
 }
 
 // An Arrival is what a host says of itself, or why it says nothing.
@@ -68,31 +78,56 @@ type model struct {
 	endpoints []*endpoint
 	rails     []*rail
 	results   map[pair]*result
+	// gaps says why a pair could not be tested.
+	gaps        map[pair]string
+	blamedLinks map[pair]bool
+	// clock orders the tests. It is the only part of the model that their goroutines change.
+	clock *atomic.Int64
+
+	// isSurveyOnly leaves out the measurement of speed. sweepEffort and sweepName are those of the sweep of all pairs.
+	isSurveyOnly bool
+	sweepEffort  effort
+	sweepName    string
 
 	findings []located
 	checks   []string
+	// byLID says, for the name of each InfiniBand port, whether it is tested without IP.
+	byLID map[string]bool
+	// classes has a model for each further traffic class that was tested.
+	classes []*model
+	// stopped is why the run has ended early, if it has.
+	stopped error
 }
 
-// Run tests a cluster. Its error is that of ctx, or says why the test is too large.
+func newModel(options Options) *model {
+	return &model{
+		Options: options, baseline: newBaseline(options.Baseline), hosts: make(map[string]*node), kernels: make(map[string]*kernel),
+		results: make(map[pair]*result), gaps: make(map[pair]string), blamedLinks: make(map[pair]bool), byLID: make(map[string]bool),
+		clock: new(atomic.Int64), sweepName: "testing pairs",
+	}
+}
+
+// Run tests a cluster. If ctx ends, the report has what is known by then. The error says why the test is too large.
 func Run(ctx context.Context, cluster Cluster, options Options) (*report.Report, error) {
-	r := &run{cluster: cluster, model: &model{Options: options, baseline: newBaseline(options.Baseline), awaited: len(options.Hosts),
-		hosts: make(map[string]*node), kernels: make(map[string]*kernel), results: make(map[pair]*result)}}
+	r := &run{cluster: cluster, model: newModel(options)}
 	for i, name := range options.Hosts {
 		r.hosts[name] = &node{name: name, index: i}
 	}
 	// Most hosts are tested while the last ones are still awaited.
+	r.awaited = len(options.Hosts)
 	for isFirst := true; r.awaited > 0 && ctx.Err() == nil; isFirst = false {
 		r.place(r.gather(ctx, isFirst))
 		if err := r.checkSize(); err != nil {
 			return nil, err
 		}
 		r.serve(ctx)
-		r.sweep(ctx, true)
-		r.sweep(ctx, false)
+		r.testRails(ctx)
 	}
-	if ctx.Err() != nil {
-		return nil, context.Cause(ctx)
-	}
+	r.compareWithPortRates(ctx)
+	r.testOtherClasses(ctx)
+	r.findRisenLinkErrors(ctx)
+	r.askAboutLostHosts(ctx)
+	r.stopped = context.Cause(ctx)
 	return r.report(), nil
 }
 

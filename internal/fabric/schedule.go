@@ -61,7 +61,7 @@ func (r *model) schedule(rails ...*rail) iter.Seq[pair] {
 	rails = slices.DeleteFunc(slices.Clone(rails), func(rail *rail) bool { return !rail.isTestable() })
 	rounds, longest := make([][]int, len(rails)), 0
 	for i, rail := range rails {
-		rounds[i] = roundsOf(len(rail.endpoints), r.IsQuick)
+		rounds[i] = roundsOf(len(rail.endpoints), r.IsQuick || rail.class.IsOptional)
 		longest = max(longest, len(rounds[i]))
 	}
 	return func(yield func(pair) bool) {

@@ -1,12 +1,14 @@
 package fabric
 
-// What is left after isolate is pairs that are in doubt although both their ends work with somebody: a bad link, an
-// endpoint that fails only now and then or loses packets, or no fault at all.
+// What is left after isolate is pairs that are in doubt although both their ends have worked with somebody: a bad link,
+// an endpoint that loses packets or that has failed in mid-run, or no fault at all.
+//
+// A fault may begin or end at any time. So nobody is blamed for one failure and an older pass: a control must pass
+// between two failures.
 
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"slices"
 
 	"github.com/krpingd/krpingd/internal/finding"
@@ -14,23 +16,23 @@ import (
 
 // The worst are traced first, and these end the search in a rail.
 const (
-	// maxCleared is for pairs that are well when they are alone, in a row.
+	// maxCleared is for pairs that are healthy when they are alone, in a row.
 	maxCleared = 32
 	// maxHarmless is for signs of trouble that the doctor does not confirm, in a row.
 	maxHarmless = 3
 	maxLinks    = 16
+	// maxInconclusive is for bad pairs whose controls have failed too. The next sweep comes back to the rest.
+	maxInconclusive = 3
 )
 
-// partnersForEnd good partners must all fail with an endpoint before that endpoint is blamed.
-const partnersForEnd = 2
+const (
+	// partnersForEnd good partners must all fail with an endpoint before that endpoint is blamed.
+	partnersForEnd = 2
+	// roundsForLink is how often both ends of a bad link must work with others between two of its failures.
+	roundsForLink = 2
+)
 
-// passesForRecovery retests in a row must pass before a pair that has failed twice is only a warning.
-const passesForRecovery = 3
-
-// linksForEnd bad links with one end in common are that end's fault.
-const linksForEnd = 3
-
-// A link is a bad pair whose ends are both well with others.
+// A link is a bad pair whose ends both work with others.
 type link struct {
 	pair
 	findings []finding.Finding
@@ -38,8 +40,9 @@ type link struct {
 
 type tracer struct {
 	*run
-	links             []link
-	cleared, harmless int
+	links                           []link
+	cleared, harmless, inconclusive int
+	hasCensus                       bool
 	// putOff has the bad pairs that the limits have left untraced.
 	putOff []*result
 }
@@ -49,10 +52,20 @@ func (res *result) isOpen() bool {
 }
 
 func (r *run) trace(ctx context.Context, rail *rail) {
+	var failed []pair
+	for _, res := range rail.results {
+		if res.isOpen() && res.failure() != "" {
+			failed = append(failed, res.pair)
+		}
+	}
+	if len(failed) > maxInTurn { // After an outage, most of them work again.
+		r.Progress("retesting the pairs that failed in "+rail.name, 0, 0)
+		r.measureAll(ctx, failed, 0)
+	}
 	r.scoreSuspicion(rail, pair.isInOneGroup)
 	t := &tracer{run: r}
 	for _, res := range r.suspectPairs(rail) {
-		if ctx.Err() == nil && res.isOpen() {
+		if ctx.Err() == nil && res.isOpen() && t.inconclusive < maxInconclusive {
 			r.Progress("retesting the pairs in doubt in "+rail.name, 0, 0)
 			t.tracePair(ctx, res)
 		}
@@ -65,15 +78,17 @@ func (r *run) trace(ctx context.Context, rail *rail) {
 	r.reportPutOff(slices.DeleteFunc(t.putOff, func(res *result) bool { return !res.isUp() || !res.isInOneGroup() }))
 }
 
-// suspectPairs has the failures first, then the slow pairs, and then those that only show signs of trouble.
+// suspectPairs has the failures first, then the pairs that lose packets, then the slow pairs, and then those that have only retransmitted.
 func (r *model) suspectPairs(rail *rail) []*result {
-	var failed, slow, rest []*result
+	var failed, flawed, slow, rest []*result
 	shares := make(map[*result]float64)
 	for _, res := range rail.results {
 		switch {
 		case !res.isOpen() || r.isClean(res):
 		case res.failure() != "":
 			failed = append(failed, res)
+		case res.isFlawed():
+			flawed = append(flawed, res)
 		case r.isBad(res):
 			s, _ := r.shortfall(res)
 			slow, shares[res] = append(slow, res), s.share()
@@ -81,116 +96,128 @@ func (r *model) suspectPairs(rail *rail) []*result {
 			rest = append(rest, res)
 		}
 	}
-	slices.SortStableFunc(failed, func(a, b *result) int {
+	byWorseEnd := func(a, b *result) int {
 		return max(b.pair[0].suspicion, b.pair[1].suspicion) - max(a.pair[0].suspicion, a.pair[1].suspicion)
-	})
+	}
+	slices.SortStableFunc(failed, byWorseEnd)
+	slices.SortStableFunc(flawed, byWorseEnd)
 	slices.SortStableFunc(slow, func(a, b *result) int { return cmp.Compare(shares[a], shares[b]) })
-	slices.SortStableFunc(rest, func(a, b *result) int {
-		return cmp.Or(cmp.Compare(rankOfFailure(b), rankOfFailure(a)), cmp.Compare(b.retransmissions(), a.retransmissions()))
-	})
-	return slices.Concat(failed, slow, rest)
+	slices.SortStableFunc(rest, func(a, b *result) int { return cmp.Compare(b.retransmissions(), a.retransmissions()) })
+	return slices.Concat(failed, flawed, slow, rest)
 }
 
-// rankOfFailure puts a pair that has failed once ahead of a pair that has only retransmitted.
-func rankOfFailure(res *result) int {
-	if res.firstError != "" {
-		return 1
-	}
-	return 0
+// A suspect is a pair under investigation, with its more suspect end first.
+type suspect struct {
+	link
+	// shows reports whether a pair has the fault now, and clears reports whether a pair is sure to be free of it.
+	shows, clears func(pair) bool
 }
 
 func (t *tracer) tracePair(ctx context.Context, res *result) {
 	res.isSettled = true
 	isBad, hadRetransmissions := t.isBad(res), res.retransmissions() > 0
 	if isBad && (t.cleared >= maxCleared || len(t.links) >= maxLinks) {
-		t.putOff = append(t.putOff, res)
+		t.putOff, res.isPutOff = append(t.putOff, res), true
 		return
 	}
 	if isBad && !t.isBadAlone(ctx, res.pair) {
-		isBad = false
+		isBad, res.isSettled = false, !t.isBad(res) // It is still bad if the retest could not be run.
 		t.cleared++
 	}
-	if !isBad && (t.harmless >= maxHarmless || len(t.links) >= maxLinks || !hadRetransmissions && t.isClean(res)) {
+	if !isBad && (t.harmless >= maxHarmless || len(t.links) >= maxLinks || !hadRetransmissions && t.isClean(res) || !res.isSettled) {
 		return
 	}
-	p := res.pair
-	if p[1].suspicion > p[0].suspicion {
-		p = pair{p[1], p[0]}
+	if res.failure() != "" && !t.hasCensus {
+		t.hasCensus = true
+		t.takeCensus(ctx, res.pair[0].rail)
 	}
-	findings := t.examine(ctx, p)[p]
-	if !isBad && findings == nil {
+	s := t.investigate(ctx, res, isBad)
+	if !isBad && s.findings == nil {
 		t.harmless++
 		return
 	}
 	t.cleared, t.harmless = 0, 0
+	reversed := s
+	reversed.pair = pair{s.pair[1], s.pair[0]}
 	switch {
-	case t.blamesEnd(ctx, p, findings) || t.blamesEnd(ctx, pair{p[1], p[0]}, findings):
-	case findings == nil && res.failure() != "" && t.hasRecovered(ctx, res):
-		t.reportRecovery(res)
+	case t.blamesNamedHost(s.pair, s.findings) || t.blamesEnd(ctx, s) || t.blamesEnd(ctx, reversed):
+		t.links = slices.DeleteFunc(t.links, func(l link) bool { return !l.isInOneGroup() })
+	case t.isLinkAtFault(s):
+		t.addLink(s.link)
 	default:
-		t.addLink(link{p, findings})
+		res.isSettled, t.hasCensus = !t.isBad(res), false
+		t.inconclusive++
 	}
 }
 
-// hasRecovered retests a failed pair whose link the doctor finds healthy. One of its hosts may only have stalled.
-// If a retest fails, the result shows that failure.
-func (t *tracer) hasRecovered(ctx context.Context, res *result) bool {
-	for range passesForRecovery {
-		if t.isBadAlone(ctx, res.pair) || !res.isUp() || ctx.Err() != nil {
-			return false
-		}
+// investigate has the doctor examine a pair. If the pair passes its own test, only the doctor can show its fault.
+func (t *tracer) investigate(ctx context.Context, res *result, isBad bool) (s suspect) {
+	if s.pair = res.pair; s.pair[1].suspicion > s.pair[0].suspicion {
+		s.pair = pair{s.pair[1], s.pair[0]}
 	}
+	s.findings = t.examine(ctx, s.pair)[s.pair]
+	seen := *res
+	s.shows = func(p pair) bool { return t.isBadAlone(ctx, p) && seen.isLike(t.results[p.key()]) }
+	s.clears = func(p pair) bool { return t.works(ctx, p, &seen) }
+	if !isBad {
+		s.shows = func(p pair) bool { return t.examine(ctx, p)[p] != nil }
+		s.clears = func(p pair) bool { return p.isUp() && p[0].host != p[1].host && !s.shows(p) }
+	}
+	return s
+}
+
+// isLike reports whether two bad results are bad in the same way: both fail, both lose packets, or both are slow.
+func (res *result) isLike(other *result) bool {
+	return (res.failure() != "") == (other.failure() != "") && res.isBroken() == other.isBroken()
+}
+
+// blamesEnd blames the first end of a pair if it has the fault with good partners, while its first partner works with one of those.
+func (t *tracer) blamesEnd(ctx context.Context, s suspect) bool {
+	e, partners := s.pair[0], goodPartners(s.pair, partnersForEnd)
+	if partners == nil {
+		return false
+	}
+	first, last := partners[0], partners[len(partners)-1]
+	if last == first {
+		last = s.pair[1]
+	}
+	if !s.shows(pair{e, first}) || !s.clears(pair{first, last}) && !s.clears(pair{first, s.pair[1]}) || !s.shows(pair{e, last}) {
+		return false
+	}
+	reference := pair{e, last}
+	findings := s.findings
+	if s.pair[1].suspicion >= e.suspicion { // The first examination may also have seen a fault of the other end.
+		findings = t.examine(ctx, reference)[reference]
+	}
+	t.blameGroup([]*endpoint{e}, reference, findings)
 	return true
 }
 
-func (r *model) reportRecovery(res *result) {
-	p := res.pair
-	text := fmt.Sprintf("The test between %v and %v failed twice, and then passed %d times. The last failure was: %s.",
-		p[0], p[1], passesForRecovery, res.firstError)
-	cure := finding.NewCure(finding.BothHosts, "Look for a link that flaps, or a host that stalls", "sudo dmesg | tail")
-	r.find(finding.Finding{Cause: finding.Intermittent, Text: text, Cure: cure}, p[:]...)
-}
-
-// blamesEnd tries p[0] with good partners, in the direction that has shown the fault: by the doctor if that has findings.
-func (t *tracer) blamesEnd(ctx context.Context, p pair, findings []finding.Finding) bool {
-	reference, isExamined := p, findings != nil
-	if !slices.ContainsFunc(findings, func(f finding.Finding) bool { return slices.Equal(f.Hosts, []string{p[0].host.name}) }) {
-		partners := goodPartners(p, partnersForEnd)
-		for _, partner := range partners {
-			reference = pair{p[0], partner}
-			if isExamined {
-				findings = t.examine(ctx, reference)[reference]
-			}
-			if isExamined && findings == nil || !isExamined && !t.isBadAlone(ctx, reference) {
+// isLinkAtFault reports whether a pair keeps its fault while each of its ends works with another partner.
+func (t *tracer) isLinkAtFault(s suspect) bool {
+	partners := goodPartners(s.pair, partnersForEnd)
+	for range roundsForLink {
+		for _, e := range s.pair {
+			if partners != nil && !slices.ContainsFunc(partners, func(partner *endpoint) bool { return s.clears(pair{e, partner}) }) {
 				return false
 			}
 		}
-		if partners == nil {
+		if !s.shows(s.pair) {
 			return false
 		}
 	}
-	t.dropLinksOf(p[0])
-	t.blameGroup(p[:1], reference, findings)
-	return true
+	// With no third host, the two ends cannot be told from an outage of their rail, unless they are all of it.
+	return partners != nil || s.pair[0].rail.isBetweenTwoHosts() || s.pair[0].group != nil
 }
 
-func (t *tracer) dropLinksOf(e *endpoint) {
-	t.links = slices.DeleteFunc(t.links, func(l link) bool { return slices.Contains(l.pair[:], e) })
-}
-
+// addLink blames an endpoint that two bad links have in common.
 func (t *tracer) addLink(added link) {
-	t.links = append(t.links, added)
-	for i, e := range added.pair {
-		count := 0
-		for _, l := range t.links {
-			if slices.Contains(l.pair[:], e) {
-				count++
-			}
-		}
-		if count >= linksForEnd {
-			t.dropLinksOf(e)
-			t.blameGroup([]*endpoint{e}, pair{e, added.pair[1-i]}, added.findings)
+	for _, e := range added.pair {
+		if i := slices.IndexFunc(t.links, func(l link) bool { return l.has(e) }); i >= 0 {
+			t.blameCommonEnd(e, t.links[i].pair, added)
+			t.links = slices.DeleteFunc(t.links, func(l link) bool { return l.has(e) })
 			return
 		}
 	}
+	t.links = append(t.links, added)
 }

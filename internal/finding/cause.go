@@ -7,7 +7,7 @@ import "slices"
 // A Cause is a kind of fault. Scripts depend on these words.
 type Cause string
 
-// The causes of errors.
+// These causes are usually errors.
 const (
 	Unreachable      Cause = "unreachable"
 	Blocked          Cause = "blocked"
@@ -29,7 +29,7 @@ const (
 	Unexplained      Cause = "unexplained"
 )
 
-// The causes of warnings.
+// These causes are usually warnings.
 const (
 	MTUMismatch  Cause = "mtu_mismatch"
 	Memlock      Cause = "memlock"
@@ -42,19 +42,25 @@ const (
 	Intermittent Cause = "intermittent"
 )
 
-// Severity says whether a finding fails the check.
+// NotTested is the cause of every finding about something that was in scope and could not be tested.
+const NotTested Cause = "not_tested"
+
+// Severity says what a finding does to the verdict.
 type Severity string
 
 // The severities.
 const (
 	Error   Severity = "error"
+	Gap     Severity = "incomplete"
 	Warning Severity = "warning"
 )
 
-// Severity returns the severity of every finding that has this cause.
-func (c Cause) Severity() Severity {
+func (c Cause) usualSeverity() Severity {
 	warnings := []Cause{MTUMismatch, Memlock, SameSubnet, PCIeDegraded, FarNUMA, LinkErrors, Differs, Congestion, Intermittent}
-	if slices.Contains(warnings, c) {
+	switch {
+	case c == NotTested:
+		return Gap
+	case slices.Contains(warnings, c):
 		return Warning
 	}
 	return Error

@@ -1,6 +1,7 @@
 package finding
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 
@@ -9,9 +10,11 @@ import (
 
 // A Finding is one fault.
 type Finding struct {
-	Cause    Cause    `json:"cause"`
+	Cause Cause `json:"cause"`
+	// Severity may be left empty until the report is made, and is then the usual one of the cause.
 	Severity Severity `json:"severity"`
 	// Hosts has the host at fault, or both ends of a link. It is empty if no host was shown to be at fault.
+	// For the cause NotTested it has the hosts that were not fully tested.
 	Hosts []string `json:"hosts,omitempty"`
 	// Text has the evidence.
 	Text string `json:"text"`
@@ -20,21 +23,33 @@ type Finding struct {
 	LargestPacket int `json:"largest_packet,omitempty"`
 	// LossRate is the share of packets that are lost, in the worse direction.
 	LossRate float64 `json:"loss_rate,omitempty"`
+	// TOS or SL is the traffic class that has the fault, if the fault was seen only in that class.
+	TOS *uint8 `json:"tos,omitempty"`
+	SL  *uint8 `json:"sl,omitempty"`
 	// Endpoints names the ports at fault, in a test of a cluster.
 	Endpoints []string `json:"endpoints,omitempty"`
 }
 
 // New returns a finding about the given hosts.
 func New(cause Cause, hosts []string, cure Cure, text string) Finding {
-	return Finding{Cause: cause, Severity: cause.Severity(), Hosts: hosts, Text: text, Cure: cure}
+	return Finding{Cause: cause, Severity: cause.usualSeverity(), Hosts: hosts, Text: text, Cure: cure}
 }
 
+// As returns the finding with another severity.
+func (f Finding) As(severity Severity) Finding {
+	f.Severity = severity
+	return f
+}
+
+// Level returns the severity of the finding.
+func (f Finding) Level() Severity { return cmp.Or(f.Severity, f.Cause.usualSeverity()) }
+
 // IsError reports whether the finding fails a check.
-func (f Finding) IsError() bool { return f.Cause.Severity() == Error }
+func (f Finding) IsError() bool { return f.Level() == Error }
 
 // Format returns the finding for people, in two lines. highlight is given the words that begin it, and may be nil.
 func (f Finding) Format(highlight func(string) string) string {
-	label := fmt.Sprintf("%s %s:", f.Severity, f.Cause)
+	label := fmt.Sprintf("%s %s:", f.Level(), f.Cause)
 	if highlight != nil {
 		label = highlight(label)
 	}
@@ -49,7 +64,22 @@ const (
 	Passed Verdict = "passed"
 	Warned Verdict = "warned"
 	Failed Verdict = "failed"
+	// Incomplete means that no fault was found, but that something in scope could not be tested.
+	Incomplete Verdict = "incomplete"
 )
+
+// Status returns the exit status of a check. If isStrict is set, a warning counts as a failure.
+func (l List) Status(isStrict bool) int {
+	const failed, incomplete = 1, 3
+	hasWarning := slices.ContainsFunc(l, func(f Finding) bool { return f.Level() == Warning })
+	switch verdict := l.Verdict(); {
+	case verdict == Failed || isStrict && hasWarning:
+		return failed
+	case verdict == Incomplete:
+		return incomplete
+	}
+	return 0
+}
 
 // A List is the findings of one check.
 type List []Finding
@@ -68,11 +98,13 @@ func (l *List) Add(findings ...Finding) {
 	}
 }
 
-// Verdict is Failed if the list has an error, and Warned if it has only warnings.
+// Verdict returns the verdict of the most severe finding.
 func (l List) Verdict() Verdict {
 	switch {
 	case slices.ContainsFunc(l, Finding.IsError):
 		return Failed
+	case l.Has(NotTested):
+		return Incomplete
 	case len(l) > 0:
 		return Warned
 	}
@@ -83,9 +115,9 @@ func (l List) Verdict() Verdict {
 // The result is never nil, so that its JSON is always an array.
 func (l List) ForReport() List {
 	sorted := make(List, 0, len(l))
-	for _, severity := range []Severity{Error, Warning} {
+	for _, severity := range []Severity{Error, Gap, Warning} {
 		for _, f := range l {
-			if f.Cause.Severity() == severity {
+			if f.Level() == severity {
 				f.Severity, f.Text, f.Hosts = severity, escape.Line(f.Text), slices.Compact(slices.Clone(f.Hosts))
 				sorted = append(sorted, f)
 			}

@@ -29,14 +29,8 @@ var (
 	gapCounters = []string{
 		"packet_seq_err", "out_of_sequence", "rcvd_seq_err", "out_of_seq_request", "seq_err_naks_rcvd", "oos_drop_count", "res_oos_drop_count",
 	}
-	overflowCounters  = []string{"out_of_buffer", "rx_roce_discards"}
-	linkErrorCounters = []string{
-		"symbol_error", "port_rcv_errors", "link_error_recovery", "local_link_integrity_errors", "excessive_buffer_overrun_errors", LinkDowned,
-	}
+	overflowCounters = []string{"out_of_buffer", "rx_roce_discards"}
 )
-
-// LinkDowned is the counter of [Port.LinkErrors] that also rises while a healthy link comes up.
-const LinkDowned = "link_downed"
 
 func sum(values map[string]uint64) (total uint64) {
 	for _, value := range values {

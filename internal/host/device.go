@@ -36,6 +36,19 @@ type Device struct {
 	Bridges []sysfs.PCIe `json:"bridges,omitempty"`
 	// FarFrom lists the CPUs of the device's NUMA node, if this process may run on none of them.
 	FarFrom string `json:"far_from,omitempty"`
+	// IsVirtual says that the device is a virtual function, whose share of the port may be limited.
+	IsVirtual bool `json:"virtual,omitempty"`
+}
+
+// Narrowest returns the slowest PCIe link between the device and the CPU.
+func (d Device) Narrowest() sysfs.PCIe {
+	narrowest := d.PCIe
+	for _, bridge := range d.Bridges {
+		if gbps := bridge.Gbps(); gbps > 0 && gbps < narrowest.Gbps() {
+			narrowest = bridge
+		}
+	}
+	return narrowest
 }
 
 // A Port is a [verbs.Port], with its network interface.
@@ -49,8 +62,16 @@ type Port struct {
 	Addrs     []netip.Addr      `json:"addrs,omitempty"`
 	GIDs      []GID             `json:"gids,omitempty"`
 	Drops     map[string]uint64 `json:"drops,omitempty"`
-	// LinkErrors has the error counters of the physical link that are not 0. Only [Take] fills it in.
-	LinkErrors map[string]uint64 `json:"link_errors,omitempty"`
+
+	// Only a snapshot has the fields below.
+
+	// Link is the interface of the port's own cable, where Interface may be a bond or a VLAN.
+	Link string `json:"link,omitempty"`
+	// DefaultTOS is the class of the connections that ask for none.
+	DefaultTOS uint8    `json:"default_tos,omitempty"`
+	PKeys      []uint16 `json:"pkeys,omitempty"`
+	// LinkErrors is empty if the port has no such counters. Only [Take] fills it in.
+	LinkErrors LinkErrors `json:"link_errors,omitempty"`
 
 	drops *verbs.Drops
 }
@@ -112,7 +133,7 @@ func describePort(port verbs.Port, sys sysfs.Device) Port {
 	for _, gid := range port.GIDs {
 		p.GIDs, p.Interface = append(p.GIDs, GID(gid)), cmp.Or(p.Interface, gid.Interface)
 	}
-	if i := slices.IndexFunc(port.Addrs, netip.Addr.IsGlobalUnicast); i >= 0 && p.Interface == "" {
+	if i := slices.IndexFunc(port.Addrs, isTestable); i >= 0 && p.Interface == "" {
 		p.Interface = cmp.Or(route.Owners(port.Addrs[i])...)
 	}
 	p.Interface = cmp.Or(p.Interface, cmp.Or(sys.Interfaces(port.Number)...))

@@ -18,11 +18,16 @@ type Route struct {
 	// Interface has the address. Detour is the interface by which the routes send its packets, if that is another one.
 	Interface, Detour string
 	LacksCarrier      bool
+	// IsMissing says that the host has no route to the peer. UsesRouter says that the route has a gateway.
+	IsMissing, UsesRouter bool
 	// PathMTU is the interface's MTU, unless a route or a router has lowered it. RDMAMTU is 0 on iWARP.
 	MTU, PathMTU, RDMAMTU int
-	// IsNeighbour says that the peer is on this link. PeerMAC is the MAC address from which the peer has answered.
+	// IsNeighbour says that the peer is on this link. PeerMAC is the MAC address that the neighbour table has for it.
 	IsNeighbour bool
 	PeerMAC     string
+	// IsPinned says that PeerMAC was set by hand, and MAC is the address of Interface.
+	IsPinned bool
+	MAC      string
 	// The next three are set only with a Detour. Index is that of Interface. IsRouted says that the peer is in no
 	// subnet of Interface, and Gateway is a router in one of those subnets, if a router is known.
 	Index    int
@@ -35,26 +40,30 @@ type Route struct {
 // IsUnplugged reports whether the packets must leave by an interface that has no link.
 func (r Route) IsUnplugged() bool { return r.LacksCarrier && r.Detour == "" }
 
-// ReadRoute returns the route from addr to peer, without its RDMAMTU. seenMAC is the MAC address that the peer has
-// for addr, or is empty.
-func ReadRoute(addr, peer netip.Addr, seenMAC string) Route {
-	by := route.Interface(addr, peer)
-	f := Route{Interface: cmp.Or(addr.Zone(), cmp.Or(route.Owners(addr)...), by), MTU: route.MTU(by)}
-	_, f.Detour = route.Detour(addr, peer)
-	f.PathMTU = cmp.Or(pathMTU(addr, peer), f.MTU)
+// ReadRoute returns the route from addr to peer, without its RDMAMTU. boundTo is as [Endpoint.BoundTo] returns it.
+// seenMAC is the MAC address that the peer has for addr, or is empty.
+func ReadRoute(addr, peer netip.Addr, boundTo, seenMAC string) Route {
+	hop := route.NextHop(addr, peer, boundTo)
+	by := cmp.Or(hop.Interface, boundTo)
+	f := Route{Interface: cmp.Or(addr.Zone(), cmp.Or(route.Owners(addr)...), by), IsMissing: hop.Interface == "", UsesRouter: hop.IsRouter}
+	if boundTo == "" {
+		_, f.Detour = route.Detour(addr, peer)
+	}
+	f.MTU = route.MTU(cmp.Or(by, f.Interface))
+	f.PathMTU = cmp.Or(pathMTU(addr, peer, boundTo), f.MTU)
 	if out, err := netlink.LinkByName(by); err == nil {
-		f.IsNeighbour, f.PeerMAC = neighbour(out.Attrs().Index, peer)
+		f.readNeighbour(out.Attrs().Index, peer)
 	}
 	own, err := netlink.LinkByName(f.Interface)
 	if err != nil {
 		return f
 	}
-	f.LacksCarrier = own.Attrs().Flags&(net.FlagRunning|net.FlagLoopback) == 0
+	f.LacksCarrier, f.MAC = own.Attrs().Flags&(net.FlagRunning|net.FlagLoopback) == 0, own.Attrs().HardwareAddr.String()
 	if f.Detour != "" {
 		f.Index = own.Attrs().Index
 		f.IsRouted, f.Gateway = gatewayFor(own, peer)
 	}
-	if seenMAC != "" && seenMAC != own.Attrs().HardwareAddr.String() && !route.IsVirtual(f.Interface) {
+	if seenMAC != "" && seenMAC != f.MAC && !route.IsVirtual(f.Interface) {
 		links, _ := netlink.LinkList()
 		for _, link := range links {
 			if other := link.Attrs(); other.HardwareAddr.String() == seenMAC && other.MasterIndex == 0 { // A bond may answer for any member.
@@ -84,23 +93,18 @@ func gatewayFor(link netlink.Link, peer netip.Addr) (isRouted bool, gateway neti
 	return true, netip.Addr{}
 }
 
-func neighbour(link int, addr netip.Addr) (isOnLink bool, mac string) {
+func (r *Route) readNeighbour(link int, addr netip.Addr) {
 	entries, _ := netlink.NeighList(link, netlink.FAMILY_ALL)
-	for _, entry := range entries {
-		if !entry.IP.Equal(addr.AsSlice()) {
-			continue
-		}
-		if entry.State&(netlink.NUD_FAILED|netlink.NUD_INCOMPLETE) != 0 {
-			return true, ""
-		}
-		return true, entry.HardwareAddr.String()
+	i := slices.IndexFunc(entries, func(entry netlink.Neigh) bool { return entry.IP.Equal(addr.AsSlice()) })
+	r.IsNeighbour = i >= 0
+	if i >= 0 && entries[i].State&(netlink.NUD_FAILED|netlink.NUD_INCOMPLETE) == 0 {
+		r.PeerMAC, r.IsPinned = entries[i].HardwareAddr.String(), entries[i].State&netlink.NUD_PERMANENT != 0
 	}
-	return false, ""
 }
 
 // pathMTU returns the size of the largest packet that the kernel now sends to peer, or 0.
-func pathMTU(local, peer netip.Addr) (mtu int) {
-	fd, _, err := inet.OpenUDP(netip.AddrPortFrom(local, 0), route.LinkOf(local))
+func pathMTU(local, peer netip.Addr, boundTo string) (mtu int) {
+	fd, _, err := inet.OpenUDP(netip.AddrPortFrom(local, 0), route.LinkOf(local), boundTo)
 	if err != nil {
 		return 0
 	}

@@ -6,8 +6,6 @@ package host
 
 import (
 	"cmp"
-	"maps"
-	"net"
 	"net/netip"
 	"os"
 	"runtime"
@@ -29,17 +27,18 @@ type Snapshot struct {
 	Named             string          `json:",omitempty"`
 	SoftwareTransport verbs.Transport `json:",omitempty"`
 	// Devices has the kernel's devices, or only the named one.
-	Devices []Device `json:",omitempty"`
-	// Interfaces has those with an address that is neither loopback nor link-local.
+	Devices    []Device    `json:",omitempty"`
 	Interfaces []Interface `json:",omitempty"`
+	// Classes has the traffic classes that the host is set up to use.
+	Classes []Class `json:",omitempty"`
 
 	// Only [Take] fills in the fields below.
 
 	Machine Machine `json:",omitzero"`
-	// Driverless has the RDMA-capable NICs, if the kernel has no RDMA device at all.
+	// Driverless has the RDMA-capable NICs that have no RDMA device.
 	Driverless []devices.NIC  `json:",omitempty"`
 	Subnets    []SharedSubnet `json:",omitempty"`
-	// Memlock is how many bytes this process may lock. It is nil if there is no limit.
+	// Memlock is how many bytes a program may lock when it starts as this one did. It is nil if there is no limit.
 	Memlock *uint64 `json:",omitempty"`
 }
 
@@ -48,15 +47,6 @@ type Snapshot struct {
 type Machine struct {
 	Kernel, Stack string
 	CPUs          int
-}
-
-// An Interface is a network interface. Its IPv4 addresses come first.
-type Interface struct {
-	Name  string
-	MTU   int
-	Gbps  float64 `json:",omitempty"`
-	IsUp  bool
-	Addrs []netip.Prefix
 }
 
 // TakePorts returns as much of a snapshot as is needed to choose endpoints. It costs less than [Take].
@@ -68,17 +58,62 @@ func TakePorts(set *devices.Set) Snapshot {
 func takePorts(set *devices.Set, links []netlink.Link) Snapshot {
 	s := Snapshot{Named: set.Default, Interfaces: interfacesOf(links)}
 	s.Name, _ = os.Hostname()
+	s.Classes = ClassesOfJobs()
 	if set.IsSoftware(s.Named) {
 		device, _ := set.Named(s.Named)
 		s.SoftwareTransport = device.Info().Transport
-		return s
+	} else {
+		s.addDevices(set)
 	}
-	for _, entry := range set.Kernel.Devices() {
-		if s.Named == "" || entry.Name == s.Named {
-			s.Devices = append(s.Devices, describe(entry))
+	for _, e := range s.Endpoints(nil) {
+		if e.Transport != verbs.InfiniBand {
+			s.Classes = AddClasses(s.Classes, losslessClasses(s.physicalLink(e))...)
 		}
 	}
 	return s
+}
+
+func (s *Snapshot) addDevices(set *devices.Set) {
+	for _, entry := range set.Kernel.Devices() {
+		if s.Named != "" && entry.Name != s.Named {
+			continue
+		}
+		d, sys := describe(entry), sysfs.Device(entry.Name)
+		for i, p := range d.Ports {
+			if i < mostPhysicalPorts {
+				d.Ports[i].Link, d.Ports[i].DefaultTOS = cmp.Or(cmp.Or(sys.Interfaces(p.Port)...), p.Interface), sys.DefaultTOS(p.Port)
+			}
+			if d.Transport == verbs.InfiniBand {
+				d.Ports[i].PKeys = sys.PKeys(p.Port)
+			}
+		}
+		s.Devices = append(s.Devices, d)
+	}
+}
+
+// mostPhysicalPorts is how many cables one device can have. A switchdev NIC has hundreds of further ports.
+const mostPhysicalPorts = 4
+
+// physicalLink returns the interface of an endpoint's cable, which differs from the endpoint's own for a VLAN or a bond.
+func (s *Snapshot) physicalLink(e Endpoint) string {
+	if _, p := s.portOf(e.Interface, e.Addr()); p != nil {
+		return p.Link
+	}
+	return e.Interface
+}
+
+// lacksDevice reports whether a NIC should have an RDMA device of its own, and has none. The members of a bond may share one.
+func (s *Snapshot) lacksDevice(nic devices.NIC) bool {
+	if len(s.Devices) == 0 {
+		return true
+	}
+	isServed := func(name string) bool {
+		bond := s.Interface(name).Bond
+		return slices.ContainsFunc(s.Devices, func(d Device) bool {
+			return slices.ContainsFunc(d.Ports, func(p Port) bool { return p.Link == name || bond != "" && s.Interface(p.Link).Bond == bond })
+		})
+	}
+	return !nic.HasDevice && !nic.IsSpare && !slices.ContainsFunc(nic.Interfaces, isServed)
 }
 
 // Take returns the whole snapshot. It changes nothing on the host.
@@ -87,12 +122,12 @@ func Take(set *devices.Set) Snapshot {
 	s := takePorts(set, links)
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without these two, the host counts as a machine of its own.
 	stack, _ := os.Readlink("/proc/self/ns/net")
-	s.Machine, s.Memlock = Machine{Kernel: string(boot), Stack: stack, CPUs: runtime.NumCPU()}, memlock()
+	s.Machine, s.Memlock = Machine{Kernel: string(boot), Stack: stack, CPUs: runtime.NumCPU()}, memlock(set.Memlock)
 	for i := range s.Devices {
 		s.addHealth(&s.Devices[i])
 	}
-	if s.Named == "" && len(s.Devices) == 0 {
-		s.Driverless = set.NICs()
+	if s.Named == "" {
+		s.Driverless = slices.DeleteFunc(set.NICs(), func(nic devices.NIC) bool { return !s.lacksDevice(nic) })
 	}
 	s.Subnets = slices.DeleteFunc(sharedSubnets(links), func(subnet SharedSubnet) bool {
 		return len(s.Devices) > 0 && !slices.ContainsFunc(subnet.Members, func(m SubnetMember) bool {
@@ -103,57 +138,28 @@ func Take(set *devices.Set) Snapshot {
 	return s
 }
 
-func interfacesOf(links []netlink.Link) (all []Interface) {
-	addrs, _ := netlink.AddrList(nil, netlink.FAMILY_ALL)
-	byLink := make(map[int][]netip.Prefix)
-	for _, a := range addrs {
-		if own, err := netip.ParsePrefix(a.IPNet.String()); err == nil && own.Addr().IsGlobalUnicast() {
-			byLink[a.LinkIndex] = append(byLink[a.LinkIndex], own)
-		}
-	}
-	for _, link := range links {
-		a := link.Attrs()
-		if own := byLink[a.Index]; own != nil {
-			slices.SortStableFunc(own, func(a, b netip.Prefix) int { return cmp.Compare(a.Addr().BitLen(), b.Addr().BitLen()) })
-			all = append(all, describeInterface(a, own))
-		}
-	}
-	return all
-}
-
-func describeInterface(a *netlink.LinkAttrs, addrs []netip.Prefix) Interface {
-	return Interface{Name: a.Name, MTU: a.MTU, Gbps: sysfs.InterfaceGbps(a.Name), IsUp: a.Flags&net.FlagRunning != 0, Addrs: addrs}
-}
-
-// ReadInterface returns the present state of one interface, without its addresses.
-func ReadInterface(name string) (_ Interface, exists bool) {
-	link, err := netlink.LinkByName(name)
-	if err != nil {
-		return Interface{}, false
-	}
-	return describeInterface(link.Attrs(), nil), true
-}
-
 func (s *Snapshot) addHealth(d *Device) {
 	sys := sysfs.Device(d.Name)
-	d.Bridges = sys.Bridges()
+	d.Bridges, d.IsVirtual = sys.Bridges(), sys.IsVirtualFunction()
 	if local := sys.LocalCPUs(); local != "" && !mayRunOnAny(sysfs.ParseCPUs(local)) {
 		d.FarFrom = local
 	}
 	for i, p := range d.Ports {
-		if p.Port == 1 || len(s.AddrsOf(p)) > 0 { // A switchdev NIC has hundreds of further ports.
-			d.Ports[i].LinkErrors = sys.NamedCounters(p.Port, linkErrorCounters...)
-			maps.DeleteFunc(d.Ports[i].LinkErrors, func(_ string, count uint64) bool { return count == 0 })
+		if i < mostPhysicalPorts || len(s.AddrsOf(p)) > 0 {
+			d.Ports[i].LinkErrors = ReadLinkErrors(d.Name, p.Port, d.Transport, p.Link)
 		}
 	}
 }
 
-// AddrsOf returns the addresses of a port, without the link-local ones. If the kernel has given the port none, as happens
-// when their GIDs are missing, it returns those of the port's interface.
+// AddrsOf returns the addresses of a port, without those of IPv6 that are link-local. If the kernel has given the port
+// none, as happens when their GIDs are missing, it returns those of the port's interface that no other port has.
 func (s *Snapshot) AddrsOf(p Port) []netip.Addr {
-	addrs := slices.DeleteFunc(slices.Clone(p.Addrs), netip.Addr.IsLinkLocalUnicast)
-	if i := slices.IndexFunc(s.Interfaces, func(link Interface) bool { return link.Name == p.Interface }); i >= 0 && len(addrs) == 0 {
-		for _, own := range s.Interfaces[i].Addrs {
+	addrs := slices.DeleteFunc(slices.Clone(p.Addrs), func(addr netip.Addr) bool { return !isTestable(addr) })
+	if len(addrs) > 0 {
+		return addrs
+	}
+	for _, own := range s.Interface(p.Interface).Addrs {
+		if _, owner := s.portOf("", own.Addr()); owner == nil {
 			addrs = append(addrs, own.Addr())
 		}
 	}
@@ -161,13 +167,17 @@ func (s *Snapshot) AddrsOf(p Port) []netip.Addr {
 }
 
 // Narrow returns only the facts that concern one address of the host, which are all that a stranger is told.
-// If no port has the address, each device keeps its first port, with one address.
+// The address may be the GID of an InfiniBand port. If no port has it, each device keeps its first port, with one address.
 func (s *Snapshot) Narrow(addr netip.Addr) Snapshot {
-	n := Snapshot{Name: s.Name, Named: s.Named, SoftwareTransport: s.SoftwareTransport, Memlock: s.Memlock}
+	n := Snapshot{Name: s.Name, Named: s.Named, SoftwareTransport: s.SoftwareTransport, Memlock: s.Memlock, Classes: s.Classes}
 	link := s.interfaceOf(addr)
-	if d, p := s.portOf(link.Name, addr); p != nil {
+	if link.Name != "" {
+		n.Interfaces = []Interface{{Name: link.Name, MTU: link.MTU, IsDisabled: link.IsDisabled, Addrs: []netip.Prefix{link.prefixOf(addr)}}}
+	}
+	if d, p := s.portOf(link.Name, addr); p != nil && link.Name != "" {
 		n.Devices = []Device{d.narrow(*p, []netip.Addr{addr})}
-		n.Interfaces = []Interface{{Name: p.Interface, Addrs: []netip.Prefix{netip.PrefixFrom(addr, addr.BitLen())}}}
+	} else if p != nil {
+		n.Devices = []Device{d.narrow(*p, nil)}
 	} else {
 		for _, d := range s.Devices {
 			if len(d.Ports) > 0 {
@@ -178,17 +188,28 @@ func (s *Snapshot) Narrow(addr netip.Addr) Snapshot {
 		}
 	}
 	n.Subnets = slices.DeleteFunc(slices.Clone(s.Subnets), func(subnet SharedSubnet) bool { return !subnet.Prefix.Contains(addr) })
-	if len(s.Driverless) > 0 {
-		i := slices.IndexFunc(s.Driverless, func(nic devices.NIC) bool { return slices.Contains(nic.Interfaces, link.Name) })
+	i := slices.IndexFunc(s.Driverless, func(nic devices.NIC) bool { return slices.Contains(nic.Interfaces, link.Name) })
+	if i >= 0 || len(s.Devices) == 0 && len(s.Driverless) > 0 {
 		n.Driverless = s.Driverless[max(i, 0):][:1]
 	}
 	return n
 }
 
-// narrow keeps one port, and the GIDs of the given address. It drops what identifies the hardware.
+func (link Interface) prefixOf(addr netip.Addr) netip.Prefix {
+	if i := slices.IndexFunc(link.Addrs, func(own netip.Prefix) bool { return own.Addr() == addr }); i >= 0 {
+		return link.Addrs[i]
+	}
+	return netip.PrefixFrom(addr, addr.BitLen())
+}
+
+// narrow keeps one port, and the GIDs that a test of the given address needs. It drops the other facts that identify the hardware.
 func (d Device) narrow(p Port, addrs []netip.Addr) Device {
 	p.Addrs = addrs
-	p.GIDs = slices.DeleteFunc(slices.Clone(p.GIDs), func(gid GID) bool { return !slices.ContainsFunc(addrs, gid.IsOf) })
+	if d.Transport == verbs.InfiniBand {
+		p.GIDs = p.GIDs[:min(len(p.GIDs), 1)]
+	} else {
+		p.GIDs = slices.DeleteFunc(slices.Clone(p.GIDs), func(gid GID) bool { return !slices.ContainsFunc(addrs, gid.IsOf) })
+	}
 	d.Ports, d.GUID, d.Firmware, d.Features = []Port{p}, "", "", nil
 	return d
 }
@@ -204,12 +225,11 @@ func mayRunOnAny(cpus unix.CPUSet) bool {
 	return allowed.Count() > 0
 }
 
-func memlock() *uint64 {
-	var limit unix.Rlimit
-	if unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit) != nil || limit.Cur == unix.RLIM_INFINITY || mayLockAnything() {
+func memlock(limit uint64) *uint64 {
+	if limit == unix.RLIM_INFINITY || mayLockAnything() {
 		return nil
 	}
-	return &limit.Cur
+	return &limit
 }
 
 // mayLockAnything looks for CAP_IPC_LOCK, which counts only in the first user namespace.

@@ -9,6 +9,10 @@ import (
 	"errors"
 	"hash/crc32"
 	"math/bits"
+	"net/netip"
+	"slices"
+
+	"github.com/krpingd/krpingd/internal/host"
 )
 
 // A Medium is a kind of packet that nothing retransmits.
@@ -22,11 +26,11 @@ const (
 )
 
 const (
-	// FlowCount flows meet one bad path in 16 in 59 of 60 runs, in each direction.
+	// FlowCount is the most flows that are open at once. That many meet one bad path in 16 in 59 of 60 runs, in each direction.
 	FlowCount = 64
 	// AllFlows has every flow.
 	AllFlows = FlowMask(1<<FlowCount - 1)
-	// FlowDepth is how many packets a flow can keep until they are counted.
+	// FlowDepth is the most packets that a flow can keep until they are counted.
 	FlowDepth = 8
 	// BurstPerFlow is the most packets of one burst on one flow. It leaves room for the late packets of the burst before.
 	BurstPerFlow = FlowDepth / 2
@@ -56,18 +60,44 @@ func (m FlowMask) members() (flows []int) {
 	return flows
 }
 
+// A FlowSpec describes flows.
+type FlowSpec struct {
+	Medium Medium
+	// Largest is the size of the largest packet.
+	Largest int
+	// Count is the number of flows, and Depth is how many packets each can keep. On a NIC those packets need locked memory.
+	Count, Depth int
+	Class        host.Class `json:",omitzero"`
+}
+
+// All returns the mask that has every flow.
+func (s FlowSpec) All() FlowMask { return AllFlows >> (FlowCount - s.Count) }
+
+// Check refuses flows that cannot be opened. A spec may come from a stranger.
+func (s FlowSpec) Check() error {
+	fitsUDP := s.Medium == PlainIP && s.Largest >= SmallestPacket && s.Largest <= LargestPacket
+	fitsRDMA := s.Medium == RDMA && slices.Contains(PathMTUs(), s.Largest)
+	if !fitsUDP && !fitsRDMA || s.Count < 1 || s.Count > FlowCount || s.Depth < 1 || s.Depth > FlowDepth {
+		return errors.New("there are no such flows")
+	}
+	return nil
+}
+
 // FlowAddrs is what the other end must know to send to an end's flows.
 type FlowAddrs struct {
 	// Numbers are UDP ports, or QP numbers.
-	Numbers [FlowCount]uint32
-	QKey    uint32
-	LID     uint16
+	Numbers []uint32
+	QKey    uint32 `json:",omitempty"`
+	LID     uint16 `json:",omitempty"`
+	// GID is set only on InfiniBand.
+	GID netip.Addr `json:",omitzero"`
 }
 
-// Flows are FlowCount paths to one peer, each with a source port of its own. They have no goroutine. A packet that
+// Flows are paths to one peer, each with a source port of its own. They have no goroutine. A packet that
 // arrives waits in the kernel or the NIC until it is asked for, so a busy CPU loses nothing.
 type Flows interface {
 	Addrs() FlowAddrs
+	// Join needs as many flows of the peer as there are here.
 	Join(peer FlowAddrs) error
 	// Send gives each packet of the burst to the network.
 	Send(ctx context.Context, b Burst) error
@@ -105,11 +135,11 @@ func (b Burst) Each(send func(flow, size int) error) error {
 // Bytes is an upper bound for the size of the burst.
 func (b Burst) Bytes() int { return b.Count*b.Size + (b.Count/largeEvery+1)*b.Large }
 
-// Check refuses a burst that flows for packets of up to largest bytes cannot send. A burst may come from a stranger.
-func (b Burst) Check(largest int) error {
+// Check refuses a burst that such flows cannot send. A burst may come from a stranger.
+func (b Burst) Check(flows FlowSpec) error {
 	const maxFirst = 1 << 24
-	fits := func(size int) bool { return size >= SmallestPacket && size <= largest }
-	isInRange := b.First >= 0 && b.First <= maxFirst && b.Count >= 0 && b.Count <= b.Flows.Count()*BurstPerFlow
+	fits := func(size int) bool { return size >= SmallestPacket && size <= flows.Largest }
+	isInRange := b.First >= 0 && b.First <= maxFirst && b.Count >= 0 && b.Count <= b.Flows.Count()*flows.Depth && b.Flows&^flows.All() == 0
 	if !isInRange || !fits(b.Size) || b.Large != 0 && !fits(b.Large) || b.Bytes() > maxBurstBytes {
 		return errors.New("that burst is outside the limits")
 	}
@@ -119,8 +149,12 @@ func (b Burst) Check(largest int) error {
 // FillPayload writes the number of the batch, a pattern, and a CRC of both.
 func FillPayload(payload []byte, batch uint32) {
 	end := len(payload) - crc32.Size
-	for i := range end {
+	const period = 256
+	for i := range min(end, period) {
 		payload[i] = byte(i*7) + byte(batch)
+	}
+	for filled := period; filled < end; filled *= 2 {
+		copy(payload[filled:end], payload[:filled])
 	}
 	binary.BigEndian.PutUint32(payload, batch)
 	binary.BigEndian.PutUint32(payload[end:], crc32.ChecksumIEEE(payload[:end]))
@@ -128,8 +162,9 @@ func FillPayload(payload []byte, batch uint32) {
 
 // A Tally counts the packets of one batch that have arrived.
 type Tally struct {
-	Arrived   [FlowCount]uint16
-	Corrupted uint16
+	// Heard has the flows on which a packet has arrived unchanged.
+	Heard             FlowMask `json:",omitempty"`
+	Intact, Corrupted int      `json:",omitempty"`
 }
 
 // Add counts a packet, unless it is an intact packet of another batch.
@@ -139,24 +174,7 @@ func (t *Tally) Add(batch uint32, flow int, payload []byte) {
 	case end < 4 || crc32.ChecksumIEEE(payload[:end]) != binary.BigEndian.Uint32(payload[end:]):
 		t.Corrupted++
 	case binary.BigEndian.Uint32(payload) == batch:
-		t.Arrived[flow]++
+		t.Intact++
+		t.Heard |= 1 << flow
 	}
-}
-
-// Intact returns the number of packets that arrived unchanged.
-func (t *Tally) Intact() (sum int) {
-	for _, count := range t.Arrived {
-		sum += int(count)
-	}
-	return sum
-}
-
-// Heard returns the flows on which a packet arrived unchanged.
-func (t *Tally) Heard() (flows FlowMask) {
-	for flow, count := range t.Arrived {
-		if count > 0 {
-			flows |= 1 << flow
-		}
-	}
-	return flows
 }

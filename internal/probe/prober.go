@@ -11,6 +11,8 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/probe/bylid"
 	"github.com/krpingd/krpingd/internal/session/guard"
 	"github.com/krpingd/krpingd/krping"
 	"github.com/krpingd/krpingd/verbs"
@@ -59,6 +61,7 @@ type user struct {
 func (p *Prober) newUser(onStuck func(error)) *user { return &user{prober: p, onStuck: onStuck} }
 
 func (u *user) IsGuest() bool                          { return u.prober.isGuest }
+func (u *user) Connecting(verbs.ConnParams)            {}
 func (u *user) Connected(verbs.Device, verbs.ConnInfo) { u.hasConnected.Store(true) }
 
 func (u *user) Watch(ctx context.Context, doing string) (returned func()) {
@@ -72,22 +75,35 @@ func (u *user) Watch(ctx context.Context, doing string) (returned func()) {
 
 var errStuck = errors.New("the driver is stuck")
 
-func (p *Prober) open(name string, u *user) (verbs.Device, error) {
-	device, err := p.Devices.Named(name)
+// An opener names a device, and says how that device makes its connections.
+type opener struct {
+	name string
+	// byLID and onListen are as for [bylid.Wrap]. If byLID is nil, the device's own connection manager is used.
+	byLID    *bylid.Route
+	onListen func(mailbox verbs.QPAddress)
+}
+
+func (p Path) opener() opener { return opener{name: p.Device, byLID: p.ByLID} }
+
+func (p *Prober) open(o opener, u *user) (verbs.Device, error) {
+	device, err := p.Devices.Named(o.name)
 	if err != nil {
 		return nil, err
+	}
+	if o.byLID != nil {
+		device = bylid.Wrap(device, *o.byLID, o.onListen)
 	}
 	return p.guard.Wrap(device, u), nil
 }
 
-// env runs a test on the named device, and logs nothing.
-func (p *Prober) env(name string, u *user) krping.Env {
-	return krping.Env{Log: func(string) {}, Device: func(string, netip.Addr) (verbs.Device, error) { return p.open(name, u) }}
+// env runs a test on one device, and logs nothing.
+func (p *Prober) env(o opener, u *user) krping.Env {
+	return krping.Env{Log: func(string) {}, Device: func(string, netip.Addr) (verbs.Device, error) { return p.open(o, u) }}
 }
 
 // runGuarded runs a test until it returns, or until the driver is stuck. A test that is stuck keeps its goroutine and its
 // memory until the driver returns. adjust may change the test's Env.
-func (p *Prober) runGuarded(ctx context.Context, test *krping.Test, device string, adjust func(*krping.Env, *user)) error {
+func (p *Prober) runGuarded(ctx context.Context, test *krping.Test, device opener, adjust func(*krping.Env, *user)) error {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	ended := make(chan error, 1)
@@ -108,7 +124,8 @@ func (p *Prober) runGuarded(ctx context.Context, test *krping.Test, device strin
 // config returns the krping client that a Spec describes.
 func (p *Prober) config(s Spec) krping.Config {
 	c := krping.Config{
-		Role: krping.Client, Addr: s.To.Addr().String(), Port: s.To.Port(), Source: s.From, SourcePort: s.SourcePort, TOS: s.TOS,
+		Role: krping.Client, Addr: s.To.Addr().String(), Port: s.To.Port(), Source: s.From, SourcePort: s.SourcePort,
+		TOS: s.Class.Get(host.TOS), ServiceLevel: s.Class.Get(host.SL), AckTimeout: s.AckTimeout,
 		Kind: s.Kind, Op: s.Op, Size: s.Size, Count: s.Count, QPs: s.QPs, TxDepth: s.Depth, Validate: s.Validate,
 		Warmup: s.Warmup, Duration: s.Duration, Interval: s.Interval, Timeout: cmp.Or(s.Timeout, defaultTimeout),
 		MemMode: krping.MR, Wait: new(time.Duration(0)),

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/timeout"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/krping"
 )
 
@@ -35,7 +36,7 @@ func (p *Prober) Start(ctx context.Context, spec Spec) *Running {
 		err := awaitStart(ctx, spec)
 		start := time.Now()
 		if err == nil {
-			err = p.runGuarded(ctx, test, spec.Device, func(env *krping.Env, _ *user) { env.Ready = func() { close(r.connected) } })
+			err = p.runGuarded(ctx, test, spec.opener(), func(env *krping.Env, _ *user) { env.Ready = func() { close(r.connected) } })
 		}
 		r.result = r.Progress()
 		r.result.Failure, r.result.Took = FailureOf(err), time.Since(start)
@@ -80,7 +81,7 @@ func (r *Running) Progress() (result Result) {
 		result.Packets = &Packets{Sent: c.Sent, Received: c.Received, Gaps: gaps, Timeouts: c.Timeouts, ChecksumErrors: c.ICRCErrors}
 	}
 	result.UsedSourcePort = r.spec.SourcePort != 0 && s.Path.SourcePort == r.spec.SourcePort
-	result.UsedTOS = r.spec.TOS != nil && s.Path.HasTOS && s.Path.TOS>>ecnBits == *r.spec.TOS>>ecnBits
+	result.UsedTOS = r.spec.Class.Kind == host.TOS && s.Path.HasTOS && s.Path.TOS>>ecnBits == r.spec.Class.Value>>ecnBits
 	return result
 }
 

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/probe/bylid"
 	"github.com/krpingd/krpingd/internal/session/guard"
 	"github.com/krpingd/krpingd/krping"
 	"github.com/krpingd/krpingd/verbs"
@@ -18,6 +20,8 @@ type ServerSpec struct {
 	Device string
 	// Addr may have the port 0, for any port that is free.
 	Addr netip.AddrPort
+	// ByLID is nil unless the server is reached without IP. Addr then has the GID of the port.
+	ByLID *bylid.Route
 	// MaxClients is how many probes may run at once, and MaxSize is their largest message.
 	MaxClients, MaxSize int
 	// MaxQPs is the most QPs of one probe. If it is 0, a probe may have one QP.
@@ -26,6 +30,11 @@ type ServerSpec struct {
 	Admits func(client netip.Addr) bool
 	// OnCorruption, unless nil, is told of each client whose data arrived changed.
 	OnCorruption func(client netip.Addr)
+}
+
+// ServerAt returns the spec of a server at an endpoint, without its limits. port may be 0.
+func ServerAt(e host.Endpoint, port uint16) ServerSpec {
+	return ServerSpec{Device: e.Device, Addr: netip.AddrPortFrom(e.Addr(), port), ByLID: PathTo(Contact{}, e, host.Class{}).ByLID}
 }
 
 const (
@@ -42,8 +51,7 @@ var (
 
 // A Server answers probes until it is closed.
 type Server struct {
-	// Port is the port on which it listens.
-	Port uint16
+	Contact Contact
 
 	prober  *Prober
 	spec    ServerSpec
@@ -62,15 +70,16 @@ func (p *Prober) Serve(ctx context.Context, spec ServerSpec) (*Server, error) {
 	}
 	life, stop := context.WithCancel(context.Background())
 	s, ready := &Server{prober: p, spec: spec, stop: stop, done: make(chan struct{})}, make(chan struct{})
+	device := opener{name: spec.Device, byLID: spec.ByLID, onListen: func(mailbox verbs.QPAddress) { s.Contact.Mailbox = mailbox }}
 	go func() {
 		defer close(s.done)
-		err = p.runGuarded(life, test, spec.Device, func(env *krping.Env, _ *user) {
+		err = p.runGuarded(life, test, device, func(env *krping.Env, _ *user) {
 			env.Ready, env.RunClient = func() { close(ready) }, s.runClient
 		})
 	}()
 	select {
 	case <-ready:
-		s.Port = test.Status().Local.Port()
+		s.Contact.Addr = netip.AddrPortFrom(spec.Addr.Addr(), test.Status().Local.Port())
 		return s, nil
 	case <-s.done:
 		stop()
@@ -99,7 +108,7 @@ func (s *Server) runClient(ctx context.Context, client *krping.Test) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, clientLimit)
 	defer cancel()
-	err := s.prober.runGuarded(ctx, client, s.spec.Device, func(env *krping.Env, u *user) {
+	err := s.prober.runGuarded(ctx, client, opener{name: s.spec.Device, byLID: s.spec.ByLID}, func(env *krping.Env, u *user) {
 		env.Admit = func(request verbs.Request) verbs.Request { return guard.HandOver(request, u) }
 	})
 	if err != nil && causeOf(err) == finding.Corruption && s.spec.OnCorruption != nil {

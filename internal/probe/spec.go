@@ -8,6 +8,7 @@ package probe
 import (
 	"errors"
 	"net/netip"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,6 +16,8 @@ import (
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/probe/bylid"
 	"github.com/krpingd/krpingd/krping"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -34,9 +37,33 @@ type Path struct {
 	From netip.Addr `json:",omitzero"`
 	To   netip.AddrPort
 	// SourcePort, unless 0, selects the flow, as in [verbs.ConnParams]. On a RoCE NIC it becomes the flow label.
-	SourcePort uint16 `json:",omitempty"`
-	// TOS, unless nil, is the traffic class, as the whole type-of-service byte.
-	TOS *uint8 `json:",omitempty"`
+	SourcePort uint16     `json:",omitempty"`
+	Class      host.Class `json:",omitzero"`
+	// ByLID is nil unless the connection is made without IP. From and To then have the GIDs of the two ports.
+	ByLID *bylid.Route `json:",omitempty"`
+}
+
+// A Contact is where a server can be reached.
+type Contact struct {
+	Addr netip.AddrPort
+	// Mailbox is zero unless the server is reached by its LID.
+	Mailbox verbs.QPAddress `json:",omitzero"`
+}
+
+// PathTo returns the path from an endpoint to a server.
+func PathTo(server Contact, from host.Endpoint, class host.Class) Path {
+	path := Path{Device: from.Device, From: from.Addr(), To: server.Addr, Class: class}
+	if from.ByLID {
+		path.ByLID = &bylid.Route{Local: localPath(from, class), MTU: from.PathMTU, Server: server.Mailbox}
+	}
+	return path
+}
+
+func localPath(e host.Endpoint, class host.Class) verbs.LocalPath {
+	if class.Kind == host.SL {
+		e.Local.ServiceLevel = int(class.Value)
+	}
+	return e.Local
 }
 
 // Traffic says what a probe sends. Each field means what it does in [krping.Config].
@@ -48,6 +75,7 @@ type Traffic struct {
 	Validate                   bool          `json:",omitempty"`
 	Warmup, Duration, Interval time.Duration `json:",omitempty"`
 	Timeout                    time.Duration
+	AckTimeout                 time.Duration `json:",omitempty"`
 }
 
 // A Result is the outcome of a probe. A figure that was not measured is 0.
@@ -61,7 +89,7 @@ type Result struct {
 	Gbps          float64       `json:",omitempty"`
 	// Packets is nil unless the device counts the packets of each connection.
 	Packets *Packets `json:",omitempty"`
-	// UsedSourcePort and UsedTOS say that the device has applied the Spec's SourcePort and TOS.
+	// UsedSourcePort and UsedTOS say that the device has applied the Spec's SourcePort and its type of service.
 	UsedSourcePort, UsedTOS bool `json:",omitempty"`
 }
 
@@ -97,6 +125,8 @@ type Failure struct {
 	IsRejection bool `json:",omitempty"`
 	// IsPortTaken says that another program of this host has the UDP port of roce0.
 	IsPortTaken bool `json:",omitempty"`
+	// IsLimit says that a host lacked something that the probe needs, so the failure tells nothing about the link.
+	IsLimit bool `json:",omitempty"`
 }
 
 func (f *Failure) String() string { return f.Text }
@@ -115,7 +145,15 @@ func FailureOf(err error) *Failure {
 		return nil
 	}
 	_, isRejection := errors.AsType[*verbs.RejectError](err)
-	return &Failure{Cause: causeOf(err), Text: err.Error(), IsRejection: isRejection, IsPortTaken: errors.Is(err, verbs.ErrRoCEPortTaken)}
+	return &Failure{
+		Cause: causeOf(err), Text: err.Error(), IsRejection: isRejection, IsPortTaken: errors.Is(err, verbs.ErrRoCEPortTaken),
+		IsLimit: isRejection || IsLimit(err),
+	}
+}
+
+// IsLimit reports whether an error says that a host has too little memory, too few descriptors or no free port.
+func IsLimit(err error) bool {
+	return slices.Contains([]unix.Errno{unix.ENOMEM, unix.EMFILE, unix.ENFILE, unix.EADDRINUSE, unix.EAGAIN}, errno.Of(err))
 }
 
 func causeOf(err error) finding.Cause {

@@ -12,11 +12,15 @@ import (
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/base/route"
+	"github.com/krpingd/krpingd/internal/host"
 )
 
 // udpFlows are connected sockets.
 type udpFlows struct {
-	local    netip.AddrPort
+	local netip.AddrPort
+	// boundTo is as [host.Endpoint.BoundTo] returns it.
+	boundTo  string
+	tos      *uint8
 	peer     netip.Addr
 	fds      []int
 	ports    FlowAddrs
@@ -28,30 +32,41 @@ func sockaddrOf(addr netip.AddrPort) unix.Sockaddr {
 	return inet.Sockaddr(addr, route.LinkOf(addr.Addr()))
 }
 
-func openUDP(local netip.AddrPort) (fd int, port uint16, err error) {
-	fd, port, err = inet.OpenUDP(local, route.LinkOf(local.Addr()))
-	return fd, port, harness.During("cannot open a UDP socket at "+local.String(), err)
+func (u *udpFlows) openSocket() (uint16, error) {
+	fd, port, err := inet.OpenUDP(u.local, route.LinkOf(u.local.Addr()), u.boundTo)
+	if err != nil {
+		return 0, harness.During("cannot open a UDP socket at "+u.local.String(), err)
+	}
+	u.fds = append(u.fds, fd)
+	level, option := unix.IPPROTO_IPV6, unix.IPV6_TCLASS
+	if u.peer.Is4() {
+		level, option = unix.IPPROTO_IP, unix.IP_TOS
+	}
+	if u.tos != nil {
+		err = unix.SetsockoptInt(fd, level, option, int(*u.tos))
+	}
+	return port, harness.During("cannot set the type of service", err)
 }
 
-// OpenUDPFlows opens flows from local to peer. If the port of local is 0, each flow has a port of its own.
-// Otherwise all flows share that port, so that a firewall needs only one.
-func (p *Prober) OpenUDPFlows(local netip.AddrPort, peer netip.Addr) (Flows, error) {
+// OpenUDPFlows opens flows from local to peer, through the interface boundTo unless that is empty. If the port of
+// local is 0, each flow has a port of its own. Otherwise all flows share that port, so that a firewall needs only one.
+func (p *Prober) OpenUDPFlows(local netip.AddrPort, boundTo string, peer netip.Addr, spec FlowSpec) (Flows, error) {
 	giveBack, err := p.guard.TakePort(local.Port(), p.newUser(nil))
 	if err != nil {
 		return nil, err
 	}
-	u := &udpFlows{local: local, peer: peer, buffer: make([]byte, LargestPacket), giveBack: giveBack}
-	for flow := range FlowCount {
-		u.ports.Numbers[flow] = uint32(local.Port())
-		if local.Port() != 0 { // Join opens it. Until it is connected, it would take the listener's own packets.
-			continue
+	u := &udpFlows{
+		local: local, boundTo: boundTo, tos: spec.Class.Get(host.TOS), peer: peer, buffer: make([]byte, LargestPacket), giveBack: giveBack,
+	}
+	for range spec.Count {
+		port := local.Port()
+		if port == 0 { // Otherwise Join opens the socket. Until it is connected, it would take the listener's own packets.
+			if port, err = u.openSocket(); err != nil {
+				u.Close()
+				return nil, err
+			}
 		}
-		fd, port, err := openUDP(local)
-		if err != nil {
-			u.Close()
-			return nil, err
-		}
-		u.fds, u.ports.Numbers[flow] = append(u.fds, fd), uint32(port)
+		u.ports.Numbers = append(u.ports.Numbers, uint32(port))
 	}
 	return u, nil
 }
@@ -61,11 +76,9 @@ func (u *udpFlows) Addrs() FlowAddrs { return u.ports }
 func (u *udpFlows) Join(peer FlowAddrs) error {
 	for flow, port := range peer.Numbers {
 		if flow == len(u.fds) {
-			fd, _, err := openUDP(u.local)
-			if err != nil {
+			if _, err := u.openSocket(); err != nil {
 				return err
 			}
-			u.fds = append(u.fds, fd)
 		}
 		if err := unix.Connect(u.fds[flow], sockaddrOf(netip.AddrPortFrom(u.peer, uint16(port)))); err != nil {
 			return fmt.Errorf("cannot send to %v: %w", u.peer, inet.Bare(err))

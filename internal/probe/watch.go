@@ -64,7 +64,7 @@ func (w *watch) run(ctx context.Context) (err error) {
 	if w.test, err = krping.New(config); err != nil {
 		return err
 	}
-	return w.prober.runGuarded(ctx, w.test, w.spec.Device, func(env *krping.Env, u *user) {
+	return w.prober.runGuarded(ctx, w.test, w.spec.opener(), func(env *krping.Env, u *user) {
 		abandon := u.onStuck
 		u.onStuck = func(err error) {
 			w.report(Sample{Failure: FailureOf(err)})

@@ -28,7 +28,8 @@ func (s *Session) warnOfRoute(local, remote netip.Addr) {
 }
 
 // advise adds to a failure that the network may have caused. quiet is how long ago the last handshake ended, or 0 if there was none.
-func advise(err error, r Result, quiet time.Duration) error {
+// tos is the type of service that the session has asked for, or 0.
+func advise(err error, r Result, quiet time.Duration, tos uint8) error {
 	if errors.Is(err, verbs.ErrRoCEPortTaken) {
 		return fmt.Errorf("%w; if a krpingd daemon with a mounted tree has the port, run the test in that daemon: %s", err, howToAttach(r.Tool))
 	}
@@ -49,11 +50,15 @@ func advise(err error, r Result, quiet time.Duration) error {
 	case code != unix.ETIMEDOUT && code != unix.EHOSTUNREACH && code != unix.ENETDOWN && code != unix.EMSGSIZE && code != unix.EBADMSG:
 		return err
 	}
-	device := ""
+	flags := ""
 	if r.Device != "" {
-		device = " --device " + escape.Word(r.Device)
+		flags = " --device " + escape.Word(r.Device)
 	}
-	return fmt.Errorf("%w; to find the cause, start krpingd doctor --listen at the other end, and run: krpingd doctor%s %s", err, device, escape.Word(peer.String()))
+	if tos != 0 {
+		flags += fmt.Sprint(" --tos ", tos)
+	}
+	return fmt.Errorf("%w; to find the cause, start krpingd doctor --listen at the other end, and run: krpingd doctor%s %s",
+		err, flags, escape.Word(peer.String()))
 }
 
 // howToAttach says how a tool's test is run in a daemon. Only krpingd run has a flag for that.

@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/route"
@@ -38,6 +39,9 @@ func (c PortCounters) Troubles() []string {
 
 // A portWatch keeps a session's path, and the counters that its port had at the start.
 type portWatch struct {
+	// tos is the type of service that the latest connection has asked for.
+	tos atomic.Uint32
+
 	mu     sync.Mutex
 	path   *Path
 	device verbs.Device
@@ -48,6 +52,13 @@ type portWatch struct {
 	rose PortCounters
 	// handshakeAt is zero if the latest connection was made by hand, since no RDMA packet has then crossed the path.
 	handshakeAt time.Time
+}
+
+// Connecting is told of each connection that the session asks for. If that fails, the advice must name its traffic class.
+func (s *Session) Connecting(params verbs.ConnParams) {
+	if params.TOS != nil {
+		s.port.tos.Store(uint32(*params.TOS))
+	}
 }
 
 // Connected is told of each connection that the session makes. The path is that of the latest.

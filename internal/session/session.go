@@ -231,7 +231,7 @@ func (s *Session) conclude(err, stop error) {
 		result.State = Stopped
 		s.logVerdict(zerolog.WarnLevel, closingLine(result)+"; "+err.Error())
 	case harness.Failed:
-		err = advise(err, result, s.port.sinceHandshake())
+		err = advise(err, result, s.port.sinceHandshake(), uint8(s.port.tos.Load()))
 		result.State, result.Errno, result.Error = Failed, errno.Name(err), escape.Line(err.Error())
 		s.logVerdict(zerolog.ErrorLevel, fmt.Sprintf("%s; %s: %s", closingLine(result), result.Errno, result.Error))
 	}

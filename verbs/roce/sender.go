@@ -23,9 +23,9 @@ const fullSenderPause = 100 * time.Microsecond
 // openSender binds the path's wanted port, which connections of one user can share, or else any free port.
 // It returns nil if the process or the address has no socket to spare. The connection then sends from port 4791.
 func openSender(p path) *sender {
-	fd, port, err := inet.OpenUDP(netip.AddrPortFrom(p.local, p.wantedPort), uint32(p.link))
+	fd, port, err := inet.OpenUDP(netip.AddrPortFrom(p.local, p.wantedPort), uint32(p.link), "")
 	if err != nil && p.wantedPort != 0 {
-		fd, port, err = inet.OpenUDP(netip.AddrPortFrom(p.local, 0), uint32(p.link))
+		fd, port, err = inet.OpenUDP(netip.AddrPortFrom(p.local, 0), uint32(p.link), "")
 	}
 	if err != nil {
 		return nil

@@ -16,8 +16,8 @@ func Sockaddr(addr netip.AddrPort, link uint32) unix.Sockaddr {
 }
 
 // OpenUDP returns a socket that neither blocks nor cuts a packet into fragments, and its port. If local has a
-// port, sockets of the same user can share it.
-func OpenUDP(local netip.AddrPort, link uint32) (fd int, port uint16, err error) {
+// port, sockets of the same user can share it. boundTo is as for [SendBy].
+func OpenUDP(local netip.AddrPort, link uint32, boundTo string) (fd int, port uint16, err error) {
 	family, level, option, mode := unix.AF_INET6, unix.IPPROTO_IPV6, unix.IPV6_MTU_DISCOVER, unix.IPV6_PMTUDISC_DO
 	if local.Addr().Is4() {
 		family, level, option, mode = unix.AF_INET, unix.IPPROTO_IP, unix.IP_MTU_DISCOVER, unix.IP_PMTUDISC_DO
@@ -25,6 +25,7 @@ func OpenUDP(local netip.AddrPort, link uint32) (fd int, port uint16, err error)
 	if fd, err = unix.Socket(family, unix.SOCK_DGRAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0); err != nil {
 		return 0, 0, err
 	}
+	SendBy(fd, boundTo) // An address in a VRF can be bound only after this.
 	if local.Port() != 0 {
 		err = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEPORT, 1)
 	}
@@ -41,4 +42,12 @@ func OpenUDP(local netip.AddrPort, link uint32) (fd int, port uint16, err error)
 		port = uint16(name.Port)
 	}
 	return fd, port, nil
+}
+
+// SendBy makes a socket use only one interface, as an RDMA NIC does. It does nothing if link is empty.
+// Before Linux 5.7 this needs privilege, and the socket of another user then follows the routes.
+func SendBy(fd int, link string) {
+	if link != "" {
+		_ = unix.BindToDevice(fd, link)
+	}
 }

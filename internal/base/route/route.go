@@ -4,6 +4,7 @@
 package route
 
 import (
+	"cmp"
 	"net"
 	"net/netip"
 	"slices"
@@ -15,19 +16,32 @@ import (
 )
 
 // Interface returns the one by which packets from local leave for remote, or "". local may be the zero value.
-func Interface(local, remote netip.Addr) string {
+func Interface(local, remote netip.Addr) string { return NextHop(local, remote, "").Interface }
+
+// A Hop is the first step of a route. It is zero if there is no route.
+type Hop struct {
+	Interface string
+	IsRouter  bool
+}
+
+// NextHop looks up the route from local to remote. If boundTo is not empty, only the routes through that interface
+// count. That is how the kernel finds the route of an RDMA NIC.
+func NextHop(local, remote netip.Addr, boundTo string) Hop {
 	if zone := remote.Zone(); zone != "" {
-		return zone
+		return Hop{Interface: zone}
 	}
-	var options netlink.RouteGetOptions
+	// Without FIBMatch, the kernel takes a peer that has no route through the interface for a neighbour.
+	options := netlink.RouteGetOptions{Oif: boundTo, FIBMatch: boundTo != ""}
 	if local.IsValid() && !local.IsUnspecified() {
 		options.SrcAddr = local.AsSlice()
 	}
 	routes, err := stack.Borrow(func() ([]netlink.Route, error) { return netlink.RouteGetWithOptions(remote.AsSlice(), &options) })
-	if err != nil || len(routes) == 0 {
-		return ""
+	if err != nil && boundTo != "" && len(Owners(remote)) > 0 {
+		return Hop{Interface: boundTo}
+	} else if err != nil || len(routes) == 0 {
+		return Hop{}
 	}
-	return nameOf(routes[0].LinkIndex)
+	return Hop{Interface: cmp.Or(boundTo, nameOf(routes[0].LinkIndex)), IsRouter: routes[0].Gw != nil || routes[0].MultiPath != nil}
 }
 
 // Owners returns those that have the address, or any address at all if it is a wildcard.

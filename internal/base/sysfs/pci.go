@@ -16,6 +16,10 @@ type Function struct {
 	Driver string
 	// Interfaces are its network interfaces in this network namespace.
 	Interfaces []string
+	// HasRDMA says that the kernel has an RDMA device for it, in any network namespace.
+	HasRDMA bool
+	// IsVirtual says that it is a virtual function of another function of this host.
+	IsVirtual bool
 }
 
 // Functions lists the host's PCI functions, and any other hardware that has a network interface.
@@ -30,7 +34,10 @@ func Functions(root string) []Function {
 		}
 		if _, isKnown := indexOf[folder]; !isKnown {
 			indexOf[folder] = len(functions)
-			functions = append(functions, Function{Vendor: readID(folder + "/vendor"), Device: readID(folder + "/device"), Driver: driverAt(folder)})
+			functions = append(functions, Function{
+				Vendor: readID(folder + "/vendor"), Device: readID(folder + "/device"), Driver: driverAt(folder),
+				HasRDMA: exists(folder + "/infiniband"), IsVirtual: exists(folder + "/physfn"),
+			})
 		}
 		return &functions[indexOf[folder]]
 	}
@@ -47,6 +54,11 @@ func Functions(root string) []Function {
 		}
 	}
 	return functions
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
 }
 
 func readID(path string) uint16 {

@@ -79,6 +79,15 @@ type PCIe struct {
 	MaxWidth int     `json:"max_width,omitempty"`
 }
 
+// Gbps returns what the link carries in each direction, after its line code.
+func (p PCIe) Gbps() float64 {
+	const fastestWith8b10b = 5 // GT/s
+	if p.Speed <= fastestWith8b10b {
+		return p.Speed * float64(p.Width) * 8 / 10
+	}
+	return p.Speed * float64(p.Width) * 128 / 130
+}
+
 // PCIe is zero for a device that has no such link.
 func (d Device) PCIe() PCIe {
 	folder, _ := filepath.EvalSymlinks(d.path("device"))
@@ -116,6 +125,39 @@ func (d Device) Node() string {
 		}
 	}
 	return ""
+}
+
+// HasNodes reports whether any device has a file in /dev/infiniband.
+func HasNodes() bool {
+	owners, _ := filepath.Glob("/sys/class/infiniband_verbs/*/ibdev")
+	return len(owners) > 0
+}
+
+// IsVirtualFunction reports whether the device shares its port with other functions. A guest cannot see the physical
+// function, but it has no PCIe link of its own either.
+func (d Device) IsVirtualFunction() bool {
+	_, err := os.Lstat(d.path("device/physfn"))
+	p := d.PCIe()
+	return err == nil || p.Address != "" && p.Gbps() == 0
+}
+
+// PKeys returns the partition keys of a port by their index, up to the first entry that is not in use.
+func (d Device) PKeys(port int) (keys []uint16) {
+	const mostKeys = 256
+	for index := range mostKeys {
+		key := readID(d.portPath(port, "pkeys/"+strconv.Itoa(index)))
+		if key == 0 {
+			break
+		}
+		keys = append(keys, key)
+	}
+	return keys
+}
+
+// DefaultTOS returns the type of service that the administrator has set for the connections of a RoCE port, or 0.
+func (d Device) DefaultTOS(port int) uint8 {
+	tos, _ := strconv.ParseUint(read(fmt.Sprintf("/sys/kernel/config/rdma_cm/%s/ports/%d/default_roce_tos", d, port)), 10, 8)
+	return uint8(tos)
 }
 
 // Gbps is the rate of a port, or 0.
@@ -174,4 +216,19 @@ func InterfaceGbps(name string) float64 {
 		return 0
 	}
 	return float64(mbps) / 1000
+}
+
+// InterfacePKey returns the partition key of an IPoIB interface, or 0.
+func InterfacePKey(name string) uint16 { return readID("/sys/class/net/" + name + "/pkey") }
+
+// InterfaceCounters returns those of the named counters that a network interface has.
+func InterfaceCounters(link string, names ...string) map[string]uint64 {
+	counters := make(map[string]uint64)
+	for _, name := range names {
+		text := cmp.Or(read("/sys/class/net/"+link+"/statistics/"+name), read("/sys/class/net/"+link+"/"+name))
+		if value, err := strconv.ParseUint(text, 10, 64); err == nil {
+			counters[name] = value
+		}
+	}
+	return counters
 }

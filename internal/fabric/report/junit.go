@@ -24,6 +24,8 @@ type testCase struct {
 	Class   string   `xml:"classname,attr"`
 	Name    string   `xml:"name,attr"`
 	Failure *outcome `xml:"failure"`
+	// Error says that the host was not fully tested.
+	Error   *outcome `xml:"error"`
 	Skipped *outcome `xml:"skipped"`
 	Output  string   `xml:"system-out,omitempty"`
 }
@@ -60,9 +62,12 @@ func (r *Report) WriteJUnit(to io.Writer) error {
 		for _, f := range findings[h.Name] {
 			c.add(f)
 		}
-		if c.Failure != nil {
+		switch {
+		case c.Failure != nil:
 			suite.Failures++
-		} else if h.State == Skipped {
+		case c.Error != nil:
+			suite.Errors++
+		case h.State == Skipped:
 			c.Skipped = &outcome{Message: "it had no working partner"}
 			suite.Skipped++
 		}
@@ -83,7 +88,9 @@ func (c *testCase) add(f *finding.Finding) {
 	message := fmt.Sprintf("%.1000s", f.Text)
 	text := fmt.Sprintf("%s %s: %s\n%s\n", f.Severity, f.Cause, message, f.Cure)
 	switch {
-	case f.Severity == finding.Warning:
+	case f.Severity == finding.Gap && c.Failure == nil && c.Error == nil:
+		c.Error = &outcome{Type: f.Cause, Message: message, Text: text}
+	case !f.IsError():
 		c.Output += text
 	case c.Failure == nil:
 		c.Failure = &outcome{Type: f.Cause, Message: message, Text: text}

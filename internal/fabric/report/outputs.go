@@ -12,7 +12,6 @@ import (
 	"golang.org/x/term"
 
 	"github.com/krpingd/krpingd/internal/base/osutil"
-	"github.com/krpingd/krpingd/internal/finding"
 )
 
 // ReadBaseline returns the report in a file or, if that report has kept an earlier baseline, the earlier one.
@@ -112,11 +111,12 @@ func ColumnsOf(file *os.File) int {
 }
 
 // Write writes each form of the report.
-// A report of a failed run that replaces its baseline keeps that baseline within it, so that a second try cannot hide a regression.
+// If a run has not passed and its report replaces its baseline, the report keeps that baseline within it.
+// A second try can then not hide a regression.
 func (all Outputs) Write(r, baseline *Report) (err error) {
 	for _, o := range all {
 		written := *r
-		if o.replacesBaseline && r.Verdict == finding.Failed {
+		if o.replacesBaseline && r.Findings.Status(false) != 0 {
 			written.Baseline = baseline
 		}
 		err = errors.Join(err, o.Write(func(to io.Writer) error { return o.write(&written, to) }))

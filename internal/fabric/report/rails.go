@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/hostlist"
 )
 
@@ -107,21 +108,37 @@ func (r *rail) Tally() string {
 
 // Headline is the verdict's reason, in one sentence.
 func (r *Report) Headline() string {
-	var bad []string
-	passed := 0
+	byState := make(map[State][]string)
 	for _, h := range r.Hosts {
-		if h.State == Failed {
-			bad = append(bad, h.Name)
-		}
-		if h.State == Passed {
-			passed++
-		}
+		byState[h.State] = append(byState[h.State], h.Name)
 	}
-	text := fmt.Sprintf("%d of %d hosts passed", passed, len(r.Hosts))
-	if list := hostlist.Compress(bad); bad != nil && len(list) <= 100 {
-		return text + "; at fault: " + list
-	} else if bad != nil {
-		return fmt.Sprintf("%s; %d are at fault", text, len(bad))
+	text := fmt.Sprintf("%d of %d hosts passed", len(byState[Passed]), len(r.Hosts))
+	if slices.ContainsFunc(r.Findings, func(f finding.Finding) bool { return f.IsError() && f.Hosts == nil }) {
+		text = "a fault was found that is in no one host"
+	}
+	for _, part := range []struct {
+		state State
+		label string
+	}{{Failed, "at fault"}, {Skipped, "not fully tested"}} {
+		const longestList = 100
+		names := byState[part.state]
+		if list := hostlist.Compress(names); len(list) > longestList {
+			text += fmt.Sprintf("; %d are %s", len(names), part.label)
+		} else if names != nil {
+			text += fmt.Sprintf("; %s: %s", part.label, list)
+		}
 	}
 	return text
+}
+
+// Covered returns what the verdict covers, as lines for people.
+func (r *Report) Covered() []string {
+	if r.Coverage == nil {
+		return nil
+	}
+	lines := r.Coverage.Lines()
+	if r.IsQuick {
+		lines[len(lines)-1] += "; with --quick, only a few partners for each port"
+	}
+	return lines
 }

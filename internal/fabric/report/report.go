@@ -18,22 +18,26 @@ type Report struct {
 	Verdict  finding.Verdict `json:"verdict"`
 	Findings finding.List    `json:"findings"`
 	// Checks has remarks for people.
-	Checks    []string   `json:"checks,omitempty"`
-	Version   string     `json:"version"`
-	Started   time.Time  `json:"started"`
-	Seconds   float64    `json:"seconds"`
-	IsQuick   bool       `json:"quick"`
-	Bounds    Bounds     `json:"bounds,omitzero"`
-	Hosts     []Host     `json:"hosts"`
-	Endpoints []Endpoint `json:"endpoints"`
-	// Baseline is set if a failed run has replaced the file of its baseline. It is still the baseline of the next run.
+	Checks  []string  `json:"checks,omitempty"`
+	Version string    `json:"version"`
+	Started time.Time `json:"started"`
+	Seconds float64   `json:"seconds"`
+	IsQuick bool      `json:"quick"`
+	Bounds  Bounds    `json:"bounds,omitzero"`
+	// Coverage is nil in the reports of release 0.1.
+	Coverage  *finding.Coverage `json:"coverage,omitempty"`
+	Hosts     []Host            `json:"hosts"`
+	Endpoints []Endpoint        `json:"endpoints"`
+	// Baseline is set if a run that did not pass has replaced the file of its baseline. It is still the baseline of the next run.
 	Baseline *Report `json:"baseline,omitempty"`
 	Pairs    []Pair  `json:"pairs,omitzero"`
 }
 
 // Bounds are the user's. One that was not given is 0.
 type Bounds struct {
-	MinGbps      float64 `json:"min_gbps,omitempty"`
+	MinGbps float64 `json:"min_gbps,omitempty"`
+	// MinShare is a bound on bandwidth, as a share of the rate of the slower port of each pair.
+	MinShare     float64 `json:"min_share,omitempty"`
 	MaxLatencyUS float64 `json:"max_latency_us,omitempty"`
 }
 
@@ -68,6 +72,7 @@ type Endpoint struct {
 	RateGbps  float64    `json:"rate_gbps,omitempty"`
 	Device    string     `json:"device,omitempty"`
 	Port      int        `json:"port,omitempty"`
+	LID       int        `json:"lid,omitempty"`
 	Transport string     `json:"transport,omitempty"`
 	Firmware  string     `json:"firmware,omitempty"`
 	LatencyUS float64    `json:"latency_us,omitempty"`
@@ -100,10 +105,13 @@ func Round(figure float64) float64 {
 // SetFindings puts the errors first. It sets the verdict, and the states of the hosts and endpoints that are at fault.
 func (r *Report) SetFindings(findings finding.List) {
 	r.Verdict, r.Findings = findings.Verdict(), findings.ForReport()
-	badHosts, badEndpoints := make(map[string]bool), make(map[string]bool)
+	badHosts, badEndpoints, hasGap := make(map[string]bool), make(map[string]bool), make(map[string]bool)
 	for _, f := range r.Findings {
 		if !f.IsError() {
-			break
+			for _, name := range f.Hosts {
+				hasGap[name] = hasGap[name] || f.Severity == finding.Gap
+			}
+			continue
 		}
 		for _, name := range f.Hosts {
 			badHosts[name] = true
@@ -125,7 +133,7 @@ func (r *Report) SetFindings(findings finding.List) {
 		switch {
 		case badHosts[h.Name]:
 			h.State = Failed
-		case isTested[h.Name]:
+		case isTested[h.Name] && !hasGap[h.Name]:
 			h.State = Passed
 		default:
 			h.State = Skipped

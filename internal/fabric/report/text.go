@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -38,7 +39,7 @@ func (t Terminal) paint(c colour, text string) string {
 func (r *Report) WriteText(to io.Writer, t Terminal) error {
 	var text strings.Builder
 	for _, f := range r.Findings[:min(len(r.Findings), maxFindingsShown)] {
-		c := map[finding.Severity]colour{finding.Error: red, finding.Warning: yellow}[f.Severity]
+		c := map[finding.Severity]colour{finding.Error: red, finding.Gap: yellow, finding.Warning: yellow}[f.Severity]
 		text.WriteString(f.Format(func(label string) string { return t.paint(c, label) }) + "\n")
 	}
 	if more := len(r.Findings) - maxFindingsShown; more > 0 {
@@ -55,10 +56,10 @@ func (r *Report) WriteText(to io.Writer, t Terminal) error {
 		}
 		text.WriteString("\n")
 	}
-	for _, check := range r.Checks {
+	for _, check := range slices.Concat(r.Checks, r.Covered()) {
 		text.WriteString(check + "\n")
 	}
-	c := map[finding.Verdict]colour{finding.Failed: red, finding.Warned: yellow, finding.Passed: green}[r.Verdict]
+	c := map[finding.Verdict]colour{finding.Failed: red, finding.Incomplete: yellow, finding.Warned: yellow, finding.Passed: green}[r.Verdict]
 	fmt.Fprintf(&text, "%s: %s (%s s)\n", t.paint(c, string(r.Verdict)), r.Headline(), figure(r.Seconds))
 	_, err := io.WriteString(to, text.String())
 	return err

@@ -55,6 +55,8 @@ type Session interface {
 	IsGuest() bool
 	// Watch is told of a call that should return once ctx has ended.
 	Watch(ctx context.Context, doing string) (returned func())
+	// Connecting is told of each connection that is about to be asked for.
+	Connecting(params verbs.ConnParams)
 	// Connected is told of each connection that has been made.
 	Connected(device verbs.Device, conn verbs.ConnInfo)
 }

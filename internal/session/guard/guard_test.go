@@ -25,6 +25,7 @@ type recorder struct {
 
 func (r *recorder) IsGuest() bool { return r.guest }
 
+func (*recorder) Connecting(verbs.ConnParams)            {}
 func (*recorder) Connected(verbs.Device, verbs.ConnInfo) {}
 
 func (r *recorder) Watch(_ context.Context, doing string) func() {

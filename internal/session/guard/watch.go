@@ -26,11 +26,13 @@ func (d *device) Resolve(ctx context.Context, source netip.Addr, remote netip.Ad
 }
 
 func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	q.device.session.Connecting(params)
 	defer q.device.session.Watch(ctx, "connecting")()
 	return q.device.note(q.QP.Connect(ctx, route, params))
 }
 
 func (q *qp) ConnectTo(peer verbs.QPAddress, params verbs.ConnParams) (verbs.ConnInfo, error) {
+	q.device.session.Connecting(params)
 	defer q.device.watch("connecting by hand")()
 	return q.device.note(q.QP.ConnectTo(peer, params))
 }

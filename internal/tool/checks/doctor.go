@@ -29,18 +29,21 @@ const lookUpLimit = 5 * time.Second
 
 // A Doctor is a command line of the doctor.
 type Doctor struct {
-	Listens, AsJSON bool
+	Listens, AsJSON, IsStrict bool
 	// Device is the device that the user has named, if any.
 	Device string
 
 	port              uint16
 	addr, source, via string
+	classes           []host.Class
 }
 
 // Declare adds the doctor's flags to a set.
 func (d *Doctor) Declare(flags *pflag.FlagSet) {
 	flags.BoolVar(&d.Listens, "listen", false, "answer other hosts' checks until stopped, at ADDR or at every address")
 	flags.BoolVar(&d.AsJSON, "json", false, "print the findings as one line of JSON")
+	flags.BoolVar(&d.IsStrict, "strict", false, strictUsage)
+	DeclareClasses(flags, &d.classes)
 	flags.Uint16Var(&d.port, "port", 0,
 		fmt.Sprintf("the `PORT` of the listener (default %d), or of a plain server (default 9999, or 7174)", doctor.DefaultPort))
 	flags.StringVar(&d.source, "src", "", "check the link from this host's address `ADDR`")
@@ -53,10 +56,10 @@ func (d *Doctor) Accept(flags *pflag.FlagSet, args []string) error {
 	switch hasPort := flags.Changed("port"); {
 	case len(args) > 1:
 		return fmt.Errorf("the doctor takes at most one address, and was given %d", len(args))
-	case !isLink && d.source+d.via != "":
-		return errors.New("--src and --via are for the check of a link, which needs ADDR and no --listen")
-	case d.Listens && d.AsJSON:
-		return errors.New("--json is for the end that checks, and the listener has no findings")
+	case !isLink && (d.source+d.via != "" || d.classes != nil):
+		return errors.New("--src, --via, --tos and --sl are for the check of a link, which needs ADDR and no --listen")
+	case d.Listens && (d.AsJSON || d.IsStrict):
+		return errors.New("--json and --strict are for the end that checks, and the listener has no findings")
 	case hasPort && !isLink && !d.Listens:
 		return errors.New("--port needs ADDR or --listen")
 	case hasPort && d.port == 0:
@@ -94,7 +97,7 @@ func (d *Doctor) takeAddr(arg string) {
 // Target looks up the names of the command line. For a listener the target is its own address, which may be invalid.
 func (d *Doctor) Target(ctx context.Context) (t doctor.Target, err error) {
 	source, _ := inet.ParseAddr(d.source) // It may be left out.
-	t = doctor.Target{Port: d.port, Source: source.Unmap(), Device: d.Device}
+	t = doctor.Target{Port: d.port, Source: source.Unmap(), Device: d.Device, Classes: d.classes, InUse: host.ClassesOfJobs()}
 	for addr, name := range map[*netip.Addr]string{&t.Addr: d.addr, &t.Via: d.via} {
 		if name != "" && err == nil {
 			*addr, err = inet.LookUp(ctx, "ip", name, lookUpLimit)
@@ -184,5 +187,5 @@ func (d *Doctor) runSession(ctx context.Context, s *session.Session, j *job, pro
 	if err != nil {
 		return err
 	}
-	return j.conclude(s, report.String(), text, report.Findings)
+	return j.conclude(s, report.String(), text, report.Findings, d.IsStrict)
 }

@@ -22,12 +22,15 @@ import (
 	"github.com/krpingd/krpingd/internal/fabric"
 	"github.com/krpingd/krpingd/internal/fabric/launch"
 	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/hostlist"
 	"github.com/krpingd/krpingd/internal/session"
 )
 
 // A Fabric is a command line of fabric.
 type Fabric struct {
+	IsStrict bool
+
 	hosts, launcher, rsh, baseline string
 	port                           uint16
 	reports                        report.Paths
@@ -42,10 +45,12 @@ func (f *Fabric) Declare(flags *pflag.FlagSet) {
 	flags.StringVar(&f.launcher, "launcher", "", "what starts the agents, `slurm|ssh` (default slurm in an allocation, and else ssh)")
 	flags.StringVar(&f.rsh, "rsh", "", "use `COMMAND` in the place of ssh; it is run as COMMAND HOST WORDS...")
 	flags.Var((*NetworksFlag)(&f.options.Networks), "network", "test only the addresses in `CIDR`; give it once for each rail")
+	DeclareClasses(flags, &f.options.Classes)
+	flags.BoolVar(&f.IsStrict, "strict", false, strictUsage)
 	flags.BoolVar(&f.options.IsQuick, "quick", false, "test each endpoint with a few partners, and suspects with more")
 	flags.IntVar(&f.options.Parallel, "parallel", 0, "test at most `N` pairs at once (default all that share no endpoint)")
 	flags.Uint16Var(&f.port, "port", 0, "the servers listen on `PORT`, and the doctor on the next too (default any that is free)")
-	flags.Float64Var(&f.options.Bounds.MinGbps, "min-gbps", 0, "each direction must reach `X` Gb/s")
+	flags.Var((*minGbpsFlag)(&f.options.Bounds), "min-gbps", "each direction must reach `X` Gb/s or, as in 90%, that share of its ports' rate")
 	flags.Float64Var(&f.options.Bounds.MaxLatencyUS, "max-latency-us", 0, "each median round trip must be within `X` microseconds")
 	flags.StringVar(&f.baseline, "baseline", "", "find what has got worse since `FILE`, an earlier --json")
 	flags.StringVar(&f.reports.JSON, "json", "", "write the report as JSON to `FILE` (- is standard output)")
@@ -64,7 +69,7 @@ func (f *Fabric) Accept(flags *pflag.FlagSet, args []string) error {
 		}
 	}
 	for name, bound := range map[string]float64{
-		"min-gbps": f.options.Bounds.MinGbps, "max-latency-us": f.options.Bounds.MaxLatencyUS, "parallel": float64(f.options.Parallel),
+		"max-latency-us": f.options.Bounds.MaxLatencyUS, "parallel": float64(f.options.Parallel),
 	} {
 		if flags.Changed(name) && (!(bound > 0) || math.IsInf(bound, 0)) {
 			return fmt.Errorf("--%s must be a number above 0", name)
@@ -137,6 +142,7 @@ func (f *Fabric) Test(ctx context.Context, device string, progress func(step str
 		return nil, err
 	}
 	f.options.Device, f.options.Started, f.options.Progress = device, time.Now(), progress
+	f.options.InUse = host.ClassesOfJobs()
 	return fabric.Launch(ctx, fabric.Launcher{Program: program, Shell: f.shell, Port: f.port}, f.options)
 }
 
@@ -215,5 +221,6 @@ func (f *Fabric) runSession(ctx context.Context, s *session.Session, j *job, dev
 	if err != nil {
 		return err
 	}
-	return errors.Join(j.conclude(s, summary.String(), text, result.Findings), written)
+	verdict := j.conclude(s, summary.String(), text, result.Findings, f.IsStrict)
+	return errors.Join(cmp.Or(context.Cause(ctx), verdict), written)
 }

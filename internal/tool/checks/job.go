@@ -91,7 +91,7 @@ func (j *job) Progress() session.Progress {
 }
 
 // conclude logs a report, puts it into the session's result, and returns the error for its verdict.
-func (j *job) conclude(s *session.Session, text string, report json.RawMessage, findings finding.List) error {
+func (j *job) conclude(s *session.Session, text string, report json.RawMessage, findings finding.List, isStrict bool) error {
 	for line := range strings.Lines(text) {
 		if line := strings.TrimRight(line, "\n"); line != "" {
 			s.Log(line)
@@ -100,10 +100,14 @@ func (j *job) conclude(s *session.Session, text string, report json.RawMessage, 
 	j.mu.Lock()
 	j.progress.Report = report
 	j.mu.Unlock()
-	if findings.Verdict() != finding.Failed {
+	if findings.Status(isStrict) == 0 {
 		return nil
 	}
-	err := errno.Errorf(unix.EREMOTEIO, "%s: %s", findings[0].Cause, findings[0].Text)
+	code := unix.EREMOTEIO
+	if findings.Verdict() == finding.Incomplete {
+		code = unix.ENODATA
+	}
+	err := errno.Errorf(code, "%s: %s", findings[0].Cause, findings[0].Text)
 	if len(findings) > 1 {
 		err = fmt.Errorf("%w The report has %d findings", err, len(findings))
 	}

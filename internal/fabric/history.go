@@ -1,0 +1,213 @@
+package fabric
+
+// A retest replaces a pair's result, but a failure that has gone away is still a fault. So each rail keeps its
+// incidents, and those that no other finding explains become a finding at the end of the run.
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/krpingd/krpingd/internal/finding"
+)
+
+// A moment places a test in the order of all tests. Its numbers are ticks of model.clock.
+type moment struct {
+	began, ended int64
+	// witness is when the latest test of the rail began that had passed before this test began.
+	witness int64
+	at      time.Time
+}
+
+func (r *model) begin(p pair) moment {
+	return moment{witness: p[0].rail.latestPass.Load(), began: r.clock.Add(1), at: time.Now()}
+}
+
+// An incident is a test that has failed, or that has lost packets.
+type incident struct {
+	pair
+	moment
+	text string
+	// isLoss says that the pair worked, and only lost some packets.
+	isLoss bool
+	// lastPass is when each end had last passed a test.
+	lastPass [2]int64
+}
+
+func (r *rail) remember(p pair, m measurement) {
+	failure := failureOf(m.directions)
+	for i, direction := range m.directions {
+		if failure == "" && direction.isFlawed {
+			p[0].hasLostPackets, p[1].hasLostPackets = true, true
+			r.addIncident(p, m.moment, fmt.Sprintf("from %s to %s, %s", p[i].place(), p[1-i].place(), direction.flaw()), true)
+		}
+	}
+	if failure != "" {
+		r.addIncident(p, m.moment, failure, false)
+		p[0].failuresInARow++
+		p[1].failuresInARow++
+		return
+	}
+	for _, e := range p {
+		e.failuresInARow, e.lastPass = 0, m.ended
+	}
+	r.latestPass.Store(max(r.latestPass.Load(), m.began))
+}
+
+func (r *rail) addIncident(p pair, m moment, text string, isLoss bool) {
+	r.incidents = append(r.incidents, incident{pair: p, moment: m, text: text, isLoss: isLoss, lastPass: [2]int64{p[0].lastPass, p[1].lastPass}})
+}
+
+// unexplainedIncidents leaves out those of an endpoint or a link that has a finding, and those of a pair that is still broken.
+func (r *model) unexplainedIncidents(rail *rail) []incident {
+	return slices.DeleteFunc(slices.Clone(rail.incidents), func(i incident) bool {
+		res := r.results[i.key()]
+		return !i.isUnblamed() || res != nil && res.isBroken() || r.blamedLinks[i.key()]
+	})
+}
+
+// findIntermittent reports the failures and the losses that have gone away.
+func (r *model) findIntermittent(rail *rail) {
+	var failures, losses []incident
+	for _, i := range r.unexplainedIncidents(rail) {
+		if i.isLoss {
+			losses = append(losses, i)
+		} else {
+			failures = append(failures, i)
+		}
+	}
+	slices.SortFunc(failures, func(a, b incident) int { return cmp.Compare(a.began, b.began) })
+	for _, outage := range overlapping(failures) {
+		if culprits := culpritsOf(outage); culprits != nil {
+			r.blameIntermittent(culprits, outage)
+			failures = slices.DeleteFunc(failures, func(i incident) bool { return slices.ContainsFunc(culprits, i.has) })
+		}
+	}
+	look := finding.NewCure("the hosts of these pairs", "Look for a link that flaps or a host that stalls, and read the logs of the switches",
+		"sudo dmesg | tail")
+	if len(failures) > 0 {
+		f := finding.New(finding.Intermittent, nil, look, fmt.Sprintf("In %s, %s failed and then passed when retested. %s No one host explains that.",
+			rail.name, finding.Count(len(failures), "test"), describeIncidents(failures)))
+		if len(failures) > 1 {
+			f.Severity = finding.Error
+		}
+		r.find(f)
+	}
+	if len(losses) > 0 {
+		r.find(finding.New(finding.Intermittent, nil, look, fmt.Sprintf("In %s, %s lost packets, and a longer retest at a gentle rate did not. %s",
+			rail.name, finding.Count(len(losses), "test"), describeIncidents(losses))))
+	}
+}
+
+func (p pair) has(e *endpoint) bool { return p[0] == e || p[1] == e }
+
+func (p pair) other(e *endpoint) *endpoint {
+	if p[0] == e {
+		return p[1]
+	}
+	return p[0]
+}
+
+// overlapping takes incidents in the order of their beginning, and divides them into outages. An outage goes on for as long
+// as one of its endpoints fails again without having passed in between.
+func overlapping(incidents []incident) (outages [][]incident) {
+	// until has, for each incident, when the last of the failures ended that follow it in a row at one of its ends.
+	until, lastOfRow := make([]int64, len(incidents)), make(map[rowOfFailures]int64)
+	for i, one := range slices.Backward(incidents) {
+		for end := range one.pair {
+			row := rowOfFailures{one.pair[end], one.lastPass[end]}
+			lastOfRow[row] = max(lastOfRow[row], one.ended)
+			until[i] = max(until[i], lastOfRow[row])
+		}
+	}
+	var end int64
+	for i, one := range incidents {
+		if one.began > end {
+			outages = append(outages, nil)
+		}
+		outages[len(outages)-1], end = append(outages[len(outages)-1], one), max(end, until[i])
+	}
+	if len(outages) > 1 { // An endpoint that flaps has passes between its failures.
+		outages = append(outages, incidents)
+	}
+	return outages
+}
+
+// A rowOfFailures names the failures of an endpoint that follow one of its passes.
+type rowOfFailures struct {
+	*endpoint
+	lastPass int64
+}
+
+// culpritsOf returns the few endpoints that explain every failure of an outage, or nil if there are none.
+func culpritsOf(outage []incident) (culprits []*endpoint) {
+	own := make(map[*endpoint][]incident)
+	for _, i := range outage {
+		own[i.pair[0]], own[i.pair[1]] = append(own[i.pair[0]], i), append(own[i.pair[1]], i)
+	}
+	ranked := slices.SortedFunc(maps.Keys(own), func(a, b *endpoint) int { return cmp.Or(len(own[b])-len(own[a]), a.id-b.id) })
+	isCulprit, left := make(map[*endpoint]bool), len(outage)
+	for _, e := range ranked {
+		unexplained := slices.DeleteFunc(slices.Clone(own[e]), func(i incident) bool { return isCulprit[i.other(e)] })
+		if len(unexplained) > 1 && failedAlone(e, own[e]) {
+			isCulprit[e], culprits, left = true, append(culprits, e), left-len(unexplained)
+		}
+	}
+	// The same failures would be seen if the partners had been cut off together, so the culprits must be far fewer.
+	if left > 0 || 2*len(culprits) > len(own)-len(culprits) {
+		return nil
+	}
+	return culprits
+}
+
+// failedAlone reports whether an endpoint has failed with too many partners for chance, while the rest of its rail worked.
+func failedAlone(e *endpoint, incidents []incident) bool {
+	partners, inRow, longestRow := make(map[*endpoint]bool), make(map[int64]map[*endpoint]bool), 0
+	for _, i := range incidents {
+		lastPass := i.lastPass[slices.Index(i.pair[:], e)]
+		if inRow[lastPass] == nil {
+			inRow[lastPass] = make(map[*endpoint]bool)
+		}
+		partners[i.other(e)], inRow[lastPass][i.other(e)] = true, true
+		longestRow = max(longestRow, len(inRow[lastPass]))
+	}
+	othersPassed := incidents[len(incidents)-1].witness > incidents[0].ended
+	return othersPassed && (longestRow >= triesApart || len(partners) > triesApart)
+}
+
+func (r *model) blameIntermittent(culprits []*endpoint, outage []incident) {
+	for _, e := range culprits {
+		if e.wasIntermittent {
+			continue
+		}
+		e.wasIntermittent = true
+		own := slices.DeleteFunc(slices.Clone(outage), func(i incident) bool { return !i.has(e) })
+		cure := finding.NewCure(e.host.name, "Look for a link that flaps, or a host that stalls",
+			"ip -s -s link show dev %s; sudo dmesg | tail", e.Interface)
+		text := fmt.Sprintf("%v failed %s while other hosts passed, and then passed when retested. %s", e, finding.Count(len(own), "test"),
+			describeIncidents(own))
+		r.find(finding.New(finding.Intermittent, nil, cure, text).As(finding.Error), e)
+	}
+}
+
+func describeIncidents(all []incident) string {
+	const mostNamed = 4
+	var pairs []string
+	for _, i := range all {
+		if name := i.pair[0].host.name + " with " + i.pair[1].host.name; len(pairs) <= mostNamed && !slices.Contains(pairs, name) {
+			pairs = append(pairs, name)
+		}
+	}
+	if len(pairs) > mostNamed {
+		pairs[mostNamed] = "others"
+	}
+	first, last := all[0].at.UTC().Format(time.TimeOnly), all[len(all)-1].at.UTC().Format(time.TimeOnly)
+	when := "at " + first
+	if last != first {
+		when = "from " + first + " to " + last
+	}
+	return fmt.Sprintf("That was %s UTC, for %s. The first: %s.", when, strings.Join(pairs, ", "), all[0].text)
+}

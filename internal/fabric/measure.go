@@ -1,0 +1,188 @@
+package fabric
+
+// This file tests one pair, and stores the result.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/krpingd/krpingd/internal/doctor"
+	"github.com/krpingd/krpingd/internal/probe"
+)
+
+// A result is the last word on a pair, which is in the order of its key.
+type result struct {
+	pair
+	// directions has first the one from pair[0]. One that is zero was not tested.
+	directions [2]Figures
+	// scale lowers what the others lead one to expect, for a retest at a moment when a good pair was slower too.
+	scale      float64
+	isRetested bool
+	// isSettled says that it has been traced, or has been put off for good.
+	isSettled, isPutOff bool
+}
+
+func (res *result) failure() string { return failureOf(res.directions) }
+
+func failureOf(directions [2]Figures) string { return cmp.Or(directions[0].Error, directions[1].Error) }
+
+func (res *result) isCorrupt() bool {
+	return res.directions[0].IsCorrupt || res.directions[1].IsCorrupt
+}
+
+func (res *result) isFlawed() bool { return res.directions[0].isFlawed || res.directions[1].isFlawed }
+
+// isBroken reports whether the pair has failed or has lost packets, as against being only slow.
+func (res *result) isBroken() bool { return res.failure() != "" || res.isFlawed() }
+
+func (res *result) retransmissions() uint64 {
+	return res.directions[0].Retransmissions + res.directions[1].Retransmissions
+}
+
+// A measurement is one test of a pair, in the order of its key.
+type measurement struct {
+	moment
+	effort     effort
+	directions [2]Figures
+	// untested says why there are no figures: a host has gone or has no room for the test, or the run has ended.
+	untested error
+}
+
+// measure surveys a pair, and then tests one direction after the other. Only a routine test goes on after a failure.
+func (r *run) measure(ctx context.Context, p pair, how effort) (m measurement) {
+	p = p.key()
+	m.moment, m.effort = r.begin(p), how
+	defer func() { m.ended = r.clock.Add(1) }()
+	plan := r.surveyPlan(p[0].rail, how)
+	counts, err := r.cluster.Survey(ctx, p[0].member(), p[1].member(), plan)
+	if m.untested = r.applySurvey(&m, p, counts, err); m.untested != nil || failureOf(m.directions) != "" {
+		return m
+	}
+	// Datagrams are RDMA, so they show by themselves that a class works. UDP does not.
+	isPingOnly := r.isSurveyOnly || how == glance
+	if isPingOnly && !counts[0].IsPlainIP && how != glance {
+		return m
+	}
+	for i, from := range p {
+		test := Test{
+			From: from.Endpoint, To: p[1-i].server, Class: plan.Class, IsThorough: how >= thorough, IsPingOnly: isPingOnly, IsQuick: r.IsQuick,
+		}
+		f, err := r.cluster.Measure(ctx, from.host.name, test)
+		switch {
+		case f.IsLimit:
+			m.untested = fmt.Errorf("on %s, %s", from.host.name, f.Error)
+		case err != nil && (tellsNothing(err) || ctx.Err() != nil):
+			m.untested = err
+		case err != nil:
+			f.Error = err.Error()
+		}
+		f.survey, f.isFlawed = m.directions[i].survey, m.directions[i].isFlawed
+		if m.directions[i] = f; m.untested != nil || how != routine && f.Error != "" {
+			clear(m.directions[i+1:])
+			break
+		}
+	}
+	return m
+}
+
+// tellsNothing reports whether an error lies with a host's agent, and not with the link.
+func tellsNothing(err error) bool {
+	return isLoss(err) || probe.IsLimit(err) || errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
+}
+
+// applySurvey returns an error if the pair cannot be tested now. If no datagram arrives, the pair has failed, and no
+// connection needs to wait for its timeout. A firewall may stop plain IP alone, so that proves nothing.
+func (*model) applySurvey(m *measurement, p pair, counts [2]doctor.Surveyed, err error) error {
+	if err != nil && tellsNothing(err) {
+		return err
+	}
+	// One lost packet is a reason to look again. It takes two to confirm a loss.
+	leastLost := uint32(1)
+	if m.effort == deep {
+		leastLost++
+	}
+	var failure string
+	for i, s := range counts {
+		m.directions[i] = Figures{survey: s, isFlawed: !s.IsDead() && (s.DeadFlows > 0 || s.Lost+s.Corrupted >= leastLost)}
+		if s.IsDead() && !s.IsPlainIP {
+			failure = cmp.Or(failure, fmt.Sprintf("no full-size packet arrived from %s at %s, on any of %d flows", p[i].place(), p[1-i].place(), s.Flows))
+		}
+	}
+	if err != nil {
+		failure = err.Error()
+	}
+	if failure != "" {
+		m.directions = [2]Figures{{Error: "survey: " + failure}, {Error: "survey: " + failure}}
+	}
+	return nil
+}
+
+// remember puts a measurement into the history, and reports whether it has figures.
+func (r *model) remember(p pair, m measurement) bool {
+	p = p.key()
+	if m.untested != nil {
+		if !r.noteLoss(m.untested) {
+			r.gaps[p] = m.untested.Error()
+		}
+		return false
+	}
+	p[0].rail.remember(p, m)
+	return true
+}
+
+// record returns nil if nothing was measured.
+func (r *model) record(p pair, m measurement) *result {
+	if !r.remember(p, m) {
+		return nil
+	}
+	p = p.key()
+	res := r.results[p]
+	if res == nil {
+		res = &result{pair: p, directions: m.directions, scale: 1}
+		r.results[p], p[0].rail.results = res, append(p[0].rail.results, res)
+		res.noteSurvey(m)
+		return res
+	}
+	res.isRetested, res.scale = true, 1
+	for i, direction := range m.directions {
+		old := res.directions[i]
+		if direction == (Figures{}) || old.IsCorrupt { // Wrong data is never forgiven.
+			continue
+		}
+		res.directions[i] = direction
+	}
+	res.noteSurvey(m)
+	return res
+}
+
+// noteSurvey adds a measurement's packets to the sample of each receiver.
+func (res *result) noteSurvey(m measurement) {
+	for i, direction := range m.directions {
+		s, receiver := direction.survey, res.pair[1-i]
+		receiver.sample.packets += int(s.Sent)
+		receiver.sample.isCutShort = receiver.sample.isCutShort || s.IsCutShort && m.effort == routine
+		if m.effort == routine && s.Flows > 0 {
+			receiver.sample.flows = min(cmp.Or(receiver.sample.flows, int(s.Flows)), int(s.Flows))
+		}
+	}
+}
+
+// A sample is what the surveys have sent to one endpoint.
+type sample struct {
+	// flows is the fewest of any of its pairs.
+	packets, flows int
+	isCutShort     bool
+}
+
+// retestEffort is deep if either end has ever lost a packet. A shorter test could miss that loss, and clear the pair.
+func (r *model) retestEffort(p pair) effort {
+	if r.sweepEffort == glance {
+		return glance
+	}
+	if p[0].hasLostPackets || p[1].hasLostPackets {
+		return deep
+	}
+	return thorough
+}
