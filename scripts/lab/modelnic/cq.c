@@ -56,7 +56,7 @@ int req_notify_cq(struct ibv_cq *public, int solicited)
 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int depth, void *cq_context, struct ibv_comp_channel *channel, int vector)
 {
-	uint32_t index = depth < MAX_CQ_DEPTH && vector < context->num_comp_vectors ? CLAIM(nic->cqs) : 0;
+	uint32_t index = depth < MAX_CQ_DEPTH && vector < context->num_comp_vectors ? claim(CQS) : 0;
 	if (!index)
 		return fail_with(EINVAL);
 	trace("create cq vector=%d", vector);
@@ -74,7 +74,7 @@ int ibv_resize_cq(struct ibv_cq *cq, int depth) { return EOPNOTSUPP; }
 // Here and elsewhere an object is not freed, since an event may still point at it.
 int ibv_destroy_cq(struct ibv_cq *cq)
 {
-	nic->cqs[cq->handle].used = 0;
+	release(CQS, cq->handle);
 	return 0;
 }
 

@@ -56,7 +56,7 @@ static void set_view(struct view *view, uint64_t serial, uintptr_t offset, void 
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
 {
-	uint32_t index = CLAIM(nic->regions), serial = ++nic->serial, key = index << TAG_BITS | (uint8_t)serial;
+	uint32_t index = claim(REGIONS), serial = ++nic->serial, key = index << TAG_BITS | (uint8_t)serial;
 	if (!index)
 		return fail_with(ENOMEM);
 	trace_numa_policy(addr);
@@ -67,7 +67,7 @@ struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, ui
 	if (getenv("MODELNIC_REPORT"))
 		fprintf(stderr, "modelnic: region bytes=%zu relaxed=%d\n", length, !!(access & IBV_ACCESS_RELAXED_ORDERING));
 	nic->regions[index] = (struct region){
-		.used = 1, .pid = getpid(), .fd = pages, .key = key, .pd = pd->handle, .access = access,
+		.pid = getpid(), .fd = pages, .key = key, .pd = pd->handle, .access = access,
 		.addr = (uintptr_t)addr, .length = length, .parent = index, .serial = serial,
 	};
 	return MAKE(struct ibv_mr, .context = pd->context, .pd = pd, .addr = addr, .length = length, .handle = index, .lkey = key, .rkey = key);
@@ -84,7 +84,7 @@ int ibv_dereg_mr(struct ibv_mr *mr)
 	if (region->windows)
 		return EBUSY;
 	region->key = 0;
-	region->used = 0;
+	release(REGIONS, mr->handle);
 	free(mr);
 	return 0;
 }
@@ -126,10 +126,10 @@ char *reach(uint32_t qp, uint32_t key, uint64_t addr, uint64_t length, uint32_t 
 
 struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 {
-	uint32_t index = CLAIM(nic->regions);
+	uint32_t index = claim(REGIONS);
 	if (!index)
 		return fail_with(ENOMEM);
-	nic->regions[index] = (struct region){ .used = 1, .pd = pd->handle, .is_window = true };
+	nic->regions[index] = (struct region){ .pd = pd->handle, .is_window = true };
 	return MAKE(struct ibv_mw, .context = pd->context, .pd = pd, .rkey = index << TAG_BITS, .handle = index, .type = type);
 }
 
@@ -143,7 +143,7 @@ static void unbind(struct region *window)
 int dealloc_mw(struct ibv_mw *mw)
 {
 	unbind(&nic->regions[mw->handle]);
-	nic->regions[mw->handle].used = 0;
+	release(REGIONS, mw->handle);
 	free(mw);
 	return 0;
 }
@@ -156,7 +156,7 @@ bool bind_window(uint32_t qp, const struct ibv_send_wr *wr)
 		return false;
 	parent->windows++;
 	*window = (struct region){
-		.used = 1, .key = wr->bind_mw.rkey, .pd = window->pd, .access = info->mw_access_flags, .addr = info->addr,
+		.key = wr->bind_mw.rkey, .pd = window->pd, .access = info->mw_access_flags, .addr = info->addr,
 		.length = info->length, .is_window = true, .parent = info->mr->handle, .qp = qp, .serial = parent->serial,
 	};
 	return true;

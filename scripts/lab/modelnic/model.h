@@ -1,6 +1,9 @@
 // A model NIC: a library that takes the place of libibverbs and librdmacm, and does each request
 // inside its post, with memcpy. The processes that use it share tables in one mapped file, and tell
 // each other of events through datagram sockets.
+//
+// On a single host every request reaches its peer at once. In the cluster lab each node has its own
+// ports, and a request must first pass the checks of path.c, which ask the lab's real network.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -12,6 +15,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <time.h>
 #include <unistd.h>
 
 // What these headers declare is all that the library exports.
@@ -20,7 +24,12 @@
 #include <rdma/rdma_cma.h>
 #pragma GCC visibility pop
 
-enum { MAX_DEVICES = 8, MAX_OBJECTS = 4096, MAX_DEPTH = 32768, MAX_CQ_DEPTH = 1 << 18, MAX_SGES = 30 };
+enum { MAX_DEVICES = 8, MAX_OBJECTS = 16384, MAX_DEPTH = 32768, MAX_CQ_DEPTH = 1 << 18, MAX_SGES = 30 };
+enum { MAX_NODES = 254, MAX_GIDS = 8, CLUSTER_GBPS = 10 };
+enum { MICROSECOND = 1000, MILLISECOND = 1000 * MICROSECOND };
+
+// These are the tables whose entries a process can own. The QPs come first, because they refer to entries of the others.
+enum table { QPS, RECEIVES, CQS, REGIONS, CONTEXTS, BINDINGS, TABLES };
 
 // A profile is the limits and the habits of one driver.
 struct profile {
@@ -38,7 +47,7 @@ struct profile {
 
 // A region is an MR or a window. Its key is its index, with a tag in the low byte.
 struct region {
-	atomic_int used, windows;
+	atomic_int windows;
 	int pid, fd;
 	uint32_t key, pd, access;
 	uint64_t addr, length;
@@ -53,7 +62,7 @@ struct completion {
 };
 
 struct completion_queue {
-	atomic_int used, lock, armed;
+	atomic_int lock, armed;
 	atomic_uint head, tail;
 	uint32_t mask, channel, async;
 	bool overran;
@@ -68,37 +77,73 @@ struct receive {
 };
 
 struct receive_queue {
-	atomic_int used, lock;
+	atomic_int lock;
 	uint32_t depth, head, tail;
 	struct receive ring[MAX_DEPTH];
 };
 
+// A port is port 1 of one device. Its number is MAX_DEVICES * node + device, which in the cluster is also its LID.
+// The single host is node 0. So is the head of a cluster, which has no devices.
+struct port {
+	atomic_bool removed, down, stays_in_init, needs_grh, is_partitioned;
+	atomic_int generation, lock, state, bridge;
+	atomic_uint dead_levels, loses_one_in, slow_mbps;
+	// Each of these virtual clocks gives the time at which the port will have moved all the data that it was given.
+	_Atomic int64_t sent_until, received_until;
+};
+
+// A path is what a NIC puts in the headers of a packet. An IPv4 address has the form of its GID.
+struct path {
+	int port;
+	struct in6_addr source, dest;
+	uint8_t source_mac[6], dest_mac[6], level, tos;
+	uint16_t lid, pkey_index, source_port, dest_port;
+	bool is_global;
+};
+
+// A cm_end is one end of a connection of the connection manager.
+struct cm_end {
+	uint32_t mailbox, qp, mtu, tos;
+	int port;
+	struct rdma_cm_id *id;
+	struct sockaddr_storage addr;
+	struct path path;
+};
+
 struct queue_pair {
-	atomic_int used, state;
+	atomic_int state;
 	uint32_t peer, pd, send_cq, recv_cq, receives, retired, async, mtu, qkey;
 	bool is_datagram, shares_receives, connection_open;
 	struct ibv_qp *owner;
+	struct path path; // A datagram QP uses only the port and the P_Key index.
+	// If the owner is killed, this id of the peer is told that the connection has ended.
+	struct rdma_cm_id *peer_id;
+	uint32_t peer_mailbox;
 };
 
 // A binding is a port of the connection manager that an id has taken.
 struct binding {
-	atomic_uint mailbox;
-	int device; // or -1 for all
+	uint32_t mailbox;
+	int node, device; // The device is -1 for all.
 	struct sockaddr_in6 addr;
 	struct rdma_cm_id *listener;
 };
 
 struct open_context {
-	atomic_int used;
-	int device;
+	int port;
 	uint32_t async;
 };
 
 struct shared {
 	atomic_uint serial;
-	struct { atomic_bool removed, down; atomic_int generation; } devices[MAX_DEVICES];
+	int nodes, nics; // Both are 0 on a single host.
+	ino_t namespaces[MAX_NODES];
+	struct port ports[MAX_NODES * MAX_DEVICES];
+	atomic_int owners[TABLES][MAX_OBJECTS]; // Each is a process ID, or 0 for a free entry.
 	struct open_context contexts[MAX_OBJECTS];
-	struct binding bindings[4][65536]; // IPv4 and IPv6, for connections and then for datagrams
+	atomic_int bindings_lock;
+	uint32_t binding_keys[MAX_OBJECTS]; // A key combines the node, the port space, the address family and the port number.
+	struct binding bindings[MAX_OBJECTS];
 	struct region regions[MAX_OBJECTS];
 	struct completion_queue cqs[MAX_OBJECTS];
 	struct receive_queue receives[MAX_OBJECTS];
@@ -106,15 +151,11 @@ struct shared {
 };
 
 // A cm_message is an event of the connection manager, on its way.
-struct cm_end {
-	uint32_t mailbox, qp, mtu, tos;
-	struct rdma_cm_id *id;
-	struct sockaddr_storage addr;
-};
 struct cm_message {
 	struct rdma_cm_event event;
 	struct cm_end from;
 	struct sockaddr_storage to;
+	struct path back; // A request carries the path that its answer must take.
 	uint8_t data[256];
 };
 
@@ -124,19 +165,41 @@ struct qp {
 	bool signals_all;
 	uint32_t posted;
 	uint64_t posts, requests, signaled, inlined;
+	uint8_t timeout, retries;
+	int64_t checked_at;
+	uint32_t checked_out, checked_back; // These are the largest packets that the last check has passed.
+	uint32_t last_paced;
+};
+
+struct address_handle {
+	struct ibv_ah public;
+	struct path path;
+	int checked_port;
+	int64_t checked_at;
 };
 
 // shared.c
 extern struct shared *nic;
+extern int this_node, this_process;
+static inline bool in_cluster(void) { return nic->nodes; }
+static inline int port_of(int device) { return this_node * MAX_DEVICES + device; }
+static inline int object_limit(void) { return in_cluster() ? MAX_OBJECTS : 4096; }
+int64_t now(void);
+void sleep_until(int64_t time);
+uint32_t random_number(void);
+bool is_alive(int process);
 int setting(const char *name, int otherwise);
 // trace appends a line to the file that MODELNIC_TRACE names.
 void trace(const char *format, ...) __attribute__((format(printf, 1, 2)));
 // A mailbox is a datagram socket that any process can post to by number.
 int open_mailbox(uint32_t *number);
 void post(uint32_t mailbox, const void *message, size_t size);
-// CLAIM gives the index of a free entry of a table, or 0.
-#define CLAIM(table) claim(&(table)[0].used, sizeof (table)[0])
-uint32_t claim(atomic_int *first, size_t stride);
+// claim gives the index of a free entry of a table, or 0.
+uint32_t claim(enum table table);
+static inline void release(enum table table, uint32_t index) { nic->owners[table][index] = 0; }
+// release_abandoned frees the entries of processes that have ended, as the kernel does.
+void release_abandoned(void);
+void wait_for_lock(atomic_int *held);
 
 #define MAKE(type, ...) ((type *)memcpy(malloc(sizeof(type)), &(type){ __VA_ARGS__ }, sizeof(type)))
 
@@ -148,8 +211,8 @@ static inline void *fail_with(int code)
 
 static inline void lock(atomic_int *held)
 {
-	while (atomic_exchange_explicit(held, 1, memory_order_acquire))
-		sched_yield();
+	if (!atomic_compare_exchange_strong(held, &(int){ 0 }, this_process))
+		wait_for_lock(held);
 }
 
 static inline void unlock(atomic_int *held) { atomic_store_explicit(held, 0, memory_order_release); }
@@ -157,14 +220,63 @@ static inline void unlock(atomic_int *held) { atomic_store_explicit(held, 0, mem
 // profile.c
 extern struct profile profile;
 static inline bool is_iwarp(void) { return profile.transport == IBV_TRANSPORT_IWARP; }
+static inline bool is_ethernet(void) { return profile.link_layer == IBV_LINK_LAYER_ETHERNET; }
+
+// port.c
+void raise_port_event(int port, enum ibv_event_type type);
+// refresh_port reads the port's cable in the cluster, reports any change of state, and returns the state.
+enum ibv_port_state refresh_port(int port);
+bool is_active(int port);
+static inline int pkey_count(void) { return in_cluster() && !is_ethernet() ? 2 : 1; }
+uint16_t pkey_of(int port, int index);
+uint64_t guid_of(int port);
+// default_gid gives the link-local GID of a port in the cluster.
+struct in6_addr default_gid(int port);
+// port_with_mac gives the port to which the lab gave that MAC address, or -1.
+int port_with_mac(const uint8_t *mac);
+
+// network.c
+// enter_node moves the calling thread to a node's network namespace. leave_node takes its result, and moves the thread back.
+int enter_node(int node);
+void leave_node(int home);
+struct in6_addr gid_from(const struct sockaddr *addr);
+// addresses_of lists the addresses of a port's interface, with IPv4 first and without link-local ones. It returns their count.
+int addresses_of(int port, struct in6_addr *list, int room);
+bool has_address(int port, const struct in6_addr *addr);
+struct interface {
+	int index, mtu;
+	uint8_t mac[6];
+};
+struct interface interface_of(int port);
+// find_route sets the next hop to path->dest. If path->port is -1, it also chooses the port and the source.
+// It returns 0 or an errno, which is ENODEV if the route leaves by an interface that is not a NIC's.
+int find_route(struct path *path, struct in6_addr *next_hop);
+// find_neighbour sets the MAC addresses of a path, and returns false if the next hop does not answer in time.
+bool find_neighbour(struct path *path, const struct in6_addr *next_hop, int millis);
+
+// wire.c
+// carries reports whether a packet with that much payload reaches a port. On InfiniBand the receiver's P_Key must match.
+bool carries(const struct path *path, int to, int pkey_index, uint32_t payload);
+
+// path.c
+// set_path fills in a path from the attributes of an address handle or a QP, and returns 0 or an errno.
+int set_path(struct path *path, int port, const struct ibv_ah_attr *attr, uint32_t default_label);
+bool datagram_arrives(uint32_t qp, struct ibv_ah *ah, uint32_t peer, uint32_t length);
+// is_acknowledged reports whether a reliable QP gets an answer to a request before it runs out of retries.
+bool is_acknowledged(struct qp *qp, uint32_t length, bool reads);
+// pace waits until the ports have had time to move a request's data. end_pacing must follow the request.
+void pace(struct qp *qp, int from, int to, uint32_t length, bool signaled);
+void end_pacing(struct qp *qp);
 
 // device.c
+int port_of_context(struct ibv_context *context);
+struct in6_addr gid_at(int port, int index);
 struct ibv_device *device_numbered(int number);
 uint32_t async_mailbox(struct ibv_context *context);
 // device_with gives the device whose interface has an address, or -1.
 int device_with(const struct sockaddr *addr);
 bool same_host(const struct sockaddr *a, const struct sockaddr *b);
-enum ibv_mtu active_mtu(void);
+enum ibv_mtu active_mtu(int port);
 
 // memory.c
 // reach gives this process's view of bytes in any process, or NULL if the key does not allow the QP that access.

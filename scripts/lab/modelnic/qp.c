@@ -3,7 +3,7 @@
 
 static uint32_t create_receive_queue(uint32_t depth)
 {
-	uint32_t index = CLAIM(nic->receives);
+	uint32_t index = claim(RECEIVES);
 	struct receive_queue *queue = &nic->receives[index];
 	queue->head = queue->tail = 0;
 	queue->depth = depth ?: 1;
@@ -67,7 +67,7 @@ int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_w
 
 int ibv_destroy_srq(struct ibv_srq *srq)
 {
-	nic->receives[srq->handle].used = 0;
+	release(RECEIVES, srq->handle);
 	free(srq);
 	return 0;
 }
@@ -90,18 +90,41 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 		return fail_with(EOPNOTSUPP);
 	if (!fits(&init->cap))
 		return fail_with(EINVAL);
-	uint32_t number = CLAIM(nic->qps), receives = init->srq ? init->srq->handle : create_receive_queue(init->cap.max_recv_wr);
+	uint32_t number = claim(QPS), receives = init->srq ? init->srq->handle : create_receive_queue(init->cap.max_recv_wr);
 	if (!number || !receives)
 		return fail_with(ENOMEM);
-	struct qp *qp = MAKE(struct qp, .cap = init->cap, .signals_all = init->sq_sig_all, .public = {
+	struct qp *qp = MAKE(struct qp, .cap = init->cap, .signals_all = init->sq_sig_all, .retries = 7, .public = {
 		.context = pd->context, .qp_context = init->qp_context, .pd = pd, .send_cq = init->send_cq, .recv_cq = init->recv_cq,
 		.srq = init->srq, .qp_num = number, .qp_type = init->qp_type,
 	});
 	nic->qps[number] = (struct queue_pair){
-		.used = 1, .is_datagram = is_datagram, .pd = pd->handle, .send_cq = init->send_cq->handle, .recv_cq = init->recv_cq->handle,
+		.is_datagram = is_datagram, .pd = pd->handle, .send_cq = init->send_cq->handle, .recv_cq = init->recv_cq->handle,
 		.receives = receives, .shares_receives = init->srq, .async = async_mailbox(pd->context), .owner = &qp->public,
+		.path.port = port_of_context(pd->context),
 	};
 	return &qp->public;
+}
+
+// This is the kernel's rdma_calc_flow_label, which a driver uses for a reliable QP whose route has no flow label.
+static uint32_t label_of_qps(uint32_t own, uint32_t peer)
+{
+	uint64_t product = (uint64_t)own * peer;
+	product ^= product >> 20;
+	return (product ^ product >> 40) & IB_GRH_FLOWLABEL_MASK;
+}
+
+static int change_path(struct qp *qp, const struct ibv_qp_attr *attr, int mask)
+{
+	struct path *path = &nic->qps[qp->public.qp_num].path;
+	if (mask & IBV_QP_PKEY_INDEX && attr->pkey_index >= pkey_count())
+		return EINVAL;
+	if (mask & IBV_QP_PKEY_INDEX)
+		path->pkey_index = attr->pkey_index;
+	if (mask & IBV_QP_TIMEOUT)
+		qp->timeout = attr->timeout;
+	if (mask & IBV_QP_RETRY_CNT)
+		qp->retries = attr->retry_cnt;
+	return mask & IBV_QP_AV ? set_path(path, path->port, &attr->ah_attr, label_of_qps(qp->public.qp_num, attr->dest_qp_num)) : 0;
 }
 
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
@@ -110,6 +133,9 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 	if ((mask & IBV_QP_MAX_QP_RD_ATOMIC && attr->max_rd_atomic > profile.reads) ||
 	    (mask & IBV_QP_MAX_DEST_RD_ATOMIC && attr->max_dest_rd_atomic > profile.reads))
 		return EINVAL;
+	int code = in_cluster() ? change_path((struct qp *)qp, attr, mask) : 0;
+	if (code)
+		return errno = code;
 	if (mask & IBV_QP_QKEY)
 		pair->qkey = attr->qkey;
 	if (mask & IBV_QP_TIMEOUT)
@@ -152,13 +178,20 @@ int ibv_destroy_qp(struct ibv_qp *public)
 		fprintf(stderr, "modelnic: posts=%lu requests=%lu signaled=%lu inline=%lu\n", qp->posts, qp->requests, qp->signaled, qp->inlined);
 	pair->state = IBV_QPS_ERR;
 	if (!pair->shares_receives)
-		nic->receives[pair->receives].used = 0;
-	pair->used = 0;
+		release(RECEIVES, pair->receives);
+	release(QPS, public->qp_num);
 	return 0;
 }
 
-// All ports are on one switch, so a QP's number is all the address that a datagram needs.
-struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr) { return MAKE(struct ibv_ah, .context = pd->context, .pd = pd); }
+// On a single host, a QP's number is all the address that a datagram needs.
+struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
+{
+	struct path path = {};
+	int code = in_cluster() ? set_path(&path, port_of_context(pd->context), attr, random_number() & IB_GRH_FLOWLABEL_MASK) : 0;
+	if (code)
+		return fail_with(code);
+	return &MAKE(struct address_handle, .public = { .context = pd->context, .pd = pd }, .path = path)->public;
+}
 
 int ibv_destroy_ah(struct ibv_ah *ah)
 {

@@ -1,9 +1,16 @@
 // The shared tables, and the mailboxes.
 #include "model.h"
+#include <pthread.h>
+#include <signal.h>
 #include <stdarg.h>
+#include <sys/random.h>
+#include <sys/stat.h>
 #include <sys/un.h>
 
 struct shared *nic;
+int this_node, this_process;
+
+static void note_process(void) { this_process = getpid(); }
 
 __attribute__((constructor)) static void attach(void)
 {
@@ -15,6 +22,35 @@ __attribute__((constructor)) static void attach(void)
 		abort();
 	}
 	close(fd);
+	note_process();
+	pthread_atfork(NULL, NULL, note_process);
+	struct stat namespace;
+	if (in_cluster() && stat("/proc/self/ns/net", &namespace) == 0)
+		for (int node = 1; node <= nic->nodes; node++)
+			if (nic->namespaces[node] == namespace.st_ino)
+				this_node = node;
+}
+
+int64_t now(void)
+{
+	struct timespec time;
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return time.tv_sec * 1000 * MILLISECOND + time.tv_nsec;
+}
+
+void sleep_until(int64_t time)
+{
+	struct timespec end = { time / (1000 * MILLISECOND), time % (1000 * MILLISECOND) };
+	while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL) == EINTR)
+		continue;
+}
+
+uint32_t random_number(void)
+{
+	uint32_t number;
+	while (getrandom(&number, sizeof number, 0) != sizeof number)
+		continue;
+	return number;
 }
 
 int setting(const char *name, int otherwise)
@@ -37,11 +73,72 @@ void trace(const char *format, ...)
 	fclose(file);
 }
 
-uint32_t claim(atomic_int *first, size_t stride)
+// A process that has ended may not have been collected yet, so its state is checked too.
+bool is_alive(int process)
 {
-	for (int tries = 0; tries < MAX_OBJECTS; tries++) {
-		uint32_t index = nic->serial++ % MAX_OBJECTS;
-		if (index > 1 && !atomic_exchange((atomic_int *)((char *)first + index * stride), 1)) // QPs 0 and 1 are the subnet manager's and the connection manager's
+	char path[32], text[512] = "";
+	if (kill(process, 0) && errno == ESRCH)
+		return false;
+	sprintf(path, "/proc/%d/stat", process);
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+	if (fd < 0)
+		return true;
+	char *name_end = read(fd, text, sizeof text - 1) > 0 ? strrchr(text, ')') : NULL;
+	close(fd);
+	return !name_end || name_end[2] != 'Z';
+}
+
+// wait_for_lock takes the lock over if its holder has ended.
+void wait_for_lock(atomic_int *held)
+{
+	for (unsigned tries = 1;; tries++) {
+		int holder = *held;
+		if ((!holder || (tries % 1024 == 0 && !is_alive(holder))) && atomic_compare_exchange_strong(held, &holder, this_process))
+			return;
+		sched_yield();
+	}
+}
+
+static void abandon_qp(struct queue_pair *pair)
+{
+	struct cm_message message = { .event = { .id = pair->peer_id, .event = RDMA_CM_EVENT_DISCONNECTED } };
+	pair->state = IBV_QPS_ERR;
+	if (pair->peer_id)
+		post(pair->peer_mailbox, &message, sizeof message);
+}
+
+void release_abandoned(void)
+{
+	int living[256] = {};
+	for (enum table table = 0; table < TABLES; table++) {
+		for (int index = 0; index < MAX_OBJECTS; index++) {
+			int owner = nic->owners[table][index];
+			if (!owner || living[owner % 256] == owner)
+				continue;
+			if (is_alive(owner)) {
+				living[owner % 256] = owner;
+			} else if (atomic_compare_exchange_strong(&nic->owners[table][index], &owner, this_process)) {
+				if (table == QPS)
+					abandon_qp(&nic->qps[index]);
+				if (table == REGIONS)
+					nic->regions[index].key = 0;
+				if (table == BINDINGS)
+					nic->binding_keys[index] = 0;
+				release(table, index);
+			}
+		}
+	}
+}
+
+uint32_t claim(enum table table)
+{
+	uint32_t limit = table == BINDINGS ? MAX_OBJECTS : object_limit(), first = nic->serial++;
+	for (uint32_t tries = 0; tries < 2 * limit; tries++) {
+		uint32_t index = (first + tries) % limit;
+		if (tries == limit)
+			release_abandoned();
+		// QPs 0 and 1 belong to the subnet manager and the connection manager.
+		if (index > 1 && atomic_compare_exchange_strong(&nic->owners[table][index], &(int){ 0 }, this_process))
 			return index;
 	}
 	return 0;

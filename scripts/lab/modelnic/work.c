@@ -4,7 +4,9 @@
 // A job is one request of one QP.
 struct job {
 	const struct ibv_send_wr *wr;
+	struct qp *sender;
 	uint32_t qp, peer, length;
+	bool signaled;
 };
 
 static int late_microseconds;
@@ -153,6 +155,19 @@ static bool may_use_local_memory(const struct job *job)
 	return true;
 }
 
+// crosses_network reports whether a request in the cluster reaches its peer, and takes the time that the request needs.
+static bool crosses_network(const struct job *job)
+{
+	const struct queue_pair *own = &nic->qps[job->qp];
+	bool reads = job->wr->opcode == IBV_WR_RDMA_READ;
+	bool arrives = own->is_datagram ? datagram_arrives(job->qp, job->wr->wr.ud.ah, job->peer, job->length) :
+					  is_acknowledged(job->sender, job->length, reads);
+	int near = own->path.port, far = nic->qps[job->peer].path.port;
+	if (arrives)
+		pace(job->sender, reads ? far : near, reads ? near : far, job->length, job->signaled);
+	return arrives;
+}
+
 static enum ibv_wc_status perform(const struct job *job, enum ibv_wc_opcode *done)
 {
 	const struct ibv_send_wr *wr = job->wr;
@@ -170,12 +185,15 @@ static enum ibv_wc_status perform(const struct job *job, enum ibv_wc_opcode *don
 	}
 	if (nic->qps[job->qp].is_datagram) { // whose sender learns nothing of its fate
 		*done = IBV_WC_SEND;
-		if (nic->qps[job->peer].is_datagram && nic->qps[job->peer].qkey == wr->wr.ud.remote_qkey)
+		if (in_cluster() && job->length > 128u << IBV_MTU_4096)
+			return IBV_WC_LOC_LEN_ERR;
+		bool is_expected = nic->qps[job->peer].is_datagram && nic->qps[job->peer].qkey == wr->wr.ud.remote_qkey;
+		if (is_expected && (!in_cluster() || crosses_network(job)))
 			deliver(job);
 		return IBV_WC_SUCCESS;
 	}
 	// A QP in the error state acknowledges nothing, so the sender runs out of retries.
-	if (nic->qps[job->peer].state == IBV_QPS_ERR)
+	if (nic->qps[job->peer].state == IBV_QPS_ERR || (in_cluster() && !crosses_network(job)))
 		return IBV_WC_RETRY_EXC_ERR;
 
 	switch (wr->opcode) {
@@ -223,7 +241,9 @@ int post_send(struct ibv_qp *public, struct ibv_send_wr *wr, struct ibv_send_wr 
 	struct queue_pair *pair = &nic->qps[public->qp_num];
 	qp->posts++;
 	for (; wr; wr = wr->next) {
-		struct job job = { .wr = wr, .qp = public->qp_num, .peer = pair->is_datagram ? wr->wr.ud.remote_qpn % MAX_OBJECTS : pair->peer };
+		bool signaled = qp->signals_all || wr->send_flags & IBV_SEND_SIGNALED;
+		uint32_t peer = pair->is_datagram ? wr->wr.ud.remote_qpn % MAX_OBJECTS : pair->peer;
+		struct job job = { .wr = wr, .sender = qp, .qp = public->qp_num, .peer = peer, .signaled = signaled };
 		for (int i = 0; i < wr->num_sge; i++)
 			job.length += wr->sg_list[i].length;
 		int code = refusal(qp, pair, &job);
@@ -231,7 +251,6 @@ int post_send(struct ibv_qp *public, struct ibv_send_wr *wr, struct ibv_send_wr 
 			*bad = wr;
 			return post_error(code);
 		}
-		bool signaled = qp->signals_all || wr->send_flags & IBV_SEND_SIGNALED;
 		qp->posted++;
 		qp->requests++;
 		qp->signaled += signaled;
@@ -239,6 +258,8 @@ int post_send(struct ibv_qp *public, struct ibv_send_wr *wr, struct ibv_send_wr 
 
 		enum ibv_wc_opcode done = 0;
 		enum ibv_wc_status status = perform(&job, &done);
+		if (qp->last_paced == qp->posted)
+			end_pacing(qp);
 		if (signaled || status) {
 			struct ibv_wc wc = { .wr_id = wr->wr_id, .status = status, .opcode = done, .byte_len = job.length, .qp_num = job.qp };
 			complete(pair->send_cq, (struct completion){ .wc = wc, .retires = qp->posted });
