@@ -40,7 +40,8 @@ pings() {
 	port=$((port + 1))
 	on node02 exec krpingd run "server,addr=$1,port=$port" >"$tmp/server" 2>&1 &
 	server=$!
-	on node01 exec timeout 60 krpingd run --json "client,addr=$1,port=$port,wait=20,${2:-count=10}" >"$tmp/report" 2>"$tmp/log" || status=$?
+	on node01 exec timeout 60 krpingd run --json "client,addr=$1,port=$port,wait=20,${2:-count=10}" \
+		>"$tmp/report" 2>"$tmp/log" || status=$?
 	kill "$server" 2>/dev/null || true
 	wait "$server" || true
 	return "$status"

@@ -85,7 +85,8 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr)
 	*attr = (struct ibv_device_attr){
 		.fw_ver = "1.0", .node_guid = htobe64(guid_of(port_of_context(context))), .vendor_id = profile.vendor,
 		.device_cap_flags = profile.flags, .phys_port_cnt = port_count(), .atomic_cap = IBV_ATOMIC_HCA,
-		.max_mr_size = ~0ul, .max_mr = object_limit(), .max_qp = object_limit(), .max_cq = object_limit(), .max_cqe = MAX_CQ_DEPTH - 1,
+		.max_mr_size = ~0ul, .max_mr = object_limit(), .max_qp = object_limit(), .max_cq = object_limit(),
+		.max_cqe = MAX_CQ_DEPTH - 1,
 		.max_qp_wr = profile.depth, .max_sge = profile.sges, .max_sge_rd = profile.read_sges,
 		.max_qp_rd_atom = profile.reads, .max_qp_init_rd_atom = profile.reads, .max_pkeys = pkey_count(),
 	};

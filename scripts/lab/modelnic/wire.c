@@ -32,7 +32,8 @@ static int tap_on(int node)
 	struct sockaddr_ll all = { .sll_family = AF_PACKET, .sll_protocol = htons(ETH_P_ALL) };
 	int home = enter_node(node), fd = socket(AF_PACKET, SOCK_RAW | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
 	leave_node(home);
-	if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter) || bind(fd, (struct sockaddr *)&all, sizeof all)) {
+	if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter) ||
+	    bind(fd, (struct sockaddr *)&all, sizeof all)) {
 		perror("modelnic: cannot open a packet socket, which needs root");
 		abort();
 	}
@@ -71,7 +72,8 @@ static size_t build_frame(const struct path *path, uint32_t payload)
 	if (is_ipv4) {
 		struct ip header = {
 			.ip_v = 4, .ip_hl = 5, .ip_tos = path->tos, .ip_len = htons(ip_size + inner), .ip_off = htons(IP_DF),
-			.ip_ttl = HOP_LIMIT, .ip_p = protocol, .ip_src = { path->source.s6_addr32[3] }, .ip_dst = { path->dest.s6_addr32[3] },
+			.ip_ttl = HOP_LIMIT, .ip_p = protocol,
+			.ip_src = { path->source.s6_addr32[3] }, .ip_dst = { path->dest.s6_addr32[3] },
 		};
 		header.ip_sum = checksum((uint8_t *)&header, sizeof header);
 		memcpy(frame + ETH_HLEN, &header, sizeof header);
