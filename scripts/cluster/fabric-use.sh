@@ -79,8 +79,8 @@ odd_slurm_node() {
 	scontrol update nodename=node02 state=drain reason=repair
 	fabric_finds unreachable:node02 "${fabric[@]}" --launcher slurm
 	has "$tmp/summary" "drained: repair"
-	exits 2 krpingd fabric --launcher slurm --hosts 'other[1-2]' 2>"$tmp/said"
-	has "$tmp/said" "Slurm started no agent: .*srun: error"
+	exits 1 krpingd fabric --launcher slurm --hosts 'other[1-2]' >"$tmp/said" 2>&1
+	has "$tmp/said" "salloc: error"
 }
 
 are_serving() { on node04 ss -Hlun | grep -q :4791; }

@@ -8,8 +8,10 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -78,14 +80,95 @@ func TestAnAgentThatDiesOrHangsIsLost(t *testing.T) {
 	}
 }
 
-func TestOnlyAHostThatWasReachedIsTriedAgain(t *testing.T) {
-	for status, tries := range map[int]int{255: 1, 127: 2, 1: 2} {
+func TestAFailedLoginIsRepeatedOnlyIfThatCanHelp(t *testing.T) {
+	const closed = "kex_exchange_identification: Connection closed by remote host"
+	for _, c := range []struct {
+		said          string
+		status, tries int
+	}{
+		{"because", 127, 2},
+		{"because", 1, 2},
+		{"because", 255, 1 + otherRetries},
+		{closed, 255, 1 + droppedRetries},
+		{"a: Permission denied (publickey).", 255, 1},
+		{"channel 0: open failed: connect failed: No route to host\n" + closed, 255, 1},
+	} {
 		log := filepath.Join(t.TempDir(), "log")
-		a, _ := start(t, fmt.Sprintf(`echo "$1" >>'%s'; echo because >&2; exit %d`, log, status))
-		testenv.Contains(t, a.Lost.Reason, "because")
+		a, _ := start(t, fmt.Sprintf(`echo "$1" >>'%s'; echo '%s' >&2; exit %d`, log, c.said, c.status))
+		testenv.Contains(t, a.Lost.Reason, c.said[strings.LastIndex(c.said, "\n")+1:])
 		text, err := os.ReadFile(log)
 		testenv.Must(t, err)
-		testenv.Equal(t, "tries", strings.Count(string(text), "\n"), tries)
+		testenv.Equal(t, "tries after "+c.said, strings.Count(string(text), "\n"), c.tries)
+	}
+}
+
+func TestADroppedLoginSucceedsLater(t *testing.T) {
+	a, _ := start(t, fmt.Sprintf(`mkdir '%s/tried' 2>/dev/null && exit 255; exec "$@"`, t.TempDir()))
+	testenv.Equal(t, "lost", a.Lost, nil)
+}
+
+// useSrun makes a script the only srun that can be found. An empty script means that there is no srun.
+func useSrun(t *testing.T, script string) {
+	folder, before := t.TempDir(), usualFolders
+	usualFolders = []string{folder}
+	t.Cleanup(func() { usualFolders = before })
+	t.Setenv("PATH", "")
+	t.Setenv("SLURM_JOB_ID", "1")
+	if script != "" {
+		testenv.Must(t, os.WriteFile(filepath.Join(folder, "srun"), []byte("#!/bin/sh\n"+script), 0o755))
+	}
+}
+
+func expectAllLost(t *testing.T, l *Launch, reason string) {
+	t.Helper()
+	defer l.Close()
+	for range 2 {
+		a := <-l.Arrivals
+		testenv.Equal(t, "host", a.Lost.Server, a.Host)
+		testenv.Contains(t, a.Lost.Reason, reason)
+	}
+}
+
+func TestEveryHostIsLostIfSrunStartsNoAgent(t *testing.T) {
+	useSrun(t, "echo 'srun: error: no such partition' >&2; exit 1")
+	l, err := Slurm(t.Context(), []string{"a", "b"}, nil, "krpingd")
+	testenv.Must(t, err)
+	expectAllLost(t, l, "no such partition")
+}
+
+func TestAMissingSrunIsAnError(t *testing.T) {
+	useSrun(t, "")
+	_, err := Slurm(t.Context(), []string{"a", "b"}, nil, "krpingd")
+	testenv.Contains(t, fmt.Sprint(err), "cannot run Slurm's srun")
+}
+
+func TestALackOfDescriptorsNamesTheLimit(t *testing.T) {
+	useSrun(t, "exit 1")
+	var limit syscall.Rlimit
+	testenv.Must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
+	testenv.Must(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Max: limit.Max}))
+	defer func() { testenv.Must(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
+	l, err := Slurm(t.Context(), []string{"a", "b"}, nil, "krpingd")
+	testenv.Must(t, err)
+	expectAllLost(t, l, "ulimit -n")
+	l, err = Shell(t.Context(), []string{"a", "b"}, []string{"/bin/sh"}, "krpingd")
+	testenv.Must(t, err)
+	expectAllLost(t, l, "ulimit -n")
+}
+
+func TestOnlyANewJobInheritsRequestsForMemory(t *testing.T) {
+	t.Setenv("SLURM_JOBID", "")
+	for _, name := range []string{"SLURM_MEM_PER_NODE", "SLURM_PARTITION", "SRUN_CPUS_PER_TASK"} {
+		t.Setenv(name, "1")
+	}
+	for _, job := range []string{"", "1"} {
+		t.Setenv("SLURM_JOB_ID", job)
+		for name, want := range map[string]bool{
+			"SALLOC_MEM_PER_NODE": job == "", "SALLOC_PARTITION": job == "",
+			"SLURM_MEM_PER_NODE": false, "SLURM_OVERLAP": true, "SRUN_CPUS_PER_TASK": false,
+		} {
+			testenv.Equal(t, name+" in job "+job, slices.Contains(slurmEnvironment(), name+"=1"), want)
+		}
 	}
 }
 

@@ -3,10 +3,12 @@ package launch
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
-	"os"
 	"os/exec"
+	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -19,6 +21,7 @@ import (
 
 // A process is one run of ssh or srun, and the agents behind it.
 type process struct {
+	name    string
 	command *exec.Cmd
 	stdin   io.WriteCloser
 	stdout  io.ReadCloser
@@ -31,11 +34,43 @@ type process struct {
 	termLimit time.Duration
 }
 
-// startProcess leaves the process's goroutine with owner.
+// usualFolders are searched after PATH, because Slurm gives a Prolog or an Epilog no PATH.
+var usualFolders = []string{"/usr/local/bin", "/usr/bin", "/bin", "/opt/slurm/bin"}
+
+// locate returns the path of a program that is not on PATH but in a usual folder. It returns any other name unchanged.
+func locate(name string) string {
+	if _, err := exec.LookPath(name); err == nil || strings.Contains(name, "/") {
+		return name
+	}
+	for _, folder := range usualFolders {
+		if path, err := exec.LookPath(filepath.Join(folder, name)); err == nil {
+			return path
+		}
+	}
+	return name
+}
+
+func lacksDescriptors(err error) bool {
+	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)
+}
+
+// notStarted explains why a host has no agent, if its launcher could not be started on this machine.
+func notStarted(host, launcher string, err error) Arrival {
+	reason := fmt.Sprintf("%s could not be started here: %v", launcher, err)
+	switch {
+	case errors.Is(err, unix.EMFILE):
+		reason += "; raise the limit of open files with ulimit -n"
+	case errors.Is(err, unix.ENFILE):
+		reason += "; check the limits of open files, which are ulimit -n and the sysctl fs.file-max"
+	}
+	return Arrival{Host: host, Lost: &rpc.LostError{Server: host, Reason: reason}}
+}
+
+// startProcess leaves the process's goroutine with owner. If env is nil, the process inherits this program's environment.
 func startProcess(owner *sync.WaitGroup, hosts, words, env []string) (p *process, err error) {
 	p = &process{
-		command: exec.Command(words[0], words[1:]...), stream: rpc.NewStream(hosts...), agents: make(map[string]*rpc.Client),
-		ended: make(chan struct{}), termLimit: time.Second,
+		name: words[0], command: exec.Command(locate(words[0]), words[1:]...), stream: rpc.NewStream(hosts...),
+		agents: make(map[string]*rpc.Client), ended: make(chan struct{}), termLimit: time.Second,
 	}
 	for _, host := range hosts {
 		p.agents[host] = p.stream.Client(host)
@@ -44,14 +79,14 @@ func startProcess(owner *sync.WaitGroup, hosts, words, env []string) (p *process
 	p.stream.ExplainExit = func(status int, said string, hadStarted bool) rpc.LostError {
 		return explainExit("its agent", status, said, hadStarted)
 	}
-	p.command.Env, p.command.Stderr, p.command.WaitDelay = append(os.Environ(), env...), &p.said, time.Second
+	p.command.Env, p.command.Stderr, p.command.WaitDelay = env, &p.said, time.Second
 	// With a session of its own it gets no Ctrl-C, and cannot stop to ask at the terminal.
 	p.command.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: unix.SIGTERM}
 	if p.stdin, err = p.command.StdinPipe(); err != nil {
 		return nil, err
 	}
 	if p.stdout, err = p.command.StdoutPipe(); err != nil {
-		return nil, err
+		p.command.Err = err // Start then fails, and closes both ends of the first pipe.
 	}
 	if err := p.command.Start(); err != nil {
 		return nil, err
@@ -68,7 +103,7 @@ func (p *process) run() {
 	_ = p.command.Wait() // the state tells more
 	close(p.ended)
 	for host, a := range p.agents {
-		a.Lose(explainExit(p.command.Args[0], p.command.ProcessState.ExitCode(), p.said.about(host), a.Version() != ""))
+		a.Lose(explainExit(p.name, p.command.ProcessState.ExitCode(), p.said.about(host), a.Version() != ""))
 	}
 }
 
@@ -144,7 +179,15 @@ func (t *tail) Write(text []byte) (int, error) {
 	return len(text), nil
 }
 
+// mentions reports whether the launcher has said any of the phrases.
+func (t *tail) mentions(phrases ...string) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.ContainsFunc(phrases, func(phrase string) bool { return bytes.Contains(t.text, []byte(phrase)) })
+}
+
 // about returns srun's line about a host that it could not reach, or else the last line.
+// It skips the lines with which salloc ends every job.
 func (t *tail) about(host string) (last string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -153,7 +196,7 @@ func (t *tail) about(host string) (last string) {
 		if strings.Contains(text, "on node "+host+":") {
 			return text
 		}
-		if text != "" {
+		if text != "" && !strings.HasPrefix(text, "salloc: Relinquishing") && !strings.HasSuffix(text, "has been revoked.") {
 			last = text
 		}
 	}

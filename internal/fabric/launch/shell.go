@@ -3,17 +3,29 @@ package launch
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"os/exec"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/internal/rpc"
 )
 
-// maxStarting is for remote shells that have yet to get through. After slowStart one no longer counts.
-const maxStarting, slowStart = 64, 2 * time.Second
+const (
+	// maxStarting limits the first logins that are under way. A login no longer counts after slowStart.
+	maxStarting, slowStart = 64, 2 * time.Second
+	// maxRetrying limits the repeated logins that are under way. By default sshd starts to drop connections at 10 such logins.
+	maxRetrying = 8
+	// A login that took longer than quickFailure to fail was not dropped by a busy server.
+	quickFailure = 5 * time.Second
+	// The longest pause before the first retry is firstPause. It doubles with each further retry.
+	firstPause = 100 * time.Millisecond
+	// A connection that the server closed gets droppedRetries. A failure that ssh did not explain gets otherRetries.
+	droppedRetries, otherRetries = 5, 2
+)
 
 // SSH is the remote shell that is used if the user names none.
 func SSH() []string {
@@ -23,45 +35,91 @@ func SSH() []string {
 // Shell runs "rsh HOST WORDS" for each host. No word needs quoting unless program's path does, so rsh may give
 // them to a shell, as ssh does, or run them as they are, as kubectl does.
 func Shell(ctx context.Context, hosts, rsh []string, program string) (*Launch, error) {
-	if _, err := exec.LookPath(rsh[0]); err != nil {
+	if _, err := exec.LookPath(locate(rsh[0])); err != nil {
 		return nil, fmt.Errorf("cannot run the remote shell: %w", err)
 	}
 	l := newLaunch(ctx, hosts)
+	s := &shells{Launch: l, rsh: rsh, program: program, retrying: make(chan struct{}, maxRetrying), allTried: make(chan struct{})}
 	l.workers.Go(func() {
+		defer close(s.allTried)
 		starting := make(chan struct{}, maxStarting)
 		for _, host := range hosts {
-			select {
-			case starting <- struct{}{}:
-			case <-l.life.Done():
+			if !s.takePlace(starting) {
 				return
 			}
-			l.workers.Go(func() { l.keepShell(host, rsh, program, sync.OnceFunc(func() { <-starting })) })
+			l.workers.Go(func() { s.keep(host, starting) })
+		}
+		for range maxStarting { // Every place is free once the first logins are over.
+			s.takePlace(starting)
 		}
 	})
 	return l, nil
 }
 
-func (l *Launch) keepShell(host string, rsh []string, program string, makeWay func()) {
-	defer time.AfterFunc(slowStart, makeWay).Stop()
-	defer makeWay()
-	var why *rpc.LostError
-	for _, path := range []string{escape.Word(program), "krpingd"} {
-		p, err := l.try([]string{host}, slices.Concat(rsh, []string{host, path, AgentCommand, host}), nil, startLimit)
-		if err != nil {
-			why = &rpc.LostError{Server: host, Reason: err.Error()}
-			break
-		}
-		a := p.agents[host]
-		failure := a.Failure()
-		if failure == nil {
-			l.announce(host, a)
-			makeWay()
+// shells are the remote shells of one launch.
+type shells struct {
+	*Launch
+	rsh      []string
+	program  string
+	retrying chan struct{}
+	// allTried is closed when no first login is under way any more.
+	allTried chan struct{}
+}
+
+// takePlace waits for a place in a queue of logins. It returns false if the launch ends first.
+func (s *shells) takePlace(queue chan<- struct{}) bool {
+	select {
+	case queue <- struct{}{}:
+		return true
+	case <-s.life.Done():
+		return false
+	}
+}
+
+// keep starts the agent of a host, and ends it with the launch. The caller must have taken a place in the queue.
+func (s *shells) keep(host string, queue chan struct{}) {
+	for retry := 0; ; retry++ {
+		leaveQueue := sync.OnceFunc(func() { <-queue })
+		slow := time.AfterFunc(slowStart, leaveQueue)
+		p, why, retries := s.logIn(host)
+		slow.Stop()
+		leaveQueue()
+		if why == nil {
+			a := p.agents[host]
+			s.announce(host, a)
 			select {
-			case <-l.life.Done():
+			case <-s.life.Done():
 			case <-a.Lost():
 			}
 			p.stop(endLimit)
 			return
+		}
+		if retry >= retries || !s.awaitRetry(retry) {
+			s.arrivals <- Arrival{Host: host, Lost: why}
+			return
+		}
+		queue = s.retrying
+	}
+}
+
+// awaitRetry takes a place among the retries. They wait for all first logins, which would otherwise keep a jump host too busy.
+func (s *shells) awaitRetry(retry int) bool {
+	<-s.allTried
+	half := firstPause << retry / 2
+	return timeout.Sleep(s.life, half+rand.N(half)) == nil && s.takePlace(s.retrying)
+}
+
+// logIn returns the process of a running agent. Otherwise it says why there is none, and how many retries that failure deserves.
+func (s *shells) logIn(host string) (_ *process, why *rpc.LostError, retries int) {
+	for _, path := range []string{escape.Word(s.program), "krpingd"} {
+		began := time.Now()
+		p, err := s.try([]string{host}, slices.Concat(s.rsh, []string{host, path, AgentCommand, host}), nil, startLimit)
+		if err != nil {
+			return nil, notStarted(host, s.rsh[0], err).Lost, 0
+		}
+		failure := p.agents[host].Failure()
+		if failure == nil {
+			return p, nil, 0
 		}
 		hasEnded := p.hasEnded()
 		p.stop(0)
@@ -70,9 +128,25 @@ func (l *Launch) keepShell(host string, rsh []string, program string, makeWay fu
 		if why == nil || status != 127 {
 			why = failure
 		}
-		if l.life.Err() != nil || !failure.NeedsProgram && (status == 255 || !hasEnded) {
+		if status == 255 && hasEnded && !failure.NeedsProgram && time.Since(began) < quickFailure {
+			return nil, why, retriesAfter(&p.said)
+		}
+		if s.life.Err() != nil || !failure.NeedsProgram && (status == 255 || !hasEnded) {
 			break
 		}
 	}
-	l.arrivals <- Arrival{Host: host, Lost: why}
+	return nil, why, 0
+}
+
+// retriesAfter judges a failed login by what ssh has said. A lasting cause is looked for first,
+// because ssh also reports a closed connection if the jump host could not reach the host.
+func retriesAfter(said *tail) int {
+	switch {
+	case said.mentions("Permission denied", "Too many authentication failures", "Host key verification failed", "Could not resolve",
+		"No route to host", "Network is unreachable", "Connection refused", "timed out", "open failed"):
+		return 0
+	case said.mentions("exchange_identification", "Connection closed", "Connection reset", "MaxStartups"):
+		return droppedRetries
+	}
+	return otherRetries
 }

@@ -78,7 +78,8 @@ func (f *Fabric) Accept(flags *pflag.FlagSet, args []string) error {
 
 func (f *Fabric) checkLauncher() (err error) {
 	allocation := cmp.Or(os.Getenv("SLURM_JOB_NODELIST"), os.Getenv("SLURM_NODELIST"))
-	if f.launcher == "" && (f.rsh != "" || allocation == "") {
+	script := os.Getenv("SLURM_SCRIPT_CONTEXT")
+	if f.launcher == "" && (f.rsh != "" || allocation == "" || script != "") {
 		f.launcher = "ssh"
 	}
 	f.launcher = cmp.Or(f.launcher, "slurm")
@@ -90,6 +91,8 @@ func (f *Fabric) checkLauncher() (err error) {
 		return fmt.Errorf("--launcher is slurm or ssh, and not %q; --rsh takes any other", f.launcher)
 	case f.launcher == "slurm" && f.rsh != "":
 		return errors.New("--rsh is in the place of ssh, so it does not go with --launcher slurm")
+	case f.launcher == "slurm" && script != "":
+		return fmt.Errorf("srun cannot start a step from a Slurm Prolog or Epilog (SLURM_SCRIPT_CONTEXT is %q): use --launcher ssh", script)
 	case f.hosts+allocation == "":
 		return errors.New("give the hosts with --hosts, or run this in a Slurm allocation")
 	case f.rsh != "":
