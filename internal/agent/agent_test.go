@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/devices"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/session/guard"
@@ -47,6 +48,14 @@ func must[Request, Answer any](t *testing.T, to rpc.Mux, method rpc.Method[Reque
 	return answer
 }
 
+func onLoopback(port uint16) ServeRequest {
+	return ServeRequest{At: host.Endpoint{Device: "iwarp0", Addrs: []netip.Prefix{netip.PrefixFrom(loopback, 8)}}, Port: port}
+}
+
+func oneFlow(link int, medium probe.Medium) On[probe.FlowSpec] {
+	return On[probe.FlowSpec]{link, probe.FlowSpec{Medium: medium, Largest: 256, Count: 1, Depth: 2}}
+}
+
 func ping(size int) probe.Traffic {
 	return probe.Traffic{Kind: krping.Ping, Size: size, Count: 1, Timeout: testenv.Patience}
 }
@@ -54,9 +63,9 @@ func ping(size int) probe.Traffic {
 func TestASeriesEndsAtItsFirstFailure(t *testing.T) {
 	a := methodsOf(t, New(newProber(false)))
 	testenv.Equal(t, "the named device", must(t, a, Describe, "iwarp0").Named, "iwarp0")
-	port := must(t, a, Serve, ServeRequest{Device: "iwarp0", Addr: netip.AddrPortFrom(loopback, 0)})
+	server := must(t, a, Serve, onLoopback(0))
 	r := must(t, a, Measure, Series{
-		Path:   probe.Path{Device: "iwarp0", From: loopback, To: netip.AddrPortFrom(loopback, port)},
+		Path:   probe.Path{Device: "iwarp0", From: loopback, To: server.Addr},
 		Stages: []probe.Traffic{ping(MaxProbeSize), ping(MaxProbeSize + 1), ping(1)}, Limit: testenv.Patience,
 	})
 	testenv.Equal(t, "the results", len(r.Results), 2)
@@ -65,7 +74,7 @@ func TestASeriesEndsAtItsFirstFailure(t *testing.T) {
 
 func TestAStrangerCanOnlyBeTheFarEndOfOneLink(t *testing.T) {
 	far := forStranger(t)
-	for _, method := range []string{string(Describe), string(Serve), string(Measure), string(RunProbes), string(StartStream)} {
+	for _, method := range []string{string(Describe), string(Serve), string(Measure), string(Reach), string(RunProbes), string(StartStream)} {
 		_, err := far.Call(t.Context(), method, []byte("{}"), time.Second)
 		testenv.Fails(t, err, unix.EOPNOTSUPP)
 	}
@@ -81,17 +90,18 @@ func TestAStrangerCanOnlyBeTheFarEndOfOneLink(t *testing.T) {
 func TestAListenerSendsOnlyToWhoeverAsks(t *testing.T) {
 	far := forStranger(t)
 	link := must(t, far, OpenLink, LinkRequest{Addr: loopback, Peer: loopback.Next(), Device: "roce0"}).Link
-	must(t, far, OpenFlows, On[FlowsRequest]{link, FlowsRequest{probe.PlainIP, probe.SmallestPacket}})
-	must(t, far, JoinFlows, On[probe.FlowAddrs]{Link: link})
+	must(t, far, OpenFlows, oneFlow(link, probe.PlainIP))
+	testenv.Fails(t, try(t, far, JoinFlows, On[probe.FlowAddrs]{Link: link}), errOutOfOrder)
+	must(t, far, JoinFlows, On[probe.FlowAddrs]{link, probe.FlowAddrs{Numbers: []uint32{9}}})
 	testenv.Fails(t, try(t, far, Exchange, On[probe.Burst]{link, probe.Burst{Flows: 1, Count: 1, Size: probe.SmallestPacket}}), errNotCaller)
-	testenv.Fails(t, try(t, far, OpenFlows, On[FlowsRequest]{link, FlowsRequest{probe.RDMA, 256}}), errNotCaller)
+	testenv.Fails(t, try(t, far, OpenFlows, oneFlow(link, probe.RDMA)), errNotCaller)
 	testenv.Fails(t, try(t, far, ServeLink, On[rpc.None]{Link: link}), errNotCaller)
 }
 
 func TestTheServerOfALinkTakesOnlyItsPeerAndEndsWithTheLink(t *testing.T) {
 	far, near := forStranger(t), newProber(false)
 	link := must(t, far, OpenLink, LinkRequest{Addr: loopback, Peer: loopback, Device: "iwarp0"}).Link
-	server := netip.AddrPortFrom(loopback, must(t, far, ServeLink, On[rpc.None]{Link: link}))
+	server := must(t, far, ServeLink, On[rpc.None]{Link: link}).Addr
 	from := func(source netip.Addr) probe.Result {
 		return near.Run(t.Context(), probe.Spec{Path: probe.Path{Device: "iwarp0", From: source, To: server}, Traffic: ping(64)})
 	}
@@ -107,9 +117,9 @@ func TestAGuestGetsNoPrivilegedPort(t *testing.T) {
 		testenv.Lacks(t, "ports that need privilege")
 	}
 	a := methodsOf(t, New(guest))
-	testenv.Fails(t, try(t, a, Serve, ServeRequest{Device: "iwarp0", Addr: netip.AddrPortFrom(loopback, 1)}), unix.EACCES)
+	testenv.Fails(t, try(t, a, Serve, onLoopback(1)), unix.EACCES)
 	link := must(t, a, OpenLink, LinkRequest{Addr: loopback, Peer: loopback, Device: "iwarp0", IsFar: true, Port: 1}).Link
-	testenv.Fails(t, try(t, a, OpenFlows, On[FlowsRequest]{link, FlowsRequest{probe.PlainIP, probe.SmallestPacket}}), unix.EACCES)
+	testenv.Fails(t, try(t, a, OpenFlows, oneFlow(link, probe.PlainIP)), unix.EACCES)
 	testenv.Fails(t, try(t, a, ServeLink, On[rpc.None]{Link: link}), unix.EACCES)
 }
 
@@ -129,6 +139,22 @@ func (c *countingFlows) Send(_ context.Context, b probe.Burst) error {
 	})
 }
 
+func TestAListenerSendsToALIDOnlyAfterItHasHeardFromThere(t *testing.T) {
+	flows, burst := new(countingFlows), probe.Burst{Flows: 1, Count: 1, Size: probe.SmallestPacket}
+	l := &link{agent: &Agent{stranger: new(Stranger)}, flows: flowState{Flows: flows, isJoined: true, spec: oneFlow(0, probe.RDMA).Args}}
+	l.ByLID = true
+	for want, heard := range []int{0, 1} {
+		l.flows.tally.Intact = heard
+		_, err := l.exchange(t.Context(), burst)
+		testenv.Must(t, err)
+		testenv.Equal(t, "the packets sent", flows.sent, want)
+	}
+}
+
+func TestAHostThatRefusesHasAnswered(t *testing.T) {
+	testenv.Equal(t, "loopback", must(t, methodsOf(t, New(newProber(false))), Reach, loopback.String()), Answers)
+}
+
 // FuzzBurst checks that no request draws more packets than the receiver has room for.
 func FuzzBurst(f *testing.F) {
 	f.Add([]byte(`{"Batch":1,"Flows":5,"First":7,"Count":8,"Size":128,"Large":4096}`))
@@ -137,9 +163,10 @@ func FuzzBurst(f *testing.F) {
 		var b probe.Burst
 		_ = json.Unmarshal(data, &b)
 		flows := new(countingFlows)
-		l := &link{agent: new(Agent), flows: flowState{Flows: flows, isJoined: true, largest: 4096}}
+		spec := probe.FlowSpec{Largest: 4096, Count: 16, Depth: probe.FlowDepth}
+		l := &link{agent: new(Agent), flows: flowState{Flows: flows, isJoined: true, spec: spec}}
 		_, _ = l.exchange(t.Context(), b)
-		if flows.sent > probe.FlowCount*probe.BurstPerFlow {
+		if flows.sent > spec.Count*spec.Depth {
 			t.Fatalf("%+v drew %d packets", b, flows.sent)
 		}
 	})

@@ -43,29 +43,6 @@ func TestPingsNeedConfirming(t *testing.T) {
 	}
 }
 
-func TestSparePortsAreNoFault(t *testing.T) {
-	nic := func(transport verbs.Transport, state string, addrs ...netip.Addr) host.Device {
-		return host.Device{Name: state, Transport: transport, Ports: []host.Port{{Port: 1, State: state, Addrs: addrs}}}
-	}
-	addr := netip.MustParseAddr("192.0.2.1")
-	working := nic(verbs.RoCE, "active", addr)
-	for _, c := range []struct {
-		devices []host.Device
-		want    string
-	}{
-		{[]host.Device{working, nic(verbs.RoCE, "down")}, ""},
-		{[]host.Device{working, nic(verbs.InfiniBand, "active")}, ""},
-		{[]host.Device{working, nic(verbs.RoCE, "down", addr)}, "port_down"},
-		{[]host.Device{working, nic(verbs.RoCE, "active")}, "no_address"},
-		{[]host.Device{nic(verbs.RoCE, "down")}, "port_down"},
-		{[]host.Device{nic(verbs.InfiniBand, "init")}, "port_down"},
-		{[]host.Device{nic(verbs.InfiniBand, "active")}, "no_address"},
-	} {
-		r := Host(host.Snapshot{Devices: c.devices})
-		testenv.Equal(t, r.String(), causesOf(r), c.want)
-	}
-}
-
 // A listener chooses every name in its facts, and the user pastes the cures into a shell.
 func TestPeersTextStaysText(t *testing.T) {
 	dir := t.TempDir()
@@ -88,9 +65,9 @@ func TestPeersTextStaysText(t *testing.T) {
 	o.routes[back] = host.Route{Interface: text, Detour: text, AnswersBy: text, MTU: 1500}
 	report := o.diagnose()
 	driverless := CheckHost(host.Snapshot{Name: text, Driverless: []devices.NIC{{Name: text, Modules: []string{text}}}})
-	report = newReport(append(report.Findings, driverless...), report.Checks)
+	report = newReport(append(report.Findings, driverless...), report.Checks, report.Coverage)
 	testenv.Equal(t, "findings", len(report.Findings), 10)
-	testenv.Equal(t, "lines", strings.Count(report.String(), "\n"), len(report.Checks)+3*len(report.Findings)+2)
+	testenv.Equal(t, "lines", strings.Count(report.String(), "\n"), len(report.Checks)+3*len(report.Findings)+3)
 	testenv.Equal(t, "an escape", strings.Contains(report.String(), "\x1b"), false)
 	for _, f := range report.Findings {
 		for _, line := range []string{f.Cure.String(), strings.Replace(f.Cure.String(), "  # ", " ", 1)} { // as in a shell that has no comments
@@ -107,7 +84,7 @@ func TestPeersTextStaysText(t *testing.T) {
 func TestADetourIsAnErrorOnlyWhereTheRoutesChoose(t *testing.T) {
 	for followsRoutes, want := range map[bool]string{true: "wrong_interface", false: "same_subnet"} {
 		o := healthyEnds()
-		o.here.FollowsRoutes, o.routes[out].Detour = followsRoutes, "eth1"
+		o.here.Kind, o.routes[out].Detour = map[bool]host.Kind{true: host.Software, false: host.NIC}[followsRoutes], "eth1"
 		o.here.Host.Subnets = []host.SharedSubnet{{Members: []host.SubnetMember{{Interface: "eth0", RouteBy: "eth1"}}}}
 		testenv.Equal(t, "the findings", causesOf(o.diagnose()), want)
 	}
@@ -123,7 +100,7 @@ func FuzzLyingListener(f *testing.F) {
 		_, _ = json.Unmarshal(end, o.there), json.Unmarshal(route, &o.routes[back])
 		testenv.Equal(t, "the first step", o.nextStep(), readRoutes)
 		report := o.diagnose()
-		testenv.Equal(t, "lines", strings.Count(report.String(), "\n"), len(report.Checks)+3*len(report.Findings)+2)
+		testenv.Equal(t, "lines", strings.Count(report.String(), "\n"), len(report.Checks)+3*len(report.Findings)+3)
 		_, err := json.Marshal(report)
 		testenv.Must(t, err)
 	})

@@ -47,7 +47,7 @@ var (
 type Listener struct {
 	reception agent.Reception
 	// tcp has the socket for every interface, and then one for each NIC.
-	tcp  []*net.TCPListener
+	tcp  []net.Listener
 	addr netip.Addr
 	udp  *net.UDPConn
 	port uint16
@@ -76,9 +76,9 @@ func Listen(ctx context.Context, prober *probe.Prober, addr netip.Addr, port uin
 		_ = tcp.Close()
 		return nil, fmt.Errorf("cannot listen on UDP port %d: %w (--port sets this)", port, inet.Bare(err))
 	}
-	l := &Listener{reception: agent.NewReception(prober), tcp: []*net.TCPListener{tcp}, addr: addr, port: port}
+	l := &Listener{reception: agent.NewReception(prober), tcp: []net.Listener{tcp}, addr: addr, port: port}
 	l.udp, _ = udp.(*net.UDPConn)
-	l.listenOnNICs(ctx, host.TakePorts(prober.Devices))
+	l.listenOnNICs(ctx, tcp, host.TakePorts(prober.Devices))
 	return l, nil
 }
 
@@ -92,9 +92,9 @@ func listenTCP(ctx context.Context, local string, options control) (*net.TCPList
 
 // listenOnNICs makes a caller of a NIC's address get its answers through that NIC, as RDMA does. The routes alone may not
 // lead there: the NIC may be in a VRF, or another NIC may have a better route. Where this fails, the first socket still answers.
-func (l *Listener) listenOnNICs(ctx context.Context, s host.Snapshot) {
+func (l *Listener) listenOnNICs(ctx context.Context, first *net.TCPListener, s host.Snapshot) {
 	// The first socket shares its port only from now on, so a second listener still finds the port taken.
-	if raw, err := l.tcp[0].SyscallConn(); err != nil || sharePort("", "", raw) != nil {
+	if raw, err := first.SyscallConn(); err != nil || sharePort("", "", raw) != nil {
 		return
 	}
 	for _, e := range s.Endpoints(nil) {

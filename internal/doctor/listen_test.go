@@ -18,10 +18,12 @@ import (
 	"github.com/krpingd/krpingd/internal/agent"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/session/guard"
 	"github.com/krpingd/krpingd/internal/testenv"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 func newProber() *probe.Prober {
@@ -113,7 +115,7 @@ func (l *stallingListener) Accept() (net.Conn, error) {
 }
 
 func TestListenerThatStallsTwiceIsFound(t *testing.T) {
-	mustPass(t, "iwarp0", startListener(t, func(l *Listener) { l.tcp = &stallingListener{Listener: l.tcp, stalls: 2} }))
+	mustPass(t, "iwarp0", startListener(t, func(l *Listener) { l.tcp[0] = &stallingListener{Listener: l.tcp[0], stalls: 2} }))
 }
 
 func TestListenerLimitsOneCaller(t *testing.T) {
@@ -136,15 +138,21 @@ func TestTwoMembersOfAClusterAreCheckedWithNoListener(t *testing.T) {
 	for i := range members {
 		a := agent.New(newProber())
 		t.Cleanup(a.Close)
-		members[i] = Member{Agent: a.Methods(), Name: fmt.Sprint("node", i), Device: "iwarp0",
-			Addr: netip.AddrFrom4([4]byte{127, 0, 0, byte(1 + i)})}
+		own := netip.PrefixFrom(netip.AddrFrom4([4]byte{127, 0, 0, byte(1 + i)}), 8)
+		members[i] = Member{Agent: a.Methods(), Name: fmt.Sprint("node", i), Endpoint: host.Endpoint{
+			Addrs: []netip.Prefix{own}, MTU: 9000, Kind: host.Software, Device: "iwarp0", Transport: verbs.IWARP,
+		}}
 	}
-	report, err := Between(testenv.Context(t), members[0], members[1], 0)
+	counts, err := Survey(testenv.Context(t), members[0], members[1], 0, SurveyPlan{Flows: 100, Packets: 1000})
+	testenv.Must(t, err)
+	want := Surveyed{Flows: 100, Sent: 1000, IsPlainIP: true}
+	testenv.Equal(t, "the survey", counts, [2]Surveyed{want, want})
+	report, err := Between(testenv.Context(t), members[0], members[1], 0, host.Class{})
 	testenv.Must(t, err)
 	testenv.Contains(t, report.String(), "node0: 127.0.0.1", "node1: 127.0.0.2", "validated pings", "\npassed")
 
 	lost := &rpc.LostError{Server: "node1"}
 	members[1].Agent = rpc.CallerFunc(func(context.Context, string, []byte, time.Duration) ([]byte, error) { return nil, lost })
-	_, err = Between(testenv.Context(t), members[0], members[1], 0)
+	_, err = Between(testenv.Context(t), members[0], members[1], 0, host.Class{})
 	testenv.Fails(t, err, lost)
 }

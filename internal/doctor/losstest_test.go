@@ -19,11 +19,13 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
+var modelFlows = probe.FlowSpec{Medium: probe.RDMA, Largest: 4096, Count: probe.FlowCount, Depth: probe.FlowDepth}
+
 // A modelPath is one direction of a made-up link.
 type modelPath struct {
-	dead, narrow           probe.FlowMask
-	largest                int
-	loss, damage, overflow float64
+	dead, narrow                      probe.FlowMask
+	largest                           int
+	loss, largeLoss, damage, overflow float64
 	// queue, unless 0, is how many packets of one burst pass. late is how many polls a packet takes to arrive.
 	queue, late int
 }
@@ -53,7 +55,7 @@ func (m *modelEnd) send(b probe.Burst) error {
 		sent++
 		isDropped := p.dead&(1<<flow) != 0 || p.narrow&(1<<flow) != 0 && size > 1024 || p.largest != 0 && size > p.largest
 		switch {
-		case isDropped, p.queue != 0 && sent > p.queue, m.random.Float64() < p.loss:
+		case isDropped, p.queue != 0 && sent > p.queue, m.random.Float64() < p.loss, size > 2000 && m.random.Float64() < p.largeLoss:
 		case m.random.Float64() < p.overflow:
 			m.peer.dropped++
 		case m.random.Float64() < p.damage:
@@ -82,7 +84,7 @@ func (m *modelEnd) methods() rpc.Mux {
 		if r.Args.Count == 0 {
 			return m.tally, nil
 		}
-		return m.tally, errors.Join(r.Args.Check(4096), m.send(r.Args))
+		return m.tally, errors.Join(r.Args.Check(modelFlows), m.send(r.Args))
 	})
 	agent.ReadCounters.Handle(mux, func(context.Context, agent.On[agent.CountersRequest]) (agent.Counters, error) {
 		return agent.Counters{Counters: host.Counters{Overflows: m.dropped}}, nil
@@ -94,7 +96,7 @@ func healthyEnds() *results {
 	end := func(name, addr string) agent.End {
 		return agent.End{
 			Host: host.Snapshot{Name: name, Named: "roce0", SoftwareTransport: verbs.RoCE}, Addr: netip.MustParseAddr(addr),
-			Device: "roce0", Transport: verbs.RoCE, HasDatagrams: true, FollowsRoutes: true,
+			Endpoint: host.Endpoint{Kind: host.Software, Device: "roce0", Transport: verbs.RoCE}, HasDatagrams: true,
 		}
 	}
 	there, r := end("b", "192.0.2.2"), host.Route{Interface: "eth0", MTU: 9000, PathMTU: 9000, RDMAMTU: 4096}
@@ -104,11 +106,11 @@ func healthyEnds() *results {
 func testModel(t *testing.T, random *rand.Rand, paths [2]modelPath) *Report {
 	o := healthyEnds()
 	o.rdma = &lossTest{allowed: 4096}
-	ends, flows := [2]*modelEnd{{path: paths[out], random: random}, {path: paths[back], random: random}}, &flowSet{medium: probe.RDMA}
+	ends, flows := [2]*modelEnd{{path: paths[out], random: random}, {path: paths[back], random: random}}, &flowSet{spec: modelFlows}
 	for i, end := range ends {
 		end.peer, flows.agents[i] = ends[1-i], &remote{caller: end.methods()}
 	}
-	testenv.Must(t, lossTester{flows: flows, lossTest: o.rdma}.testRDMA(t.Context()))
+	testenv.Must(t, lossTester{flows: flows, lossTest: o.rdma}.testRDMA(t.Context(), true))
 	return o.diagnose()
 }
 
@@ -156,6 +158,17 @@ func TestTheLossTestNamesEachFaultAndNoOther(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestALossOfLargePacketsIsFoundAtItsRate(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		for seed := range uint64(20) {
+			report := testModel(t, rand.New(rand.NewPCG(seed, 0)), [2]modelPath{out: {largeLoss: 0.001}})
+			testenv.Equal(t, report.String(), causesOf(report), "loss")
+			rate := report.Findings[0].LossRate
+			testenv.Equal(t, fmt.Sprint("a rate of ", rate, " being within a factor of two"), rate > 0.0005 && rate < 0.002, true)
+		}
+	})
 }
 
 func TestBisectionFindsEachPathMTU(t *testing.T) {

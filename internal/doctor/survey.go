@@ -21,6 +21,8 @@ type SurveyPlan struct {
 	Flows, Packets int
 	// IsGentle makes the bursts too small to fill a queue.
 	IsGentle bool
+	// Limit is how long the packets of one set of 64 flows may take.
+	Limit time.Duration
 }
 
 // Surveyed is what a survey has seen in one direction.
@@ -38,8 +40,6 @@ type Surveyed struct {
 func (s Surveyed) IsDead() bool { return s.Flows > 0 && s.DeadFlows == s.Flows }
 
 const (
-	// These limit one set of flows. The first is enough for a whole survey at 15 Mb/s. A gentle survey only confirms another.
-	surveyLimit, gentleSurveyLimit = 10 * time.Second, 2 * time.Second
 	// surveySlots is how many packets all flows of a survey can keep together. Eight ports then lock about 4 MiB.
 	surveySlots = 128
 	// surveyEnoughLost ends a set of flows early, because more losses would tell nothing new.
@@ -169,10 +169,7 @@ func (s *survey) countLoss(ctx context.Context, flows *flowSet, good probe.FlowM
 		return nil
 	}
 	b := s.batch(good, packets)
-	b.limit, b.enoughLost = surveyLimit, surveyEnoughLost
-	if s.plan.IsGentle {
-		b.limit = gentleSurveyLimit
-	}
+	b.limit, b.enoughLost = s.plan.Limit, surveyEnoughLost
 	counts, err := flows.run(ctx, b)
 	for dir, c := range counts {
 		own := &s.counts[dir]

@@ -28,8 +28,8 @@ func BenchmarkMadeUp(b *testing.B) {
 			folder := cmp.Or(os.Getenv("REPORTS"), b.TempDir())
 			for b.Loop() {
 				r := (&madeUp{hosts: c.hosts, faults: []fault{
-					{inPort, finding.MTUBlackHole, []int{40}, 0}, {inPort, finding.Slow, []int{200}, 0},
-					{inGroup, finding.Blocked, []int{300, 301, 302, 303}, 0},
+					at(inPort, finding.MTUBlackHole, 40), at(inPort, finding.Slow, 200),
+					at(inGroup, finding.Blocked, 300, 301, 302, 303),
 				}}).mustRun(b, Options{IsQuick: c.isQuick})
 				testenv.Equal(b, "findings", len(r.Findings), 3)
 				testenv.Must(b, r.WriteText(io.Discard, report.Terminal{Columns: 80}))

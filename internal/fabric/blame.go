@@ -46,7 +46,7 @@ func (r *model) explain(p pair, found []finding.Finding) []finding.Finding {
 		return found
 	}
 	between := fmt.Sprintf("between %s and %s", p[0].place(), p[1].place())
-	if res.isCorrupt() && !finding.List(found).Has(finding.Corruption) {
+	if isCorrupt(res.directions) && !finding.List(found).Has(finding.Corruption) {
 		return append(found, corruptionFinding(fmt.Sprintf("Data arrived changed %s: %s.", between, res.failure())))
 	}
 	var f finding.Finding
@@ -154,7 +154,7 @@ func (r *model) blameRail(all []*endpoint, reference pair, found []finding.Findi
 	if len(all) == 2 {
 		lead = fmt.Sprintf("%v, %v or the link between them is at fault. A third host would tell which.", all[0], all[1])
 	}
-	if res := r.results[reference.key()]; res.isBroken() && !rail.isBetweenTwoHosts() {
+	if res := r.results[reference.key()]; res.isBroken() && !r.isCable(rail) {
 		named = nil
 	}
 	for _, f := range r.explain(reference, found) {
@@ -166,13 +166,8 @@ func (r *model) blameRail(all []*endpoint, reference pair, found []finding.Findi
 	}
 }
 
-// isBetweenTwoHosts goes by the original rail, because a copy may have left hosts out.
-func (r *rail) isBetweenTwoHosts() bool {
-	if origin := r.endpoints[0].origin; origin != nil {
-		return origin.rail.isBetweenTwoHosts()
-	}
-	return len(r.hosts) == 2
-}
+// isCable reports whether only two hosts are meant to be in a rail. A fault of the rail is then that of one of them, or of their link.
+func (r *model) isCable(rail *rail) bool { return rail.isCable || len(r.Hosts) == 2 }
 
 func oneAtATime() finding.Cure {
 	return finding.NewCure(finding.Here, "Run it with the same flags, once the other findings are mended", "krpingd fabric --hosts HOSTS --parallel 1")

@@ -22,7 +22,7 @@ func (r *run) fork(sweepName string) *run {
 // copyRail adds a rail of the original run to a fork, with the endpoints that are up and are not at fault.
 func (r *model) copyRail(original *rail, class host.PlannedClass) *rail {
 	rail := r.newRail(original.name, original.network)
-	rail.class = class
+	rail.class, rail.isCable = class, original.isCable
 	rail.latestPass.Store(original.latestPass.Load())
 	for _, e := range original.endpoints {
 		if e.isUp() && e.group == nil && !e.isOnBadLink {
@@ -121,21 +121,4 @@ func (r *model) classFailures() map[pair]string {
 		}
 	}
 	return failures
-}
-
-// takeCensus finds out which endpoints work with most of their rail now, because a pass from before a fault began proves nothing.
-// It makes the others suspect, so that they are not chosen as good partners.
-func (r *run) takeCensus(ctx context.Context, rail *rail) {
-	fork := r.fork("checking which hosts of " + rail.name + " still work")
-	fork.IsQuick, fork.sweepEffort = true, glance
-	copied := fork.copyRail(rail, rail.class)
-	if !copied.isTestable() {
-		return
-	}
-	fork.sweep(ctx, true)
-	c := fork.join(ctx, copied)
-	for _, e := range slices.Concat(c.all[min(1, len(c.all)):]...) {
-		e.origin.suspicion += 2 * len(rail.endpoints)
-	}
-	copied.handBack(copied.incidents)
 }

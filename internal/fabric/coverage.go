@@ -48,28 +48,22 @@ func (r *model) findUntestedPairs(rail *rail) {
 
 // findThinSamples reports the endpoints whose loss could not be counted as planned.
 func (r *model) findThinSamples(rail *rail) {
-	var cutShort, filtered []*endpoint
-	for _, e := range rail.endpoints {
-		if e.sample.isCutShort && e.isUp() && e.group == nil {
-			cutShort = append(cutShort, e)
-		}
-	}
-	isFiltered := make(map[*endpoint]bool)
-	for _, res := range rail.results {
-		if !res.isUnblamed() || res.failure() != "" || !res.directions[0].survey.IsDead() && !res.directions[1].survey.IsDead() {
-			continue
-		}
-		for _, e := range res.pair {
-			if !isFiltered[e] {
-				isFiltered[e], filtered = true, append(filtered, e)
+	endsOf := func(matches func(*result) bool) (ends []*endpoint) {
+		isThere := make(map[*endpoint]bool)
+		for _, res := range rail.results {
+			for _, e := range res.pair {
+				if !isThere[e] && res.isUnblamed() && !r.isBad(res) && matches(res) {
+					isThere[e], ends = true, append(ends, e)
+				}
 			}
 		}
+		return ends
 	}
-	// A slow endpoint also cuts the surveys of its partners short.
-	if cutShort != nil && !slices.ContainsFunc(rail.endpoints, func(e *endpoint) bool { return e.group != nil }) {
-		text := fmt.Sprintf("The links of %s in %s were too slow for all the packets that count their loss.", hostlist.Compress(hostNames(cutShort)), rail.name)
-		r.find(finding.Finding{Cause: finding.NotTested, Cure: slowCure(cutShort[0]), Text: text}, cutShort...)
+	if slow := endsOf(func(res *result) bool { return res.isCutShort }); slow != nil {
+		text := fmt.Sprintf("The links of %s in %s were too slow for all the packets that count their loss.", hostlist.Compress(hostNames(slow)), rail.name)
+		r.find(finding.Finding{Cause: finding.NotTested, Cure: slowCure(slow[0]), Text: text}, slow...)
 	}
+	filtered := endsOf(func(res *result) bool { return res.directions[0].survey.IsDead() || res.directions[1].survey.IsDead() })
 	if filtered != nil {
 		cure := finding.NewCure(finding.Here, "Open that UDP port in the firewalls, and that TCP port and the next", "krpingd fabric --hosts HOSTS --port PORT")
 		text := fmt.Sprintf("Connections work for %s in %s, but UDP does not. iWARP has no datagrams, so its flows and its loss are tested with UDP.",

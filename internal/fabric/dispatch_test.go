@@ -1,14 +1,12 @@
 package fabric
 
 import (
-	"net/netip"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
-	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
@@ -37,7 +35,7 @@ func TestEndpointsTakeAsManyRounds(t *testing.T) {
 
 func TestADeadPortHoldsUpNoOtherPair(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := timed(&madeUp{hosts: 64, faults: []fault{{inPort, finding.Blocked, []int{9}, 0}}}).mustRun(t, Options{})
+		r := timed(&madeUp{hosts: 64, faults: []fault{at(inPort, finding.Blocked, 9)}}).mustRun(t, Options{})
 		testenv.Equal(t, "findings", named(r), "blocked node10")
 		// 12.6 s are the healthy rounds. A partner that waited for it has rounds to make up, and then comes one retest.
 		if r.Seconds > 12.6+5 {
@@ -48,7 +46,8 @@ func TestADeadPortHoldsUpNoOtherPair(t *testing.T) {
 
 func TestHostsThatAreLateHoldUpNobodyAndAreTested(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		m := timed(&madeUp{hosts: 8, rails: 1, arrivals: make(chan Arrival, 8), isBusy: make(map[netip.Addr]bool)})
+		m := timed(&madeUp{hosts: 8, faults: []fault{at(inAgent, finding.Unreachable, 7)}})
+		m.prepare()
 		options := Options{Progress: func(string, int, int) {}}
 		for host := range m.hosts {
 			options.Hosts = append(options.Hosts, hostName(host))
@@ -64,7 +63,7 @@ func TestHostsThatAreLateHoldUpNobodyAndAreTested(t *testing.T) {
 				t.Errorf("%d directions were tested in the meantime", m.measured)
 			}
 			m.arrivals <- m.arrival(6)
-			m.arrivals <- Arrival{Host: hostName(7), Err: &rpc.LostError{Server: hostName(7)}}
+			m.arrivals <- m.arrival(7)
 		}()
 		r, err := Run(t.Context(), m, options)
 		testenv.Must(t, err)

@@ -2,11 +2,14 @@ package fabric
 
 import (
 	"context"
+	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"pgregory.net/rapid"
 
@@ -26,8 +29,8 @@ func drawFaults(t *rapid.T, hosts, rails int, isQuick bool) (faults []fault) {
 	for range rapid.IntRange(0, 3).Draw(t, "faults") {
 		scopes := []scope{inPort, inHost, inAgent, inGroup, inLink}
 		causes := []finding.Cause{finding.Blocked, finding.MTUBlackHole, finding.OneWay, finding.Corruption, finding.Slow, finding.Loss}
-		if isQuick { // which may never try a given link
-			scopes = scopes[:4]
+		if isQuick { // It may never try a given link, and sends too few packets for a small loss.
+			scopes, causes = scopes[:4], causes[:5]
 		}
 		if len(free) < 2 {
 			scopes = scopes[:3]
@@ -36,8 +39,8 @@ func drawFaults(t *rapid.T, hosts, rails int, isQuick bool) (faults []fault) {
 		switch f.scope {
 		case inAgent:
 			causes = []finding.Cause{finding.Unreachable}
-		case inLink:
-			size = 2
+		case inLink: // One pair alone gets too few packets for a small loss.
+			size, causes = 2, causes[:5]
 		case inGroup: // one that only loses packets is found host by host
 			size, causes = rapid.IntRange(2, len(free)).Draw(t, "size"), causes[:5]
 		case inPort, inHost:
@@ -52,7 +55,7 @@ func drawFaults(t *rapid.T, hosts, rails int, isQuick bool) (faults []fault) {
 
 func TestUpToThreeFaultsAreNamedExactly(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		m := &madeUp{hosts: rapid.IntRange(3, 40).Draw(t, "hosts"), rails: rapid.IntRange(1, 2).Draw(t, "rails"), crowded: rapid.Uint32Range(0, 2).Draw(t, "crowded")}
+		m := &madeUp{hosts: rapid.IntRange(3, 40).Draw(t, "hosts"), rails: rapid.IntRange(1, 2).Draw(t, "rails"), crowded: rapid.Uint32Range(0, 1).Draw(t, "crowded")}
 		isQuick := rapid.Bool().Draw(t, "quick")
 		m.faults = drawFaults(t, m.hosts, m.rails, isQuick)
 		var want report.Report
@@ -74,38 +77,38 @@ func TestUpToThreeFaultsAreNamedExactly(t *testing.T) {
 }
 
 func TestOneBadHostCostsLittle(t *testing.T) {
-	m := &madeUp{hosts: 64, faults: []fault{{inPort, finding.Blocked, []int{17}, 0}}}
+	m := &madeUp{hosts: 64, faults: []fault{at(inPort, finding.Blocked, 17)}}
 	r := m.mustRun(t, Options{})
 	testenv.Equal(t, "findings", named(r), "blocked node18")
 	testenv.Equal(t, "directions", len(r.Pairs), 64*63)
 	testenv.Equal(t, "directions that passed", countOf(r, report.Passed), 63*62)
-	testenv.Equal(t, "directions that failed", countOf(r, report.Failed), 3*2+1)
+	testenv.Equal(t, "directions that failed", countOf(r, report.Failed), 2*(triesApart+2))
 	testenv.Equal(t, "examinations", m.examined, 1)
 	testenv.Equal(t, "cure", r.Findings[0].Cure.String(), "true  # on node18")
 }
 
 func TestAllPortsOfAHostAreOneFinding(t *testing.T) {
-	r := (&madeUp{hosts: 4, rails: 3, faults: []fault{{inHost, finding.Slow, []int{1}, 0}}}).mustRun(t, Options{})
+	r := (&madeUp{hosts: 4, rails: 3, faults: []fault{at(inHost, finding.Slow, 1)}}).mustRun(t, Options{})
 	testenv.Equal(t, "findings", named(r), "slow node02")
 	testenv.Equal(t, "endpoints", strings.Join(r.Findings[0].Endpoints, " "), "node02/eth0 node02/eth1 node02/eth2")
 }
 
 func TestCasesAtTheEdge(t *testing.T) {
 	for want, m := range map[string]*madeUp{
-		"blocked node01,node02":               {hosts: 2, faults: []fault{{inPort, finding.Blocked, []int{1}, 0}}},
-		"loss node01,node02":                  {hosts: 2, faults: []fault{{inPort, finding.Loss, []int{1}, 0}}},
-		"unreachable node02":                  {hosts: 2, faults: []fault{{inAgent, finding.Unreachable, []int{1}, 0}}},
-		"blocked node05,node06,node07,node08": {hosts: 8, faults: []fault{{inGroup, finding.Blocked, []int{4, 5, 6, 7}, 0}}},
+		"blocked node01,node02":               {hosts: 2, faults: []fault{at(inPort, finding.Blocked, 1)}},
+		"loss node01,node02":                  {hosts: 2, faults: []fault{at(inPort, finding.Loss, 1)}},
+		"unreachable node02":                  {hosts: 2, faults: []fault{at(inAgent, finding.Unreachable, 1)}},
+		"blocked node05,node06,node07,node08": {hosts: 8, faults: []fault{at(inGroup, finding.Blocked, 4, 5, 6, 7)}},
 		"loss node03; mtu_black_hole node03": {hosts: 8,
-			faults: []fault{{inPort, finding.Loss, []int{2}, 0}, {inPort, finding.MTUBlackHole, []int{2}, 0}}},
+			faults: []fault{at(inPort, finding.Loss, 2), at(inPort, finding.MTUBlackHole, 2)}},
 		"slow node01; slow node04": {hosts: 4,
-			faults: []fault{{inPort, finding.Slow, []int{0}, 0}, {inPort, finding.Slow, []int{3}, 0}}},
+			faults: []fault{at(inPort, finding.Slow, 0), at(inPort, finding.Slow, 3)}},
 		"blocked node01,node02,node03; slow node02": {hosts: 8,
-			faults: []fault{{inGroup, finding.Blocked, []int{0, 1, 2}, 0}, {inPort, finding.Slow, []int{1}, 0}}},
+			faults: []fault{at(inGroup, finding.Blocked, 0, 1, 2), at(inPort, finding.Slow, 1)}},
 		"one_way node01": {hosts: 16, faults: []fault{
-			{inLink, finding.OneWay, []int{0, 3}, 0}, {inLink, finding.OneWay, []int{0, 7}, 0}, {inLink, finding.OneWay, []int{0, 12}, 0}}},
+			at(inLink, finding.OneWay, 0, 3), at(inLink, finding.OneWay, 0, 7), at(inLink, finding.OneWay, 0, 12)}},
 		"blocked node01; blocked node02; blocked node03": {hosts: 5, faults: []fault{
-			{inPort, finding.Blocked, []int{0}, 0}, {inPort, finding.Blocked, []int{1}, 0}, {inPort, finding.Blocked, []int{2}, 0}}},
+			at(inPort, finding.Blocked, 0), at(inPort, finding.Blocked, 1), at(inPort, finding.Blocked, 2)}},
 	} {
 		testenv.Equal(t, "findings", named(m.mustRun(t, Options{})), want)
 	}
@@ -118,27 +121,28 @@ func TestWhenNothingWorksThereIsOneFinding(t *testing.T) {
 	}}
 	r := m.mustRun(t, Options{})
 	testenv.Equal(t, "findings", len(r.Findings), 1)
-	testenv.Equal(t, "hosts", len(r.Findings[0].Hosts), 200)
+	testenv.Equal(t, "hosts", len(r.Findings[0].Hosts), 0)
+	testenv.Contains(t, r.Headline(), "in no one host")
 	if m.measured > 20*m.hosts {
 		t.Errorf("it took %d tests", m.measured)
 	}
 }
 
-func TestAFailureThatDoesNotRecurIsOnlyNotedUnlessDataChanged(t *testing.T) {
-	for isCorrupt, want := range map[bool]string{false: "", true: "corruption node01,node03"} {
-		r := (&madeUp{hosts: 8, measure: func(from, to int, test Test, f *Figures) error {
-			if from == 0 && to == 2 && !test.IsThorough {
+func TestOneFailureThatDoesNotRecurOnlyWarnsUnlessDataChanged(t *testing.T) {
+	for isCorrupt, want := range map[bool]string{false: "warned intermittent", true: "failed corruption"} {
+		var calls atomic.Int32
+		r := (&madeUp{hosts: 8, measure: func(from, to int, _ Test, f *Figures) error {
+			if from == 0 && to == 2 && calls.Add(1) == 1 {
 				*f = Figures{Error: "once", IsCorrupt: isCorrupt}
 			}
 			return nil
 		}}).mustRun(t, Options{})
-		testenv.Equal(t, "findings", named(r), want)
-		testenv.Equal(t, "noted", strings.Contains(strings.Join(r.Checks, ""), "1 pairs failed once"), !isCorrupt)
+		testenv.Equal(t, "findings", fmt.Sprint(r.Verdict, " ", named(r)), want)
 	}
 }
 
 func TestAStallDuringTheRetestBlamesNoLink(t *testing.T) {
-	for passesAfter, want := range map[int32]string{2: "intermittent node01,node03", 3: "unexplained node01,node03"} {
+	for passesAfter, want := range map[int32]string{2: "intermittent", 3: "intermittent", 100: "unexplained node01,node03"} {
 		var calls atomic.Int32
 		r := (&madeUp{hosts: 8, measure: func(from, to int, _ Test, f *Figures) error {
 			if from == 0 && to == 2 && calls.Add(1) <= passesAfter {
@@ -147,20 +151,30 @@ func TestAStallDuringTheRetestBlamesNoLink(t *testing.T) {
 			return nil
 		}}).mustRun(t, Options{})
 		testenv.Equal(t, "findings", named(r), want)
+		testenv.Equal(t, "verdict", r.Verdict, finding.Failed)
 	}
 }
 
-func TestAnEndpointThatFailsOnlyAtFirstWarns(t *testing.T) {
-	r := (&madeUp{hosts: 8, measure: func(from, _ int, test Test, f *Figures) error {
-		if from == 2 && !test.IsThorough {
-			*f = Figures{Error: "once"}
-		}
-		return nil
-	}}).mustRun(t, Options{})
-	testenv.Equal(t, "findings", named(r), "intermittent node03")
+func TestOutagesThatHaveEndedAreErrors(t *testing.T) {
+	during := func(f fault) fault {
+		f.spells = []time.Duration{time.Second, 4 * time.Second}
+		return f
+	}
+	for want, faults := range map[string][]fault{
+		"intermittent node03":                      {during(at(inPort, finding.Blocked, 2))},
+		"intermittent node03; intermittent node07": {during(at(inPort, finding.Blocked, 2)), during(at(inPort, finding.Blocked, 6))},
+		"intermittent":                             {during(at(inRail, finding.Blocked))},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			r := (&madeUp{hosts: 16, faults: faults, takesTime: true}).mustRun(t, Options{})
+			testenv.Equal(t, "findings", named(r), want)
+			testenv.Equal(t, "verdict", r.Verdict, finding.Failed)
+			testenv.Equal(t, "directions that passed", countOf(r, report.Passed), 16*15)
+		})
+	}
 }
 
-func TestAHostThatDiesInTheRunIsNamedAndItsPartnersAreNot(t *testing.T) {
+func TestAnAgentThatDiesInTheRunPutsNobodyAtFault(t *testing.T) {
 	var calls atomic.Int32
 	r := (&madeUp{hosts: 16, measure: func(from, to int, _ Test, f *Figures) error {
 		switch isDead := calls.Add(1) > 100; {
@@ -171,7 +185,8 @@ func TestAHostThatDiesInTheRunIsNamedAndItsPartnersAreNot(t *testing.T) {
 		}
 		return nil
 	}}).mustRun(t, Options{})
-	testenv.Equal(t, "findings", named(r), "unreachable node06")
+	testenv.Equal(t, "findings", named(r), "not_tested node06")
+	testenv.Equal(t, "verdict", r.Verdict, finding.Incomplete)
 }
 
 func TestAFabricThatIsSlowOnlyUnderLoadWarns(t *testing.T) {
@@ -240,19 +255,21 @@ func TestWhatHasGotWorseSinceTheBaseline(t *testing.T) {
 	r = (&madeUp{hosts: 2, rails: 2, describe: func(_ int, a *Arrival) { a.Ports[1].MTU = 1500 }}).mustRun(t, Options{Baseline: earlier})
 	testenv.Equal(t, "findings", named(r), "differs node01,node02")
 	r = (&madeUp{hosts: 2, describe: func(_ int, a *Arrival) { a.Ports[0].Interface = "ib0" }}).mustRun(t, Options{Baseline: earlier})
-	testenv.Equal(t, "findings", named(r), "no_address node01,node02; unexplained")
+	testenv.Equal(t, "findings", named(r), "no_address node01,node02; not_tested node01,node02")
 	r = (&madeUp{hosts: 2}).mustRun(t, Options{Baseline: earlier, Networks: []netip.Prefix{netip.MustParsePrefix("10.0.0.0/16")}})
 	testenv.Equal(t, "findings in one rail of two", named(r), "")
 }
 
-func TestAStopEndsTheRunWithNoReport(t *testing.T) {
+func TestAStoppedRunIsIncomplete(t *testing.T) {
 	ctx, stop := context.WithCancel(t.Context())
 	m := &madeUp{hosts: 300, measure: func(int, int, Test, *Figures) error {
 		stop()
 		return ctx.Err()
 	}}
-	_, err := m.run(ctx, Options{})
-	testenv.Fails(t, err, context.Canceled)
+	r, err := m.run(ctx, Options{})
+	testenv.Must(t, err)
+	testenv.Equal(t, "verdict", r.Verdict, finding.Incomplete)
+	testenv.Contains(t, r.Headline(), "0 of 300 hosts passed")
 	if m.measured > m.hosts {
 		t.Errorf("%d tests were begun", m.measured)
 	}

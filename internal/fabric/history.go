@@ -31,8 +31,8 @@ type incident struct {
 	pair
 	moment
 	text string
-	// isLoss says that the pair worked, and only lost some packets.
-	isLoss bool
+	// cause is Loss if the pair worked and only lost some packets, Corruption if data arrived changed, and otherwise Intermittent.
+	cause finding.Cause
 	// lastPass is when each end had last passed a test.
 	lastPass [2]int64
 }
@@ -42,11 +42,15 @@ func (r *rail) remember(p pair, m measurement) {
 	for i, direction := range m.directions {
 		if failure == "" && direction.isFlawed {
 			p[0].hasLostPackets, p[1].hasLostPackets = true, true
-			r.addIncident(p, m.moment, fmt.Sprintf("from %s to %s, %s", p[i].place(), p[1-i].place(), direction.flaw()), true)
+			r.addIncident(p, m.moment, fmt.Sprintf("from %s to %s, %s", p[i].place(), p[1-i].place(), direction.flaw()), finding.Loss)
 		}
 	}
 	if failure != "" {
-		r.addIncident(p, m.moment, failure, false)
+		cause := finding.Intermittent
+		if isCorrupt(m.directions) {
+			cause = finding.Corruption
+		}
+		r.addIncident(p, m.moment, failure, cause)
 		p[0].failuresInARow++
 		p[1].failuresInARow++
 		return
@@ -57,8 +61,8 @@ func (r *rail) remember(p pair, m measurement) {
 	r.latestPass.Store(max(r.latestPass.Load(), m.began))
 }
 
-func (r *rail) addIncident(p pair, m moment, text string, isLoss bool) {
-	r.incidents = append(r.incidents, incident{pair: p, moment: m, text: text, isLoss: isLoss, lastPass: [2]int64{p[0].lastPass, p[1].lastPass}})
+func (r *rail) addIncident(p pair, m moment, text string, cause finding.Cause) {
+	r.incidents = append(r.incidents, incident{pair: p, moment: m, text: text, cause: cause, lastPass: [2]int64{p[0].lastPass, p[1].lastPass}})
 }
 
 // unexplainedIncidents leaves out those of an endpoint or a link that has a finding, and those of a pair that is still broken.
@@ -73,18 +77,25 @@ func (r *model) unexplainedIncidents(rail *rail) []incident {
 func (r *model) findIntermittent(rail *rail) {
 	var failures, losses []incident
 	for _, i := range r.unexplainedIncidents(rail) {
-		if i.isLoss {
+		if i.cause == finding.Loss {
 			losses = append(losses, i)
 		} else {
 			failures = append(failures, i)
 		}
 	}
 	slices.SortFunc(failures, func(a, b incident) int { return cmp.Compare(a.began, b.began) })
+	// While other pairs are still broken for no known reason, these failures may only be a part of the same fault.
+	mayBlame := !slices.ContainsFunc(rail.results, func(res *result) bool { return res.isOpen() && res.failure() != "" })
+	var left []incident
 	for _, outage := range overlapping(failures) {
-		if culprits := culpritsOf(outage); culprits != nil {
-			r.blameIntermittent(culprits, outage)
-			failures = slices.DeleteFunc(failures, func(i incident) bool { return slices.ContainsFunc(culprits, i.has) })
+		if !mayBlame || !r.blamesIntermittent(outage) {
+			left = append(left, outage...)
 		}
+	}
+	// An endpoint that flaps has passes between its failures, so its failures are in several outages.
+	failures = slices.DeleteFunc(left, func(i incident) bool { return i.pair[0].wasIntermittent || i.pair[1].wasIntermittent })
+	if mayBlame && r.blamesIntermittent(failures) {
+		failures = nil
 	}
 	look := finding.NewCure("the hosts of these pairs", "Look for a link that flaps or a host that stalls, and read the logs of the switches",
 		"sudo dmesg | tail")
@@ -94,12 +105,22 @@ func (r *model) findIntermittent(rail *rail) {
 		if len(failures) > 1 {
 			f.Severity = finding.Error
 		}
-		r.find(f)
+		r.find(markCorruption(f, failures))
 	}
 	if len(losses) > 0 {
 		r.find(finding.New(finding.Intermittent, nil, look, fmt.Sprintf("In %s, %s lost packets, and a longer retest at a gentle rate did not. %s",
 			rail.name, finding.Count(len(losses), "test"), describeIncidents(losses))))
 	}
+}
+
+// markCorruption makes an error of a finding if data arrived changed in any of its incidents. Wrong data is never forgiven.
+func markCorruption(f finding.Finding, incidents []incident) finding.Finding {
+	i := slices.IndexFunc(incidents, func(i incident) bool { return i.cause == finding.Corruption })
+	if i < 0 {
+		return f
+	}
+	p := incidents[i].pair
+	return corruptionFinding(fmt.Sprintf("Data arrived changed between %v and %v: %s. %s", p[0], p[1], incidents[i].text, f.Text))
 }
 
 func (p pair) has(e *endpoint) bool { return p[0] == e || p[1] == e }
@@ -129,9 +150,6 @@ func overlapping(incidents []incident) (outages [][]incident) {
 			outages = append(outages, nil)
 		}
 		outages[len(outages)-1], end = append(outages[len(outages)-1], one), max(end, until[i])
-	}
-	if len(outages) > 1 { // An endpoint that flaps has passes between its failures.
-		outages = append(outages, incidents)
 	}
 	return outages
 }
@@ -178,7 +196,9 @@ func failedAlone(e *endpoint, incidents []incident) bool {
 	return othersPassed && (longestRow >= triesApart || len(partners) > triesApart)
 }
 
-func (r *model) blameIntermittent(culprits []*endpoint, outage []incident) {
+// blamesIntermittent reports whether a few endpoints explain an outage, and gives each of them a finding.
+func (r *model) blamesIntermittent(outage []incident) bool {
+	culprits := culpritsOf(outage)
 	for _, e := range culprits {
 		if e.wasIntermittent {
 			continue
@@ -189,8 +209,9 @@ func (r *model) blameIntermittent(culprits []*endpoint, outage []incident) {
 			"ip -s -s link show dev %s; sudo dmesg | tail", e.Interface)
 		text := fmt.Sprintf("%v failed %s while other hosts passed, and then passed when retested. %s", e, finding.Count(len(own), "test"),
 			describeIncidents(own))
-		r.find(finding.New(finding.Intermittent, nil, cure, text).As(finding.Error), e)
+		r.find(markCorruption(finding.New(finding.Intermittent, nil, cure, text).As(finding.Error), own), e)
 	}
+	return culprits != nil
 }
 
 func describeIncidents(all []incident) string {

@@ -159,12 +159,18 @@ func (r *run) join(ctx context.Context, rail *rail) components {
 func (r *run) isolate(ctx context.Context, rail *rail) {
 	c := r.join(ctx, rail)
 	if len(c.all) > 1 && len(c.all[0]) == 1 {
-		if r.blamesAll(ctx, slices.Concat(c.all...)) {
+		var pairs []pair
+		for _, res := range rail.results {
+			if res.isUnblamed() && len(pairs) < 2 {
+				pairs = append(pairs, res.pair)
+			}
+		}
+		if pairs != nil && len(r.confirm(ctx, pairs)) == len(pairs) && r.blamesAll(ctx, rail, pairs[0]) {
 			return
 		}
 		c = r.join(ctx, rail)
 	}
-	if len(c.all) < 2 || len(c.all[0]) < 2 {
+	if len(c.all) < 2 || len(c.all[0]) < 2 || len(c.all) > 2 && r.hasStopped(ctx, rail, c) {
 		return
 	}
 	r.scoreSuspicion(rail, func(p pair) bool { return p.isInOneGroup() && c.of[p[0]] == c.of[p[1]] })
@@ -176,32 +182,69 @@ func (r *run) isolate(ctx context.Context, rail *rail) {
 	found := r.examine(ctx, referencePairs...)
 	for _, p := range referencePairs {
 		members := c.all[c.of[p[0]]]
-		if p.isUnblamed() && !r.blamesNamedHost(p, found[p]) && r.staysApart(ctx, members, p, c.all[0]) {
-			r.blameGroup(members, p, found[p])
+		if !p.isUnblamed() || r.blamesNamedHost(p, found[p]) {
+			continue
+		}
+		if second, isApart := r.staysApart(ctx, c, p); isApart {
+			r.blameGroup(members, p, r.withoutPartnersFaults(ctx, found[p], pair{p[0], second}))
 		}
 	}
 }
 
-// staysApart is the last check before a group is blamed, because its partner may have been the one that failed, or the fault may
-// have ended. The partner must work with a second good endpoint, and each member must then be bad with that second one.
-func (r *run) staysApart(ctx context.Context, members []*endpoint, reference pair, good []*endpoint) bool {
-	good = slices.DeleteFunc(slices.Clone(good), func(e *endpoint) bool {
-		return !e.isUp() || e.group != nil || e.host == reference[0].host || e.host == reference[1].host
-	})
-	if len(good) == 0 { // The other endpoints of the largest component belong to the suspect's own host.
-		return r.isBadAlone(ctx, reference)
-	}
+// staysApart is the last check before a component is blamed, because its partner may have been the one that failed, or the
+// fault may have ended. The partner must work with another good endpoint, and each member must then be bad again.
+// It returns the second partner of the first member.
+func (r *run) staysApart(ctx context.Context, c components, reference pair) (second *endpoint, _ bool) {
+	members, seen := c.all[c.of[reference[0]]], *r.results[reference.key()]
+	good := slices.DeleteFunc(slices.Clone(c.all[0]), func(e *endpoint) bool { return !e.isUp() || e.group != nil || e == reference[1] })
 	slices.SortStableFunc(good, bySuspicion)
-	if !r.works(ctx, pair{reference[1], good[0]}, r.results[reference.key()]) {
-		return false
+	control := slices.IndexFunc(good, func(e *endpoint) bool { return e.host != reference[1].host })
+	if control < 0 {
+		return nil, false
 	}
+	good = slices.Concat(good[control:], good[:control], reference[1:])
 	var pairs []pair
 	for i, e := range members {
-		if partner := good[i%len(good)]; partner.host != e.host && e.isUp() {
-			pairs = append(pairs, pair{e, partner})
+		for try := range good {
+			if partner := good[(i+try)%len(good)]; partner.host != e.host && e.isUp() {
+				pairs = append(pairs, pair{e, partner})
+				break
+			}
 		}
 	}
-	return len(r.confirm(ctx, pairs)) == len(pairs)
+	for range seen.controlRounds() {
+		if !r.works(ctx, pair{reference[1], good[0]}, &seen) || len(pairs) == 0 || len(r.confirm(ctx, pairs)) < len(pairs) {
+			return nil, false
+		}
+	}
+	return pairs[0][1], seen.failure() == "" || !r.joinsAnother(ctx, c, reference[0])
+}
+
+// controlRounds is how often a control must pass between two failures. An outage of the whole rail that pauses for a moment
+// could let one control pass.
+func (res *result) controlRounds() int {
+	if res.failure() == "" {
+		return 1
+	}
+	return 2
+}
+
+// joinsAnother is for a rail whose largest component is no majority. The others may only seem to be apart because of
+// an outage that has ended, so it tries a suspect with some of them again.
+func (r *run) joinsAnother(ctx context.Context, c components, e *endpoint) bool {
+	if 2*len(c.all[0]) > len(c.of) {
+		return false
+	}
+	tries := 0
+	for i, component := range c.all {
+		other := component[0]
+		if p := (pair{e, other}); i > 0 && i != c.of[e] && other.host != e.host && p.isUnblamed() && tries < triesApart {
+			if tries++; !r.isBadAlone(ctx, p) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // referencePairs pairs each component with a good partner in the largest, and with a new one if there is any.
@@ -248,23 +291,28 @@ func (r *run) confirm(ctx context.Context, pairs []pair) (confirmed []pair) {
 	return confirmed
 }
 
-// blamesAll is for a rail in which no pair works. It reports whether the pairs also fail with no other traffic running.
-func (r *run) blamesAll(ctx context.Context, all []*endpoint) bool {
-	rail := all[0].rail
-	var pairs []pair
+// blamesAll is for a rail in which no pair works. It reports whether one of those pairs is still bad after the doctor has seen it.
+func (r *run) blamesAll(ctx context.Context, rail *rail, p pair) bool {
+	r.Progress("examining "+rail.name, 0, 0)
+	found := r.examine(ctx, p)[p]
+	if r.blamesNamedHost(p, found) || !r.isBadAlone(ctx, p) {
+		return false
+	}
+	r.blameRail(slices.DeleteFunc(slices.Clone(rail.endpoints), func(e *endpoint) bool { return !e.isUp() || e.group != nil }), p, found)
+	return true
+}
+
+// hasStopped reports whether the pairs that make up the largest component have failed since they were tested.
+// The components then say nothing about who is at fault.
+func (r *run) hasStopped(ctx context.Context, rail *rail, c components) bool {
+	tries := 0
 	for _, res := range rail.results {
-		if res.isUnblamed() && len(pairs) < 2 {
-			pairs = append(pairs, res.pair)
+		if res.isUnblamed() && c.of[res.pair[0]] == 0 && c.of[res.pair[1]] == 0 && res.failure() == "" && tries < triesApart {
+			m := r.measure(ctx, res.pair, glance)
+			if tries++; r.remember(res.pair, m) && failureOf(m.directions) == "" {
+				return false
+			}
 		}
 	}
-	if pairs == nil || len(r.confirm(ctx, pairs)) < len(pairs) {
-		return false
-	}
-	r.Progress("examining "+rail.name, 0, 0)
-	found := r.examine(ctx, pairs[0])
-	if r.blamesNamedHost(pairs[0], found[pairs[0]]) || !r.isBadAlone(ctx, pairs[0]) {
-		return false
-	}
-	r.blameRail(all, pairs[0], found[pairs[0]])
 	return true
 }

@@ -22,15 +22,15 @@ type result struct {
 	isRetested bool
 	// isSettled says that it has been traced, or has been put off for good.
 	isSettled, isPutOff bool
+	// isCutShort says that its last routine or patient survey has run out of time.
+	isCutShort bool
 }
 
 func (res *result) failure() string { return failureOf(res.directions) }
 
 func failureOf(directions [2]Figures) string { return cmp.Or(directions[0].Error, directions[1].Error) }
 
-func (res *result) isCorrupt() bool {
-	return res.directions[0].IsCorrupt || res.directions[1].IsCorrupt
-}
+func isCorrupt(directions [2]Figures) bool { return directions[0].IsCorrupt || directions[1].IsCorrupt }
 
 func (res *result) isFlawed() bool { return res.directions[0].isFlawed || res.directions[1].isFlawed }
 
@@ -79,7 +79,7 @@ func (r *run) measure(ctx context.Context, p pair, how effort) (m measurement) {
 			f.Error = err.Error()
 		}
 		f.survey, f.isFlawed = m.directions[i].survey, m.directions[i].isFlawed
-		if m.directions[i] = f; m.untested != nil || how != routine && f.Error != "" {
+		if m.directions[i] = f; m.untested != nil || how > patient && f.Error != "" {
 			clear(m.directions[i+1:])
 			break
 		}
@@ -145,13 +145,11 @@ func (r *model) record(p pair, m measurement) *result {
 		res.noteSurvey(m)
 		return res
 	}
-	res.isRetested, res.scale = true, 1
+	res.isRetested, res.isSettled, res.scale = m.effort != patient, res.isSettled && m.effort != patient, 1
 	for i, direction := range m.directions {
-		old := res.directions[i]
-		if direction == (Figures{}) || old.IsCorrupt { // Wrong data is never forgiven.
-			continue
+		if direction != (Figures{}) {
+			res.directions[i] = direction
 		}
-		res.directions[i] = direction
 	}
 	res.noteSurvey(m)
 	return res
@@ -162,8 +160,8 @@ func (res *result) noteSurvey(m measurement) {
 	for i, direction := range m.directions {
 		s, receiver := direction.survey, res.pair[1-i]
 		receiver.sample.packets += int(s.Sent)
-		receiver.sample.isCutShort = receiver.sample.isCutShort || s.IsCutShort && m.effort == routine
-		if m.effort == routine && s.Flows > 0 {
+		if m.effort <= patient && s.Flows > 0 {
+			res.isCutShort = s.IsCutShort
 			receiver.sample.flows = min(cmp.Or(receiver.sample.flows, int(s.Flows)), int(s.Flows))
 		}
 	}
@@ -173,7 +171,6 @@ func (res *result) noteSurvey(m measurement) {
 type sample struct {
 	// flows is the fewest of any of its pairs.
 	packets, flows int
-	isCutShort     bool
 }
 
 // retestEffort is deep if either end has ever lost a packet. A shorter test could miss that loss, and clear the pair.

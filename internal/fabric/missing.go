@@ -68,6 +68,9 @@ func (r *model) findMissingPorts(hosts []*node) {
 		if h.endpoints == nil && h.hasError(finding.NoDriver, finding.SoftwareOnly, finding.NoAddress, finding.PortDown) {
 			continue
 		}
+		if h.endpoints == nil && h.Unused == nil {
+			lacks[h] = nil
+		}
 		var found finding.List
 		for _, l := range lacks[h] {
 			for _, f := range r.explainLack(h, l, len(hosts)) {
@@ -133,6 +136,8 @@ func (r *model) explainLack(h *node, l lack, present int) (found []finding.Findi
 func (r *model) otherLackOf(h *node) string {
 	rails := r.testableRails()
 	switch {
+	case h.endpoints == nil && r.Networks != nil:
+		return fmt.Sprint("with an address in ", r.Networks)
 	case h.endpoints == nil:
 		return "with an address"
 	case len(rails) > 0 && !slices.ContainsFunc(rails, func(rail *rail) bool { return rail.hosts[h] }) && h.endpoints[0].Kind == host.Software:

@@ -83,7 +83,7 @@ func (r *model) makeRails(hosts []*node) {
 			hasCable[h] = true
 		}
 	}
-	if len(hasCable) < len(hosts) || len(r.Hosts) == 2 {
+	if len(hasCable) < len(hosts) || len(hosts) == 2 {
 		cables = nil
 	}
 	if networks == nil {

@@ -21,6 +21,8 @@ type effort int
 const (
 	// routine is for the sweep of all pairs.
 	routine effort = iota
+	// patient is routine, but gives the survey the time that a slow link needs.
+	patient
 	// glance only shows whether the pair works at all. It measures no speed and no loss.
 	glance
 	// thorough makes the test run longer, and wait longer for an answer.
@@ -90,14 +92,21 @@ const (
 	quickFlows, quickPackets             = 32, 192
 )
 
+// A link that is too slow for a routine survey is usually at fault anyway. If it is not, it gets a patient survey
+// afterwards, which is enough for 10 Mb/s.
+const routineSurveyLimit, patientSurveyLimit, deepSurveyLimit = 400 * time.Millisecond, 12 * time.Second, 2 * time.Second
+
 // surveyPlan returns the survey for a pair of the rail.
 func (r *model) surveyPlan(rail *rail, how effort) doctor.SurveyPlan {
-	plan := doctor.SurveyPlan{Class: rail.class.Class, Flows: leastFlows}
+	plan := doctor.SurveyPlan{Class: rail.class.Class, Flows: leastFlows, Limit: routineSurveyLimit}
+	if how == patient {
+		plan.Limit = patientSurveyLimit
+	}
 	partners := max(len(rail.endpoints)-len(rail.endpoints)/len(rail.hosts), 1)
 	switch {
 	case how == deep:
-		plan.Flows, plan.Packets, plan.IsGentle = mostFlows, packetsPerEndpoint, true
-	case how != routine || rail.class.IsOptional:
+		plan.Flows, plan.Packets, plan.IsGentle, plan.Limit = mostFlows, packetsPerEndpoint, true, deepSurveyLimit
+	case how > patient || rail.class.IsOptional:
 	case r.IsQuick:
 		plan.Flows, plan.Packets = quickFlows, quickPackets
 	default:

@@ -83,7 +83,10 @@ func TestOneNetworkTestsAcrossRailsAndNoHostWithItself(t *testing.T) {
 
 func TestEachOfTheUsersNetworksMustBeThere(t *testing.T) {
 	networks := []netip.Prefix{netip.MustParsePrefix("10.0.0.0/16"), netip.MustParsePrefix("10.1.0.0/16")}
-	for having, want := range []string{"no_address", "no_address", "differs", "no_address node04; no_address node05"} {
+	for having, want := range []string{
+		"no_address node01,node02,node03,node04,node05", "no_address node02,node03,node04,node05",
+		"no_address node03; no_address node04; no_address node05", "no_address node04; no_address node05",
+	} {
 		m := &madeUp{hosts: 5, rails: 2, describe: func(host int, a *Arrival) {
 			if host >= having {
 				a.Ports = a.Ports[:1]
@@ -94,10 +97,11 @@ func TestEachOfTheUsersNetworksMustBeThere(t *testing.T) {
 }
 
 func TestNothingTestedIsNoPass(t *testing.T) {
-	r := (&madeUp{hosts: 2, describe: func(host int, a *Arrival) {
+	r := (&madeUp{hosts: 3, describe: func(host int, a *Arrival) {
 		a.Ports[0].Addrs[0], a.Ports[0].Device = netip.PrefixFrom(addrOf(host, host), 16), fmt.Sprint("nic", host)
+		a.Ports[0].Transport = []verbs.Transport{verbs.RoCE, verbs.IWARP, verbs.InfiniBand}[host]
 	}}).mustRun(t, Options{})
-	testenv.Equal(t, "verdict", r.Verdict, finding.Failed)
+	testenv.Equal(t, "findings", named(r), "not_tested node01,node02,node03")
 }
 
 func TestRoundsHaveEachPairOnceAndNobodyTwice(t *testing.T) {

@@ -1,8 +1,10 @@
 package fabric
 
 import (
+	"cmp"
 	"context"
 	"slices"
+	"strings"
 
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/finding"
@@ -122,8 +124,9 @@ func (r *run) examine(ctx context.Context, pairs ...pair) map[pair][]finding.Fin
 					found[p] = append(found[p], f)
 				}
 			}
-			if all := found[p]; all != nil {
-				p[0].rail.addIncident(p.key(), when, all[0].Text, all[0].Cause == finding.Loss || all[0].Cause == finding.BadPath)
+			for _, f := range found[p][:min(len(found[p]), 1)] {
+				kinds := map[finding.Cause]finding.Cause{finding.Loss: finding.Loss, finding.BadPath: finding.Loss, finding.Corruption: finding.Corruption}
+				p[0].rail.addIncident(p.key(), when, strings.TrimSuffix(f.Text, "."), cmp.Or(kinds[f.Cause], finding.Intermittent))
 			}
 		}
 	}})
@@ -132,4 +135,35 @@ func (r *run) examine(ctx context.Context, pairs ...pair) map[pair][]finding.Fin
 
 func (e *endpoint) member() doctor.Member {
 	return doctor.Member{Name: e.host.name, Endpoint: e.Endpoint}
+}
+
+// withoutPartnersFaults takes what the doctor has found between a suspect and one partner. If that is several faults, one
+// of them may be the partner's own, so it keeps only those that the suspect also has with another partner.
+func (r *run) withoutPartnersFaults(ctx context.Context, found []finding.Finding, other pair) []finding.Finding {
+	if len(found) < 2 {
+		return found
+	}
+	again := finding.List(r.examine(ctx, other)[other])
+	if common := slices.DeleteFunc(slices.Clone(found), func(f finding.Finding) bool { return !again.Has(f.Cause) }); len(common) > 0 {
+		return common
+	}
+	return found
+}
+
+// takeCensus finds out which endpoints work with most of their rail now, because a pass from before a fault began proves nothing.
+// It makes the others suspect, so that they are not chosen as good partners. It reports whether no pair works at all.
+func (r *run) takeCensus(ctx context.Context, rail *rail) (isDown bool) {
+	fork := r.fork("checking which hosts of " + rail.name + " still work")
+	fork.IsQuick, fork.sweepEffort = true, glance
+	copied := fork.copyRail(rail, rail.class)
+	if !copied.isTestable() {
+		return false
+	}
+	fork.sweep(ctx, 0)
+	c := fork.join(ctx, copied)
+	for _, e := range slices.Concat(c.all[min(1, len(c.all)):]...) {
+		e.origin.suspicion += 2 * len(rail.endpoints)
+	}
+	copied.handBack(copied.incidents)
+	return len(c.all) > 1 && len(c.all[0]) == 1 && len(fork.gaps) == 0 && ctx.Err() == nil
 }

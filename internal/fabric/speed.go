@@ -90,7 +90,7 @@ func (r *run) compareWithPortRates(ctx context.Context) {
 		if isVirtual := p[0].IsVirtual || p[1].IsVirtual; gbps >= errorShare*limit || isVirtual {
 			f.Severity = finding.Warning
 		}
-		if len(rail.endpoints) == 2 {
+		if r.isCable(rail) {
 			r.find(f, p[:]...)
 		} else {
 			r.find(f)

@@ -12,7 +12,7 @@ const maxSweeps = 4
 // testRails tests the pairs of all rails, and looks into what has failed.
 func (r *run) testRails(ctx context.Context) {
 	for sweep := 0; sweep < maxSweeps && ctx.Err() == nil; sweep++ {
-		measured := r.sweep(ctx, sweep == 0)
+		measured := r.sweep(ctx, sweep)
 		for _, rail := range r.testableRails() {
 			if measured == 0 && sweep > 0 && !slices.ContainsFunc(rail.results, r.isUnresolved) {
 				continue
@@ -32,11 +32,18 @@ func (r *model) isUnresolved(res *result) bool { return res.isOpen() && r.isBad(
 // seemsDead is true of an endpoint that would only keep its other partners waiting.
 func (e *endpoint) seemsDead() bool { return e.failuresInARow >= triesApart }
 
-// sweep tests the scheduled pairs that have no result, and returns how many it has tested.
-// If sparesDead is set, it sets aside the endpoints that seem dead.
-func (r *run) sweep(ctx context.Context, sparesDead bool) (done int) {
+// sweep tests the scheduled pairs that have no result, and returns how many it has tested. The first sweep sets
+// aside the endpoints that seem dead. The second also repeats the surveys that were cut short.
+func (r *run) sweep(ctx context.Context, number int) (done int) {
+	how := r.sweepEffort
+	if number > 0 {
+		how = max(how, patient)
+	}
 	skips := func(p pair) bool {
-		return r.results[p] != nil || !p.isInOneGroup() || sparesDead && (p[0].seemsDead() || p[1].seemsDead())
+		if res := r.results[p]; res != nil && (number != 1 || !res.isCutShort || r.isBad(res)) {
+			return true
+		}
+		return !p.isInOneGroup() || number == 0 && (p[0].seemsDead() || p[1].seemsDead())
 	}
 	total := 0
 	for p := range r.schedule(r.rails...) {
@@ -48,7 +55,7 @@ func (r *run) sweep(ctx context.Context, sparesDead bool) (done int) {
 		return 0
 	}
 	r.dispatch(ctx, r.schedule(r.rails...), task{skips: skips, work: func(p pair) func() {
-		m := r.measure(ctx, p, r.sweepEffort)
+		m := r.measure(ctx, p, how)
 		return func() {
 			r.record(p, m)
 			done++

@@ -111,6 +111,8 @@ type suspect struct {
 	link
 	// shows reports whether a pair has the fault now, and clears reports whether a pair is sure to be free of it.
 	shows, clears func(pair) bool
+	// rounds is as [result.controlRounds] returns it.
+	rounds int
 }
 
 func (t *tracer) tracePair(ctx context.Context, res *result) {
@@ -127,9 +129,11 @@ func (t *tracer) tracePair(ctx context.Context, res *result) {
 	if !isBad && (t.harmless >= maxHarmless || len(t.links) >= maxLinks || !hadRetransmissions && t.isClean(res) || !res.isSettled) {
 		return
 	}
-	if res.failure() != "" && !t.hasCensus {
+	if rail := res.pair[0].rail; res.failure() != "" && !t.hasCensus {
 		t.hasCensus = true
-		t.takeCensus(ctx, res.pair[0].rail)
+		if t.takeCensus(ctx, rail) && res.isUnblamed() && t.blamesAll(ctx, rail, res.pair) {
+			return
+		}
 	}
 	s := t.investigate(ctx, res, isBad)
 	if !isBad && s.findings == nil {
@@ -157,6 +161,7 @@ func (t *tracer) investigate(ctx context.Context, res *result, isBad bool) (s su
 	}
 	s.findings = t.examine(ctx, s.pair)[s.pair]
 	seen := *res
+	s.rounds = seen.controlRounds()
 	s.shows = func(p pair) bool { return t.isBadAlone(ctx, p) && seen.isLike(t.results[p.key()]) }
 	s.clears = func(p pair) bool { return t.works(ctx, p, &seen) }
 	if !isBad {
@@ -181,33 +186,36 @@ func (t *tracer) blamesEnd(ctx context.Context, s suspect) bool {
 	if last == first {
 		last = s.pair[1]
 	}
-	if !s.shows(pair{e, first}) || !s.clears(pair{first, last}) && !s.clears(pair{first, s.pair[1]}) || !s.shows(pair{e, last}) {
+	if !s.shows(pair{e, first}) {
 		return false
+	}
+	for range s.rounds {
+		if !s.clears(pair{first, last}) && !s.clears(pair{first, s.pair[1]}) || !s.shows(pair{e, last}) {
+			return false
+		}
 	}
 	reference := pair{e, last}
 	findings := s.findings
 	if s.pair[1].suspicion >= e.suspicion { // The first examination may also have seen a fault of the other end.
 		findings = t.examine(ctx, reference)[reference]
 	}
-	t.blameGroup([]*endpoint{e}, reference, findings)
+	t.blameGroup([]*endpoint{e}, reference, t.withoutPartnersFaults(ctx, findings, pair{e, first}))
 	return true
 }
 
-// isLinkAtFault reports whether a pair keeps its fault while each of its ends works with another partner.
+// isLinkAtFault reports whether a pair keeps its fault while both of its ends work with a third endpoint.
 func (t *tracer) isLinkAtFault(s suspect) bool {
 	partners := goodPartners(s.pair, partnersForEnd)
+	worksWithBoth := func(third *endpoint) bool {
+		return s.clears(pair{s.pair[0], third}) && s.clears(pair{s.pair[1], third})
+	}
 	for range roundsForLink {
-		for _, e := range s.pair {
-			if partners != nil && !slices.ContainsFunc(partners, func(partner *endpoint) bool { return s.clears(pair{e, partner}) }) {
-				return false
-			}
-		}
-		if !s.shows(s.pair) {
+		if partners != nil && !slices.ContainsFunc(partners, worksWithBoth) || !s.shows(s.pair) {
 			return false
 		}
 	}
 	// With no third host, the two ends cannot be told from an outage of their rail, unless they are all of it.
-	return partners != nil || s.pair[0].rail.isBetweenTwoHosts() || s.pair[0].group != nil
+	return partners != nil || t.isCable(s.pair[0].rail) || s.pair[0].group != nil
 }
 
 // addLink blames an endpoint that two bad links have in common.

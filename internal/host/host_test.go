@@ -104,5 +104,5 @@ func TestASnapshotOfThisHostUsesSoftwareOnlyIfItIsNamed(t *testing.T) {
 		testenv.Equal(t, "having a device with "+name, e.Device == "roce0" && e.Transport == verbs.RoCE, name == "roce0")
 		testenv.Equal(t, "having CPUs and a name", s.Machine.CPUs > 0 && s.Name != "", true)
 	}
-	testenv.Equal(t, "the interface of loopback", ReadRoute(loopback, loopback, "").Interface, "lo")
+	testenv.Equal(t, "the interface of loopback", ReadRoute(loopback, loopback, "", "").Interface, "lo")
 }

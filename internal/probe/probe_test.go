@@ -13,6 +13,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/session/guard"
 	"github.com/krpingd/krpingd/internal/testenv"
 	"github.com/krpingd/krpingd/krping"
@@ -33,7 +34,7 @@ func serve(t *testing.T, p *Prober, device string, change func(*ServerSpec)) (Pa
 	s, err := p.Serve(t.Context(), spec)
 	testenv.Must(t, err)
 	t.Cleanup(s.Close)
-	return Path{Device: device, To: netip.AddrPortFrom(spec.Addr.Addr(), s.Port)}, s
+	return Path{Device: device, To: s.Contact.Addr}, s
 }
 
 func pings(count int) Traffic {
@@ -58,7 +59,7 @@ func TestAResultSaysWhatWasMeasuredAndWhichFlowWasUsed(t *testing.T) {
 		testenv.Equal(t, "having packets", r.Packets != nil, device == "roce0")
 		testenv.Equal(t, "claiming a flow or a class", r.UsedSourcePort || r.UsedTOS, false)
 
-		path.TOS = new(uint8(26 << 2))
+		path.Class = host.Class{Kind: host.TOS, Value: 26 << 2}
 		stream := Traffic{Kind: krping.Bandwidth, Size: 4096, QPs: 2, Duration: time.Millisecond, Timeout: testenv.Patience}
 		start := time.Now().Add(20 * time.Millisecond)
 		testenv.Eventually(t, "a source port that is free", func() bool {
@@ -85,7 +86,7 @@ func TestEachFailureHasItsCause(t *testing.T) {
 		}
 		test, err := krping.New(config)
 		testenv.Must(t, err)
-		testenv.Equal(t, string(kind), FailureOf(test.Run(t.Context(), p.env(path.Device, p.newUser(nil)))).Cause, want)
+		testenv.Equal(t, string(kind), FailureOf(test.Run(t.Context(), p.env(path.opener(), p.newUser(nil)))).Cause, want)
 	}
 	testenv.Equal(t, "a bad CRC", FailureOf(verbs.ErrBadCRC).Cause, finding.Corruption)
 	testenv.Contains(t, p.Run(t.Context(), Spec{Path: path, Traffic: Traffic{Kind: "other"}}).Failure.Text, "Kind is out of range")
@@ -131,7 +132,7 @@ func TestProbesKeepWithinTheGuard(t *testing.T) {
 	testenv.Contains(t, tight.Run(t.Context(), Spec{Path: path, Traffic: pings(1)}).Failure.Text, "--max-memory")
 	_, err := tight.Serve(t.Context(), ServerSpec{Device: "iwarp0", Addr: netip.AddrPortFrom(path.To.Addr(), 0)})
 	testenv.Fails(t, err, unix.EAGAIN, "--max-memory")
-	_, err = tight.OpenDatagramFlows("roce0", verbs.LocalPath{}, path.To.Addr(), 1024)
+	_, err = tight.OpenDatagramFlows(host.Endpoint{Device: "roce0"}, path.To.Addr(), FlowSpec{Largest: 1024, Count: FlowCount, Depth: FlowDepth})
 	testenv.Fails(t, err, unix.EAGAIN, "--max-memory")
 }
 
