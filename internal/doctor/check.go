@@ -73,6 +73,20 @@ type Member struct {
 // Between checks the link between two members of a cluster, in one traffic class. port is as a listener's, or is 0 for any port.
 // The error is the cause of ctx, or the *rpc.LostError of an agent.
 func Between(ctx context.Context, near, far Member, port uint16, class host.Class) (*Report, error) {
+	c, err := between(ctx, near, far, port, class)
+	if err == nil && c.here.NoRoute != "" { // Only a check from the other end can compare the two netmasks.
+		var reverse *check
+		if reverse, err = between(ctx, far, near, port, class); err == nil && reverse.routes[back].IsMissing {
+			c = reverse
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	return c.diagnose(), nil
+}
+
+func between(ctx context.Context, near, far Member, port uint16, class host.Class) (*check, error) {
 	limited, cancel := context.WithTimeoutCause(ctx, checkLimit, errOutOfTime)
 	defer cancel()
 	c := &check{agents: [2]*remote{{caller: near.Agent, name: near.Name}, {caller: far.Agent, name: far.Name}}}
@@ -86,10 +100,7 @@ func Between(ctx context.Context, near, far Member, port uint16, class host.Clas
 	if c.failure == nil && c.here.NoRoute == "" {
 		c.failure = c.examineWith(limited, request)
 	}
-	if err := closeLinks(ctx, c.agents); err != nil {
-		return nil, err
-	}
-	return c.diagnose(), nil
+	return c, closeLinks(ctx, c.agents)
 }
 
 // closeLinks returns the cause of ctx, or the error of an agent that is lost.

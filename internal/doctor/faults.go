@@ -170,7 +170,7 @@ func (d *diagnosis) checkSizes() {
 	const mostHeaders = 48 // These are the headers of IPv6 and ICMP.
 	mtu := cmp.Or(d.routes[out].MTU, d.routes[out].RDMAMTU)
 	cure := finding.NewCure(d.here.Host.Name, fmt.Sprintf("It fails until each switch port on the way has an MTU of %d. Raise it there", mtu),
-		"ping -c 1 -M do -s %s %s", strconv.Itoa(mtu-mostHeaders), d.target.Addr.String())
+		"ping -c 1 -W 1 -M do -s %s %s", strconv.Itoa(mtu-mostHeaders), d.target.Addr.String())
 	if d.here.Transport == verbs.InfiniBand {
 		cure = finding.NewCure(finding.BothHosts, "Compare it with the MTU of each switch port on the way", "ibv_devinfo | grep mtu")
 	}

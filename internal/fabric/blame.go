@@ -154,7 +154,8 @@ func (r *model) blameRail(all []*endpoint, reference pair, found []finding.Findi
 	if len(all) == 2 {
 		lead = fmt.Sprintf("%v, %v or the link between them is at fault. A third host would tell which.", all[0], all[1])
 	}
-	if res := r.results[reference.key()]; res.isBroken() && !r.isCable(rail) {
+	res := r.results[reference.key()]
+	if s, _ := r.shortfall(res); (res.isBroken() || found != nil || s.standard == ofOthers) && !r.isCable(rail) {
 		named = nil
 	}
 	for _, f := range r.explain(reference, found) {

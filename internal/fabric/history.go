@@ -85,17 +85,12 @@ func (r *model) findIntermittent(rail *rail) {
 	}
 	slices.SortFunc(failures, func(a, b incident) int { return cmp.Compare(a.began, b.began) })
 	// While other pairs are still broken for no known reason, these failures may only be a part of the same fault.
-	mayBlame := !slices.ContainsFunc(rail.results, func(res *result) bool { return res.isOpen() && res.failure() != "" })
-	var left []incident
-	for _, outage := range overlapping(failures) {
-		if !mayBlame || !r.blamesIntermittent(outage) {
-			left = append(left, outage...)
+	if !slices.ContainsFunc(rail.results, func(res *result) bool { return res.isOpen() && res.failure() != "" }) {
+		culprits := culpritsOfAll(failures)
+		for _, e := range culprits {
+			r.blameIntermittent(e, failures)
 		}
-	}
-	// An endpoint that flaps has passes between its failures, so its failures are in several outages.
-	failures = slices.DeleteFunc(left, func(i incident) bool { return i.pair[0].wasIntermittent || i.pair[1].wasIntermittent })
-	if mayBlame && r.blamesIntermittent(failures) {
-		failures = nil
+		failures = slices.DeleteFunc(failures, func(i incident) bool { return slices.ContainsFunc(culprits, i.has) })
 	}
 	look := finding.NewCure("the hosts of these pairs", "Look for a link that flaps or a host that stalls, and read the logs of the switches",
 		"sudo dmesg | tail")
@@ -160,6 +155,21 @@ type rowOfFailures struct {
 	lastPass int64
 }
 
+// culpritsOfAll returns the endpoints that explain the failures of a rail. It returns nil if more than one failure is left
+// over, because a fault in the switches can look like that of an endpoint for a moment.
+func culpritsOfAll(failures []incident) (culprits []*endpoint) {
+	for _, outage := range overlapping(failures) {
+		culprits = append(culprits, culpritsOf(outage)...)
+	}
+	left := slices.DeleteFunc(slices.Clone(failures), func(i incident) bool { return slices.ContainsFunc(culprits, i.has) })
+	// An endpoint that flaps has passes between its failures, so its failures are in several outages.
+	flapping := culpritsOf(left)
+	if flapping == nil && len(left) > 1 {
+		return nil
+	}
+	return slices.Compact(slices.SortedFunc(slices.Values(append(culprits, flapping...)), func(a, b *endpoint) int { return a.id - b.id }))
+}
+
 // culpritsOf returns the few endpoints that explain every failure of an outage, or nil if there are none.
 func culpritsOf(outage []incident) (culprits []*endpoint) {
 	own := make(map[*endpoint][]incident)
@@ -196,22 +206,13 @@ func failedAlone(e *endpoint, incidents []incident) bool {
 	return othersPassed && (longestRow >= triesApart || len(partners) > triesApart)
 }
 
-// blamesIntermittent reports whether a few endpoints explain an outage, and gives each of them a finding.
-func (r *model) blamesIntermittent(outage []incident) bool {
-	culprits := culpritsOf(outage)
-	for _, e := range culprits {
-		if e.wasIntermittent {
-			continue
-		}
-		e.wasIntermittent = true
-		own := slices.DeleteFunc(slices.Clone(outage), func(i incident) bool { return !i.has(e) })
-		cure := finding.NewCure(e.host.name, "Look for a link that flaps, or a host that stalls",
-			"ip -s -s link show dev %s; sudo dmesg | tail", e.Interface)
-		text := fmt.Sprintf("%v failed %s while other hosts passed, and then passed when retested. %s", e, finding.Count(len(own), "test"),
-			describeIncidents(own))
-		r.find(markCorruption(finding.New(finding.Intermittent, nil, cure, text).As(finding.Error), own), e)
-	}
-	return culprits != nil
+func (r *model) blameIntermittent(e *endpoint, failures []incident) {
+	own := slices.DeleteFunc(slices.Clone(failures), func(i incident) bool { return !i.has(e) })
+	cure := finding.NewCure(e.host.name, "Look for a link that flaps, or a host that stalls",
+		"ip -s -s link show dev %s; sudo dmesg | tail", e.Interface)
+	text := fmt.Sprintf("%v failed %s while other hosts passed, and then passed when retested. %s", e, finding.Count(len(own), "test"),
+		describeIncidents(own))
+	r.find(markCorruption(finding.New(finding.Intermittent, nil, cure, text).As(finding.Error), own), e)
 }
 
 func describeIncidents(all []incident) string {

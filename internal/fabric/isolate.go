@@ -170,14 +170,14 @@ func (r *run) isolate(ctx context.Context, rail *rail) {
 		}
 		c = r.join(ctx, rail)
 	}
-	if len(c.all) < 2 || len(c.all[0]) < 2 || len(c.all) > 2 && r.hasStopped(ctx, rail, c) {
+	if len(c.all) < 2 || len(c.all[0]) < 2 {
 		return
 	}
 	r.scoreSuspicion(rail, func(p pair) bool { return p.isInOneGroup() && c.of[p[0]] == c.of[p[1]] })
 	for _, e := range slices.Concat(c.all[1:]...) {
 		e.suspicion += 2 * len(rail.endpoints)
 	}
-	referencePairs := r.confirm(ctx, r.referencePairs(c))
+	referencePairs := r.confirm(ctx, r.currentSuspects(ctx, rail, &c))
 	r.Progress("examining the suspects in "+rail.name, 0, 0)
 	found := r.examine(ctx, referencePairs...)
 	for _, p := range referencePairs {
@@ -189,6 +189,24 @@ func (r *run) isolate(ctx context.Context, rail *rail) {
 			r.blameGroup(members, p, r.withoutPartnersFaults(ctx, found[p], pair{p[0], second}))
 		}
 	}
+}
+
+// currentSuspects returns the reference pairs. The components rest on tests from different times, so if a fault may have begun
+// or ended in between, a census must agree with them. The largest component then loses the endpoints that no longer work with it.
+func (r *run) currentSuspects(ctx context.Context, rail *rail, c *components) []pair {
+	isOneEndpoint := len(c.all) == 2 && len(c.all[1]) == 1
+	if isOneEndpoint || !slices.ContainsFunc(rail.results, func(res *result) bool { return res.isUnblamed() && res.failure() != "" }) {
+		return r.referencePairs(*c)
+	}
+	working := r.takeCensus(ctx, rail)
+	c.all[0] = slices.DeleteFunc(c.all[0], func(e *endpoint) bool { return !working[e] })
+	if len(hostNames(c.all[0])) < 2 {
+		return nil
+	}
+	return slices.DeleteFunc(r.referencePairs(*c), func(p pair) bool {
+		members := c.all[c.of[p[0]]]
+		return slices.ContainsFunc(members, func(e *endpoint) bool { return working[e] != working[p[0]] })
+	})
 }
 
 // staysApart is the last check before a component is blamed, because its partner may have been the one that failed, or the
@@ -212,10 +230,15 @@ func (r *run) staysApart(ctx context.Context, c components, reference pair) (sec
 			}
 		}
 	}
+	isUnlike := func(p pair) bool { return !seen.isLike(r.results[p.key()]) }
 	for range seen.controlRounds() {
-		if !r.works(ctx, pair{reference[1], good[0]}, &seen) || len(pairs) == 0 || len(r.confirm(ctx, pairs)) < len(pairs) {
+		if !r.works(ctx, pair{reference[1], good[0]}, &seen) || len(pairs) == 0 || len(r.confirm(ctx, pairs)) < len(pairs) || isUnlike(pairs[0]) {
 			return nil, false
 		}
+	}
+	// Two endpoints that each lose a few packets may have lost none in their test with each other.
+	if inner := (pair{members[0], members[len(members)-1]}); seen.isFlawed() && inner[0].host != inner[1].host && r.isBadAlone(ctx, inner) {
+		return nil, false
 	}
 	return pairs[0][1], seen.failure() == "" || !r.joinsAnother(ctx, c, reference[0])
 }
@@ -299,20 +322,5 @@ func (r *run) blamesAll(ctx context.Context, rail *rail, p pair) bool {
 		return false
 	}
 	r.blameRail(slices.DeleteFunc(slices.Clone(rail.endpoints), func(e *endpoint) bool { return !e.isUp() || e.group != nil }), p, found)
-	return true
-}
-
-// hasStopped reports whether the pairs that make up the largest component have failed since they were tested.
-// The components then say nothing about who is at fault.
-func (r *run) hasStopped(ctx context.Context, rail *rail, c components) bool {
-	tries := 0
-	for _, res := range rail.results {
-		if res.isUnblamed() && c.of[res.pair[0]] == 0 && c.of[res.pair[1]] == 0 && res.failure() == "" && tries < triesApart {
-			m := r.measure(ctx, res.pair, glance)
-			if tries++; r.remember(res.pair, m) && failureOf(m.directions) == "" {
-				return false
-			}
-		}
-	}
 	return true
 }

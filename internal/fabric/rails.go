@@ -25,9 +25,9 @@ type endpoint struct {
 	origin *endpoint
 	sample sample
 	// lastPass is a tick of model.clock. suspicion is higher the more of its pairs are not clean.
-	lastPass                                     int64
-	failuresInARow, suspicion                    int
-	hasLostPackets, wasIntermittent, isOnBadLink bool
+	lastPass                    int64
+	failuresInARow, suspicion   int
+	hasLostPackets, isOnBadLink bool
 	// group is nil while the endpoint works with most of its rail.
 	group *faultyGroup
 }
@@ -86,6 +86,8 @@ type rail struct {
 
 	results   []*result
 	incidents []incident
+	// links has the bad links that have no finding yet, because a later one may show that an endpoint is at fault.
+	links []link
 	// latestPass is when the latest test began that has passed.
 	latestPass atomic.Int64
 	usual      usual

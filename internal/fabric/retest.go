@@ -151,19 +151,23 @@ func (r *run) withoutPartnersFaults(ctx context.Context, found []finding.Finding
 }
 
 // takeCensus finds out which endpoints work with most of their rail now, because a pass from before a fault began proves nothing.
-// It makes the others suspect, so that they are not chosen as good partners. It reports whether no pair works at all.
-func (r *run) takeCensus(ctx context.Context, rail *rail) (isDown bool) {
+// It makes the others suspect, so that they are not chosen as good partners. It returns the endpoints that work together.
+func (r *run) takeCensus(ctx context.Context, rail *rail) (working map[*endpoint]bool) {
 	fork := r.fork("checking which hosts of " + rail.name + " still work")
 	fork.IsQuick, fork.sweepEffort = true, glance
 	copied := fork.copyRail(rail, rail.class)
 	if !copied.isTestable() {
-		return false
+		return nil
 	}
 	fork.sweep(ctx, 0)
-	c := fork.join(ctx, copied)
-	for _, e := range slices.Concat(c.all[min(1, len(c.all)):]...) {
-		e.origin.suspicion += 2 * len(rail.endpoints)
+	c, working := fork.join(ctx, copied), make(map[*endpoint]bool)
+	for e, component := range c.of {
+		if component == 0 {
+			working[e.origin] = true
+		} else {
+			e.origin.suspicion += 2 * len(rail.endpoints)
+		}
 	}
 	copied.handBack(copied.incidents)
-	return len(c.all) > 1 && len(c.all[0]) == 1 && len(fork.gaps) == 0 && ctx.Err() == nil
+	return working
 }

@@ -25,6 +25,14 @@ func (r *run) testRails(ctx context.Context) {
 			r.trace(ctx, rail)
 		}
 	}
+	for _, rail := range r.rails {
+		for _, l := range rail.links {
+			if l.isUp() && l.isInOneGroup() {
+				r.blameLink(l.pair, l.findings)
+			}
+		}
+		rail.links = nil
+	}
 }
 
 func (r *model) isUnresolved(res *result) bool { return res.isOpen() && r.isBad(res) }

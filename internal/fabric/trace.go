@@ -40,7 +40,7 @@ type link struct {
 
 type tracer struct {
 	*run
-	links                           []link
+	rail                            *rail
 	cleared, harmless, inconclusive int
 	hasCensus                       bool
 	// putOff has the bad pairs that the limits have left untraced.
@@ -63,16 +63,11 @@ func (r *run) trace(ctx context.Context, rail *rail) {
 		r.measureAll(ctx, failed, 0)
 	}
 	r.scoreSuspicion(rail, pair.isInOneGroup)
-	t := &tracer{run: r}
+	t := &tracer{run: r, rail: rail}
 	for _, res := range r.suspectPairs(rail) {
 		if ctx.Err() == nil && res.isOpen() && t.inconclusive < maxInconclusive {
 			r.Progress("retesting the pairs in doubt in "+rail.name, 0, 0)
 			t.tracePair(ctx, res)
-		}
-	}
-	for _, l := range t.links {
-		if l.isUp() {
-			r.blameLink(l.pair, l.findings)
 		}
 	}
 	r.reportPutOff(slices.DeleteFunc(t.putOff, func(res *result) bool { return !res.isUp() || !res.isInOneGroup() }))
@@ -118,7 +113,7 @@ type suspect struct {
 func (t *tracer) tracePair(ctx context.Context, res *result) {
 	res.isSettled = true
 	isBad, hadRetransmissions := t.isBad(res), res.retransmissions() > 0
-	if isBad && (t.cleared >= maxCleared || len(t.links) >= maxLinks) {
+	if isBad && (t.cleared >= maxCleared || len(t.rail.links) >= maxLinks) {
 		t.putOff, res.isPutOff = append(t.putOff, res), true
 		return
 	}
@@ -126,12 +121,12 @@ func (t *tracer) tracePair(ctx context.Context, res *result) {
 		isBad, res.isSettled = false, !t.isBad(res) // It is still bad if the retest could not be run.
 		t.cleared++
 	}
-	if !isBad && (t.harmless >= maxHarmless || len(t.links) >= maxLinks || !hadRetransmissions && t.isClean(res) || !res.isSettled) {
+	if !isBad && (t.harmless >= maxHarmless || len(t.rail.links) >= maxLinks || !hadRetransmissions && t.isClean(res) || !res.isSettled) {
 		return
 	}
-	if rail := res.pair[0].rail; res.failure() != "" && !t.hasCensus {
+	if res.failure() != "" && !t.hasCensus {
 		t.hasCensus = true
-		if t.takeCensus(ctx, rail) && res.isUnblamed() && t.blamesAll(ctx, rail, res.pair) {
+		if len(t.takeCensus(ctx, t.rail)) == 1 && res.isUnblamed() && t.blamesAll(ctx, t.rail, res.pair) {
 			return
 		}
 	}
@@ -145,7 +140,7 @@ func (t *tracer) tracePair(ctx context.Context, res *result) {
 	reversed.pair = pair{s.pair[1], s.pair[0]}
 	switch {
 	case t.blamesNamedHost(s.pair, s.findings) || t.blamesEnd(ctx, s) || t.blamesEnd(ctx, reversed):
-		t.links = slices.DeleteFunc(t.links, func(l link) bool { return !l.isInOneGroup() })
+		t.rail.links = slices.DeleteFunc(t.rail.links, func(l link) bool { return !l.isInOneGroup() })
 	case t.isLinkAtFault(s):
 		t.addLink(s.link)
 	default:
@@ -164,6 +159,11 @@ func (t *tracer) investigate(ctx context.Context, res *result, isBad bool) (s su
 	s.rounds = seen.controlRounds()
 	s.shows = func(p pair) bool { return t.isBadAlone(ctx, p) && seen.isLike(t.results[p.key()]) }
 	s.clears = func(p pair) bool { return t.works(ctx, p, &seen) }
+	if isBad && !seen.isBroken() {
+		s.clears = func(p pair) bool {
+			return p.isUp() && p[0].host != p[1].host && !t.isBadAlone(ctx, p) && t.results[p.key()] != nil && !t.isBad(t.results[p.key()])
+		}
+	}
 	if !isBad {
 		s.shows = func(p pair) bool { return t.examine(ctx, p)[p] != nil }
 		s.clears = func(p pair) bool { return p.isUp() && p[0].host != p[1].host && !s.shows(p) }
@@ -215,17 +215,17 @@ func (t *tracer) isLinkAtFault(s suspect) bool {
 		}
 	}
 	// With no third host, the two ends cannot be told from an outage of their rail, unless they are all of it.
-	return partners != nil || t.isCable(s.pair[0].rail) || s.pair[0].group != nil
+	return partners != nil || t.isCable(t.rail) || s.pair[0].group != nil
 }
 
 // addLink blames an endpoint that two bad links have in common.
 func (t *tracer) addLink(added link) {
 	for _, e := range added.pair {
-		if i := slices.IndexFunc(t.links, func(l link) bool { return l.has(e) }); i >= 0 {
-			t.blameCommonEnd(e, t.links[i].pair, added)
-			t.links = slices.DeleteFunc(t.links, func(l link) bool { return l.has(e) })
+		if i := slices.IndexFunc(t.rail.links, func(l link) bool { return l.has(e) }); i >= 0 {
+			t.blameCommonEnd(e, t.rail.links[i].pair, added)
+			t.rail.links = slices.DeleteFunc(t.rail.links, func(l link) bool { return l.has(e) })
 			return
 		}
 	}
-	t.links = append(t.links, added)
+	t.rail.links = append(t.rail.links, added)
 }

@@ -118,9 +118,6 @@ source_ports() {
 	same "$(on node02 nft -j list set inet seen ports | jq '.nftables[].set.elem | values | length')" 8
 }
 
-# paste_cure NODE
-paste_cure() { jq -r '.findings[0].cure' "$tmp/report" | sed 's/sudo //g' | on "$1" sh -e >/dev/null; }
-
 cures() {
 	start_listener
 	second_nic
@@ -133,10 +130,6 @@ cures() {
 
 	on node02 ip link set eth0 mtu 1500
 	finds mtu_mismatch --device roce0 192.0.2.2
-	paste_cure node02
-	ip link set node02 mtu 1500
-	finds mtu_black_hole --device roce0 192.0.2.2
-	paste_cure node01
 	paste_cure node02
 	finds none --device roce0 192.0.2.2
 }

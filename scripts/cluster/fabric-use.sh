@@ -60,26 +60,26 @@ odd_hosts() {
 	END
 	chmod +x "$tmp/rsh"
 	printf '\xef\xbb\xbf# rack 1\r\nnode01 slots=8\r\n\r\nnode02, node03 # two\r\nnode01\r\nbare\r\nold\r\nnew\r\nrude\r\ndown' >"$tmp/hosts"
-	fabric_finds unreachable:bare+unreachable:down+unreachable:new+unreachable:old+unreachable:rude \
+	fabric_finds not_tested:bare+not_tested:down+not_tested:new+not_tested:old+not_tested:rude \
 		krpingd fabric --hosts "@$tmp/hosts" --rsh "$tmp/rsh" "${plain[@]}" --html "$tmp/html" --junit "$tmp/xml"
 	holds '.pairs | length == 6 and all(.state == "passed")'
 	for phrase in "bare .*no krpingd" "old .*0.1.0 cannot work" "new .*9.0 cannot work" "down .*Could not resolve" 'rude .*\\x1b'; do
 		has "$tmp/summary" "$phrase"
 	done
 	has "$tmp/html" '&lt;script&gt;'
-	has "$tmp/xml" 'tests="8" failures="5"'
+	has "$tmp/xml" 'tests="8" failures="0" errors="5"'
 }
 
 odd_slurm_node() {
 	mkdir "$tmp/bin"
 	cp "$(command -v krpingd)" "$tmp/bin"
 	nsenter --mount --target "$(<"$CLUSTER_DIR/node03.pid")" mount -t tmpfs empty "$tmp/bin"
-	fabric_finds unreachable:node03 env PATH=/usr/bin:/bin salloc --quiet --nodes 4 "$tmp/bin/krpingd" fabric "${plain[@]}"
+	fabric_finds not_tested:node03 env PATH=/usr/bin:/bin salloc --quiet --nodes 4 "$tmp/bin/krpingd" fabric "${plain[@]}"
 	holds '(.findings[0].text | test("no krpingd")) and (.pairs | length == 6 and all(.state == "passed"))'
 	scontrol update nodename=node02 state=drain reason=repair
-	fabric_finds unreachable:node02 "${fabric[@]}" --launcher slurm
+	fabric_finds not_tested:node02 "${fabric[@]}" --launcher slurm
 	has "$tmp/summary" "drained: repair"
-	exits 1 krpingd fabric --launcher slurm --hosts 'other[1-2]' >"$tmp/said" 2>&1
+	exits 3 krpingd fabric --launcher slurm --hosts 'other[1-2]' >"$tmp/said" 2>&1
 	has "$tmp/said" "salloc: error"
 }
 
@@ -94,9 +94,12 @@ stopped() {
 		if [[ $signal == KILL ]]; then
 			exits 137 wait $! 2>/dev/null
 		else
-			exits 1 wait $!
+			status=0
+			wait $! || status=$?
 			has "$tmp/said" "stopped before the test was over"
-			[[ ! -e $tmp/INT ]] || fail "an empty report was left"
+			cp "$tmp/INT" "$tmp/report"
+			report_agrees_with "$status"
+			holds 'any(.findings[]; .cause == "not_tested") and all(.hosts[]; .state != "passed")'
 		fi
 		await nothing_is_left
 	done

@@ -93,7 +93,7 @@ unplugged_nic() {
 	on "$node" "ip link add eth1 mtu 9000 type veth peer name loose; $(add_address 9 eth1) metric 2000; ip link set eth1 up"
 	if [[ $node == node01 ]]; then flags=(--src "${net}9"); else to=${net}9; fi
 	if [[ $bits == 64 ]]; then # IPv6 does not answer for another interface, unless its peers remember that it did
-		for n in 1 2; do on "node0$n" ip neigh add "${net}9" dev eth0 lladdr "$(on "$node" cat /sys/class/net/eth0/address)"; done
+		for n in 1 2; do on "node0$n" ip neigh add "${net}9" dev eth0 lladdr "$(on "$node" cat /sys/class/net/eth0/address)" nud stale; done
 	fi
 	check=".findings[0].hosts == [\"$node\"]" && says "eth1 on $node, which has no link"
 }

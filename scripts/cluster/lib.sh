@@ -56,3 +56,6 @@ nothing_is_left() { ps -eo stat=,comm= | awk '$1 !~ /^Z/ && $2 ~ /^(krpingd|srun
 shows() { prints_lines "${3:-1}" "$2" scrape "$1"; }
 # has_up N COUNT: so many of that node's probes are answered.
 has_up() { shows "node0$1" '^krpingd_mesh_up.* 1$' "$2"; }
+
+# paste_cure NODE: runs the first cure of the last report there.
+paste_cure() { jq -r '.findings[0].cure' "$tmp/report" | sed 's/sudo //g' | on "$1" sh -e >/dev/null; }

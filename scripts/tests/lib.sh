@@ -72,8 +72,11 @@ holds() {
 }
 
 # report_agrees_with STATUS: the exit status, the verdict and the findings of $tmp/report must agree, and each cure must be valid shell.
+# shellcheck disable=SC2016
 report_agrees_with() {
-	holds "(.verdict == \"failed\") == any(.findings[]; .severity == \"error\") and (.verdict == \"failed\") == ($1 == 1) and $1 < 2"
+	holds '[.findings[].severity] as $all | .verdict == (if $all == [] then "passed" elif $all - ["error"] != $all then "failed"
+		elif $all - ["incomplete"] != $all then "incomplete" else "warned" end)'
+	holds "{passed: 0, warned: 0, failed: 1, incomplete: 3}[.verdict] == $1"
 	jq -r '.findings[].cure' "$tmp/report" | sh -n
 }
 
@@ -82,7 +85,7 @@ fabric_finds() {
 	fabric_findings=${1#none} fabric_status=0
 	shift
 	"$@" --json "$tmp/report" >"$tmp/summary" 2>"$tmp/progress" </dev/null || fabric_status=$?
-	[ "$fabric_status" -lt 2 ] || fail "${case_name:+$case_name: }$(cat "$tmp/progress")"
+	[ "$fabric_status" != 2 ] || fail "${case_name:+$case_name: }$(cat "$tmp/progress")"
 	holds "[.findings[] | .cause + \":\" + (.hosts // [] | join(\",\"))] | sort | join(\"+\") == \"$fabric_findings\""
 	report_agrees_with "$fabric_status"
 }
