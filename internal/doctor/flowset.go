@@ -48,6 +48,8 @@ type packetBatch struct {
 	enoughLost int
 	// window, unless 0, is how many packets may be missing before the sender waits for them, so that a slow link sets the pace.
 	window int
+	// expectsSilence ends those waits once one of them has brought no packet, because the flows are then dead and not slow.
+	expectsSilence bool
 	// anyWillDo ends the wait for late packets once one has arrived in each direction. outOnly has the far end send nothing.
 	anyWillDo, outOnly bool
 }
@@ -152,6 +154,9 @@ func (r *batchRun) hasNewLoss() bool {
 // settle waits for the packets that are missing, asks the receivers about any that do not come, and gives those up.
 func (s *flowSet) settle(ctx context.Context, r *batchRun) error {
 	err := s.awaitLatePackets(ctx, r)
+	if r.expectsSilence && r.hasNewLoss() {
+		r.window = 0
+	}
 	if err == nil && r.hasNewLoss() {
 		err = s.explainLoss(ctx, &r.counts)
 	}

@@ -19,7 +19,7 @@ type SurveyPlan struct {
 	Class host.Class
 	// Each of the Flows is tried first. Packets are then spread over the flows that work, to count the loss.
 	Flows, Packets int
-	// IsGentle makes the bursts too small to fill a queue.
+	// IsGentle makes the bursts too small to fill a queue. Such a survey is to confirm a fault, and ends once it has.
 	IsGentle bool
 	// Limit is how long the packets of one set of 64 flows may take.
 	Limit time.Duration
@@ -116,11 +116,18 @@ func (s *survey) sendAll(ctx context.Context) error {
 		if err != nil || s.counts[out].IsDead() || s.counts[back].IsDead() {
 			return err
 		}
-		if err := s.countLoss(ctx, flows, good, (s.plan.Packets+sets-1)/sets); err != nil || s.counts[out].IsCutShort {
+		if err := s.countLoss(ctx, flows, good, (s.plan.Packets+sets-1)/sets); err != nil || s.hasSeenEnough() {
 			return err
 		}
 	}
 	return nil
+}
+
+// hasSeenEnough reports whether the time is up or, in a gentle survey, whether a fault has been confirmed.
+func (s *survey) hasSeenEnough() bool {
+	const enoughToConfirm = 8
+	isConfirmed := func(c Surveyed) bool { return c.DeadFlows > 0 || c.Lost+c.Corrupted >= enoughToConfirm }
+	return s.counts[out].IsCutShort || s.plan.IsGentle && (isConfirmed(s.counts[out]) || isConfirmed(s.counts[back]))
 }
 
 func (s *survey) batch(flows probe.FlowMask, packets int) packetBatch {
@@ -141,7 +148,8 @@ func (s *survey) findDeadFlows(ctx context.Context, flows *flowSet) (good probe.
 			break
 		}
 		b := s.batch(suspects, each*suspects.Count())
-		if round == 0 || heard[out] == 0 || heard[back] == 0 { // To wait after every burst would only delay the news of a dead link.
+		b.expectsSilence = true
+		if heard[out] == 0 || heard[back] == 0 { // To wait after every burst would only delay the news of a dead link.
 			b.window = 0
 		}
 		counts, err := flows.run(ctx, b)

@@ -72,10 +72,7 @@ func corruptionFinding(text string) finding.Finding {
 
 // flawFinding describes the worse direction of a survey. The doctor has fewer flows, and can miss a bad path that a survey has found.
 func (res *result) flawFinding() finding.Finding {
-	worse := 0
-	if a, b := res.directions[0], res.directions[1]; !a.isFlawed || b.survey.DeadFlows > a.survey.DeadFlows || b.lossRate() > a.lossRate() {
-		worse = 1
-	}
+	worse := worseOf(res.directions)
 	direction, from, to := res.directions[worse], res.pair[worse], res.pair[1-worse]
 	text := fmt.Sprintf("From %s to %s, %s.", from.place(), to.place(), direction.flaw())
 	switch s := direction.survey; {

@@ -105,7 +105,7 @@ func (r *run) failsInMainClass(ctx context.Context, p pair) bool {
 		return false
 	}
 	m := r.measure(ctx, p.origin(), r.retestEffort(p))
-	return m.untested == nil && (failureOf(m.directions) != "" || m.directions[0].isFlawed || m.directions[1].isFlawed)
+	return m.untested == nil && (failureOf(m.directions) != "" || isFlawed(m.directions))
 }
 
 // classFailures says what has gone wrong with each direction in the further classes that are not optional.

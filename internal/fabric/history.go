@@ -39,11 +39,13 @@ type incident struct {
 
 func (r *rail) remember(p pair, m measurement) {
 	failure := failureOf(m.directions)
-	for i, direction := range m.directions {
-		if failure == "" && direction.isFlawed {
-			p[0].hasLostPackets, p[1].hasLostPackets = true, true
-			r.addIncident(p, m.moment, fmt.Sprintf("from %s to %s, %s", p[i].place(), p[1-i].place(), direction.flaw()), finding.Loss)
+	if failure == "" && isFlawed(m.directions) {
+		worse, cause := worseOf(m.directions), finding.Loss
+		if m.directions[worse].survey.DeadFlows > 0 { // Each such flow has had an outage.
+			cause = finding.Intermittent
 		}
+		p[0].hasLostPackets, p[1].hasLostPackets = true, true
+		r.addIncident(p, m.moment, fmt.Sprintf("from %s to %s, %s", p[worse].place(), p[1-worse].place(), m.directions[worse].flaw()), cause)
 	}
 	if failure != "" {
 		cause := finding.Intermittent

@@ -122,7 +122,7 @@ func fallsShort(direction Figures, s standard, expected figures, t tolerance) sh
 // shortfallOf judges one direction of a result.
 func (r *model) shortfallOf(res *result, i int) shortfall {
 	direction, from, to := res.directions[i], res.pair[i], res.pair[1-i]
-	if direction.Error != "" || direction == (Figures{}) || r.isSurveyOnly {
+	if direction.Error != "" || direction.Gbps == 0 {
 		return shortfall{}
 	}
 	others, earlier, usual := res.tolerance(), softwareTolerance, from.rail.usual

@@ -32,7 +32,9 @@ func failureOf(directions [2]Figures) string { return cmp.Or(directions[0].Error
 
 func isCorrupt(directions [2]Figures) bool { return directions[0].IsCorrupt || directions[1].IsCorrupt }
 
-func (res *result) isFlawed() bool { return res.directions[0].isFlawed || res.directions[1].isFlawed }
+func (res *result) isFlawed() bool { return isFlawed(res.directions) }
+
+func isFlawed(directions [2]Figures) bool { return directions[0].isFlawed || directions[1].isFlawed }
 
 // isBroken reports whether the pair has failed or has lost packets, as against being only slow.
 func (res *result) isBroken() bool { return res.failure() != "" || res.isFlawed() }
@@ -62,7 +64,7 @@ func (r *run) measure(ctx context.Context, p pair, how effort) (m measurement) {
 	}
 	// Datagrams are RDMA, so they show by themselves that a class works. UDP does not.
 	isPingOnly := r.isSurveyOnly || how == glance
-	if isPingOnly && !counts[0].IsPlainIP && how != glance {
+	if isPingOnly && !counts[0].IsPlainIP && how != glance || how == deepSurvey || how == deep && isFlawed(m.directions) {
 		return m
 	}
 	for i, from := range p {
@@ -100,7 +102,7 @@ func (*model) applySurvey(m *measurement, p pair, counts [2]doctor.Surveyed, err
 	}
 	// One lost packet is a reason to look again. It takes two to confirm a loss.
 	leastLost := uint32(1)
-	if m.effort == deep {
+	if m.effort >= deep {
 		leastLost++
 	}
 	var failure string
@@ -147,6 +149,9 @@ func (r *model) record(p pair, m measurement) *result {
 	}
 	res.isRetested, res.isSettled, res.scale = m.effort != patient, res.isSettled && m.effort != patient, 1
 	for i, direction := range m.directions {
+		if old := res.directions[i]; direction.Gbps == 0 && direction.Error == "" && direction != (Figures{}) { // Only the survey was repeated.
+			direction.LatencyUS, direction.Gbps = old.LatencyUS, old.Gbps
+		}
 		if direction != (Figures{}) {
 			res.directions[i] = direction
 		}
@@ -182,4 +187,13 @@ func (r *model) retestEffort(p pair) effort {
 		return deep
 	}
 	return thorough
+}
+
+// worseOf returns the direction whose survey has found more.
+func worseOf(directions [2]Figures) int {
+	a, b := directions[0], directions[1]
+	if !a.isFlawed || cmp.Or(cmp.Compare(a.survey.DeadFlows, b.survey.DeadFlows), cmp.Compare(a.lossRate(), b.lossRate())) < 0 && b.isFlawed {
+		return 1
+	}
+	return 0
 }

@@ -27,8 +27,10 @@ const (
 	glance
 	// thorough makes the test run longer, and wait longer for an answer.
 	thorough
-	// deep is thorough, and gives the pair alone a survey as large as that of a whole endpoint.
+	// deep gives the pair alone a survey as large as that of a whole endpoint. If that finds nothing, a thorough test follows.
 	deep
+	// deepSurvey is only that survey.
+	deepSurvey
 )
 
 // A Test measures the direction from one endpoint to the server of another.
@@ -94,7 +96,7 @@ const (
 
 // A link that is too slow for a routine survey is usually at fault anyway. If it is not, it gets a patient survey
 // afterwards, which is enough for 10 Mb/s.
-const routineSurveyLimit, patientSurveyLimit, deepSurveyLimit = 400 * time.Millisecond, 12 * time.Second, 2 * time.Second
+const routineSurveyLimit, patientSurveyLimit, deepSurveyLimit = time.Second, 12 * time.Second, 2 * time.Second
 
 // surveyPlan returns the survey for a pair of the rail.
 func (r *model) surveyPlan(rail *rail, how effort) doctor.SurveyPlan {
@@ -104,7 +106,7 @@ func (r *model) surveyPlan(rail *rail, how effort) doctor.SurveyPlan {
 	}
 	partners := max(len(rail.endpoints)-len(rail.endpoints)/len(rail.hosts), 1)
 	switch {
-	case how == deep:
+	case how >= deep:
 		plan.Flows, plan.Packets, plan.IsGentle, plan.Limit = mostFlows, packetsPerEndpoint, true, deepSurveyLimit
 	case how > patient || rail.class.IsOptional:
 	case r.IsQuick:
@@ -190,7 +192,7 @@ func figuresOf(r agent.SeriesResult, stages int) Figures {
 			break
 		}
 		if p := result.Packets; p != nil {
-			f.Retransmissions += p.Gaps + p.Timeouts
+			f.Retransmissions += p.Gaps // A timeout may only be a busy peer's.
 		}
 		if stage == latencyStage {
 			f.LatencyUS = float64(result.Latency) / float64(time.Microsecond)

@@ -74,14 +74,14 @@ func (r *run) works(ctx context.Context, p pair, suspect *result) bool {
 	}
 	how := glance
 	if suspect.failure() == "" {
-		how = deep
+		how = deepSurvey
 	}
 	m := r.measure(ctx, p, how)
 	if !r.remember(p, m) {
 		return false
 	}
 	// A pair that has lost a few packets can still vouch for a suspect that fails altogether.
-	return failureOf(m.directions) == "" && (how == glance || !m.directions[0].isFlawed && !m.directions[1].isFlawed)
+	return failureOf(m.directions) == "" && (how == glance || !isFlawed(m.directions))
 }
 
 // measureControl returns how well a good pair does now, as a share of the usual. That is at most 1.
