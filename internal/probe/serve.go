@@ -1,6 +1,7 @@
 package probe
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net/netip"
@@ -26,6 +27,8 @@ type ServerSpec struct {
 	MaxClients, MaxSize int
 	// MaxQPs is the most QPs of one probe. If it is 0, a probe may have one QP.
 	MaxQPs int
+	// ClientLimit is how long one probe may keep its place. If it is 0, the limit is 30 seconds.
+	ClientLimit time.Duration
 	// Admits, unless nil, reports whether a client's address is welcome.
 	Admits func(client netip.Addr) bool
 	// OnCorruption, unless nil, is told of each client whose data arrived changed.
@@ -90,6 +93,9 @@ func (p *Prober) Serve(ctx context.Context, spec ServerSpec) (*Server, error) {
 	}
 }
 
+// Done is closed once the server has ended, as it does if its device is removed.
+func (s *Server) Done() <-chan struct{} { return s.done }
+
 // Close stops the server, and returns when its port is free.
 func (s *Server) Close() {
 	s.stop()
@@ -106,7 +112,7 @@ func (s *Server) runClient(ctx context.Context, client *krping.Test) error {
 	if int(s.clients.Add(1)) > s.spec.MaxClients {
 		return errFull
 	}
-	ctx, cancel := context.WithTimeout(ctx, clientLimit)
+	ctx, cancel := context.WithTimeout(ctx, cmp.Or(s.spec.ClientLimit, clientLimit))
 	defer cancel()
 	err := s.prober.runGuarded(ctx, client, opener{name: s.spec.Device, byLID: s.spec.ByLID}, func(env *krping.Env, u *user) {
 		env.Admit = func(request verbs.Request) verbs.Request { return guard.HandOver(request, u) }
