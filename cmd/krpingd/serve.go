@@ -60,6 +60,7 @@ func newServe(shared *sharedFlags) *cobra.Command {
 	flags.Var((*secondsFlag)(&f.Mesh.Interval), "mesh-interval", "the pause between the probes of one peer")
 	flags.Var((*secondsFlag)(&f.Mesh.BandwidthEvery), "mesh-bandwidth", "measure the bandwidth to the next peer about this often (default never)")
 	flags.Var((*checks.NetworksFlag)(&f.Mesh.Networks), "network", "the mesh uses only the addresses in `CIDR`; it may be repeated")
+	checks.DeclareClasses(flags, &f.Mesh.Classes)
 	flags.StringVar(&f.Group, "group", "", "let the members of `GROUP` run tests too")
 	flags.StringVar(&f.User, "user", "", "become `USER` once the tree is mounted, and let that user's group in")
 	flags.StringVar(&f.Start, "start", "", "start a session for each command in `FILE`")
@@ -71,7 +72,7 @@ func newServe(shared *sharedFlags) *cobra.Command {
 }
 
 func (f *serveFlags) check(flags *pflag.FlagSet) error {
-	for _, name := range []string{"mesh", "mesh-port", "mesh-interval", "mesh-bandwidth", "network"} {
+	for _, name := range []string{"mesh", "mesh-port", "mesh-interval", "mesh-bandwidth", "network", "tos", "sl"} {
 		if flags.Changed(name) && f.Mesh.Source == "" {
 			return fmt.Errorf("--%s needs the SOURCE of --mesh", name)
 		}

@@ -58,6 +58,22 @@ type Mesh struct {
 	DeviceError string `json:"device_error,omitempty"`
 	// ServerError says why the node's server does not listen.
 	ServerError string `json:"server_error,omitempty"`
+
+	// Host is the name that the node's alerts have.
+	Host string `json:"host,omitempty"`
+	// ClassProbes has the probes in further traffic classes. Probes has only those of the first class.
+	ClassProbes []Probe `json:"class_probes,omitempty"`
+	// PortsWithoutProbe has the ports of the node's NICs that probe no peer.
+	PortsWithoutProbe []string `json:"ports_without_probe"`
+	// DirectoryError says why the peers cannot ask the node for its ports.
+	DirectoryError string       `json:"directory_error,omitempty"`
+	SilentPeers    []SilentPeer `json:"silent_peers,omitempty"`
+}
+
+// A SilentPeer has not told its name and its ports, so it is probed only at its listed address.
+type SilentPeer struct {
+	Peer  string `json:"peer"`
+	Error string `json:"error"`
 }
 
 // A Probe is the connection to one peer. A figure that was not measured is left out.
@@ -71,6 +87,16 @@ type Probe struct {
 	Error     string        `json:"error,omitempty"`
 	LatencyUS float64       `json:"latency_us,omitempty"`
 	Gbps      float64       `json:"gbps,omitempty"`
+
+	// Host and PeerDevice are the peer's names for itself and for its port. Interface is the one by which the probe leaves this node.
+	Host       string `json:"host,omitempty"`
+	PeerDevice string `json:"peer_device,omitempty"`
+	Interface  string `json:"interface,omitempty"`
+	// IsSoftware says that the device is iwarp0 or roce0, whose interface is chosen by the routes.
+	IsSoftware bool `json:"software,omitempty"`
+	// Class is "default", or a text such as "tos 106". IsOptional says that nothing is set up to use the class.
+	Class      string `json:"class,omitempty"`
+	IsOptional bool   `json:"optional,omitempty"`
 }
 
 // A Command is the command line of one of the daemon's programs.

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -75,6 +77,7 @@ func writeMesh(table io.Writer, m *attach.Mesh) {
 	if m.ServerError != "" {
 		_, _ = fmt.Fprintln(table, "the mesh's server does not listen:", escape.Line(m.ServerError))
 	}
+	writeCoverage(table, m)
 	if len(m.Probes) > 0 {
 		_, _ = fmt.Fprintln(table, "PEER\tDEVICE\tADDRESS\tLAST US\tGBPS\tSTATE")
 	}
@@ -90,5 +93,44 @@ func writeMesh(table io.Writer, m *attach.Mesh) {
 		}
 		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\n", escape.Line(p.Peer), escape.Line(p.Device), address,
 			measured("%.2f", p.LatencyUS), measured("%.3g", p.Gbps), escape.Line(state))
+	}
+}
+
+// writeCoverage says what the table of probes does not show: the ports that have none, the interfaces, and the further classes.
+func writeCoverage(table io.Writer, m *attach.Mesh) {
+	say := func(format string, args ...any) {
+		_, _ = fmt.Fprintln(table, escape.Line(fmt.Sprintf(format, args...)))
+	}
+	if len(m.PortsWithoutProbe) > 0 {
+		say("no probe uses %s: %s", count(len(m.PortsWithoutProbe), "port"), strings.Join(m.PortsWithoutProbe, ", "))
+	}
+	if m.DirectoryError != "" {
+		say("the peers cannot ask for this node's ports: %s", m.DirectoryError)
+	}
+	if silent := m.SilentPeers; len(silent) > 0 {
+		say("only the listed address is known for %s, such as %s: %s", count(len(silent), "peer"), silent[0].Peer, silent[0].Error)
+	}
+	routes := make(map[string]int)
+	for _, p := range m.Probes {
+		if p.IsSoftware && p.Interface != "" {
+			routes[p.Device+" sends by "+p.Interface]++
+		}
+	}
+	for _, route := range slices.Sorted(maps.Keys(routes)) {
+		say("%s to %s", route, count(routes[route], "peer"))
+	}
+	all, answered := make(map[string]int), make(map[string]int)
+	for _, p := range m.ClassProbes {
+		if all[p.Class]++; p.IsUp {
+			answered[p.Class]++
+		}
+	}
+	for _, class := range slices.Sorted(maps.Keys(all)) {
+		say("class %s is answered in %d of %s", class, answered[class], count(all[class], "probe"))
+	}
+	for _, p := range m.ClassProbes {
+		if p.Cause != "" {
+			say("class %s fails to %s on %s: %s", p.Class, p.Peer, p.Device, p.Cause)
+		}
 	}
 }

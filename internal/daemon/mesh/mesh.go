@@ -1,7 +1,8 @@
 // Package mesh keeps a standing probe from this node to each of its peers, and the series that tell how they fare.
 //
-// One goroutine follows the source (source.go), chooses the peers (peers.go) and this node's ports (ports.go), and keeps a
-// server (server.go) and a watch for each port and peer (watch.go) running. The server is an ordinary session.
+// One goroutine follows the source (source.go), and chooses the peers (peers.go, ring.go) and this node's ports (ports.go).
+// It tells the peers about these ports (card.go, desk.go), asks for theirs (directory.go), and pairs them (pair.go).
+// It keeps the servers (server.go, lidservers.go) and a watch for each pair (watch.go) running.
 // The watches are not sessions, because they come and go with the peers, and they have series of their own (series.go).
 package mesh
 
@@ -34,6 +35,8 @@ type Options struct {
 	Source   string
 	Port     uint16
 	Networks []netip.Prefix
+	// Classes has the traffic classes that the user has named.
+	Classes []host.Class
 	// Interval is the pause of each probe. BandwidthEvery, unless 0, is the mean time between this node's bursts.
 	Interval, BandwidthEvery time.Duration
 }
@@ -53,10 +56,12 @@ type Mesh struct {
 	workers sync.WaitGroup
 
 	// These belong to the goroutine that refreshes.
-	source  *source
-	chooser chooser
-	servers servers
-	ports   ports
+	source     *source
+	chooser    chooser
+	servers    servers
+	ports      ports
+	lidServers lidServers
+	desk       desk
 
 	mu sync.Mutex
 	// state is replaced, and never changed.
@@ -66,7 +71,9 @@ type Mesh struct {
 // state is what the last refresh has left.
 type state struct {
 	// self is this node's entry, or its host name if it has none.
-	self   string
+	self string
+	// host is the name by which an operator knows this node.
+	host   string
 	listed int
 	// sourceError is why the last good list is in use.
 	sourceError error
@@ -75,8 +82,12 @@ type state struct {
 	portError error
 	// serverError is why a server does not listen.
 	serverError error
-	watches     []*watch
-	ports       []host.Endpoint
+	// deskError is why the peers cannot ask for this node's ports, and silent has the peers that have not told theirs.
+	deskError error
+	silent    []silentPeer
+	// watches are in the first class, and classWatches in the further classes.
+	watches, classWatches []*watch
+	ports                 []ownPort
 }
 
 // Start returns once the server listens and each series exists, or at once if the node must wait for a NIC.
@@ -90,9 +101,11 @@ func Start(ctx context.Context, options Options, tools tool.Host, log *kmsg.Log)
 	life, stop := context.WithCancel(ctx)
 	m := &Mesh{
 		options: options, prober: tools.Prober(session.Self()), log: log, stop: stop, source: source,
-		chooser: chooser{networks: options.Networks, answers: make(map[string]answer)},
+		chooser:    chooser{networks: options.Networks, answers: make(map[string]answer)},
+		lidServers: make(lidServers), desk: desk{port: deskPort(options.Port)},
 		servers: servers{host: tools, port: options.Port}, ports: ports{inUse: make(map[string]host.Endpoint)},
 	}
+	m.chooser.directory = directory{port: m.desk.port, records: make(map[string]*record)}
 	if err := m.refresh(life); err != nil {
 		m.Close()
 		return nil, fmt.Errorf("the mesh cannot listen (--mesh-port sets its port): %w", err)
@@ -112,6 +125,9 @@ func Start(ctx context.Context, options Options, tools tool.Host, log *kmsg.Log)
 func (m *Mesh) Close() {
 	m.stop()
 	m.workers.Wait()
+	for _, s := range m.lidServers {
+		s.close()
+	}
 }
 
 func (m *Mesh) say(level zerolog.Level, format string, args ...any) {
@@ -139,18 +155,32 @@ func (m *Mesh) refresh(ctx context.Context) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	readAt, subnets := time.Now(), ownSubnets()
-	self, peers := m.chooser.choose(ctx, entries, subnets)
+	now := state{listed: len(entries), readAt: time.Now()}
+	m.chooser.follow(ctx, entries, ownSubnets())
+	m.ports.refresh(m.prober.Devices, m.options.Networks)
+	lidError := m.lidServers.keep(ctx, m.prober, m.ports.list())
+	own := m.ownCard()
+	m.desk.card.Store(own)
+	now.self, now.host, now.portError = own.Self, own.hostName(own.Self), m.ports.lack
+	if now.deskError = m.desk.keepOpen(ctx, &m.workers); now.deskError != nil && old.deskError == nil {
+		m.say(zerolog.WarnLevel, "the peers cannot ask for this node's ports: %v", now.deskError)
+	}
+	m.chooser.directory.troubled, m.chooser.directory.ownPorts = troubledPeers(old.watches), len(own.Ports)
+	peers := m.chooser.choose(ctx, m.ports.isSoftware())
 	sourceError = cmp.Or(sourceError, m.chooser.staleAddress())
-	m.ports.refresh(m.prober.Devices, m.options.Networks, peers)
-	now := state{self: self, listed: len(entries), sourceError: sourceError, readAt: readAt, portError: m.ports.lack, ports: m.ports.list()}
+	now.sourceError, now.silent = sourceError, m.silentPeers(peers)
+	m.ports.followRoutes(peers)
 	targets := m.ports.targets(peers)
+	further := addClasses(targets, m.options.Classes, m.ports.snapshot.Classes)
+	now.ports = m.ownPorts(own, targets)
+	var listenError error
 	if now.portError == nil {
-		now.serverError = m.servers.keep(ctx, targets, func() { m.say(zerolog.WarnLevel, "its server had ended, and has been started again") })
+		listenError = m.servers.keep(ctx, targets, func() { m.say(zerolog.WarnLevel, "its server had ended, and has been started again") })
 	} else if fmt.Sprint(now.portError) != fmt.Sprint(old.portError) {
 		m.say(zerolog.WarnLevel, "waiting for a NIC, and probing nothing until there is one: %v", now.portError)
 	}
-	now.watches = m.reconcile(ctx, old.watches, targets)
+	now.serverError = errors.Join(listenError, lidError)
+	now.watches, now.classWatches = m.reconcile(ctx, old.watches, targets), m.reconcile(ctx, old.classWatches, further)
 
 	switch {
 	case errors.Is(sourceError, errSettling): // Every change of the list begins in this state.
@@ -158,12 +188,40 @@ func (m *Mesh) refresh(ctx context.Context) error {
 		m.say(zerolog.WarnLevel, "keeping the last good list, of %d hosts: %v", len(entries), sourceError)
 	case sourceError != nil || now.portError != nil:
 	case old.sourceError != nil || now.listed != old.listed || !slices.Equal(now.watches, old.watches):
-		m.say(zerolog.InfoLevel, "%s lists %d hosts, and %s probes %d of them", m.options.Source, len(entries), self, len(peers))
+		m.say(zerolog.InfoLevel, "%s lists %d hosts, and %s probes %d of them", m.options.Source, len(entries), now.self, len(peers))
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.state = now
-	return now.serverError
+	return listenError
+}
+
+// troubledPeers returns the peers of which a probe is down. Such a peer may have restarted, or changed an address.
+func troubledPeers(watches []*watch) map[string]bool {
+	troubled := make(map[string]bool)
+	for _, w := range watches {
+		w.mu.Lock()
+		if w.failure != nil {
+			troubled[w.target.seat] = true
+		}
+		w.mu.Unlock()
+	}
+	return troubled
+}
+
+// A silentPeer has never told its ports.
+type silentPeer struct {
+	entry string
+	why   error
+}
+
+func (m *Mesh) silentPeers(peers []peer) (silent []silentPeer) {
+	for _, p := range peers {
+		if why := m.chooser.directory.errorOf(p.entry); why != nil && p.card == nil {
+			silent = append(silent, silentPeer{p.entry, why})
+		}
+	}
+	return silent
 }
 
 // reconcile leaves alone each watch whose target is as it was. A watch whose address has changed keeps its series.

@@ -32,7 +32,9 @@ type ports struct {
 	// lack says why there is no endpoint to probe from. The mesh then waits for one.
 	lack error
 	// inUse has the ports of NICs by their label, and the endpoints of a software device by their interface.
-	inUse     map[string]host.Endpoint
+	inUse map[string]host.Endpoint
+	// routes has the interface by which a software device reaches each peer.
+	routes    map[netip.Addr]string
 	refreshes int
 }
 
@@ -42,14 +44,20 @@ func (all *ports) list() []host.Endpoint {
 	})
 }
 
-func (all *ports) refresh(set *devices.Set, networks []netip.Prefix, peers []peer) {
+func (all *ports) isSoftware() bool { return all.snapshot.SoftwareTransport != "" }
+
+func (all *ports) refresh(set *devices.Set, networks []netip.Prefix) {
 	all.refreshes++
 	if all.refreshes%snapshotEvery != 1 && all.lack == nil {
 		return
 	}
-	all.snapshot = host.TakePorts(set)
-	if all.snapshot.SoftwareTransport != "" {
-		all.followRoutes(peers)
+	all.snapshot, all.routes = host.TakePorts(set), make(map[netip.Addr]string)
+	if all.isSoftware() {
+		// An interface that is down is kept, because it has lost its routes and must still show.
+		maps.DeleteFunc(all.inUse, func(name string, _ host.Endpoint) bool {
+			link, exists := host.ReadInterface(name)
+			return !exists || link.IsUp
+		})
 		return
 	}
 	all.addKernelPorts(networks)
@@ -72,18 +80,27 @@ func (all *ports) addKernelPorts(networks []netip.Prefix) {
 	maps.Copy(all.inUse, found)
 }
 
-// followRoutes finds the interfaces by which a software device reaches the peers. It keeps an interface that is down,
-// because such an interface has lost its routes, and must still show.
+// cableOf returns the interface of a port's own cable, where the endpoint's interface may be a VLAN or a bond.
+func (all *ports) cableOf(e host.Endpoint) string {
+	for _, d := range all.snapshot.Devices {
+		if i := slices.IndexFunc(d.Ports, func(p host.Port) bool { return p.Port == e.Port }); d.Name == e.Device && i >= 0 {
+			return cmp.Or(d.Ports[i].Link, e.Interface)
+		}
+	}
+	return e.Interface
+}
+
+// followRoutes finds the interfaces by which a software device reaches the peers. It looks each route up once for each snapshot.
 func (all *ports) followRoutes(peers []peer) {
-	maps.DeleteFunc(all.inUse, func(name string, _ host.Endpoint) bool {
-		link, exists := host.ReadInterface(name)
-		return !exists || link.IsUp
-	})
 	for _, p := range peers {
-		if len(p.addrs) == 0 {
+		if !all.isSoftware() || len(p.addrs) == 0 {
 			continue
 		}
-		if name := route.Interface(netip.Addr{}, p.addrs[0]); name != "" {
+		if _, isKnown := all.routes[p.addrs[0]]; isKnown {
+			continue
+		}
+		name := route.Interface(netip.Addr{}, p.addrs[0])
+		if all.routes[p.addrs[0]] = name; name != "" {
 			all.inUse[name] = host.Endpoint{Kind: host.Software, Device: all.snapshot.Named, Interface: name}
 		}
 	}
@@ -97,61 +114,6 @@ func whyNoPort(s host.Snapshot, networks []netip.Prefix) error {
 		return fmt.Errorf("no RDMA port has an address in %v", networks)
 	}
 	return errors.New("no RDMA port has an IP address")
-}
-
-// targets returns one target for each peer, on a software device. On NICs it returns one for each port that shares
-// a subnet with the peer or, if no port does, for every port.
-func (all *ports) targets(peers []peer) (targets []target) {
-	list := all.list()
-	for _, p := range peers {
-		if all.snapshot.SoftwareTransport != "" {
-			targets = append(targets, all.softwareTarget(p))
-			continue
-		}
-		var near, far []target
-		for _, from := range list {
-			if t, isNear := targetFrom(from, p); isNear {
-				near = append(near, t)
-			} else {
-				far = append(far, t)
-			}
-		}
-		if near == nil {
-			near = far
-		}
-		targets = append(targets, near...)
-	}
-	return targets
-}
-
-func (all *ports) softwareTarget(p peer) target {
-	name := all.snapshot.Named
-	t := target{labels: labels{p.entry, name}, deviceName: name, transport: all.snapshot.SoftwareTransport}
-	if len(p.addrs) == 0 {
-		t.problem = fmt.Sprint(p.err)
-	} else {
-		t.addr = p.addrs[0]
-	}
-	return t
-}
-
-func targetFrom(e host.Endpoint, to peer) (t target, isNear bool) {
-	t = target{labels: labels{to.entry, labelOf(e)}, deviceName: e.Device, transport: e.Transport}
-	for _, own := range e.Addrs {
-		for _, addr := range to.addrs {
-			if own.Contains(addr) {
-				t.source, t.addr = own.Addr(), addr
-				return t, true
-			}
-			if !t.addr.IsValid() && own.Addr().Is4() == addr.Is4() {
-				t.source, t.addr = own.Addr(), addr
-			}
-		}
-	}
-	if !t.addr.IsValid() {
-		t.problem = fmt.Sprint(cmp.Or(to.err, fmt.Errorf("%s has no address of the family of %s", to.entry, labelOf(e))))
-	}
-	return t, false
 }
 
 // ownSubnets has the subnet of each address of this node.

@@ -49,7 +49,7 @@ func watchAPeer(t *testing.T, wrap func(verbs.Device) verbs.Device) (*Mesh, *ses
 }
 
 func targetAt(addr netip.Addr) target {
-	return target{labels: labels{"peer", "iwarp0"}, deviceName: "iwarp0", transport: verbs.IWARP, addr: addr}
+	return target{labels: labels{peer: "peer", device: "iwarp0"}, link: link{deviceName: "iwarp0", transport: verbs.IWARP, addr: addr}}
 }
 
 func asItIs(d verbs.Device) verbs.Device { return d }

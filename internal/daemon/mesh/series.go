@@ -2,6 +2,7 @@ package mesh
 
 import (
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -26,6 +27,9 @@ func newLatency(l labels) prometheus.Histogram {
 // A family makes the series of one name.
 type family func(value float64, labels ...string)
 
+// A definer makes a family.
+type definer func(name, help string, labels ...string) family
+
 type collector struct{ *Mesh }
 
 // Collector has the mesh's series.
@@ -42,7 +46,7 @@ func one(is bool) float64 {
 }
 
 func (m collector) Collect(out chan<- prometheus.Metric) {
-	define := func(name, help string, labels ...string) family {
+	var define definer = func(name, help string, labels ...string) family {
 		desc, kind := prometheus.NewDesc(prefix+name, help, labels, nil), prometheus.GaugeValue
 		if strings.HasSuffix(name, "_total") {
 			kind = prometheus.CounterValue
@@ -56,17 +60,31 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 	}
 	now := m.current()
 	define("self_info", "1, for the name by which the other nodes know this one.", "peer")(1, now.self)
+	define("host_info", "1, for the name of this host.", "peer", "host")(1, now.self, now.host)
 	define("hosts", "Entries in the list that is in use.")(float64(now.listed))
 	define("source_ok", "1 if the list in use is the source's current one, and otherwise 0.")(one(now.staleness() == nil))
 	define("device_ok", "1 if this node has a port to probe from, and 0 while it waits for a NIC.")(one(now.portError == nil))
+	collectProbes(define, now.watches, out)
+	collectClasses(define, now.classWatches)
+	m.collectPorts(define, now.ports)
+}
 
+func collectProbes(define definer, watches []*watch, out chan<- prometheus.Metric) {
+	info := define("probe_info", "1. The labels describe the peer's port, and how krpingd doctor checks the link from this node.",
+		"peer", "device", "host", "peer_device", "address", "rail", "doctor", "cause")
+	median := define("median_latency_seconds", "The median of the last 31 round trips. Absent while the probe is down.", "peer", "device")
 	up := define("up", "1 if the last probe was answered lately, with the right data.", "peer", "device")
 	failures := define("failures_total", "Connections of a probe that have failed, or could not be made.", "peer", "device", "cause")
 	retransmits := define("retransmits_total", "Packets that a probe has sent again before its answer came. Only roce0 counts them.", "peer", "device")
 	bandwidth := define("bandwidth_bytes_per_second", "That of the last burst. Absent until there is one, and once the probe has failed.", "peer", "device")
-	for _, p := range now.watches {
+	for _, p := range watches {
 		s := p.snapshot()
 		up(one(s.isUp()), p.peer, p.device)
+		t := s.target
+		info(1, p.peer, p.device, t.host, t.peerDevice, t.address(), t.rail, t.doctorArgs(), s.cause())
+		if s.isUp() {
+			median(s.medianLatency().Seconds(), p.peer, p.device)
+		}
 		for _, cause := range probe.Causes() {
 			failures(float64(s.failures[cause]), p.peer, p.device, string(cause))
 		}
@@ -78,23 +96,53 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 		}
 		out <- p.latency
 	}
+}
 
+func collectClasses(define definer, watches []*watch) {
+	up := define("class_up", "1 if the last probe in a further traffic class was answered lately.", "peer", "device", "class")
+	info := define("class_info", "1. The labels describe a probe in a further traffic class.",
+		"peer", "device", "class", "optional", "address", "doctor", "cause")
+	for _, p := range watches {
+		s := p.snapshot()
+		up(one(s.isUp()), p.peer, p.device, p.class)
+		info(1, p.peer, p.device, p.class, strconv.FormatBool(s.target.isOptional), s.target.address(), s.target.doctorArgs(), s.cause())
+	}
+}
+
+func (m collector) collectPorts(define definer, ports []ownPort) {
+	define("ports_without_probe", "Ports of this node's NICs that probe no peer.")(float64(len(withoutProbe(ports))))
+	info := define("port_info", "1. The labels say how the watchers know a port of this node.", "device", "peer", "address")
+	probes := define("port_probes", "The peers that a port of a NIC probes.", "device", "interface")
 	portUp := define("port_up", "1 if a port that the mesh uses is active.", "device", "interface")
 	rate := define("port_rate_bytes_per_second", "The rate of its link. Absent if that is not known.", "device", "interface")
 	troubles := define("port_errors_total", "The NIC's own counters of errors, drops and retries, for all its users.", "device", "interface", "counter")
 	var described []host.Device
-	if slices.ContainsFunc(now.ports, func(e host.Endpoint) bool { return e.Kind != host.Software }) {
+	if slices.ContainsFunc(ports, func(p ownPort) bool { return p.Kind != host.Software }) {
 		described = host.Devices(m.prober.Devices)
 	}
-	for _, p := range now.ports {
-		isUp, gbps := linkOf(p, described)
-		portUp(one(isUp), labelOf(p), p.Interface)
-		if isUp && gbps > 0 {
-			rate(gbps*1e9/8, labelOf(p), p.Interface)
+	for i, p := range ports {
+		device := labelOf(p.Endpoint)
+		if i == 0 || p.Kind != host.Software { // The interfaces of a software device are one port to the watchers.
+			info(1, device, p.entry, p.address)
 		}
+		isUp, gbps := linkOf(p.Endpoint, described)
+		portUp(one(isUp), device, p.Interface)
+		if isUp && gbps > 0 {
+			rate(gbps*1e9/8, device, p.Interface)
+		}
+		if p.Kind == host.Software {
+			continue
+		}
+		probes(float64(p.probes), device, p.Interface)
+		counts := host.ReadLinkErrors(p.Device, p.Port, p.Transport, p.cable)
 		counters := session.PortCounters(sysfs.Device(p.Device).Counters(p.Port))
+		for name, count := range counts {
+			troubles(float64(count), device, p.Interface, name)
+		}
 		for _, name := range counters.Troubles() {
-			troubles(float64(counters[name]), labelOf(p), p.Interface, name)
+			if _, isShown := counts[name]; !isShown {
+				troubles(float64(counters[name]), device, p.Interface, name)
+			}
 		}
 	}
 }

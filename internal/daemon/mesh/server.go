@@ -32,7 +32,7 @@ const retryPause = 10 * time.Second
 // keep starts each server that is needed and does not run, including a server that somebody has stopped.
 // It returns why any of them does not listen.
 func (all *servers) keep(ctx context.Context, targets []target, restarted func()) (err error) {
-	needs6 := slices.ContainsFunc(targets, func(t target) bool { return t.addr.Is6() })
+	needs6 := slices.ContainsFunc(targets, func(t target) bool { return t.addr.Is6() && !t.isByLID })
 	needs4 := !needs6 || slices.ContainsFunc(targets, func(t target) bool { return t.addr.Is4() })
 	for i, addr := range []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()} {
 		s := &all.families[i]

@@ -4,7 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -18,18 +18,6 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-// labels name the series of a watch.
-type labels struct{ peer, device string }
-
-// A target is where a probe goes. If it has no address, problem says why.
-type target struct {
-	labels
-	deviceName   string
-	transport    verbs.Transport
-	source, addr netip.Addr
-	problem      string
-}
-
 const (
 	answerLimit = 3 * time.Second
 	// reportingDelay is how long a probe may take to report its own failure, before it counts as stuck.
@@ -38,6 +26,8 @@ const (
 	firstAttemptAfter = 500 * time.Millisecond
 	// A Read of these sizes has a packet of the full size. The packets of iWARP are as large as those of the interface.
 	readSize, readSizeOnIWARP = 4096, 9216
+	// recentAnswers is how many answers the median round trip is taken from.
+	recentAnswers = 31
 )
 
 // A watch follows one peer through one port, by one validated Read after another. On a NIC the peer's CPU takes no part
@@ -64,9 +54,30 @@ type watchState struct {
 	gbps        float64
 	// retransmits counts only the retransmissions that an answer has followed.
 	retransmits uint64
+	// recent has the latest round trips, and answers counts the answers since the probe was last down.
+	recent  [recentAnswers]time.Duration
+	answers uint64
+}
+
+// medianLatency is exact, where the buckets of the histogram are too coarse to compare links. It is 0 if the probe is down.
+func (s watchState) medianLatency() time.Duration {
+	if s.answers == 0 {
+		return 0
+	}
+	recent := s.recent[:min(s.answers, recentAnswers)]
+	slices.Sort(recent)
+	return recent[len(recent)/2]
 }
 
 func (s watchState) isUp() bool { return !s.answeredAt.IsZero() }
+
+// cause is empty unless the probe has failed, and is still down.
+func (s watchState) cause() string {
+	if s.failure == nil {
+		return ""
+	}
+	return string(s.failure.Cause)
+}
 
 func newWatch(m *Mesh, l labels) *watch {
 	return &watch{labels: l, mesh: m, latency: newLatency(l), stop: func() {},
@@ -86,19 +97,24 @@ func (w *watch) snapshot() watchState {
 }
 
 func (s *watchState) setDown(failure *probe.Failure) {
-	s.answeredAt, s.failure, s.lastLatency, s.gbps = time.Time{}, failure, 0, 0
+	s.answeredAt, s.failure, s.lastLatency, s.gbps, s.answers = time.Time{}, failure, 0, 0, 0
 }
 
-// aim starts the probe, or starts it anew if its target has changed. An answer from the old target no longer counts.
+// aim starts the probe, or starts it anew if its link has changed. An answer from the old target no longer counts.
 func (w *watch) aim(ctx context.Context, t target) {
-	if t == w.target {
-		return
+	isSameLink := t.link == w.target.link
+	if !isSameLink {
+		w.stop()
 	}
-	w.stop()
 	w.mu.Lock()
 	w.target = t
-	w.setDown(nil)
+	if !isSameLink {
+		w.setDown(nil)
+	}
 	w.mu.Unlock()
+	if isSameLink {
+		return
+	}
 	ctx, w.stop = context.WithCancel(ctx)
 	if t.problem != "" {
 		w.record(ctx, probe.Sample{Failure: &probe.Failure{Cause: finding.NoAddress, Text: t.problem}})
@@ -110,12 +126,24 @@ func (w *watch) aim(ctx context.Context, t target) {
 	}
 	spec := w.mesh.spec(t, traffic)
 	spec.StartAt = time.Now().Add(timeout.Jitter(firstAttemptAfter))
-	w.mesh.workers.Go(func() { w.mesh.prober.Watch(ctx, spec, func(s probe.Sample) { w.record(ctx, s) }) })
+	w.mesh.workers.Go(func() { w.run(ctx, spec) })
+}
+
+// run probes until ctx ends. It replaces a connection by LID before the server would end that connection.
+func (w *watch) run(ctx context.Context, spec probe.Spec) {
+	for ctx.Err() == nil {
+		life, end := ctx, context.CancelFunc(func() {})
+		if spec.ByLID != nil {
+			life, end = context.WithTimeout(ctx, timeout.Jitter(lidRenewal))
+		}
+		w.mesh.prober.Watch(life, spec, func(s probe.Sample) { w.record(life, s) })
+		end()
+	}
 }
 
 func (m *Mesh) spec(t target, traffic probe.Traffic) probe.Spec {
 	traffic.Timeout = answerLimit
-	return probe.Spec{Path: probe.Path{Device: t.deviceName, From: t.source, To: netip.AddrPortFrom(t.addr, m.options.Port)}, Traffic: traffic}
+	return probe.Spec{Path: t.path(m.options.Port), Traffic: traffic}
 }
 
 // record logs only a change, because a dead peer fails every few seconds. It ignores a probe whose ctx has ended.
@@ -129,6 +157,8 @@ func (w *watch) record(ctx context.Context, s probe.Sample) {
 	case s.Failure == nil:
 		w.latency.Observe(s.Latency.Seconds())
 		w.answeredAt, w.failure, w.lastLatency = time.Now(), nil, s.Latency
+		w.recent[w.answers%recentAnswers] = s.Latency
+		w.answers++
 		w.retransmits += s.Retransmitted
 	default:
 		w.setDown(s.Failure)
@@ -136,8 +166,8 @@ func (w *watch) record(ctx context.Context, s probe.Sample) {
 	}
 	w.mu.Unlock()
 	if s.Failure == nil && earlier != nil {
-		w.mesh.say(zerolog.InfoLevel, "%s answers on %s", w.peer, w.device)
+		w.mesh.say(zerolog.InfoLevel, "%s answers on %s", w.peer, w.port())
 	} else if s.Failure != nil && (earlier == nil || earlier.Cause != s.Failure.Cause) {
-		w.mesh.say(zerolog.WarnLevel, "%s is down on %s, %s: %v", w.peer, w.device, s.Failure.Cause, s.Failure)
+		w.mesh.say(zerolog.WarnLevel, "%s is down on %s, %s: %v", w.peer, w.port(), s.Failure.Cause, s.Failure)
 	}
 }
