@@ -53,7 +53,7 @@ func startLIDServer(ctx context.Context, prober *probe.Prober, e host.Endpoint) 
 	ctx, cancel := context.WithTimeout(ctx, answerLimit)
 	defer cancel()
 	spec := probe.ServerAt(e.WithoutIP(), 0)
-	spec.MaxClients, spec.MaxSize, spec.ClientLimit = maxLIDClients, burst().Size, lidClientLimit
+	spec.MaxClients, spec.MaxSize, spec.ClientLimit = maxLIDClients, max(burst().Size, longReadSize), lidClientLimit
 	s := &lidServer{lid: e.LID, local: e.Local, retryAt: time.Now().Add(retryPause)}
 	if s.server, s.failure = prober.Serve(ctx, spec); s.failure != nil {
 		s.failure = fmt.Errorf("%s cannot be reached by its LID: %w", labelOf(e), s.failure)

@@ -54,6 +54,8 @@ type Mesh struct {
 	log     *kmsg.Log
 	stop    context.CancelFunc
 	workers sync.WaitGroup
+	// memlock is the limit of locked memory, or nil if there is none.
+	memlock *uint64
 
 	// These belong to the goroutine that refreshes.
 	source     *source
@@ -85,9 +87,9 @@ type state struct {
 	// deskError is why the peers cannot ask for this node's ports, and silent has the peers that have not told theirs.
 	deskError error
 	silent    []silentPeer
-	// watches are in the first class, and classWatches in the further classes.
-	watches, classWatches []*watch
-	ports                 []ownPort
+	// watches are in the first class, and classWatches in the further classes. longWatches make the long Reads.
+	watches, classWatches, longWatches []*watch
+	ports                              []ownPort
 }
 
 // Start returns once the server listens and each series exists, or at once if the node must wait for a NIC.
@@ -105,6 +107,7 @@ func Start(ctx context.Context, options Options, tools tool.Host, log *kmsg.Log)
 		lidServers: make(lidServers), desk: desk{port: deskPort(options.Port)},
 		servers: servers{host: tools, port: options.Port}, ports: ports{inUse: make(map[string]host.Endpoint)},
 	}
+	m.memlock = host.Take(tools.Devices).Memlock
 	m.chooser.directory = directory{port: m.desk.port, records: make(map[string]*record)}
 	if err := m.refresh(life); err != nil {
 		m.Close()
@@ -181,6 +184,7 @@ func (m *Mesh) refresh(ctx context.Context) error {
 	}
 	now.serverError = errors.Join(listenError, lidError)
 	now.watches, now.classWatches = m.reconcile(ctx, old.watches, targets), m.reconcile(ctx, old.classWatches, further)
+	now.longWatches = m.reconcile(ctx, old.longWatches, longReads(targets, len(now.ports), m.memlock))
 
 	switch {
 	case errors.Is(sourceError, errSettling): // Every change of the list begins in this state.

@@ -158,9 +158,9 @@ func pairPorts(own []host.Endpoint, to peer) []target {
 	return slices.DeleteFunc(targets, func(t target) bool { return !t.addr.IsValid() })
 }
 
-// classWatchers is how many nodes probe a host in a further class that the user has not named. A few are enough to find
-// a host on which the class is dead, and they add little to the daemon's cost.
-const classWatchers = 3
+// fewWatchers is how many nodes give a host long Reads, and probe it in a further class that the user has not named.
+// A few are enough to find a fault of the host's own link, and they add little to the daemon's cost.
+const fewWatchers = 3
 
 // addClasses puts each target in the first planned class, and returns the targets of the further classes.
 func addClasses(targets []target, named, inUse []host.Class) (further []target) {
@@ -169,7 +169,7 @@ func addClasses(targets []target, named, inUse []host.Class) (further []target) 
 		plan := host.PlanClasses(t.transport, named, inUse)
 		t.inClass = plan[0].Class
 		for _, c := range plan[1:] {
-			if t.problem == "" && (t.rank < classWatchers || slices.Contains(named, c.Class)) {
+			if t.problem == "" && (t.rank < fewWatchers || slices.Contains(named, c.Class)) {
 				other := *t
 				other.class, other.inClass, other.isOptional = classLabel(c.Class), c.Class, c.IsOptional
 				further = append(further, other)

@@ -66,6 +66,12 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 	define("device_ok", "1 if this node has a port to probe from, and 0 while it waits for a NIC.")(one(now.portError == nil))
 	collectProbes(define, now.watches, out)
 	collectClasses(define, now.classWatches)
+	long := define("long_read_seconds", "The fastest of the last 3 Reads of 256 KiB. Only a few peers get such Reads.", "peer", "device")
+	for _, p := range now.longWatches {
+		if s := p.snapshot(); s.isUp() {
+			long(s.fastestLongRead().Seconds(), p.peer, p.device)
+		}
+	}
 	m.collectPorts(define, now.ports)
 }
 

@@ -19,7 +19,11 @@ type target struct {
 }
 
 // labels name the series of a watch. class is empty for the first class.
-type labels struct{ peer, device, class string }
+type labels struct {
+	peer, device, class string
+	// isLong says that the probe makes long Reads.
+	isLong bool
+}
 
 func (l labels) port() string {
 	if l.class == "" {

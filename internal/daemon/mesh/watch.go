@@ -84,13 +84,20 @@ func newWatch(m *Mesh, l labels) *watch {
 		watchState: watchState{failures: make(map[finding.Cause]uint64)}}
 }
 
+func (w *watch) interval() time.Duration {
+	if w.isLong {
+		return longReadEvery * w.mesh.options.Interval
+	}
+	return w.mesh.options.Interval
+}
+
 // snapshot shows a probe as down if its last answer is old, because a driver that hangs keeps a probe from reporting its failure.
 func (w *watch) snapshot() watchState {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	s := w.watchState
 	s.failures = maps.Clone(s.failures)
-	if age := time.Since(s.answeredAt); s.isUp() && age > w.mesh.options.Interval+answerLimit+reportingDelay {
+	if age := time.Since(s.answeredAt); s.isUp() && age > w.interval()+answerLimit+reportingDelay {
 		s.setDown(&probe.Failure{Cause: finding.Unexplained, Text: fmt.Sprintf("the probe has reported nothing for %v", age.Round(time.Second))})
 	}
 	return s
@@ -120,8 +127,10 @@ func (w *watch) aim(ctx context.Context, t target) {
 		w.record(ctx, probe.Sample{Failure: &probe.Failure{Cause: finding.NoAddress, Text: t.problem}})
 		return
 	}
-	traffic := probe.Traffic{Kind: krping.ReadLatency, Size: readSize, Validate: true, Depth: 2, Interval: w.mesh.options.Interval}
-	if t.transport == verbs.IWARP {
+	traffic := probe.Traffic{Kind: krping.ReadLatency, Size: readSize, Validate: true, Depth: 2, Interval: w.interval()}
+	if w.isLong {
+		traffic.Size, traffic.Validate = longReadSize, false
+	} else if t.transport == verbs.IWARP {
 		traffic.Size = readSizeOnIWARP
 	}
 	spec := w.mesh.spec(t, traffic)
@@ -165,6 +174,9 @@ func (w *watch) record(ctx context.Context, s probe.Sample) {
 		w.failures[s.Failure.Cause]++
 	}
 	w.mu.Unlock()
+	if w.isLong { // The ordinary probe of the same link reports any fault.
+		return
+	}
 	if s.Failure == nil && earlier != nil {
 		w.mesh.say(zerolog.InfoLevel, "%s answers on %s", w.peer, w.port())
 	} else if s.Failure != nil && (earlier == nil || earlier.Cause != s.Failure.Cause) {
