@@ -128,6 +128,10 @@ func TestTheAlertsNameTheHostAtFaultAndNoOther(t *testing.T) {
 		}
 		tests = append(tests, ruleTest{name, "1m", c.series(), []ruleQuery{{Expr: firing, At: "4m"}, late}})
 	}
+	runRuleTests(t, promtool, tests)
+}
+
+func runRuleTests(t *testing.T, promtool string, tests []ruleTest) {
 	rules, err := filepath.Abs("examples/alerts.yml")
 	testenv.Must(t, err)
 	text, err := json.Marshal(struct {
@@ -140,4 +144,84 @@ func TestTheAlertsNameTheHostAtFaultAndNoOther(t *testing.T) {
 	if said, err := exec.CommandContext(testenv.Context(t), promtool, "test", "rules", path).CombinedOutput(); err != nil {
 		t.Errorf("%v: %s", err, said)
 	}
+}
+
+// A railFleet has five hosts, each with the ports d0 and d1. Its faults are on d1, and last from the start.
+type railFleet struct {
+	fails, isSlow, hasSlowLongReads, losesClass func(from, to int) bool
+	isClassOptional                             bool
+	// Each of these is one host, or 0.
+	lowRate, crcErrors, notProbed, lacksPort int
+}
+
+func (f railFleet) series() (all []ruleSeries) {
+	const hosts = 5
+	for from := 1; from <= hosts; from++ {
+		add := func(name, labels, healthy string, isFaulty bool, faulty string) {
+			if isFaulty {
+				healthy = faulty
+			}
+			all = append(all, ruleSeries{fmt.Sprintf(`krpingd_mesh_%s{instance="i%d",%s}`, name, from, labels), healthy + "x8"})
+		}
+		info := func(name, labels string) { add(name, labels, "1+0", false, "") }
+		info("host_info", fmt.Sprintf(`peer="m%d",host="n%[1]d"`, from))
+		for rail := range 2 {
+			if rail == 1 && from == f.lacksPort {
+				continue
+			}
+			port := fmt.Sprintf(`device="d%d"`, rail)
+			info("port_info", fmt.Sprintf(`%s,peer="m%d",address="10.%d.0.%[2]d"`, port, from, rail))
+			add("port_probes", port, "4+0", rail == 1 && from == f.notProbed, "0+0")
+			add("port_rate_bytes_per_second", port, fmt.Sprint(100*(rail+1), "+0"), rail == 1 && from == f.lowRate, "100+0")
+			add("port_errors_total", port+`,counter="rx_crc_errors"`, "0+0", rail == 1 && from == f.crcErrors, "0+1")
+			for to := 1; to <= hosts; to++ {
+				if to == from || rail == 1 && to == f.lacksPort {
+					continue
+				}
+				is := func(fault func(int, int) bool) bool { return rail == 1 && fault != nil && fault(from, to) }
+				probe := fmt.Sprintf(`%s,peer="m%d"`, port, to)
+				address := fmt.Sprintf(`,address="10.%d.0.%d"`, rail, to)
+				info("probe_info", probe+address+fmt.Sprintf(`,host="n%d",peer_device="d%d",rail="r%[2]d"`, to, rail))
+				add("up", probe, "1+0", is(f.fails), "0+0")
+				add("median_latency_seconds", probe, fmt.Sprint(1+9*rail, "+0"), is(f.isSlow), "22+0") // One rail is ten times as slow.
+				add("long_read_seconds", probe, "50+0", is(f.hasSlowLongReads), "110+0")
+				info("class_info", probe+address+fmt.Sprintf(`,class="tos 106",optional="%v"`, f.isClassOptional))
+				add("class_up", probe+`,class="tos 106"`, "1+0", is(f.losesClass) || is(f.fails), "0+0")
+			}
+		}
+	}
+	return all
+}
+
+func TestTheAlertsNameTheRailAtFaultAndNoOther(t *testing.T) {
+	t.Parallel()
+	promtool := testenv.NeedProgram(t, "promtool")
+	sent, received := func(_, to int) bool { return to == 2 }, func(from, _ int) bool { return from == 2 }
+	both := func(from, to int) bool { return from == 2 || to == 2 }
+	var tests []ruleTest
+	for name, c := range map[string]struct {
+		railFleet
+		alert, severity, device string
+	}{
+		"healthy":             {},
+		"one slow pair":       {railFleet: railFleet{isSlow: func(from, to int) bool { return from*to == 6 }}},
+		"dead rail":           {railFleet{fails: both}, "HostUnreachable", "critical", "d1"},
+		"dead class":          {railFleet{losesClass: both}, "ClassUnreachable", "critical", "d1"},
+		"dead optional class": {railFleet{losesClass: both, isClassOptional: true}, "ClassUnreachable", "warning", "d1"},
+		"slow to send":        {railFleet{isSlow: sent}, "HostSlow", "warning", "d1"},
+		"slow to receive":     {railFleet{isSlow: received}, "HostSlow", "warning", "d1"},
+		"slow long Reads":     {railFleet{hasSlowLongReads: both}, "HostSlow", "warning", "d1"},
+		"low rate":            {railFleet{lowRate: 2}, "PortRateLow", "warning", "d1"},
+		"Ethernet errors":     {railFleet{crcErrors: 2}, "PortErrors", "warning", "d1"},
+		"no probe":            {railFleet{notProbed: 2}, "PortNotProbed", "warning", "d1"},
+		"no port":             {railFleet{lacksPort: 2}, "PortMissing", "warning", ""},
+	} {
+		query := ruleQuery{Expr: `count by (alertname, severity, host, peer, device) (ALERTS{alertstate="firing"})`, At: "7m"}
+		if c.alert != "" {
+			labels := fmt.Sprintf(`{alertname="RDMA%s",severity=%q,host="n2",peer="m2",device=%q}`, c.alert, c.severity, c.device)
+			query.Samples = []ruleSample{{strings.Replace(labels, `,device=""`, "", 1), 1}}
+		}
+		tests = append(tests, ruleTest{name, "1m", c.series(), []ruleQuery{query}})
+	}
+	runRuleTests(t, promtool, tests)
 }

@@ -5,7 +5,7 @@ metadata:
   name: krpingd-nics
   labels: {pod-security.kubernetes.io/enforce: privileged} # no other level allows hostNetwork
 ---
-# A Service would give the nodes' management addresses, so list those of the fabric here. An edit needs no restart.
+# List one address of each node. Its management address will do if the nodes reach each other on TCP port 10000. An edit needs no restart.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: hosts, namespace: krpingd-nics}
@@ -38,6 +38,7 @@ spec:
           image: localhost/krpingd:0.2.0 # where you have pushed it
           args: [serve, --no-mount, --mesh, /etc/krpingd/hosts, --metrics-addr, ":9791"]
           volumeMounts: [{name: hosts, mountPath: /etc/krpingd, readOnly: true}]
+          env: [{name: KRPINGD_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}] # the name in the alerts
           resources:
             requests: {cpu: 20m, memory: 64Mi}
             limits: {memory: 256Mi, rdma/hca: 1} # the name that your device plugin gives

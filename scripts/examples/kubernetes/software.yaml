@@ -37,6 +37,7 @@ spec:
         - name: krpingd
           image: localhost/krpingd:0.2.0 # where you have pushed it
           args: [serve, --no-mount, --device, roce0, --mesh, "dns:mesh.krpingd.svc.cluster.local", --metrics-addr, ":9791"]
+          env: [{name: KRPINGD_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}] # the name in the alerts
           resources:
             requests: {cpu: 20m, memory: 64Mi}
             limits: {memory: 256Mi}
