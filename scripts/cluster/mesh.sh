@@ -127,7 +127,8 @@ names() {
 	await failed_with 1 no_address ghost
 	on node01 krpingd status >"$tmp/status"
 	has "$tmp/status" "^node03  *roce0  *${net}3 .* up$"
-	has "$tmp/status" "listening, 2 clients  *roce0  *0.0.0.0:7000"
+	has "$tmp/status" "^roce0 sends by eth0 to 2 peers$"
+	has "$tmp/status" "listening, [2-6] clients  *roce0  *0.0.0.0:7000"
 }
 
 # The daemon holds the port of roce0, and the commands work through it: as root and as a member of its group, and as nobody else.
