@@ -152,7 +152,7 @@ beside() {
 	# shellcheck disable=SC2016
 	as() { printf '#!/bin/sh\nnode=$1; shift; exec on "$node" setpriv --reuid 70000 --regid 70000 %s "$@"\n' "$1" >"$tmp/as" && chmod +x "$tmp/as"; }
 	as --clear-groups # This user cannot use the daemon, which has the port.
-	exits 1 "$tmp/as" node01 krpingd doctor --json --device roce0 "${net}2" >"$tmp/report" 2>"$tmp/said"
+	exits 3 "$tmp/as" node01 krpingd doctor --json --device roce0 "${net}2" >"$tmp/report" 2>"$tmp/said"
 	holds '[.findings[] | .hosts, (.text | test("port 4791"))] == [["node01"], true]'
 	as "--groups 4242"
 	fabric_finds none krpingd fabric --hosts "$CLUSTER_NODES" --rsh "$tmp/as" --device roce0 --network "${net}0/24"

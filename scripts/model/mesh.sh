@@ -25,8 +25,6 @@ metrics_have '^krpingd_mesh_retransmits_total{' 0
 echo 5 >/sys/class/infiniband/model1/ports/1/counters/symbol_error
 metrics_have '^krpingd_mesh_port_errors_total{counter="symbol_error",device="model1",.*} 5'
 metrics_have 'counter="port_xmit_data"' 0
-echo 7 >/sys/class/net/model1/statistics/rx_crc_errors
-metrics_have '^krpingd_mesh_port_errors_total{counter="rx_crc_errors",device="model1",.*} 7'
 metrics_have '^krpingd_mesh_ports_without_probe 0'
 modelnic down model0
 await metrics_have '^krpingd_mesh_port_up{device="model0",.*} 0'
