@@ -84,10 +84,13 @@ by_lid() {
 	await shows node01 '^krpingd_mesh_class_up{class="sl 3",.*} 1' 4
 	on node02 modelnic drop-sl model0 3
 	await shows node01 '^krpingd_mesh_class_up{class="sl 3",device="model0",peer="node02"} 0'
-	kill -KILL "${pids[3]}" # Its next daemon has other mailboxes.
+	kill "${pids[3]}" # Its next daemon has other mailboxes.
+	wait "${pids[3]}"
 	await has_up 1 2
 	start 3
 	all_have 4
+	on node02 modelnic down model0
+	await shows node01 '^krpingd_mesh_up{device="model0",peer="node02"} 0'
 }
 
 # Each NIC has a /31 link to the head, which routes only within a rail.

@@ -27,6 +27,8 @@ type lidServer struct {
 	server  *probe.Server
 	failure error
 	retryAt time.Time
+	// published is the contact of the latest server that has listened. It outlasts that server, so that a dead port stays watched.
+	published probe.Contact
 	// lid and local are what the port had when the server was started.
 	lid   int
 	local verbs.LocalPath
@@ -41,7 +43,7 @@ func (all lidServers) keep(ctx context.Context, prober *probe.Prober, ports []ho
 		s := all[labelOf(e)]
 		if s == nil || s.lid != e.LID || s.local != e.Local || s.needsRestart() {
 			s.close()
-			s = startLIDServer(ctx, prober, e)
+			s = startLIDServer(ctx, prober, e, s.contact())
 			all[labelOf(e)] = s
 		}
 		err = errors.Join(err, s.failure)
@@ -49,14 +51,16 @@ func (all lidServers) keep(ctx context.Context, prober *probe.Prober, ports []ho
 	return err
 }
 
-func startLIDServer(ctx context.Context, prober *probe.Prober, e host.Endpoint) *lidServer {
+func startLIDServer(ctx context.Context, prober *probe.Prober, e host.Endpoint, earlier probe.Contact) *lidServer {
 	ctx, cancel := context.WithTimeout(ctx, answerLimit)
 	defer cancel()
 	spec := probe.ServerAt(e.WithoutIP(), 0)
 	spec.MaxClients, spec.MaxSize, spec.ClientLimit = maxLIDClients, max(burst().Size, longReadSize), lidClientLimit
-	s := &lidServer{lid: e.LID, local: e.Local, retryAt: time.Now().Add(retryPause)}
+	s := &lidServer{published: earlier, lid: e.LID, local: e.Local, retryAt: time.Now().Add(retryPause)}
 	if s.server, s.failure = prober.Serve(ctx, spec); s.failure != nil {
 		s.failure = fmt.Errorf("%s cannot be reached by its LID: %w", labelOf(e), s.failure)
+	} else {
+		s.published = s.server.Contact
 	}
 	return s
 }
@@ -73,12 +77,12 @@ func (s *lidServer) needsRestart() bool {
 	}
 }
 
-// contact returns the zero value unless the server listens. The receiver may be nil.
+// contact returns the zero value if no server has ever listened. The receiver may be nil.
 func (s *lidServer) contact() probe.Contact {
-	if s == nil || s.server == nil {
+	if s == nil {
 		return probe.Contact{}
 	}
-	return s.server.Contact
+	return s.published
 }
 
 // close may be called on nil.

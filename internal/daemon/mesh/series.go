@@ -68,7 +68,7 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 	collectClasses(define, now.classWatches)
 	long := define("long_read_seconds", "The fastest of the last 3 Reads of 256 KiB. Only a few peers get such Reads.", "peer", "device")
 	for _, p := range now.longWatches {
-		if s := p.snapshot(); s.isUp() {
+		if s := p.snapshot(); s.answers > 1 { // The first Read is slow, because its pages are new.
 			long(s.fastestLongRead().Seconds(), p.peer, p.device)
 		}
 	}
