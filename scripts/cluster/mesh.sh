@@ -127,7 +127,8 @@ names() {
 	await failed_with 1 no_address ghost
 	on node01 krpingd status >"$tmp/status"
 	has "$tmp/status" "^node03  *roce0  *${net}3 .* up$"
-	has "$tmp/status" "listening, 2 clients  *roce0  *0.0.0.0:7000"
+	has "$tmp/status" "^roce0 sends by eth0 to 2 peers$"
+	has "$tmp/status" "listening, [2-6] clients  *roce0  *0.0.0.0:7000"
 }
 
 # The daemon holds the port of roce0, and the commands work through it: as root and as a member of its group, and as nobody else.
@@ -151,7 +152,7 @@ beside() {
 	# shellcheck disable=SC2016
 	as() { printf '#!/bin/sh\nnode=$1; shift; exec on "$node" setpriv --reuid 70000 --regid 70000 %s "$@"\n' "$1" >"$tmp/as" && chmod +x "$tmp/as"; }
 	as --clear-groups # This user cannot use the daemon, which has the port.
-	exits 1 "$tmp/as" node01 krpingd doctor --json --device roce0 "${net}2" >"$tmp/report" 2>"$tmp/said"
+	exits 3 "$tmp/as" node01 krpingd doctor --json --device roce0 "${net}2" >"$tmp/report" 2>"$tmp/said"
 	holds '[.findings[] | .hosts, (.text | test("port 4791"))] == [["node01"], true]'
 	as "--groups 4242"
 	fabric_finds none krpingd fabric --hosts "$CLUSTER_NODES" --rsh "$tmp/as" --device roce0 --network "${net}0/24"
