@@ -170,14 +170,11 @@ func (s lossTester) findNarrowFlows(ctx context.Context) error {
 	return nil
 }
 
-// arrives reports, for each direction, whether a packet of a size has arrived in one of several tries.
-func (s lossTester) arrives(ctx context.Context, size, tries int) (got [2]bool, err error) {
-	for ; tries > 0 && err == nil && got != [2]bool{true, true}; tries-- {
-		var counts [2]count
-		counts, err = s.send(ctx, packetBatch{flows: s.good(), size: size, packets: largeBurst, burst: largeBurst / 2, anyWillDo: true})
-		for dir, c := range counts {
-			got[dir] = got[dir] || c.arrived() > 0
-		}
+// arrives reports, for each direction, whether any packet of a size has arrived. It sends that many times largeBurst packets.
+func (s lossTester) arrives(ctx context.Context, size, times int) (got [2]bool, _ error) {
+	counts, err := s.send(ctx, packetBatch{flows: s.good(), size: size, packets: times * largeBurst, burst: largeBurst / 2, anyWillDo: true})
+	for dir, c := range counts {
+		got[dir] = c.arrived() > 0
 	}
 	return got, err
 }

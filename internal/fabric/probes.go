@@ -25,6 +25,8 @@ const (
 	patient
 	// glance only shows whether the pair works at all. It measures no speed and no loss.
 	glance
+	// brief is routine without the count of loss. It is for a second look at a speed.
+	brief
 	// thorough makes the test run longer, and wait longer for an answer.
 	thorough
 	// deep gives the pair alone a survey as large as that of a whole endpoint. If that finds nothing, a thorough test follows.
@@ -41,8 +43,6 @@ type Test struct {
 	IsThorough bool
 	// IsPingOnly leaves out the latency and the bandwidth.
 	IsPingOnly bool
-	// IsQuick shortens the measurement of bandwidth.
-	IsQuick bool
 }
 
 // Figures are the outcome of one direction. What was not measured is 0.
@@ -87,9 +87,11 @@ func (f Figures) flaw() string {
 func (f Figures) lossRate() float64 { return float64(f.survey.Lost) / float64(max(f.survey.Sent, 1)) }
 
 // The survey of an endpoint is shared among its partners. In all it has enough flows to miss one bad path in 32 less than
-// once in a thousand runs, and enough packets to expect 12 losses at a rate of one in a thousand.
+// once in a thousand runs, and enough packets to expect 8 losses at a rate of one in a thousand.
+// A deep survey has more, because it must see two.
 const (
-	flowsPerEndpoint, packetsPerEndpoint = 448, 12288
+	flowsPerEndpoint, packetsPerEndpoint = 448, 8192
+	deepPackets                          = 12288
 	leastFlows, mostFlows                = 16, 256
 	quickFlows, quickPackets             = 32, 192
 )
@@ -107,7 +109,7 @@ func (r *model) surveyPlan(rail *rail, how effort) doctor.SurveyPlan {
 	partners := max(len(rail.endpoints)-len(rail.endpoints)/len(rail.hosts), 1)
 	switch {
 	case how >= deep:
-		plan.Flows, plan.Packets, plan.IsGentle, plan.Limit = mostFlows, packetsPerEndpoint, true, deepSurveyLimit
+		plan.Flows, plan.Packets, plan.IsGentle, plan.Limit = mostFlows, deepPackets, true, deepSurveyLimit
 	case how > patient || rail.class.IsOptional:
 	case r.IsQuick:
 		plan.Flows, plan.Packets = quickFlows, quickPackets
@@ -131,7 +133,8 @@ const (
 	pingSize, pingCount, pingTime = 16 << 10, 32, 50 * time.Millisecond
 	readSize, readCount, readTime = 8, 200, 30 * time.Millisecond
 	writeWarmup, writeTime        = 10 * time.Millisecond, 80 * time.Millisecond
-	quickWriteTime                = 40 * time.Millisecond
+	// Software is judged by a wide margin, so a shorter time is enough there.
+	softwareWriteTime = 40 * time.Millisecond
 	// A NIC needs a deep queue to reach its rate. A shallow one lets software measure a very slow link in time.
 	nicDepth, softwareDepth = 64, 8
 	answerTimeout           = time.Second
@@ -151,9 +154,11 @@ func (t Test) series() agent.Series {
 		factor = thoroughFactor
 	}
 	scaled := func(d time.Duration) time.Duration { return d * time.Duration(factor) }
-	writes := probe.Traffic{Kind: krping.Bandwidth, Size: agent.MaxProbeSize, Depth: softwareDepth, Warmup: writeWarmup, Duration: scaled(writeTime)}
-	if t.IsQuick && !t.IsThorough {
-		writes.Duration = quickWriteTime
+	writes := probe.Traffic{
+		Kind: krping.Bandwidth, Size: agent.MaxProbeSize, Depth: softwareDepth, Warmup: writeWarmup, Duration: softwareWriteTime,
+	}
+	if t.From.Kind == host.NIC || t.IsThorough {
+		writes.Duration = scaled(writeTime)
 	}
 	if t.From.Kind == host.NIC {
 		writes.Depth, writes.QPs = nicDepth, min(max(int(t.From.Gbps/gbpsPerQP), leastNICQPs), agent.MaxProbeQPs)

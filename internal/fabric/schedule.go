@@ -23,7 +23,7 @@ func (p pair) isInOneGroup() bool { return p[0].group == p[1].group }
 
 const (
 	quickRounds = 4
-	// maxPairs is a little over eight rails of 1,024. Their results take about 3 GiB.
+	// maxPairs is a little over eight rails of 1,024. Their results take about 5 GiB.
 	maxPairs = 5_000_000
 )
 

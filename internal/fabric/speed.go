@@ -26,11 +26,11 @@ func (r *rail) byBandwidth() []*result {
 }
 
 // gbpsAlone measures a pair with no other traffic running, and leaves its result as it is. It returns 0 if the pair fails.
-func (r *run) gbpsAlone(ctx context.Context, p pair) float64 {
+func (r *run) gbpsAlone(ctx context.Context, p pair, how effort) float64 {
 	if !p.isUp() {
 		return 0
 	}
-	m := r.measure(ctx, p, thorough)
+	m := r.measure(ctx, p, how)
 	if !r.remember(p, m) || failureOf(m.directions) != "" {
 		return 0
 	}
@@ -40,7 +40,6 @@ func (r *run) gbpsAlone(ctx context.Context, p pair) float64 {
 // findBest makes the best pair the reference of its rail if most pairs fall far short of it. One figure may be luck, so
 // the best pair and a typical pair take turns alone, and the best must win by the same margin each time.
 func (r *run) findBest(ctx context.Context, rail *rail) {
-	const turns = 2
 	working := rail.byBandwidth()
 	if len(working) == 0 || rail.usual.gbps == 0 {
 		return
@@ -50,10 +49,10 @@ func (r *run) findBest(ctx context.Context, rail *rail) {
 	if slow := slowerOf(typical.directions); slow >= margin*proven || slow < margin*rail.usual.gbps {
 		return
 	}
-	for range turns {
+	for _, how := range []effort{brief, thorough, thorough} {
 		r.Progress("comparing the best pair of "+rail.name+" with the rest", 0, 0)
-		proven = min(proven, r.gbpsAlone(ctx, best.pair))
-		if slow := r.gbpsAlone(ctx, typical.pair); slow == 0 || slow >= margin*proven {
+		proven = min(proven, r.gbpsAlone(ctx, best.pair, how))
+		if slow := r.gbpsAlone(ctx, typical.pair, how); slow == 0 || slow >= margin*proven {
 			return
 		}
 	}
@@ -79,7 +78,7 @@ func (r *run) compareWithPortRates(ctx context.Context) {
 		// In the sweep, two ports of one card may have shared their PCIe link.
 		for try := 0; try < 2 && gbps < warningShare*limit && ctx.Err() == nil; try++ {
 			r.Progress("retesting the best pair of "+rail.name+" alone", 0, 0)
-			gbps = max(gbps, r.gbpsAlone(ctx, p))
+			gbps = max(gbps, r.gbpsAlone(ctx, p, thorough))
 		}
 		if gbps >= warningShare*limit || ctx.Err() != nil {
 			continue

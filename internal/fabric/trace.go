@@ -117,7 +117,7 @@ func (t *tracer) tracePair(ctx context.Context, res *result) {
 		t.putOff, res.isPutOff = append(t.putOff, res), true
 		return
 	}
-	if isBad && !t.isBadAlone(ctx, res.pair) {
+	if isBad && (t.wasOnlyCrowded(ctx, res) || !t.isBadAlone(ctx, res.pair)) {
 		isBad, res.isSettled = false, !t.isBad(res) // It is still bad if the retest could not be run.
 		t.cleared++
 	}
@@ -147,6 +147,11 @@ func (t *tracer) tracePair(ctx context.Context, res *result) {
 		res.isSettled, t.hasCensus = !t.isBad(res), false
 		t.inconclusive++
 	}
+}
+
+// wasOnlyCrowded spares a slow pair the thorough retest if a brief one alone is fast enough, as most are.
+func (t *tracer) wasOnlyCrowded(ctx context.Context, res *result) bool {
+	return !res.isBroken() && !res.isRetested && t.record(res.pair, t.measure(ctx, res.pair, brief)) != nil && !t.isBad(res)
 }
 
 // investigate has the doctor examine a pair. If the pair passes its own test, only the doctor can show its fault.
