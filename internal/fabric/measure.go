@@ -68,7 +68,9 @@ func (r *run) measure(ctx context.Context, p pair, how effort) (m measurement) {
 		return m
 	}
 	for i, from := range p {
-		test := Test{From: from.Endpoint, To: p[1-i].server, Class: plan.Class, IsThorough: how >= thorough, IsPingOnly: isPingOnly}
+		test := Test{
+			From: from.Endpoint, To: p[1-i].server, Class: plan.Class, IsThorough: how >= thorough, IsPingOnly: isPingOnly, IsQuick: r.IsQuick,
+		}
 		f, err := r.cluster.Measure(ctx, from.host.name, test)
 		switch {
 		case f.IsLimit:

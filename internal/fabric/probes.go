@@ -43,6 +43,8 @@ type Test struct {
 	IsThorough bool
 	// IsPingOnly leaves out the latency and the bandwidth.
 	IsPingOnly bool
+	// IsQuick halves the counts and the times, unless the test is thorough. Software's short stream of Writes stays as it is.
+	IsQuick bool
 }
 
 // Figures are the outcome of one direction. What was not measured is 0.
@@ -93,7 +95,8 @@ const (
 	flowsPerEndpoint, packetsPerEndpoint = 448, 8192
 	deepPackets                          = 12288
 	leastFlows, mostFlows                = 16, 256
-	quickFlows, quickPackets             = 32, 192
+	quickFlows, quickPackets             = 16, 128
+	optionalFlows                        = 4
 )
 
 // A link that is too slow for a routine survey is usually at fault anyway. If it is not, it gets a patient survey
@@ -110,7 +113,9 @@ func (r *model) surveyPlan(rail *rail, how effort) doctor.SurveyPlan {
 	switch {
 	case how >= deep:
 		plan.Flows, plan.Packets, plan.IsGentle, plan.Limit = mostFlows, deepPackets, true, deepSurveyLimit
-	case how > patient || rail.class.IsOptional:
+	case how > patient:
+	case rail.class.IsOptional:
+		plan.Flows = optionalFlows
 	case r.IsQuick:
 		plan.Flows, plan.Packets = quickFlows, quickPackets
 	default:
@@ -149,11 +154,14 @@ const (
 )
 
 func (t Test) series() agent.Series {
-	factor := 1
+	factor := 1.0
 	if t.IsThorough {
 		factor = thoroughFactor
+	} else if t.IsQuick {
+		factor /= 2
 	}
-	scaled := func(d time.Duration) time.Duration { return d * time.Duration(factor) }
+	scaled := func(d time.Duration) time.Duration { return time.Duration(factor * float64(d)) }
+	timeout := max(scaled(answerTimeout), answerTimeout)
 	writes := probe.Traffic{
 		Kind: krping.Bandwidth, Size: agent.MaxProbeSize, Depth: softwareDepth, Warmup: writeWarmup, Duration: softwareWriteTime,
 	}
@@ -164,12 +172,12 @@ func (t Test) series() agent.Series {
 		writes.Depth, writes.QPs = nicDepth, min(max(int(t.From.Gbps/gbpsPerQP), leastNICQPs), agent.MaxProbeQPs)
 	}
 	stages := []probe.Traffic{
-		pingStage:      {Kind: krping.Ping, Size: pingSize, Validate: true, Count: factor * pingCount, Duration: scaled(pingTime)},
-		latencyStage:   {Kind: krping.ReadLatency, Size: readSize, Count: factor * readCount, Duration: scaled(readTime)},
+		pingStage:      {Kind: krping.Ping, Size: pingSize, Validate: true, Count: int(factor * pingCount), Duration: scaled(pingTime)},
+		latencyStage:   {Kind: krping.ReadLatency, Size: readSize, Count: int(factor * readCount), Duration: scaled(readTime)},
 		bandwidthStage: writes,
 	}
 	for i := range stages {
-		stages[i].Timeout = scaled(answerTimeout)
+		stages[i].Timeout = timeout
 		if t.From.Kind == host.NIC {
 			stages[i].AckTimeout = nicAckTimeout
 		}
@@ -179,7 +187,7 @@ func (t Test) series() agent.Series {
 	}
 	return agent.Series{
 		Path: probe.PathTo(t.To, t.From, t.Class), Port: t.From.Port, FollowsRoutes: t.From.FollowsRoutes(),
-		Stages: stages, Limit: timeoutsPerTest * scaled(answerTimeout),
+		Stages: stages, Limit: timeoutsPerTest * timeout,
 	}
 }
 

@@ -22,7 +22,8 @@ func (p pair) isUp() bool { return p[0].isUp() && p[1].isUp() }
 func (p pair) isInOneGroup() bool { return p[0].group == p[1].group }
 
 const (
-	quickRounds = 4
+	// The first ringRounds rounds give every endpoint a partner, and join them all. That is enough for an optional class.
+	quickRounds, ringRounds = 4, 2
 	// maxPairs is a little over eight rails of 1,024. Their results take about 5 GiB.
 	maxPairs = 5_000_000
 )
@@ -61,7 +62,10 @@ func (r *model) schedule(rails ...*rail) iter.Seq[pair] {
 	rails = slices.DeleteFunc(slices.Clone(rails), func(rail *rail) bool { return !rail.isTestable() })
 	rounds, longest := make([][]int, len(rails)), 0
 	for i, rail := range rails {
-		rounds[i] = roundsOf(len(rail.endpoints), r.IsQuick || rail.class.IsOptional)
+		rounds[i] = roundsOf(len(rail.endpoints), r.IsQuick)
+		if rail.class.IsOptional {
+			rounds[i] = rounds[i][:min(len(rounds[i]), ringRounds)]
+		}
 		longest = max(longest, len(rounds[i]))
 	}
 	return func(yield func(pair) bool) {
