@@ -111,7 +111,7 @@ func (d *diagnosis) compareEnds() {
 	switch {
 	case near.MTU == 0 || far.MTU == 0 || near.Detour+far.Detour != "": // A detour has the MTU of another interface.
 	case near.MTU != far.MTU:
-		cure := finding.NewCure(smallerHost, "If the switches do not carry that MTU, lower the other end instead",
+		cure := finding.NewCure(smallerHost, "Check first that the switches carry that MTU",
 			"sudo ip link set dev %s mtu %s", smaller.Interface, strconv.Itoa(max(near.MTU, far.MTU)))
 		d.blameLink(finding.MTUMismatch, cure,
 			"%s of %s has an MTU of %d, and %s of %s has %d. A connection must use the smaller, and one that is set up by hand may not.",
