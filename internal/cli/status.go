@@ -121,7 +121,8 @@ func writeCoverage(table io.Writer, m *attach.Mesh) {
 	}
 	all, answered := make(map[string]int), make(map[string]int)
 	for _, p := range m.ClassProbes {
-		if all[p.Class]++; p.IsUp {
+		all[p.Class]++
+		if p.IsUp {
 			answered[p.Class]++
 		}
 	}

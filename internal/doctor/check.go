@@ -76,7 +76,8 @@ func Between(ctx context.Context, near, far Member, port uint16, class host.Clas
 	c, err := between(ctx, near, far, port, class)
 	if err == nil && c.here.NoRoute != "" { // Only a check from the other end can compare the two netmasks.
 		var reverse *check
-		if reverse, err = between(ctx, far, near, port, class); err == nil && reverse.routes[back].IsMissing {
+		reverse, err = between(ctx, far, near, port, class)
+		if err == nil && reverse.routes[back].IsMissing {
 			c = reverse
 		}
 	}

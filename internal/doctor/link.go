@@ -85,7 +85,8 @@ func (l *linkCheck) checkEachClass(ctx context.Context, c *check) (err error) {
 	for classes, isFirst := c.plannedClasses(), true; ; isFirst = false {
 		report := c.diagnose()
 		l.add(c, report, isFirst)
-		if classes = classes[1:]; len(classes) == 0 || slices.ContainsFunc(report.Findings, endsTheCheck) {
+		classes = classes[1:]
+		if len(classes) == 0 || slices.ContainsFunc(report.Findings, endsTheCheck) {
 			return nil
 		}
 		if c, err = l.checkOnce(ctx, c.lidPort, classes); err != nil {

@@ -207,7 +207,8 @@ func (r *model) findUnresolved(rail *rail) {
 	for _, res := range rail.results {
 		isTraced := res.isSettled && (!res.isBroken() || r.blamedLinks[res.pair] || res.isPutOff)
 		if res.isUnblamed() && !isTraced && r.isBad(res) && (res.isBroken() || res.isRetested) {
-			if count++; worst == nil || res.failure() != "" && worst.failure() == "" || res.isFlawed() && !worst.isBroken() {
+			count++
+			if worst == nil || res.failure() != "" && worst.failure() == "" || res.isFlawed() && !worst.isBroken() {
 				worst = res
 			}
 		}

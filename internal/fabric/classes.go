@@ -83,7 +83,8 @@ func (r *run) mergeClass(ctx context.Context, fork *model) {
 	}
 	for _, f := range fork.findings {
 		if class := f.rail.class; !f.IsError() || !r.failsInMainClass(ctx, f.evidence) {
-			if f.Finding = doctor.InClass(f.Finding, class.Class); class.IsOptional {
+			f.Finding = doctor.InClass(f.Finding, class.Class)
+			if class.IsOptional {
 				f.Finding = doctor.InOptionalClass(f.Finding, class.Class)
 			} else if class.Kind == "" {
 				f.Text += " The traffic was in the default class."

@@ -35,7 +35,7 @@ func Launch(ctx context.Context, how Launcher, options Options) (*report.Report,
 		if how.Shell != nil {
 			l, err = launch.Shell(ctx, options.Hosts, how.Shell, how.Program)
 		} else {
-			options.Progress(fmt.Sprintf("starting a Slurm step on %d nodes", len(options.Hosts)-len(lost)), 0, 0)
+			options.Progress(fmt.Sprintf("starting Slurm steps on %d nodes", len(options.Hosts)-len(lost)), 0, 0)
 			l, err = launch.Slurm(ctx, options.Hosts, lost, how.Program)
 		}
 		if err != nil {

@@ -64,7 +64,8 @@ func (r *run) gather(ctx context.Context, isFirst bool) []*node {
 			}
 			continue
 		case <-enough:
-			if isFirst = len(pairSubnets(arrived)) == 0; !isFirst { // Cables can be told from rails only once every host is known.
+			isFirst = len(pairSubnets(arrived)) == 0
+			if !isFirst { // Cables can be told from rails only once every host is known.
 				continue
 			}
 		case <-ctx.Done():

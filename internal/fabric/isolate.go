@@ -262,7 +262,8 @@ func (r *run) joinsAnother(ctx context.Context, c components, e *endpoint) bool 
 	for i, component := range c.all {
 		other := component[0]
 		if p := (pair{e, other}); i > 0 && i != c.of[e] && other.host != e.host && p.isUnblamed() && tries < triesApart {
-			if tries++; !r.isBadAlone(ctx, p) {
+			tries++
+			if !r.isBadAlone(ctx, p) {
 				return true
 			}
 		}

@@ -59,7 +59,8 @@ func (r *run) measure(ctx context.Context, p pair, how effort) (m measurement) {
 	defer func() { m.ended = r.clock.Add(1) }()
 	plan := r.surveyPlan(p[0].rail, how)
 	counts, err := r.cluster.Survey(ctx, p[0].member(), p[1].member(), plan)
-	if m.untested = r.applySurvey(&m, p, counts, err); m.untested != nil || failureOf(m.directions) != "" {
+	m.untested = r.applySurvey(&m, p, counts, err)
+	if m.untested != nil || failureOf(m.directions) != "" {
 		return m
 	}
 	// Datagrams are RDMA, so they show by themselves that a class works. UDP does not.
@@ -81,7 +82,8 @@ func (r *run) measure(ctx context.Context, p pair, how effort) (m measurement) {
 			f.Error = err.Error()
 		}
 		f.survey, f.isFlawed = m.directions[i].survey, m.directions[i].isFlawed
-		if m.directions[i] = f; m.untested != nil || how > patient && f.Error != "" {
+		m.directions[i] = f
+		if m.untested != nil || how > patient && f.Error != "" {
 			clear(m.directions[i+1:])
 			break
 		}

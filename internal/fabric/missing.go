@@ -75,7 +75,8 @@ func (r *model) findMissingPorts(hosts []*node) {
 		for _, l := range lacks[h] {
 			for _, f := range r.explainLack(h, l, len(hosts)) {
 				before := len(found)
-				if found.Add(f); len(found) > before {
+				found.Add(f)
+				if len(found) > before {
 					key := fmt.Sprint(f.Cause, l.name)
 					alike[key] = append(alike[key], located{Finding: f})
 				}

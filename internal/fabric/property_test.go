@@ -205,8 +205,8 @@ func TestNoFaultThatWasMetPassesAndNoBystanderIsNamed(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			if r, err := c.run(t.Context(), c.options); err != nil {
 				complaint = err.Error()
-			} else if complaint = c.complaint(r); complaint != "" {
-				complaint += "\nThe findings are: " + named(r)
+			} else if wrong := c.complaint(r); wrong != "" {
+				complaint = wrong + "\nThe findings are: " + named(r)
 			}
 		})
 		if complaint != "" {

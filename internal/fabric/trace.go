@@ -156,7 +156,8 @@ func (t *tracer) wasOnlyCrowded(ctx context.Context, res *result) bool {
 
 // investigate has the doctor examine a pair. If the pair passes its own test, only the doctor can show its fault.
 func (t *tracer) investigate(ctx context.Context, res *result, isBad bool) (s suspect) {
-	if s.pair = res.pair; s.pair[1].suspicion > s.pair[0].suspicion {
+	s.pair = res.pair
+	if s.pair[1].suspicion > s.pair[0].suspicion {
 		s.pair = pair{s.pair[1], s.pair[0]}
 	}
 	s.findings = t.examine(ctx, s.pair)[s.pair]

@@ -98,7 +98,8 @@ func routesByLink() map[int]Interface {
 	add := func(index int, via net.IP, isDefault bool) {
 		link := found[index]
 		gateway, isRouted := netip.AddrFromSlice(via)
-		if gateway = gateway.Unmap(); isRouted && len(link.Gateways) < mostGateways && !slices.Contains(link.Gateways, gateway) {
+		gateway = gateway.Unmap()
+		if isRouted && len(link.Gateways) < mostGateways && !slices.Contains(link.Gateways, gateway) {
 			link.Gateways = append(link.Gateways, gateway)
 		}
 		link.HasDefaultRoute = link.HasDefaultRoute || isDefault

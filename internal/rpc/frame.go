@@ -21,6 +21,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
+	"strings"
 	"time"
 )
 
@@ -131,4 +132,9 @@ func readLines(from io.Reader, limit int, each func(line []byte) bool) error {
 		return fmt.Errorf("it sent a line of more than %d KiB", limit>>10)
 	}
 	return nil
+}
+
+// Hello returns the first line of a server of that name. A shell script can print it to say that it is ready.
+func Hello(server string) string {
+	return strings.TrimSuffix(string(frame{server: server, kind: kindHello, word: protocol, body: []byte("script")}.line()), "\n")
 }

@@ -26,6 +26,8 @@ for n in 0 1; do
 	at_host far ip link add "model$n" up mtu 9000 type veth peer name "far$n" mtu 9000 netns "$tmp/switch"
 	for link in "model$n-peer" "far$n"; do at_host switch ip link set "$link" mtu 9000 master switch up; done
 done
+switch_forwards() { [[ $(at_host switch bridge link | grep -c "state forwarding") == 4 ]]; }
+await switch_forwards
 
 # give_addresses HOST ADDRESS_OF_MODEL0 ADDRESS_OF_MODEL1
 give_addresses() {

@@ -30,8 +30,8 @@ mkfifo "$tmp/fifo"
 gives "Invalid argument" "$mnt/fabric" "--hosts @$tmp/fifo"
 last_line_has "is not a plain file"
 
-gives "Remote I/O error" "$mnt/fabric" "--name down --hosts a,b --rsh 'sh -c \"exit 3\"'"
-holds "$mnt/sessions/down/result" '[.report.findings[] | select(.cause == "unreachable") | .hosts[]] == ["a", "b"]'
+gives "No data available" "$mnt/fabric" "--name down --hosts a,b --rsh 'sh -c \"exit 3\"'"
+holds "$mnt/sessions/down/result" '[.report.findings[] | select(.cause == "not_tested") | .hosts[]] | sort == ["a", "b"]'
 
 # A stop ends a run that is still waiting for its hosts.
 echo "--name waiting --background --hosts a,b --rsh 'sh -c \"cat >/dev/null\"'" >"$mnt/fabric"

@@ -56,13 +56,13 @@ exits 130 krpingd dtest -h "$ip" -b 64 -B 2000000000 >&5 2>/dev/null
 
 exits 0 krpingd doctor --listen --port 9996 "$ip" >&5
 
-# fabric stops at its first line of progress, and writes no report. These stand-ins for Slurm start no agent.
+# fabric stops at its first line of progress, and its report says so. These stand-ins for Slurm start no agent.
 mkdir "$tmp/slurm"
 printf '#!/bin/sh\nexec cat >/dev/null\n' >"$tmp/slurm/srun"
 printf '#!/bin/sh\n' >"$tmp/slurm/sinfo"
 chmod +x "$tmp/slurm/srun" "$tmp/slurm/sinfo"
-PATH=$tmp/slurm:$PATH krpingd fabric --launcher slurm --hosts a,b --json "$tmp/report" 2>&5 || same $? 1
-[ ! -e "$tmp/report" ] || fail "fabric went on to its report"
+SLURM_JOB_ID=1 PATH=$tmp/slurm:$PATH krpingd fabric --launcher slurm --hosts a,b --json "$tmp/report" 2>&5 || same $? 3
+has "$tmp/report" "nobody reads the output"
 
 # The daemon has outlived the reader of its log.
 krping "client,$at,count=1"

@@ -18,7 +18,7 @@ mkdir disk
 mount -t tmpfs -o size=64k,mode=755 disk disk
 at_exit="cd / && umount -l $tmp/disk"
 
-# No host can be reached through this remote shell, so a run is short, exits with 1, and still has a report.
+# No host can be reached through this remote shell, so a run is short, exits with 3, and still has a report.
 printf '#!/bin/sh\nexit 255\n' >rsh
 chmod 755 rsh
 echo 'n[1-2]' >hosts
@@ -34,11 +34,11 @@ is_refused() {
 	has said "$phrase"
 	same "$(cat hosts rsh last)" "$before"
 }
-exits 1 fabric --json last
+exits 3 fabric --json last
 first=$(jq -c . last)
 # A failed run must not become the baseline, however often it is repeated.
 for _ in 1 2; do
-	exits 1 fabric --hosts 'other[1-2]' --json last --baseline last
+	exits 3 fabric --hosts 'other[1-2]' --json last --baseline last
 	same "$(jq -c '.hosts[0].name, .baseline' last)" "$(printf '"other1"\n%s' "$first")"
 done
 is_report last
@@ -61,17 +61,17 @@ for flag in --start --mesh --dat-conf; do
 done
 
 # Streams are written, and never replaced.
-exits 1 fabric --json /dev/null --html /dev/null
+exits 3 fabric --json /dev/null --html /dev/null
 mkfifo pipe
 cat pipe >piped &
-exits 1 fabric --json pipe
+exits 3 fabric --json pipe
 wait $!
 is_report piped
 echo first >appended
-exits 1 krpingd fabric --rsh ./rsh --hosts @hosts --json /dev/stdout >>appended 2>said
+exits 3 krpingd fabric --rsh ./rsh --hosts @hosts --json /dev/stdout >>appended 2>said
 same "$(head -n 1 appended)" first
 is_report appended
-exits 1 fabric --json /dev/fd/3 3>>appended
+exits 3 fabric --json /dev/fd/3 3>>appended
 same "$(head -n 1 appended) $(grep -c '"verdict"' appended)" "first 2"
 
 # These files are replaced by a rename, through a bind mount, and in a folder that the user cannot write.
@@ -80,9 +80,9 @@ mount --bind disk/mounted bound
 at_exit="umount $tmp/bound && $at_exit"
 chown 1001 disk/theirs
 write_all() {
-	exits 1 fabric --json disk/plain
+	exits 3 fabric --json disk/plain
 	cp said said.plain
-	exits 1 fabric --json bound
+	exits 3 fabric --json bound
 	cp said said.mounted
 	exits 1 as_user --json disk/theirs
 	cp said said.theirs

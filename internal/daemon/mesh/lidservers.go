@@ -57,7 +57,8 @@ func startLIDServer(ctx context.Context, prober *probe.Prober, e host.Endpoint, 
 	spec := probe.ServerAt(e.WithoutIP(), 0)
 	spec.MaxClients, spec.MaxSize, spec.ClientLimit = maxLIDClients, max(burst().Size, longReadSize), lidClientLimit
 	s := &lidServer{published: earlier, lid: e.LID, local: e.Local, retryAt: time.Now().Add(retryPause)}
-	if s.server, s.failure = prober.Serve(ctx, spec); s.failure != nil {
+	s.server, s.failure = prober.Serve(ctx, spec)
+	if s.failure != nil {
 		s.failure = fmt.Errorf("%s cannot be reached by its LID: %w", labelOf(e), s.failure)
 	} else {
 		s.published = s.server.Contact

@@ -165,7 +165,8 @@ func (m *Mesh) refresh(ctx context.Context) error {
 	own := m.ownCard()
 	m.desk.card.Store(own)
 	now.self, now.host, now.portError = own.Self, own.hostName(own.Self), m.ports.lack
-	if now.deskError = m.desk.keepOpen(ctx, &m.workers); now.deskError != nil && old.deskError == nil {
+	now.deskError = m.desk.keepOpen(ctx, &m.workers)
+	if now.deskError != nil && old.deskError == nil {
 		m.say(zerolog.WarnLevel, "the peers cannot ask for this node's ports: %v", now.deskError)
 	}
 	m.chooser.directory.troubled, m.chooser.directory.ownPorts = troubledPeers(old.watches), len(own.Ports)

@@ -93,7 +93,8 @@ func (c *chooser) choose(ctx context.Context, isSoftware bool) (peers []peer) {
 	c.resolve(ctx, consulted)
 	wanted := make(map[string][]netip.Addr, len(consulted))
 	for _, entry := range consulted {
-		if wanted[entry] = within(c.answers[entry].addrs, c.networks); len(wanted[entry]) == 0 {
+		wanted[entry] = within(c.answers[entry].addrs, c.networks)
+		if len(wanted[entry]) == 0 {
 			wanted[entry] = c.answers[entry].addrs
 		}
 	}

@@ -100,7 +100,8 @@ func (all *ports) followRoutes(peers []peer) {
 			continue
 		}
 		name := route.Interface(netip.Addr{}, p.addrs[0])
-		if all.routes[p.addrs[0]] = name; name != "" {
+		all.routes[p.addrs[0]] = name
+		if name != "" {
 			all.inUse[name] = host.Endpoint{Kind: host.Software, Device: all.snapshot.Named, Interface: name}
 		}
 	}

@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/hostlist"
 	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
@@ -157,19 +158,30 @@ func TestALackOfDescriptorsNamesTheLimit(t *testing.T) {
 }
 
 func TestOnlyANewJobInheritsRequestsForMemory(t *testing.T) {
-	t.Setenv("SLURM_JOBID", "")
 	for _, name := range []string{"SLURM_MEM_PER_NODE", "SLURM_PARTITION", "SRUN_CPUS_PER_TASK"} {
 		t.Setenv(name, "1")
 	}
-	for _, job := range []string{"", "1"} {
-		t.Setenv("SLURM_JOB_ID", job)
-		for name, want := range map[string]bool{
-			"SALLOC_MEM_PER_NODE": job == "", "SALLOC_PARTITION": job == "",
-			"SLURM_MEM_PER_NODE": false, "SLURM_OVERLAP": true, "SRUN_CPUS_PER_TASK": false,
-		} {
-			testenv.Equal(t, name+" in job "+job, slices.Contains(slurmEnvironment(), name+"=1"), want)
-		}
+	for name, want := range map[string]bool{"SALLOC_MEM_PER_NODE": true, "SALLOC_PARTITION": true, "SRUN_CPUS_PER_TASK": false} {
+		testenv.Equal(t, name+" for salloc", slices.Contains(jobEnvironment(), name+"=1"), want)
 	}
+	for name, want := range map[string]bool{"SLURM_MEM_PER_NODE": false, "SLURM_OVERLAP": true, "SRUN_CPUS_PER_TASK": false} {
+		testenv.Equal(t, name+" for srun", slices.Contains(stepEnvironment(os.Environ()), name+"=1"), want)
+	}
+}
+
+func TestALargeClusterGetsSeveralSteps(t *testing.T) {
+	useSrun(t, `echo "$2" >&2; exit 1`)
+	hosts, err := hostlist.Parse("n[01-20]")
+	testenv.Must(t, err)
+	l, err := Slurm(t.Context(), hosts, nil, "krpingd")
+	testenv.Must(t, err)
+	defer l.Close()
+	steps := make(map[string]int)
+	for range hosts {
+		_, nodes, _ := strings.Cut((<-l.Arrivals).Lost.Reason, "--nodelist=")
+		steps[nodes]++
+	}
+	testenv.Equal(t, "the steps", fmt.Sprint(steps), "map[n[01-08]:8 n[09-16]:8 n[17-20]:4]")
 }
 
 func TestCloseEndsALauncherThatIgnoresItsInputAndItsSignal(t *testing.T) {

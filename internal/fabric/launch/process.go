@@ -202,3 +202,10 @@ func (t *tail) about(host string) (last string) {
 	}
 	return last
 }
+
+// linesWith returns the lines that start with the prefix.
+func (t *tail) linesWith(prefix string) []string {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.DeleteFunc(strings.Split(string(t.text), "\n"), func(line string) bool { return !strings.HasPrefix(line, prefix) })
+}

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/krpingd/krpingd/internal/hostlist"
 	"github.com/krpingd/krpingd/internal/rpc"
@@ -27,10 +28,16 @@ type BrokenError struct{ Lost []*rpc.LostError }
 
 func (*BrokenError) Error() string { return "the Slurm step has lost a node" }
 
-// Slurm runs one step with a task on each host, and returns once each has answered or is given up. Slurm aborts a step
-// that it could not start on every node, so in that case there is a second, on the rest. lost has those that are not to be tried.
-// If srun starts no agent, every host arrives as lost. An error means that the program srun cannot be run.
+// srun copies its input to every task of a step, so the cost of an order grows with the size of the step. A cluster is
+// therefore divided into small steps. Their number is limited, because each srun takes several ports of SrunPortRange.
+const hostsPerStep, maxSteps = 8, 64
+
+// Slurm starts a task on each host, and returns once each has answered or is given up. lost has the hosts that are not
+// to be tried. If Slurm starts no agent, every host arrives as lost. An error means that Slurm's programs cannot be run.
 func Slurm(ctx context.Context, hosts []string, lost []*rpc.LostError, program string) (*Launch, error) {
+	if _, err := exec.LookPath(locate("srun")); err != nil {
+		return nil, fmt.Errorf("cannot run Slurm's srun: %w", err)
+	}
 	l := newLaunch(ctx, hosts)
 	for _, why := range slices.Concat(lost, unavailable(ctx, hosts)) {
 		if i := slices.Index(hosts, why.Server); i >= 0 {
@@ -38,25 +45,95 @@ func Slurm(ctx context.Context, hosts []string, lost []*rpc.LostError, program s
 			hosts = slices.Concat(hosts[:i], hosts[i+1:])
 		}
 	}
-	for len(hosts) > 0 {
-		p, err := l.trySlurm(hosts, program)
-		if lacksDescriptors(err) {
-			for _, host := range hosts {
-				l.arrivals <- notStarted(host, "srun", err)
+	if len(hosts) == 0 {
+		return l, nil
+	}
+	env, stepsEnded := os.Environ(), new(sync.WaitGroup)
+	stepsEnded.Add(1)
+	defer stepsEnded.Done()
+	if !isInJob() {
+		if env = l.allocate(hosts, stepsEnded); env == nil {
+			return l, nil
+		}
+	}
+	var starting sync.WaitGroup
+	for group := range slices.Chunk(hosts, max(hostsPerStep, (len(hosts)+maxSteps-1)/maxSteps)) {
+		starting.Go(func() {
+			if p := l.startStep(group, program, stepEnvironment(env)); p != nil {
+				stepsEnded.Add(1)
+				l.workers.Go(func() {
+					defer stepsEnded.Done()
+					l.keepStep(p)
+				})
 			}
-			break
+		})
+	}
+	starting.Wait()
+	return l, nil
+}
+
+// jobHolder is what salloc runs. It prints the job's variables and a hello, and keeps the job until its input ends.
+const jobHolder = `env | grep ^SLURM_; echo "$0"; cat >/dev/null`
+
+// allocate makes a job that has the whole of each host, and returns the environment of that job. The job ends after its steps.
+// If there is no job, the result is nil, and every host has arrived as lost.
+// "srun --exclusive" would also allocate whole nodes, but would give each task only one CPU.
+func (l *Launch) allocate(hosts []string, stepsEnded *sync.WaitGroup) []string {
+	const name = "job"
+	words := slices.Concat([]string{"salloc", "--exclusive"}, nodeOptions(hosts), []string{"/bin/sh", "-c", jobHolder, rpc.Hello(name)})
+	p, err := l.try([]string{name}, words, jobEnvironment(), 3*startLimit)
+	if err != nil {
+		l.loseAll(hosts, "salloc", err)
+		return nil
+	}
+	p.termLimit = slurmTermLimit
+	if why := p.agents[name].Failure(); why != nil {
+		p.stop(0)
+		for _, host := range hosts {
+			l.arrivals <- Arrival{Host: host, Lost: &rpc.LostError{Server: host, Reason: why.Reason}}
 		}
+		return nil
+	}
+	l.workers.Go(func() {
+		<-l.life.Done()
+		stepsEnded.Wait()
+		p.stop(endLimit)
+	})
+	return append(os.Environ(), p.said.linesWith("SLURM_")...)
+}
+
+// slurmTermLimit is long, because srun waits for a dead node, and a job stays allocated if its salloc is killed.
+const slurmTermLimit = 2 * startLimit
+
+func (l *Launch) loseAll(hosts []string, launcher string, err error) {
+	for _, host := range hosts {
+		l.arrivals <- notStarted(host, launcher, err)
+	}
+}
+
+func nodeOptions(hosts []string) []string {
+	return []string{"--job-name=krpingd", "--nodelist=" + hostlist.Compress(hosts), "--nodes=" + strconv.Itoa(len(hosts)), "--no-kill"}
+}
+
+// startStep returns the step that is running, or nil. Slurm aborts a step that it could not start on every node,
+// so in that case there is a second step, on the rest. It asks for no number of CPUs, and so gets all that the job has.
+func (l *Launch) startStep(hosts []string, program string, env []string) *process {
+	for len(hosts) > 0 {
+		words := slices.Concat([]string{"srun"}, nodeOptions(hosts), []string{
+			"--ntasks=" + strconv.Itoa(len(hosts)), "--ntasks-per-node=1", "--input=all", "--mpi=none", "--cpu-bind=none",
+			"--kill-on-bad-exit=0", "--wait=0", "/bin/sh", "-c", slurmTask, program,
+		})
+		p, err := l.try(hosts, words, env, 3*startLimit)
 		if err != nil {
-			l.Close()
-			return nil, fmt.Errorf("cannot run Slurm's srun: %w", err)
+			l.loseAll(hosts, "srun", err)
+			return nil
 		}
-		p.termLimit = 2 * startLimit // srun waits for a dead node, and if it is killed its job stays allocated
+		p.termLimit = slurmTermLimit
 		if !slices.ContainsFunc(hosts, func(host string) bool { return !p.agents[host].IsHeard() }) {
 			for host, a := range p.agents {
 				l.announce(host, a)
 			}
-			l.workers.Go(func() { l.keepStep(p) })
-			break
+			return p
 		}
 		p.stop(0)
 		var answered []string
@@ -69,7 +146,7 @@ func Slurm(ctx context.Context, hosts []string, lost []*rpc.LostError, program s
 		}
 		hosts = answered
 	}
-	return l, nil
+	return nil
 }
 
 func (l *Launch) keepStep(p *process) {
@@ -105,63 +182,3 @@ func unavailable(ctx context.Context, hosts []string) (lost []*rpc.LostError) {
 }
 
 func isInJob() bool { return os.Getenv("SLURM_JOB_ID")+os.Getenv("SLURM_JOBID") != "" }
-
-// srun reads options from variables that start with SLURM_ or SRUN_. These lists have the start of the rest of each name.
-var (
-	// stepVariables would change the number of tasks, limit their CPUs, bind them, or redirect their input and output.
-	stepVariables = []string{
-		"NTASKS", "NPROCS", "DISTRIBUTION", "DIST_PLANESIZE", "HOSTFILE", "ARBITRARY_NODELIST", "OVERCOMMIT", "SRUN_MULTI",
-		"CPUS_PER_", "TRES_PER_TASK", "TRES_BIND", "CPU_BIND", "HINT", "THREADS", "NCORES_PER_SOCKET", "NSOCKETS_PER_NODE",
-		"EXACT", "EXCLUSIVE", "OVERLAP", "GPUS_PER_TASK", "GPUS_PER_SOCKET", "GPU_BIND", "MEM_BIND",
-		"STDINMODE", "STDOUTMODE", "STDERRMODE", "INPUT", "OUTPUT", "ERROR", "LABELIO", "UNBUFFEREDIO",
-	}
-	// jobVariables describe a job. A step must not inherit them, because it could ask for more than its nodes were given.
-	jobVariables = []string{"MEM_PER_", "GPUS", "GRES"}
-	// siteVariables say where and how a new job may run.
-	siteVariables = []string{"ACCOUNT", "PARTITION", "QOS", "RESERVATION", "TIMELIMIT", "CONSTRAINT", "CLUSTERS", "WCKEY", "IMMEDIATE"}
-)
-
-// slurmEnvironment returns this program's environment without the options that were meant for the user's own steps.
-// For a new job it passes srun's job options on to salloc, which reads them under other names.
-func slurmEnvironment() []string {
-	var env, forSalloc []string
-	for _, entry := range os.Environ() {
-		family, rest, _ := strings.Cut(entry, "_")
-		isAmong := func(starts []string) bool {
-			return slices.ContainsFunc(starts, func(start string) bool { return strings.HasPrefix(rest, start) })
-		}
-		isForSrun := family == "SLURM" || family == "SRUN"
-		if (isForSrun || family == "SALLOC") && isAmong(stepVariables) {
-			continue
-		}
-		if isForSrun && !isInJob() && (isAmong(jobVariables) || isAmong(siteVariables)) {
-			forSalloc = append(forSalloc, "SALLOC_"+rest)
-		}
-		if !isForSrun || !isAmong(jobVariables) {
-			env = append(env, entry)
-		}
-	}
-	// The last value of a variable counts, so the user's own SALLOC_ variables win.
-	// The option --overlap would fail on a Slurm that is older than that option.
-	return slices.Concat(forSalloc, env, []string{"SLURM_OVERLAP=1"})
-}
-
-// trySlurm asks for no number of CPUs, so the step gets all that the job has on each node.
-// A new job is made by salloc, because "srun --exclusive" would allocate whole nodes but give each task only one CPU.
-func (l *Launch) trySlurm(hosts []string, program string) (*process, error) {
-	count := strconv.Itoa(len(hosts))
-	job := []string{"--job-name=krpingd", "--nodelist=" + hostlist.Compress(hosts), "--nodes=" + count, "--no-kill"}
-	step := slices.Concat(job, []string{
-		"--ntasks=" + count, "--ntasks-per-node=1", "--input=all", "--mpi=none", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=0",
-		"/bin/sh", "-c", slurmTask, program,
-	})
-	launcher := []string{"srun"}
-	if !isInJob() {
-		srun, err := exec.LookPath(locate("srun"))
-		if err != nil {
-			return nil, err
-		}
-		launcher = slices.Concat([]string{"salloc", "--exclusive"}, job, []string{srun})
-	}
-	return l.try(hosts, slices.Concat(launcher, step), slurmEnvironment(), 3*startLimit)
-}
