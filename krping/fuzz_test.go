@@ -35,7 +35,8 @@ func FuzzHello(f *testing.F) {
 	}
 	f.Add([]byte(magic+"\x1b[2J failed\n"), "wlat")
 	f.Fuzz(func(t *testing.T, data []byte, options string) {
-		if reason := harness.ReasonIn(data); strings.ContainsFunc(reason, func(r rune) bool { return r < ' ' || r > '~' }) || strings.Contains(reason, " failed") {
+		isUnprintable := func(r rune) bool { return r < ' ' || r > '~' }
+		if reason := harness.ReasonIn(data); strings.ContainsFunc(reason, isUnprintable) || strings.Contains(reason, " failed") {
 			t.Fatalf("a peer's reason came through as %q", reason)
 		}
 		decodeNotice(data)

@@ -94,7 +94,8 @@ func options() []option {
 		},
 		{
 			names: []string{"validate"}, trace: "validate data", set: do(func(c *config) { c.validate = true }),
-			help: "The server of a ping checks the pattern that it reads, and rlat, wlat and bw check all their data. The client of a ping always compares the echo with what it sent.",
+			help: "The server of a ping checks the pattern that it reads, and rlat, wlat and bw check all their data. " +
+				"The client of a ping always compares the echo with what it sent.",
 		},
 		{
 			names: []string{"verbose"}, trace: "verbose", set: do(func(c *config) { c.verbose = true }),

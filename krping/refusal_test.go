@@ -74,6 +74,7 @@ func TestAServerWithTooLittleMemoryTellsItsClientWhy(t *testing.T) {
 func TestARejectionThatIsCutKeepsTheLimitThatItNames(t *testing.T) {
 	reasonIn := harness.ReasonIn
 	clauses := strings.Repeat("cannot do that: ", 10)
-	testenv.Equal(t, "a limit", reasonIn(harness.Rejection(errno.New(unix.EAGAIN, clauses+"over the limit"), 40)), "cannot do that: over the limit")
+	testenv.Equal(t, "a limit", reasonIn(harness.Rejection(errno.New(unix.EAGAIN, clauses+"over the limit"), 40)),
+		"cannot do that: over the limit")
 	testenv.Equal(t, "another error", reasonIn(harness.Rejection(errors.New("the sizes differ: "+clauses), 20)), "the sizes differ")
 }

@@ -23,7 +23,8 @@ func newFabric(shared *sharedFlags) *cobra.Command {
 	command := &cobra.Command{
 		Use:   "fabric [flags]",
 		Short: "Test every pair of a cluster, and name the hosts at fault",
-		Long: `It starts itself on each host, by Slurm or ssh, and tests loss, data, latency and bandwidth between every two ports, in both directions.
+		Long: `It starts itself on each host, by Slurm or ssh.
+It tests loss, data, latency and bandwidth between every two ports, in both directions.
 What fails or is slow is tested again alone, traced to a host, a port or a link, and examined as by "krpingd doctor".
 It exits with 1 if it finds an error, with 2 for a bad command, with 3 if something could not be tested, and otherwise with 0.`,
 		Example: `  krpingd fabric --hosts 'node[01-64]' --html fabric.html

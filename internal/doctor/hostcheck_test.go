@@ -97,7 +97,8 @@ func TestTheStandbyOfABondIsNoFault(t *testing.T) {
 		addNIC(&s, verbs.RoCE, "active", "10.0.0.1/24").Ports[0].Interface = "bond0"
 		standby := &addNIC(&s, verbs.RoCE, state, "").Ports[0]
 		standby.Interface, standby.GIDs = "bond0", []host.GID{{Addr: netip.MustParseAddr("fe80::1"), Type: host.RoCEv2}}
-		s.Interfaces = []host.Interface{{Name: "bond0", Bond: "bond0", Addrs: s.Interfaces[0].Addrs}, {Name: "eth0", Bond: "bond0"}, {Name: "eth1", Bond: "bond0"}}
+		s.Interfaces = []host.Interface{{Name: "bond0", Bond: "bond0", Addrs: s.Interfaces[0].Addrs},
+			{Name: "eth0", Bond: "bond0"}, {Name: "eth1", Bond: "bond0"}}
 		r := Host(s)
 		testenv.Equal(t, "the findings", levelsOf(r), "")
 		testenv.Contains(t, r.String(), "out of scope: nic1 port 1", string(host.Standby))

@@ -31,7 +31,8 @@ func (d *diagnosis) checkContact() {
 			"%s cannot send to %s: %s.", name, addr, d.here.NoRoute)
 	case d.here.ByLID && d.there == nil && d.failure == nil:
 		d.blameHost(addr, finding.NoListener, finding.NewCure(addr, "", "krpingd doctor --listen"),
-			"No listener answers on TCP port %d of %s. InfiniBand ports that have no IP address can be checked only through a listener.", d.port, addr)
+			"No listener answers on TCP port %d of %s. "+
+				"InfiniBand ports that have no IP address can be checked only through a listener.", d.port, addr)
 	case d.isVia && d.there != nil:
 		d.checkDirections()
 	case d.isInCluster:

@@ -84,7 +84,8 @@ func (h *hostCheck) checkPort(d host.Device, p host.Port) {
 	case p.State == "down" && h.Interface(link).IsDisabled:
 		h.find(finding.PortDown, h.cure("", "sudo ip link set dev %s up", link), "%s is down, because %s has been set down.", name, link)
 	case p.State == "down":
-		h.find(finding.PortDown, h.cure("Check the cable and the switch port", "ip link show dev %[1]s; ethtool %[1]s", link), "%s is down.", name)
+		h.find(finding.PortDown, h.cure("Check the cable and the switch port", "ip link show dev %[1]s; ethtool %[1]s", link),
+			"%s is down.", name)
 	case !p.IsActive():
 		// A second subnet manager can take the fabric over, so the cure must not start one.
 		cure := h.cure("It shows whether the fabric has a subnet manager. If it has, read the log of that manager", "sudo sminfo -C %s -P %s",

@@ -85,7 +85,8 @@ func (d *diagnosis) checkRoutes() {
 		case s.route.IsMissing:
 			d.blameHost(name, finding.Unreachable, look, "%s has no route from %v to %v through %s.", name, s.Addr, s.peer, s.route.Interface)
 		case s.hasShortNetmask() && s.route.Detour == "":
-			d.blameHost(name, finding.Unreachable, look, "%s takes %v for a neighbour, but that host is behind a router: the netmask is too short.%s",
+			d.blameHost(name, finding.Unreachable, look,
+				"%s takes %v for a neighbour, but that host is behind a router: the netmask is too short.%s",
 				name, s.peer, s.describeNetmasks())
 		}
 	}
@@ -110,7 +111,8 @@ func (d *diagnosis) checkInterfaces() {
 		if s.route.Detour != "" && s.hasLongNetmask() {
 			cure, netmasks = s.netmaskCure(), s.describeNetmasks()
 		}
-		d.blameHost(s.Host.Name, finding.WrongInterface, cure, "%v is an address of %s on %s%s, but %s. A test of that address does not try %[2]s.%[6]s",
+		d.blameHost(s.Host.Name, finding.WrongInterface, cure,
+			"%v is an address of %s on %s%s, but %s. A test of that address does not try %[2]s.%[6]s",
 			s.Addr, s.route.Interface, s.Host.Name, state, strings.Join(signs, ", and "), netmasks)
 	}
 }

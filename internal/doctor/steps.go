@@ -46,7 +46,8 @@ func (r *results) allowedIP() int {
 }
 
 func (c *check) openFlows(ctx context.Context, medium probe.Medium, largest int, class host.Class) (*flowSet, error) {
-	return openFlowSet(ctx, c.agents, probe.FlowSpec{Medium: medium, Largest: largest, Count: probe.FlowCount, Depth: probe.FlowDepth, Class: class})
+	return openFlowSet(ctx, c.agents,
+		probe.FlowSpec{Medium: medium, Largest: largest, Count: probe.FlowCount, Depth: probe.FlowDepth, Class: class})
 }
 
 // mapIP uses the default class, so that plain IP shows whether a fault is that of one class.

@@ -67,7 +67,8 @@ func (r *model) explain(p pair, found []finding.Finding) []finding.Finding {
 }
 
 func corruptionFinding(text string) finding.Finding {
-	return finding.Finding{Cause: finding.Corruption, Text: text, Cure: finding.NewCure(finding.BothHosts, doctor.SwapParts, "sudo dmesg | tail")}
+	return finding.Finding{Cause: finding.Corruption, Text: text,
+		Cure: finding.NewCure(finding.BothHosts, doctor.SwapParts, "sudo dmesg | tail")}
 }
 
 // flawFinding describes the worse direction of a survey. The doctor has fewer flows, and can miss a bad path that a survey has found.
@@ -168,7 +169,8 @@ func (r *model) blameRail(all []*endpoint, reference pair, found []finding.Findi
 func (r *model) isCable(rail *rail) bool { return rail.isCable || len(r.Hosts) == 2 }
 
 func oneAtATime() finding.Cure {
-	return finding.NewCure(finding.Here, "Run it with the same flags, once the other findings are mended", "krpingd fabric --hosts HOSTS --parallel 1")
+	return finding.NewCure(finding.Here, "Run it with the same flags, once the other findings are mended",
+		"krpingd fabric --hosts HOSTS --parallel 1")
 }
 
 // reportPutOff owns up to the bad pairs that were not traced. It names no host, since none has been shown to be at fault.

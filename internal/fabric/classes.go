@@ -56,7 +56,8 @@ func (r *run) testOtherClasses(ctx context.Context) {
 	for turn := range host.MaxClasses {
 		fork := r.fork("")
 		for _, rail := range r.testableRails() {
-			if turn < len(rail.otherClasses) && !slices.ContainsFunc(rail.results, func(res *result) bool { return res.isOpen() && res.isBroken() }) {
+			isStillBroken := func(res *result) bool { return res.isOpen() && res.isBroken() }
+			if turn < len(rail.otherClasses) && !slices.ContainsFunc(rail.results, isStillBroken) {
 				class := rail.otherClasses[turn]
 				fork.copyRail(rail, class)
 				fork.sweepName = fmt.Sprint("testing pairs in ", class)

@@ -60,13 +60,16 @@ func (r *model) findThinSamples(rail *rail) {
 		return ends
 	}
 	if slow := endsOf(func(res *result) bool { return res.isCutShort }); slow != nil {
-		text := fmt.Sprintf("The links of %s in %s were too slow for all the packets that count their loss.", hostlist.Compress(hostNames(slow)), rail.name)
+		text := fmt.Sprintf("The links of %s in %s were too slow for all the packets that count their loss.",
+			hostlist.Compress(hostNames(slow)), rail.name)
 		r.find(finding.Finding{Cause: finding.NotTested, Cure: slowCure(slow[0]), Text: text}, slow...)
 	}
 	filtered := endsOf(func(res *result) bool { return res.directions[0].survey.IsDead() || res.directions[1].survey.IsDead() })
 	if filtered != nil {
-		cure := finding.NewCure(finding.Here, "Open that UDP port in the firewalls, and that TCP port and the next", "krpingd fabric --hosts HOSTS --port PORT")
-		text := fmt.Sprintf("Connections work for %s in %s, but UDP does not. iWARP has no datagrams, so its flows and its loss are tested with UDP.",
+		cure := finding.NewCure(finding.Here, "Open that UDP port in the firewalls, and that TCP port and the next",
+			"krpingd fabric --hosts HOSTS --port PORT")
+		text := fmt.Sprintf("Connections work for %s in %s, but UDP does not. iWARP has no datagrams, "+
+			"so its flows and its loss are tested with UDP.",
 			hostlist.Compress(hostNames(filtered)), rail.name)
 		r.find(finding.Finding{Cause: finding.NotTested, Cure: cure, Text: text}, filtered...)
 	}

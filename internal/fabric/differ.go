@@ -147,7 +147,8 @@ func (r *model) compareWithBaseline(present int) {
 		}
 		if e.MTU < earlier.MTU || e.Gbps > 0 && e.Gbps < earlier.RateGbps {
 			cure := finding.NewCure(e.host.name, "", "ip link show dev %s; krpingd devices", e.Interface)
-			text := fmt.Sprintf("%v has %s, and in the baseline it had %s.", e, describeLink(e.MTU, e.Gbps), describeLink(earlier.MTU, earlier.RateGbps))
+			text := fmt.Sprintf("%v has %s, and in the baseline it had %s.", e, describeLink(e.MTU, e.Gbps),
+				describeLink(earlier.MTU, earlier.RateGbps))
 			lower = append(lower, located{Finding: finding.New(finding.Differs, []string{e.host.name}, cure, text), endpoints: []*endpoint{e}})
 		}
 	}

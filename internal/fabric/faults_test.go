@@ -55,7 +55,8 @@ func drawFaults(t *rapid.T, hosts, rails int, isQuick bool) (faults []fault) {
 
 func TestUpToThreeFaultsAreNamedExactly(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		m := &madeUp{hosts: rapid.IntRange(3, 40).Draw(t, "hosts"), rails: rapid.IntRange(1, 2).Draw(t, "rails"), crowded: rapid.Uint32Range(0, 1).Draw(t, "crowded")}
+		m := &madeUp{hosts: rapid.IntRange(3, 40).Draw(t, "hosts"), rails: rapid.IntRange(1, 2).Draw(t, "rails"),
+			crowded: rapid.Uint32Range(0, 1).Draw(t, "crowded")}
 		isQuick := rapid.Bool().Draw(t, "quick")
 		m.faults = drawFaults(t, m.hosts, m.rails, isQuick)
 		var want report.Report

@@ -97,16 +97,18 @@ func (r *model) findIntermittent(rail *rail) {
 	look := finding.NewCure("the hosts of these pairs", "Look for a link that flaps or a host that stalls, and read the logs of the switches",
 		"sudo dmesg | tail")
 	if len(failures) > 0 {
-		f := finding.New(finding.Intermittent, nil, look, fmt.Sprintf("In %s, %s failed and then passed when retested. %s No one host explains that.",
-			rail.name, finding.Count(len(failures), "test"), describeIncidents(failures)))
+		f := finding.New(finding.Intermittent, nil, look,
+			fmt.Sprintf("In %s, %s failed and then passed when retested. %s No one host explains that.",
+				rail.name, finding.Count(len(failures), "test"), describeIncidents(failures)))
 		if len(failures) > 1 {
 			f.Severity = finding.Error
 		}
 		r.find(markCorruption(f, failures))
 	}
 	if len(losses) > 0 {
-		r.find(finding.New(finding.Intermittent, nil, look, fmt.Sprintf("In %s, %s lost packets, and a longer retest at a gentle rate did not. %s",
-			rail.name, finding.Count(len(losses), "test"), describeIncidents(losses))))
+		r.find(finding.New(finding.Intermittent, nil, look,
+			fmt.Sprintf("In %s, %s lost packets, and a longer retest at a gentle rate did not. %s",
+				rail.name, finding.Count(len(losses), "test"), describeIncidents(losses))))
 	}
 }
 

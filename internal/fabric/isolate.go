@@ -96,7 +96,8 @@ func (r *model) connect(rail *rail, joins func(*result) bool) components {
 	return c
 }
 
-// untried looks for a pair between two components that has no result, or was slow or lossy only once. It begins at the given member of the first.
+// untried looks for a pair between two components that has no result, or was slow or lossy only once.
+// It begins at the given member of the first.
 func (r *model) untried(c components, a, b, first int) (p pair, isFound bool) {
 	const mostTries = 64
 	near, far := c.all[a], c.all[b]

@@ -63,7 +63,8 @@ func (r *model) findLostHosts() {
 		switch {
 		case h.isSilent:
 			f.Cause, f.Severity, f.Text = finding.Unreachable, finding.Error, f.Text+" Other hosts get no answer from it either."
-			f.Cure = finding.NewCure(finding.Here, "Check that the host is up, and that its management network works", "ping -c 1 %s", h.machineName())
+			f.Cure = finding.NewCure(finding.Here, "Check that the host is up, and that its management network works",
+				"ping -c 1 %s", h.machineName())
 		case h.lost.NeedsProgram:
 			f.Cure = finding.NewCure(h.name, "Install the version of this host there", "krpingd --version")
 		}

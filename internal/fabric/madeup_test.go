@@ -172,7 +172,9 @@ func (m *madeUp) Describe(_ context.Context, name string) (Description, error) {
 // Reach takes a host whose agent is lost for a dead one, unless its fault has the cause NotTested.
 func (m *madeUp) Reach(_ context.Context, _, other string) (agent.Reachability, error) {
 	number := numberIn(other) - 1
-	if slices.ContainsFunc(m.faults, func(f fault) bool { return f.scope == inAgent && f.hosts[0] == number && f.cause != finding.NotTested }) {
+	if slices.ContainsFunc(m.faults, func(f fault) bool {
+		return f.scope == inAgent && f.hosts[0] == number && f.cause != finding.NotTested
+	}) {
 		return agent.Silent, nil
 	}
 	return agent.Answers, nil

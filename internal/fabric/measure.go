@@ -111,7 +111,8 @@ func (*model) applySurvey(m *measurement, p pair, counts [2]doctor.Surveyed, err
 	for i, s := range counts {
 		m.directions[i] = Figures{survey: s, isFlawed: !s.IsDead() && (s.DeadFlows > 0 || s.Lost+s.Corrupted >= leastLost)}
 		if s.IsDead() && !s.IsPlainIP {
-			failure = cmp.Or(failure, fmt.Sprintf("no full-size packet arrived from %s at %s, on any of %d flows", p[i].place(), p[1-i].place(), s.Flows))
+			failure = cmp.Or(failure, fmt.Sprintf("no full-size packet arrived from %s at %s, on any of %d flows",
+				p[i].place(), p[1-i].place(), s.Flows))
 		}
 	}
 	if err != nil {

@@ -17,7 +17,8 @@ import (
 func (r *model) findAliases() {
 	for _, name := range r.Hosts {
 		if h := r.hosts[name]; h.aliasOf != nil {
-			cure := finding.NewCure(finding.Here, "It shows where the two names lead", "getent hosts %s %s", h.machineName(), h.aliasOf.machineName())
+			cure := finding.NewCure(finding.Here, "It shows where the two names lead",
+				"getent hosts %s %s", h.machineName(), h.aliasOf.machineName())
 			r.find(finding.Finding{Cause: finding.Differs, Hosts: []string{name}, Cure: cure, Text: fmt.Sprintf(
 				"The name %s leads to the same host as %s. If another host was meant, that one was not tested.", name, h.aliasOf.name)})
 		}

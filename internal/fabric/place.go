@@ -66,8 +66,10 @@ func (r *model) chooseAddressing(added []*endpoint) {
 			e.Endpoint = e.WithoutIP()
 		} else if e.ByLID && !e.IsUnusable {
 			e.IsUnusable = true
-			cure := finding.NewCure(e.host.name, "Give an address of the fabric", "sudo modprobe ib_ipoib; sudo ip addr add ADDRESS/BITS dev %s", e.Interface)
-			r.find(finding.Finding{Cause: finding.NoAddress, Cure: cure, Text: fmt.Sprintf("%v has no IPoIB address, and most hosts have one on that port.", e)}, e)
+			cure := finding.NewCure(e.host.name, "Give an address of the fabric",
+				"sudo modprobe ib_ipoib; sudo ip addr add ADDRESS/BITS dev %s", e.Interface)
+			r.find(finding.Finding{Cause: finding.NoAddress, Cure: cure,
+				Text: fmt.Sprintf("%v has no IPoIB address, and most hosts have one on that port.", e)}, e)
 		}
 	}
 }

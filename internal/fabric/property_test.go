@@ -55,7 +55,8 @@ func snapshotOf(s shape, extras extra, number, hosts, rails int) host.Snapshot {
 			p.LID, p.GIDs = 1+number*rails+n, []host.GID{{Type: "IB", Addr: netip.AddrFrom16([16]byte{0xfe, 0x80, 14: byte(n), 15: byte(number)})}}
 		}
 		pcie := sysfs.PCIe{Speed: 32, Width: 16, MaxSpeed: 32, MaxWidth: 16}
-		snapshot.Devices = append(snapshot.Devices, host.Device{Name: fmt.Sprint("nic", n), Transport: transport, PCIe: pcie, Ports: []host.Port{p}})
+		snapshot.Devices = append(snapshot.Devices,
+			host.Device{Name: fmt.Sprint("nic", n), Transport: transport, PCIe: pcie, Ports: []host.Port{p}})
 		snapshot.Interfaces = append(snapshot.Interfaces, link)
 		return &snapshot.Interfaces[n]
 	}
@@ -103,7 +104,8 @@ type trial struct {
 }
 
 func (c trial) String() string {
-	return fmt.Sprintf("%d hosts, %d rails, %s, quick %v, parallel %d, faults %v", c.hosts, c.rails, c.shape, c.options.IsQuick, c.options.Parallel, c.faults)
+	return fmt.Sprintf("%d hosts, %d rails, %s, quick %v, parallel %d, faults %v", c.hosts, c.rails,
+		c.shape, c.options.IsQuick, c.options.Parallel, c.faults)
 }
 
 func pick[T comparable](random *rand.Rand, all ...T) T { return all[random.IntN(len(all))] }
@@ -184,7 +186,8 @@ func (c trial) complaint(r *report.Report) string {
 		return "it does not pass a healthy cluster: " + r.Findings[0].Text
 	}
 	// A lasting fault of one host, with nothing else going on, must be an error that names that host.
-	if f := c.faults; len(f) == 1 && f[0].spells == nil && f[0].tos == 0 && (f[0].scope == inPort || f[0].scope == inHost) && !c.options.IsQuick {
+	if f := c.faults; len(f) == 1 && f[0].spells == nil && f[0].tos == 0 &&
+		(f[0].scope == inPort || f[0].scope == inHost) && !c.options.IsQuick {
 		isNamed := func(found finding.Finding) bool {
 			return found.IsError() && slices.Contains(found.Hosts, hostName(f[0].hosts[0]))
 		}

@@ -80,7 +80,8 @@ func (r *model) noteLimits(hosts []*node) {
 		}
 	}
 	if short != nil {
-		r.note("%s: the agent has fewer CPUs than ports, so the ports took turns. Under Slurm, allocate with --exclusive", hostlist.Compress(short))
+		r.note("%s: the agent has fewer CPUs than ports, so the ports took turns. Under Slurm, allocate with --exclusive",
+			hostlist.Compress(short))
 	}
 	if uncounted != nil {
 		r.note("%s: some ports have no counters of link errors to read", hostlist.Compress(uncounted))

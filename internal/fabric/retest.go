@@ -125,7 +125,8 @@ func (r *run) examine(ctx context.Context, pairs ...pair) map[pair][]finding.Fin
 				}
 			}
 			for _, f := range found[p][:min(len(found[p]), 1)] {
-				kinds := map[finding.Cause]finding.Cause{finding.Loss: finding.Loss, finding.BadPath: finding.Loss, finding.Corruption: finding.Corruption}
+				kinds := map[finding.Cause]finding.Cause{finding.Loss: finding.Loss,
+					finding.BadPath: finding.Loss, finding.Corruption: finding.Corruption}
 				p[0].rail.addIncident(p.key(), when, strings.TrimSuffix(f.Text, "."), cmp.Or(kinds[f.Cause], finding.Intermittent))
 			}
 		}

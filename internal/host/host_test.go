@@ -73,7 +73,8 @@ func TestOnlyThePortsOfDevicesAreEndpoints(t *testing.T) {
 
 func TestAnAddressHasTheDeviceOfItsEndpoint(t *testing.T) {
 	s := gpuHost()
-	for text, want := range map[string]string{"10.5.0.1": "mlx5_0", "fe80::1%eth0": "mlx5_0", "10.2.0.1": "siw0", "198.51.100.1": "", "127.0.0.1": ""} {
+	for text, want := range map[string]string{"10.5.0.1": "mlx5_0", "fe80::1%eth0": "mlx5_0",
+		"10.2.0.1": "siw0", "198.51.100.1": "", "127.0.0.1": ""} {
 		e, hasDevice := s.EndpointAt(addr(text))
 		testenv.Equal(t, text, e.Device, want)
 		testenv.Equal(t, text, hasDevice, want != "")

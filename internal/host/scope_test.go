@@ -37,7 +37,8 @@ func TestTheManagementBondIsLeftOutOnlyBesideOtherRails(t *testing.T) {
 }
 
 func TestBridgesOfContainersAreLeftOut(t *testing.T) {
-	for name, want := range map[string]bool{"docker0": true, "br-0123456789ab": true, "cni0": true, "br0": false, "br-storage": false, "eth0": false} {
+	for name, want := range map[string]bool{"docker0": true, "br-0123456789ab": true,
+		"cni0": true, "br0": false, "br-storage": false, "eth0": false} {
 		testenv.Equal(t, name, isForContainers(name), want)
 	}
 }
@@ -111,6 +112,7 @@ func TestEachPriorityWithPFCIsAClass(t *testing.T) {
 	for _, dscp := range []uint16{47, 46} {
 		apps.AddRtAttr(1, append([]byte{dcbSelectorDSCP, 5}, nl.Uint16Attr(dscp)...))
 	}
-	testenv.Equal(t, "the classes", fmt.Sprint(parseLosslessClasses(ieee.Serialize())), "[ToS 106 (DSCP 26) ToS 130 (DSCP 32) ToS 186 (DSCP 46)]")
+	testenv.Equal(t, "the classes", fmt.Sprint(parseLosslessClasses(ieee.Serialize())),
+		"[ToS 106 (DSCP 26) ToS 130 (DSCP 32) ToS 186 (DSCP 46)]")
 	testenv.Equal(t, "those of loopback", len(losslessClasses("lo")), 0)
 }

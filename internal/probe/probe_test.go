@@ -132,7 +132,8 @@ func TestProbesKeepWithinTheGuard(t *testing.T) {
 	testenv.Contains(t, tight.Run(t.Context(), Spec{Path: path, Traffic: pings(1)}).Failure.Text, "--max-memory")
 	_, err := tight.Serve(t.Context(), ServerSpec{Device: "iwarp0", Addr: netip.AddrPortFrom(path.To.Addr(), 0)})
 	testenv.Fails(t, err, unix.EAGAIN, "--max-memory")
-	_, err = tight.OpenDatagramFlows(host.Endpoint{Device: "roce0"}, path.To.Addr(), FlowSpec{Largest: 1024, Count: FlowCount, Depth: FlowDepth})
+	_, err = tight.OpenDatagramFlows(host.Endpoint{Device: "roce0"}, path.To.Addr(),
+		FlowSpec{Largest: 1024, Count: FlowCount, Depth: FlowDepth})
 	testenv.Fails(t, err, unix.EAGAIN, "--max-memory")
 }
 

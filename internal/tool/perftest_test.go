@@ -145,13 +145,15 @@ func TestPerftestRefusesByName(t *testing.T) {
 		"atomic_bw -s 16": "8 bytes", "write_bw -n 4": "from 5 to", "write_bw -s 2G": "from 1 byte", "write_bw -D 2 -f 1": "leaves nothing",
 		"write_bw --output=latency": "not a figure of write_bw", "write_bw --rate_limit=1 --rate_limit_type=PP": "krpingd has SW",
 		"write_bw HOST --persist": "no host", "write_bw --out_json": "absolute path",
-		"write_bw --use-srq": "only for the send tests", "write_bw --pin_cores=3-1": "a list of CPUs", "write_bw --pin_cores=0 --numa_node=0": "only one of",
+		"write_bw --use-srq": "only for the send tests", "write_bw --pin_cores=3-1": "a list of CPUs",
+		"write_bw --pin_cores=0 --numa_node=0": "only one of",
 	} {
 		testenv.Fails(t, b.run("perftest "+command), unix.EINVAL, says)
 	}
 	for command, says := range map[string]string{
 		"write_bw -d iwarp0": "without -R", "atomic_lat -R": "device iwarp0 has no atomics", "send_bw -R -c UD": "-c UD",
-		"send_bw -R --send_with_imm": "--send_with_imm: device iwarp0 has no immediate data", "write_bw --force-link=IB": "has the link layer Ethernet",
+		"send_bw -R --send_with_imm": "--send_with_imm: device iwarp0 has no immediate data",
+		"write_bw --force-link=IB":   "has the link layer Ethernet",
 	} {
 		testenv.Fails(t, b.run("perftest "+command), unix.EOPNOTSUPP, says)
 	}

@@ -29,6 +29,9 @@ done
 switch_forwards() { [[ $(at_host switch bridge link | grep -c "state forwarding") == 4 ]]; }
 await switch_forwards
 
+# Each NIC answers ARP only for its own address. Otherwise a peer could send to the wrong NIC, which is a real fault.
+for host in near far; do at_host "$host" sysctl -q net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2; done
+
 # give_addresses HOST ADDRESS_OF_MODEL0 ADDRESS_OF_MODEL1
 give_addresses() {
 	at_host "$1" ip -batch - <<-END
@@ -43,9 +46,7 @@ use_two_subnets() {
 	give_addresses far 192.0.2.11 198.51.100.11
 }
 
-# Each NIC answers ARP only for its own address. Otherwise a peer could send to the wrong NIC, which is a real fault.
 use_one_subnet() {
-	for host in near far; do at_host "$host" sysctl -q net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2; done
 	give_addresses near 192.0.2.1 192.0.2.2
 	give_addresses far 192.0.2.11 192.0.2.12
 }

@@ -8,6 +8,13 @@ krpingd devices --json | jq '.[] | select(.name == "model1")' >"$tmp/device"
 holds "$tmp/device" '.firmware == "1.0" and .pcie.width == 16 and (has("numa_node") | not) and [.ports[].state] == ["active", "down"]'
 holds "$tmp/device" '.ports[0] | .rate_gbps == 100 and .mtu == 4096 and .interface == "model1" and .gids[3].type == "RoCE v2"'
 
+# Older kernels give 100 Gb/s as the RDMA rate of every faster link, so the rate of the interface counts.
+mkdir -p /sys/class/net/model1/device
+ln -s ../drivers/bnxt_en /sys/class/net/model1/device/driver
+echo 400000 >/sys/class/net/model1/speed
+krpingd devices --json | jq '.[] | select(.name == "model1")' >"$tmp/device"
+holds "$tmp/device" '.ports[0].rate_gbps == 400'
+
 # All three are in one subnet, and the route prefers none but the first.
 pair "" dev=model2,bw,count=1000
 holds "$tmp/client" '.device == "model2" and .gbps > 0 and .host != "" and .version != "" and .port_counters == {} and (has("transport_counters") | not)'

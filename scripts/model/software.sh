@@ -31,7 +31,7 @@ krpingd doctor --listen >"$tmp/listener" &
 at_exit="kill $!"
 await grep -qs listening "$tmp/listener"
 krpingd doctor --json --device iwarp0 "$nic" >"$tmp/report"
-holds "$tmp/report" '.checks[:2] | all(test("device iwarp0"))'
+holds "$tmp/report" '.verdict == "passed" and ([.checks[] | scan("device [a-z0-9]+")] | unique == ["device iwarp0"])'
 
 # With no RDMA hardware, only the links, the doctor and the mesh refuse.
 modelnic remove model0

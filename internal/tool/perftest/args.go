@@ -223,7 +223,8 @@ func (a *args) check() error {
 		{a.postList > a.txDepth, "-l cannot be more than -t or -n"},
 		{a.postList > 1 && a.cqMod > 0 && a.postList%a.cqMod != 0, "-l must be a multiple of -Q"},
 		{a.onlyFigure != "" && (a.onlyFigure == "latency") != a.isLatency, "--output=" + a.onlyFigure + " is not a figure of " + a.name},
-		{a.sharesReceives && a.validates && a.qps > 1, "--validate cannot tell which QP has filled a shared receive, so with --use-srq it takes only -q 1"},
+		{a.sharesReceives && a.validates && a.qps > 1,
+			"--validate cannot tell which QP has filled a shared receive, so with --use-srq it takes only -q 1"},
 		{one(a.cores != "")+one(a.numaNode != unset)+one(a.ignoresNUMA) > 1, "give only one of --pin_cores, --numa_node and --disable_numa"},
 		{a.given["--out_json_file"] && a.jsonFile == "", "--out_json_file needs a name"},
 	} {

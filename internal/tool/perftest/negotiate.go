@@ -65,7 +65,8 @@ func (t *test) negotiate() (err error) {
 	case t.immediate && t.verb == writeVerb && t.peer.version < wire.WithImmediate:
 		return errno.Errorf(unix.EOPNOTSUPP, "cannot do --write_with_imm: the peer is perftest %v, which lacks it", t.peer.version)
 	case t.datagrams && t.sends() && t.leastBandwidth+t.leastRate > 0 && !t.swapsReceipts():
-		return errno.New(unix.EOPNOTSUPP, "cannot do -w or -y at the sender of datagrams: the peer does not say how many arrive, so give them to the receiver")
+		return errno.New(unix.EOPNOTSUPP,
+			"cannot do -w or -y at the sender of datagrams: the peer does not say how many arrive, so give them to the receiver")
 	}
 	return tooLarge
 }
@@ -120,7 +121,8 @@ func one(is bool) uint32 {
 
 func (t *test) parameters() wire.Parameters {
 	test := wire.Test{
-		Verb:        map[verb]uint32{sendVerb: wire.Send + one(t.immediate), writeVerb: wire.Write + one(t.immediate), readVerb: wire.Read, atomicVerb: wire.Atomic}[t.verb],
+		Verb: map[verb]uint32{sendVerb: wire.Send + one(t.immediate), writeVerb: wire.Write + one(t.immediate),
+			readVerb: wire.Read, atomicVerb: wire.Atomic}[t.verb],
 		Method:      wire.AllSizes*one(t.allSizes) + wire.Endless*one(t.endless),
 		Connection:  wire.UD * one(t.datagrams),
 		IsBandwidth: one(!t.isLatency), FetchesAndAdds: one(t.opcode() == verbs.OpFetchAdd), IsTimed: one(t.seconds > 0), ShowsMiB: one(!t.gigabits),

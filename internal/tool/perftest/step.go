@@ -49,7 +49,8 @@ func (m *measurement) step(ctx context.Context, r *runner) (moved bool, err erro
 	if lost != nil {
 		return false, lost
 	}
-	if seen := &r.seen; delivered == 0 && seen.Started == before.Started && seen.Completed == before.Completed && seen.Received == before.Received {
+	if seen := &r.seen; delivered == 0 && seen.Started == before.Started &&
+		seen.Completed == before.Completed && seen.Received == before.Received {
 		return len(p.Others) > 0, cmp.Or(err, m.giveCredit(r))
 	}
 	if r.seen.Started > before.Started {
