@@ -3,7 +3,9 @@ package main
 // This file is part of every build that uses cgo, because the C library then makes the runtime's threads.
 
 /*
+#cgo LDFLAGS: -ldl
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <sys/resource.h>
@@ -23,10 +25,11 @@ __attribute__((constructor)) static void krp_shrink_threads(void)
 	if (!krp_is_limited(RLIMIT_DATA) && !krp_is_limited(RLIMIT_AS))
 		return;
 	mallopt(M_ARENA_MAX, 1);
-	if (pthread_attr_init(&attributes) != 0)
+	int (*set_default)(const pthread_attr_t *) = dlsym(RTLD_DEFAULT, "pthread_setattr_default_np"); // glibc 2.17 lacks it.
+	if (!set_default || pthread_attr_init(&attributes) != 0)
 		return;
 	if (pthread_attr_setstacksize(&attributes, 512 << 10) == 0)
-		pthread_setattr_default_np(&attributes);
+		set_default(&attributes);
 	pthread_attr_destroy(&attributes);
 #endif
 }

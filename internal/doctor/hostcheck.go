@@ -164,7 +164,9 @@ func (h *hostCheck) findDriverless() {
 func (h *hostCheck) cureFor(obstacle ibverbs.Obstacle) finding.Cure {
 	switch obstacle {
 	case ibverbs.NotBuilt:
-		return h.cure("Replace this krpingd with one that lists the provider ibverbs, such as that of the .deb or the .rpm", "krpingd --version")
+		return h.cure("Replace this krpingd with one that lists the provider ibverbs, as every release does", "krpingd --version")
+	case ibverbs.NoLibrary:
+		return h.cure("On RPM systems the packages are libibverbs and librdmacm", "sudo apt-get install libibverbs1 librdmacm1 ibverbs-providers")
 	case ibverbs.NoConnections, ibverbs.KernelOnly:
 		return h.cure("krpingd cannot test this kind of NIC, so name another with --device", "krpingd devices")
 	case ibverbs.NoModules:

@@ -13,7 +13,7 @@ import (
 )
 
 var errNotBuilt = errno.New(unix.ENODEV,
-	"this build of krpingd cannot use kernel devices: use the .deb or the .rpm, or a build with -tags ibverbs")
+	"this build of krpingd cannot use kernel devices: use a release, or a build with -tags ibverbs")
 
 // A Provider is the kernel's devices. Its zero value is ready for use.
 type Provider struct{}

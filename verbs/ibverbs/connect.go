@@ -107,7 +107,7 @@ func (q *qp) Connect(ctx context.Context, route verbs.Route, params verbs.ConnPa
 	if q.isDatagram {
 		maxData = 0
 	}
-	if err := q.device.checkParams(params, maxData); err != nil {
+	if err := cmp.Or(checkConnectionManager(), q.device.checkParams(params, maxData)); err != nil {
 		return verbs.ConnInfo{}, err
 	}
 	if err := q.claim(); err != nil {

@@ -71,7 +71,7 @@ type device struct {
 var errNoConnections = errors.New("it has no reliable connections, as is so of EFA and usNIC")
 
 func openDevice(p *Provider, name string, found *C.struct_ibv_device) (*device, error) {
-	d := &device{provider: p, index: C.ibv_get_device_index(found), cqs: make(map[uintptr]*cq), qps: make(map[uint32]*qp)}
+	d := &device{provider: p, index: C.krp_device_index(found), cqs: make(map[uintptr]*cq), qps: make(map[uint32]*qp)}
 	d.alive, d.die = context.WithCancelCause(context.Background())
 	d.steps = make(chan struct{}, maxSteps)
 	if found.transport_type != C.IBV_TRANSPORT_IB && found.transport_type != C.IBV_TRANSPORT_IWARP {

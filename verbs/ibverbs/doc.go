@@ -1,8 +1,9 @@
 // Package ibverbs provides the kernel's RDMA devices (InfiniBand, RoCE and iWARP) through
 // rdma-core's libibverbs and librdmacm.
 //
-// It needs cgo, those libraries' headers, and the build tag ibverbs. Without the tag it still
-// lists the devices, each with an error that says how to get a build that can use it.
+// Building it needs cgo, those libraries' headers, and the build tag ibverbs. The libraries themselves are loaded at
+// run time, once the kernel has a device. Without the tag or the libraries it still lists the devices, each with an
+// error that says what is missing.
 //
 // User space has no fast registration and no local DMA key. Windows and invalidation are there if
 // the device has type 2 windows.

@@ -19,6 +19,7 @@ type Obstacle string
 // The obstacles. Any other reason has the empty Obstacle.
 const (
 	NotBuilt      Obstacle = "not_built"      // The program was built without the tag ibverbs.
+	NoLibrary     Obstacle = "no_library"     // The host lacks libibverbs or librdmacm.
 	NoConnections Obstacle = "no_connections" // The device has no reliable connections.
 	NoModules     Obstacle = "no_modules"     // The kernel modules for user space are not loaded.
 	NotGranted    Obstacle = "not_granted"    // The device's own file is missing, as in a container that was given other devices.

@@ -5,20 +5,30 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
-#include <infiniband/verbs.h>
-#include <rdma/rdma_cma.h>
+#include "library.h"
 
 // ibv_* calls return an errno, which siw negates. Some return -1 and set errno instead.
 static inline int krp_code(int result) { return result == -1 ? errno : abs(result); }
 
+// Before rdma-core 28 there are no optional rights, such as relaxed ordering. A region works without them.
 static inline struct ibv_mr *krp_reg_mr(struct ibv_pd *pd, uintptr_t addr, size_t length, unsigned access)
 {
-	return ibv_reg_mr(pd, (void *)addr, length, access);
+	if (!krp_library.ibv_reg_mr_iova2_pointer)
+		return ibv_reg_mr(pd, (void *)addr, length, access & ~IBV_ACCESS_OPTIONAL_RANGE);
+	return ibv_reg_mr_iova2(pd, (void *)addr, length, addr, access);
 }
 
+// The exported function fills the fields up to flags, and no later field is used.
 static inline int krp_query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr)
 {
-	return ibv_query_port(context, port, attr);
+	*attr = (struct ibv_port_attr){};
+	return ibv_query_port(context, port, (struct _compat_ibv_port_attr *)attr);
+}
+
+// Before rdma-core 30 a device has no index. A device that is replaced by another of the same name is then noticed only by its events.
+static inline int krp_device_index(struct ibv_device *device)
+{
+	return krp_library.ibv_get_device_index_pointer ? ibv_get_device_index(device) : -1;
 }
 
 // A krp_work is a work request with no union and no pointer. Its SGEs follow those of the one before.

@@ -41,7 +41,6 @@ type opening struct {
 
 // withDeviceList calls use with libibverbs's devices, by name, unless it cannot tell what there is.
 func withDeviceList(use func(present map[string]*C.struct_ibv_device)) {
-	prepareProcess()
 	var count C.int
 	list, err := C.ibv_get_device_list(&count)
 	if list == nil && !errors.Is(err, unix.ENOSYS) {
@@ -60,13 +59,19 @@ func withDeviceList(use func(present map[string]*C.struct_ibv_device)) {
 // refresh retires the devices that have gone, and opens those of names that are new. It returns why
 // any of them did not open.
 func (p *Provider) refresh(names []string) (failures map[string]error) {
+	failures = make(map[string]error)
+	if err := loadLibrary(); err != nil {
+		for _, name := range names {
+			failures[name] = err
+		}
+		return failures
+	}
 	awaited := make(map[string]*opening)
 	for _, name := range p.scan() {
 		if slices.Contains(names, name) {
 			awaited[name] = p.beginOpen(name)
 		}
 	}
-	failures = make(map[string]error)
 	for name, o := range awaited {
 		if o != nil {
 			failures[name] = o.wait()
@@ -86,7 +91,7 @@ func (p *Provider) scan() (names []string) {
 	open := p.openDevices() // first, or one that opens after the listing would seem to have gone
 	withDeviceList(func(present map[string]*C.struct_ibv_device) {
 		for _, d := range open {
-			if found := present[d.info.Name]; found == nil || C.ibv_get_device_index(found) != d.index || d.alive.Err() != nil {
+			if found := present[d.info.Name]; found == nil || C.krp_device_index(found) != d.index || d.alive.Err() != nil {
 				p.beginRetire(d)
 			}
 		}

@@ -50,6 +50,9 @@ func (p *Provider) listen(only *device, local netip.AddrPort, params listen.Para
 	if !local.IsValid() {
 		return nil, errno.New(unix.EINVAL, "there is no address to listen on")
 	}
+	if err := checkConnectionManager(); err != nil {
+		return nil, err
+	}
 	p.mu.Lock()
 	life := p.populated
 	p.mu.Unlock()

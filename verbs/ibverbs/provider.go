@@ -2,10 +2,6 @@
 
 package ibverbs
 
-// #cgo LDFLAGS: -libverbs -lrdmacm
-// #include "glue.h"
-import "C"
-
 import (
 	"cmp"
 	"context"
@@ -90,6 +86,8 @@ func unusableEntry(name string, failure error) Entry {
 	node := sysfs.Device(name).Node()
 	nodes, _ := os.ReadDir("/dev/infiniband")
 	switch manager := unix.Access("/dev/infiniband/rdma_cm", unix.R_OK|unix.W_OK); {
+	case errors.Is(failure, errNoLibrary):
+		return entry(NoLibrary, failure.Error())
 	case errors.Is(failure, errNoConnections):
 		return entry(NoConnections, failure.Error())
 	case len(nodes) == 0:

@@ -25,13 +25,11 @@ static void krp_free_after_removal(void) { setenv("RDMAV_ALLOW_DISASSOC_DESTROY"
 import "C"
 
 import (
-	"sync"
-
 	"golang.org/x/sys/unix"
 )
 
-// prepareProcess comes before the first call of libibverbs.
-var prepareProcess = sync.OnceFunc(func() {
+// prepareProcess comes before libibverbs is loaded.
+func prepareProcess() {
 	C.krp_free_after_removal()
 	// Buffers and rings are locked, and the soft limit is often far below the hard one.
 	var limit unix.Rlimit
@@ -39,4 +37,4 @@ var prepareProcess = sync.OnceFunc(func() {
 		limit.Cur = limit.Max
 		_ = unix.Setrlimit(unix.RLIMIT_MEMLOCK, &limit) // or else a registration's error names the limit
 	}
-})
+}
