@@ -3,18 +3,13 @@ package main
 import (
 	"context"
 	"errors"
-	"io"
 	"os"
 
 	"github.com/spf13/cobra"
 
-	"github.com/krpingd/krpingd/internal/agent"
 	"github.com/krpingd/krpingd/internal/base/osutil"
-	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/fabric"
-	"github.com/krpingd/krpingd/internal/fabric/launch"
 	"github.com/krpingd/krpingd/internal/fabric/report"
-	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/tool/checks"
 )
 
@@ -23,7 +18,7 @@ func newFabric(shared *sharedFlags) *cobra.Command {
 	command := &cobra.Command{
 		Use:   "fabric [flags]",
 		Short: "Test every pair of a cluster, and name the hosts at fault",
-		Long: `It starts itself on each host, by Slurm or ssh.
+		Long: `It starts itself on each host, by Slurm or ssh, and sends a temporary copy to any host that lacks this build.
 It tests loss, data, latency and bandwidth between every two ports, in both directions.
 What fails or is slow is tested again alone, traced to a host, a port or a link, and examined as by "krpingd doctor".
 It exits with 1 if it finds an error, with 2 for a bad command, with 3 if something could not be tested, and otherwise with 0.`,
@@ -64,30 +59,4 @@ func runFabric(ctx context.Context, f *checks.Fabric, device string) error {
 		return err
 	}
 	return verdictError(result.Findings, f.IsStrict)
-}
-
-func newFabricAgent(shared *sharedFlags) *cobra.Command {
-	return &cobra.Command{
-		Use:    launch.AgentCommand + " NAME",
-		Short:  "What fabric runs on each host",
-		Hidden: true,
-		Args:   cobra.ExactArgs(1),
-		RunE: action(func(_ *cobra.Command, args []string) error {
-			ctx, stop := untilSignal()
-			defer stop()
-			server := rpc.Server{Name: args[0], MaxCalls: agent.MaxCalls}
-			if daemon := daemonWithRoCEPort(ctx, shared.device); daemon != nil {
-				defer daemon.Close()
-				server.Handler = agent.Forward(daemon, shared.device)
-			} else {
-				own := agent.New(shared.prober(devices.NewSet(shared.device, 0)))
-				defer own.Close()
-				server.Handler = own.Methods()
-			}
-			return server.Serve(ctx, struct {
-				io.ReadCloser
-				io.Writer
-			}{os.Stdin, os.Stdout})
-		}),
-	}
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/build"
 	"github.com/krpingd/krpingd/internal/rpc"
 )
 
@@ -48,7 +49,7 @@ func Find(ctx context.Context, needsRoCE bool) (*rpc.Conn, error) {
 		conn, err := dialSocket(ctx, name)
 		willDo := !needsRoCE
 		if err == nil && needsRoCE {
-			willDo, err = HoldsRoCEPort.Call(ctx, conn, rpc.None{}, answerLimit)
+			willDo, err = HoldsRoCEPort.Call(ctx, conn, build.Own(), answerLimit)
 		}
 		if err == nil && willDo {
 			return conn, nil

@@ -11,6 +11,7 @@ import (
 
 	"github.com/rs/zerolog"
 
+	"github.com/krpingd/krpingd/internal/base/build"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/internal/session"
@@ -28,7 +29,8 @@ const (
 const (
 	ReadStatus rpc.Method[rpc.None, Status] = "status"
 	// HoldsRoCEPort reports whether the daemon keeps every other process from using roce0 between hosts.
-	HoldsRoCEPort rpc.Method[rpc.None, bool] = "holds-roce-port"
+	// It takes the caller's build. A daemon that holds the port and cannot do the work of that build gives an error.
+	HoldsRoCEPort rpc.Method[build.ID, bool] = "holds-roce-port"
 
 	// StartSession starts a session, which is stopped if the connection ends. A connection has one session at a time.
 	StartSession rpc.Method[Command, rpc.None] = "session.start"

@@ -5,6 +5,7 @@ package daemon
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/agent"
 	"github.com/krpingd/krpingd/internal/attach"
+	"github.com/krpingd/krpingd/internal/base/build"
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/rpc"
@@ -24,12 +26,17 @@ import (
 const maxAgents = 16
 
 // holdsRoCEPort reports whether no other process can use roce0 between hosts.
-func (d *Daemon) holdsRoCEPort(context.Context, rpc.None) (bool, error) {
-	return slices.ContainsFunc(d.config.Sessions.Live(""), func(s *session.Session) bool {
+func (d *Daemon) holdsRoCEPort(_ context.Context, caller build.ID) (bool, error) {
+	holds := slices.ContainsFunc(d.config.Sessions.Live(""), func(s *session.Session) bool {
 		p := s.Progress()
 		addr := cmp.Or(p.Local, p.Peer).Addr()
 		return p.Device == devices.SoftwareRoCE && addr.IsValid() && !addr.IsLoopback()
-	}), nil
+	})
+	if holds && !build.Own().CanServe(caller) {
+		return true, fmt.Errorf("the daemon that holds it is build %s, and cannot do the work of build %s: upgrade it and restart it",
+			build.Own(), caller)
+	}
+	return holds, nil
 }
 
 func (d *Daemon) status(context.Context, rpc.None) (attach.Status, error) {

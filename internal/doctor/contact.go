@@ -56,6 +56,14 @@ func (c *check) findAndExamine(ctx context.Context) error {
 	if err := c.openNear(ctx); err != nil || c.here.NoRoute != "" || c.here.LIDPorts != nil {
 		return err
 	}
+	far := agent.LinkRequest{LIDPort: c.lidPort}
+	if c.here.Host.SoftwareTransport != "" {
+		far.Device = c.here.Device
+	}
+	if c.agents[back] != nil {
+		far.Port = c.target.Port
+		return c.examineWith(ctx, far)
+	}
 	ports := slices.Compact([]uint16{cmp.Or(c.target.Port, DefaultPort), DefaultPort})
 	found := dial(ctx, c.origin(), c.target.Addr, ports, firstDial)
 	if found.conn == nil {
@@ -75,10 +83,6 @@ func (c *check) findAndExamine(ctx context.Context) error {
 	}
 	defer found.conn.Close()
 	c.port, c.search, c.agents[back] = found.port, nil, &remote{caller: found.conn, isListener: true}
-	far := agent.LinkRequest{LIDPort: c.lidPort}
-	if c.here.Host.SoftwareTransport != "" {
-		far.Device = c.here.Device
-	}
 	return c.examineWith(ctx, far)
 }
 

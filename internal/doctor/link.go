@@ -19,9 +19,9 @@ import (
 )
 
 // Link checks the link from this host to a target. near is an agent on this host, which the caller closes afterwards.
-// The error is the cause of ctx, or says that near is lost.
-func Link(ctx context.Context, near rpc.Caller, target Target) (*Report, error) {
-	l := &linkCheck{near: near, target: target}
+// far is an agent on the target's host, or nil if a listener is to be found. The error is the cause of ctx, or says that an agent is lost.
+func Link(ctx context.Context, near, far rpc.Caller, target Target) (*Report, error) {
+	l := &linkCheck{near: near, far: far, target: target}
 	first, err := l.checkOnce(ctx, "", nil)
 	if err != nil {
 		return nil, err
@@ -45,9 +45,25 @@ func Link(ctx context.Context, near rpc.Caller, target Target) (*Report, error) 
 	return newReport(l.found, l.checks, l.coverage), err
 }
 
+// WithoutFarEnd returns the report of a link whose far end could not be started, or was lost.
+func WithoutFarEnd(lost *rpc.LostError) *Report {
+	cure := finding.NewCure(finding.Here, "It must work without a password. If the link itself is dead, give another address with --via",
+		"ssh %s true", lost.Server)
+	if lost.NeedsProgram {
+		cure = InstallCure(lost.Server)
+	}
+	text := fmt.Sprintf("The link to %s could not be tested: %s.", lost.Server, lost.Reason)
+	return newReport(finding.List{finding.New(finding.NotTested, []string{lost.Server}, cure, text)}, nil, finding.Coverage{})
+}
+
+// InstallCure is for a host that lacks this build of krpingd, and cannot take a copy.
+func InstallCure(name string) finding.Cure {
+	return finding.NewCure(name, "Install the same release of krpingd there. It then needs no copy", "krpingd --version")
+}
+
 type linkCheck struct {
-	near   rpc.Caller
-	target Target
+	near, far rpc.Caller
+	target    Target
 
 	found    finding.List
 	checks   []string
@@ -64,6 +80,9 @@ const (
 func (l *linkCheck) checkOnce(ctx context.Context, lidPort string, classes []host.PlannedClass) (*check, error) {
 	for start := time.Now(); ; {
 		c := &check{results: results{target: l.target, lidPort: lidPort, classes: classes}, agents: [2]*remote{out: {caller: l.near}}}
+		if l.far != nil {
+			c.agents[back], c.isInCluster = &remote{caller: l.far}, true
+		}
 		limited, cancel := context.WithTimeoutCause(ctx, checkLimit, errOutOfTime)
 		c.failure = c.findAndExamine(limited)
 		cancel()

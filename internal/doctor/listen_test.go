@@ -59,7 +59,7 @@ func connect(t *testing.T, to netip.AddrPort) net.Conn {
 func checkLink(t *testing.T, device string, at netip.AddrPort) *Report {
 	near := agent.New(newProber())
 	defer near.Close()
-	report, err := Link(testenv.Context(t), near.Methods(), Target{Addr: at.Addr(), Device: device})
+	report, err := Link(testenv.Context(t), near.Methods(), nil, Target{Addr: at.Addr(), Device: device})
 	testenv.Must(t, err)
 	return report
 }

@@ -19,9 +19,8 @@ import (
 
 // A Launcher says how to start the agents.
 type Launcher struct {
-	// Program is the path of krpingd. Shell is the remote one, or nil for Slurm.
-	Program string
-	Shell   []string
+	// Shell is the remote shell, or nil for Slurm.
+	Shell []string
 	// Port is that of the servers, or 0 for any.
 	Port uint16
 }
@@ -33,10 +32,10 @@ func Launch(ctx context.Context, how Launcher, options Options) (*report.Report,
 		var l *launch.Launch
 		var err error
 		if how.Shell != nil {
-			l, err = launch.Shell(ctx, options.Hosts, how.Shell, how.Program)
+			l, err = launch.Shell(ctx, options.Hosts, how.Shell)
 		} else {
 			options.Progress(fmt.Sprintf("starting Slurm steps on %d nodes", len(options.Hosts)-len(lost)), 0, 0)
-			l, err = launch.Slurm(ctx, options.Hosts, lost, how.Program)
+			l, err = launch.Slurm(ctx, options.Hosts, lost)
 		}
 		if err != nil {
 			return nil, err

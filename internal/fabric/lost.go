@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/krpingd/krpingd/internal/agent"
+	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/finding"
 )
 
@@ -58,7 +59,7 @@ func (r *run) askAboutLostHosts(ctx context.Context) {
 func (r *model) findLostHosts() {
 	alike := make(map[string][]located)
 	for _, h := range r.lostHosts() {
-		cure := finding.NewCure(h.name, "Check that the launcher can run this there without a password", "krpingd --version")
+		cure := finding.NewCure(h.name, "Check that the launcher can run this there without a password", "hostname")
 		f := finding.New(finding.NotTested, []string{h.name}, cure, fmt.Sprintf("%s could not be tested: %s.", h.name, h.lost.Reason))
 		switch {
 		case h.isSilent:
@@ -66,7 +67,7 @@ func (r *model) findLostHosts() {
 			f.Cure = finding.NewCure(finding.Here, "Check that the host is up, and that its management network works",
 				"ping -c 1 %s", h.machineName())
 		case h.lost.NeedsProgram:
-			f.Cure = finding.NewCure(h.name, "Install the version of this host there", "krpingd --version")
+			f.Cure = doctor.InstallCure(h.name)
 		}
 		key := string(f.Cause) + strings.ReplaceAll(h.lost.Reason, h.machineName(), "")
 		alike[key] = append(alike[key], located{Finding: f, endpoints: h.endpoints})

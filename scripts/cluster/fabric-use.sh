@@ -51,31 +51,24 @@ odd_hosts() {
 		node01) printf 'Welcome!\r\n{"a": 1}\nLast login: never' && exec ssh "$host" "$@" ;;
 		node02) [ "$1" = krpingd ] || { echo "sh: $1: not found" >&2 && exit 127; } ;;
 		bare) exec sh -c 'no-such-krpingd' ;;
-		old) echo "@krpingd old hello 1 0.1.0" && exec cat >/dev/null ;;
-		new) echo "@krpingd new hello 99 9.0" && exec cat >/dev/null ;;
 		rude) printf '<script>$(id)\033[2J\n' >&2 && exit 255 ;;
 		down) exec ssh -o BatchMode=yes no-such-host ;;
 		esac
 		exec on "$host" "$@"
 	END
 	chmod +x "$tmp/rsh"
-	printf '\xef\xbb\xbf# rack 1\r\nnode01 slots=8\r\n\r\nnode02, node03 # two\r\nnode01\r\nbare\r\nold\r\nnew\r\nrude\r\ndown' >"$tmp/hosts"
-	fabric_finds not_tested:bare+not_tested:down+not_tested:new+not_tested:old+not_tested:rude \
+	printf '\xef\xbb\xbf# rack 1\r\nnode01 slots=8\r\n\r\nnode02, node03 # two\r\nnode01\r\nbare\r\nrude\r\ndown' >"$tmp/hosts"
+	fabric_finds not_tested:bare+not_tested:down+not_tested:rude \
 		krpingd fabric --hosts "@$tmp/hosts" --rsh "$tmp/rsh" "${plain[@]}" --html "$tmp/html" --junit "$tmp/xml"
 	holds '.pairs | length == 6 and all(.state == "passed")'
-	for phrase in "bare .*no krpingd" "old .*0.1.0 cannot work" "new .*9.0 cannot work" "down .*Could not resolve" 'rude .*\\x1b'; do
+	for phrase in "bare .*no krpingd" "down .*Could not resolve" 'rude .*\\x1b'; do
 		has "$tmp/summary" "$phrase"
 	done
 	has "$tmp/html" '&lt;script&gt;'
-	has "$tmp/xml" 'tests="8" failures="0" errors="5"'
+	has "$tmp/xml" 'tests="6" failures="0" errors="3"'
 }
 
 odd_slurm_node() {
-	mkdir "$tmp/bin"
-	cp "$(command -v krpingd)" "$tmp/bin"
-	nsenter --mount --target "$(<"$CLUSTER_DIR/node03.pid")" mount -t tmpfs empty "$tmp/bin"
-	fabric_finds not_tested:node03 env PATH=/usr/bin:/bin salloc --quiet --nodes 4 "$tmp/bin/krpingd" fabric "${plain[@]}"
-	holds '(.findings[0].text | test("no krpingd")) and (.pairs | length == 6 and all(.state == "passed"))'
 	scontrol update nodename=node02 state=drain reason=repair
 	fabric_finds not_tested:node02 "${fabric[@]}" --launcher slurm
 	has "$tmp/summary" "drained: repair"

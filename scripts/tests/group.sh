@@ -44,6 +44,7 @@ echo "secret" >"$tmp/private"
 denied 1002 kdapltest "-f $tmp/private"
 denied 1002 perftest "write_bw -R --out_json_file=$tmp/private"
 denied 1002 fabric "--hosts a,b --rsh 'touch $tmp/ran'"
+denied 1002 doctor "--rsh 'touch $tmp/ran' a"
 denied 1002 fabric "--hosts @$tmp/private"
 [ ! -e "$tmp/ran" ] || fail "a member ran a command as the daemon's user"
 if grep secret "$tmp/log"; then fail "a member read the daemon's file"; fi

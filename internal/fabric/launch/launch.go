@@ -11,7 +11,8 @@ import (
 	"github.com/krpingd/krpingd/internal/rpc"
 )
 
-// AgentCommand is the subcommand that runs an agent. The name of the host follows it.
+// AgentCommand is the subcommand that runs an agent. The wanted build and the name of the host follow it.
+// Without a name, it only says by its status whether it is that build.
 const AgentCommand = "fabric-agent"
 
 const (
@@ -33,18 +34,23 @@ type Launch struct {
 	// Arrivals gives each host once, until the Launch is closed.
 	Arrivals <-chan Arrival
 
+	program  *program
 	arrivals chan Arrival
 	life     context.Context
 	end      context.CancelCauseFunc
 	workers  sync.WaitGroup
 }
 
-func newLaunch(ctx context.Context, hosts []string) *Launch {
-	l := &Launch{arrivals: make(chan Arrival, len(hosts))}
+func newLaunch(ctx context.Context, hosts []string) (*Launch, error) {
+	program, err := findProgram()
+	if err != nil {
+		return nil, err
+	}
+	l := &Launch{program: program, arrivals: make(chan Arrival, len(hosts))}
 	l.Arrivals = l.arrivals
 	l.life, l.end = context.WithCancelCause(ctx)
 	l.workers.Go(l.watchClock)
-	return l
+	return l, nil
 }
 
 // Context ends with the launch. Its cause is a *BrokenError if the agents should be started anew.
@@ -76,21 +82,12 @@ func (l *Launch) announce(host string, a *rpc.Client) {
 	}
 }
 
-// try starts a launcher and waits for its agents. Those that have not answered by then are lost.
-func (l *Launch) try(hosts, words, env []string, limit time.Duration) (*process, error) {
-	p, err := startProcess(&l.workers, hosts, words, env)
-	if err != nil {
-		return nil, err
+// takePlace waits for a place in a queue. It returns false if the launch ends first.
+func (l *Launch) takePlace(queue chan<- struct{}) bool {
+	select {
+	case queue <- struct{}{}:
+		return true
+	case <-l.life.Done():
+		return false
 	}
-	p.awaitAgents(l.life, limit)
-	for host, a := range p.agents {
-		if a.Version() == "" {
-			reason := fmt.Sprintf("%s got no answer from it in %v", words[0], limit)
-			if said := p.said.about(host); said != "" {
-				reason += ": " + said
-			}
-			a.Lose(rpc.LostError{Reason: reason})
-		}
-	}
-	return p, nil
 }

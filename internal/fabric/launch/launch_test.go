@@ -23,7 +23,13 @@ import (
 // The test program is the agent too.
 func TestMain(m *testing.M) {
 	if len(os.Args) == 3 && os.Args[1] == AgentCommand {
-		_ = rpc.Server{Name: os.Args[2], Handler: rpc.CallerFunc(echo), MaxCalls: 64}.Serve(context.Background(), struct {
+		if os.Getenv("IS_OTHER_BUILD") != "" {
+			os.Exit(1)
+		}
+		return
+	}
+	if len(os.Args) == 4 && os.Args[1] == AgentCommand {
+		_ = rpc.Server{Name: os.Args[3], Handler: rpc.CallerFunc(echo), MaxCalls: 64}.Serve(context.Background(), struct {
 			io.ReadCloser
 			io.Writer
 		}{os.Stdin, os.Stdout})
@@ -38,6 +44,9 @@ func echo(ctx context.Context, method string, request []byte, _ time.Duration) (
 		return nil, errors.New("two\nlines")
 	case "hang":
 		<-ctx.Done()
+	case "path":
+		path, err := os.Executable()
+		return []byte(path), err
 	case "die":
 		os.Exit(3)
 	}
@@ -46,9 +55,7 @@ func echo(ctx context.Context, method string, request []byte, _ time.Duration) (
 
 // start runs script in the place of ssh.
 func start(t *testing.T, script string) (Arrival, *Launch) {
-	program, err := os.Executable()
-	testenv.Must(t, err)
-	l, err := Shell(t.Context(), []string{"a"}, []string{"sh", "-c", script}, program)
+	l, err := Shell(t.Context(), []string{"a"}, []string{"sh", "-c", script})
 	testenv.Must(t, err)
 	t.Cleanup(l.Close)
 	return <-l.Arrivals, l
@@ -87,8 +94,8 @@ func TestAFailedLoginIsRepeatedOnlyIfThatCanHelp(t *testing.T) {
 		said          string
 		status, tries int
 	}{
-		{"because", 127, 2},
-		{"because", 1, 2},
+		{"because", 127, 3},
+		{"because", 1, 3},
 		{"because", 255, 1 + otherRetries},
 		{closed, 255, 1 + droppedRetries},
 		{"a: Permission denied (publickey).", 255, 1},
@@ -132,14 +139,14 @@ func expectAllLost(t *testing.T, l *Launch, reason string) {
 
 func TestEveryHostIsLostIfSrunStartsNoAgent(t *testing.T) {
 	useSrun(t, "echo 'srun: error: no such partition' >&2; exit 1")
-	l, err := Slurm(t.Context(), []string{"a", "b"}, nil, "krpingd")
+	l, err := Slurm(t.Context(), []string{"a", "b"}, nil)
 	testenv.Must(t, err)
 	expectAllLost(t, l, "no such partition")
 }
 
 func TestAMissingSrunIsAnError(t *testing.T) {
 	useSrun(t, "")
-	_, err := Slurm(t.Context(), []string{"a", "b"}, nil, "krpingd")
+	_, err := Slurm(t.Context(), []string{"a", "b"}, nil)
 	testenv.Contains(t, fmt.Sprint(err), "cannot run Slurm's srun")
 }
 
@@ -149,10 +156,10 @@ func TestALackOfDescriptorsNamesTheLimit(t *testing.T) {
 	testenv.Must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
 	testenv.Must(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Max: limit.Max}))
 	defer func() { testenv.Must(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
-	l, err := Slurm(t.Context(), []string{"a", "b"}, nil, "krpingd")
+	l, err := Slurm(t.Context(), []string{"a", "b"}, nil)
 	testenv.Must(t, err)
 	expectAllLost(t, l, "ulimit -n")
-	l, err = Shell(t.Context(), []string{"a", "b"}, []string{"/bin/sh"}, "krpingd")
+	l, err = Shell(t.Context(), []string{"a", "b"}, []string{"/bin/sh"})
 	testenv.Must(t, err)
 	expectAllLost(t, l, "ulimit -n")
 }
@@ -173,7 +180,7 @@ func TestALargeClusterGetsSeveralSteps(t *testing.T) {
 	useSrun(t, `echo "$2" >&2; exit 1`)
 	hosts, err := hostlist.Parse("n[01-20]")
 	testenv.Must(t, err)
-	l, err := Slurm(t.Context(), hosts, nil, "krpingd")
+	l, err := Slurm(t.Context(), hosts, nil)
 	testenv.Must(t, err)
 	defer l.Close()
 	steps := make(map[string]int)
@@ -190,8 +197,31 @@ func TestCloseEndsALauncherThatIgnoresItsInputAndItsSignal(t *testing.T) {
 	testenv.Contains(t, a.Agent.Failure().Reason, "killed")
 }
 
-func TestAnAgentOfAnotherProtocolNeedsAnUpgrade(t *testing.T) {
-	a, _ := start(t, `echo "@krpingd a hello 1 0.1.0"; cat >/dev/null`)
-	testenv.Contains(t, a.Lost.Reason, "its krpingd 0.1.0 cannot work with this one")
+func TestAHostWithAnotherBuildRunsACopyThatHasNoName(t *testing.T) {
+	folder := t.TempDir()
+	a, _ := start(t, fmt.Sprintf(`IS_OTHER_BUILD=1 TMPDIR='%s' exec "$@"`, folder))
+	testenv.Equal(t, "lost", a.Lost, nil)
+	path, err := a.Agent.Call(t.Context(), "path", nil, testenv.Patience)
+	testenv.Must(t, err)
+	testenv.Contains(t, string(path), folder)
+	left, err := os.ReadDir(folder)
+	testenv.Must(t, err)
+	testenv.Equal(t, "the files that are left", len(left), 0)
+}
+
+func TestAHostWithThisBuildGetsNoCopyAndNeedsNoShell(t *testing.T) {
+	own, err := os.Executable()
+	testenv.Must(t, err)
+	for _, script := range []string{`exec "$@"`, `[ "$1" != /bin/sh ] || exit 127; exec "$@"`} {
+		a, _ := start(t, script)
+		path, err := a.Agent.Call(t.Context(), "path", nil, testenv.Patience)
+		testenv.Must(t, err)
+		testenv.Equal(t, "the agent's file", string(path), own)
+	}
+}
+
+func TestACopyThatIsCutShortIsNotRun(t *testing.T) {
+	a, _ := start(t, `dd bs=4096 count=100 2>/dev/null | IS_OTHER_BUILD=1 "$@"`)
+	testenv.Contains(t, a.Lost.Reason, "arrived changed or cut short")
 	testenv.Equal(t, "needing the program", a.Lost.NeedsProgram, true)
 }

@@ -1,14 +1,13 @@
 package launch
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -23,11 +22,14 @@ import (
 type process struct {
 	name    string
 	command *exec.Cmd
-	stdin   io.WriteCloser
+	stdin   *os.File
 	stdout  io.ReadCloser
 	agents  map[string]*rpc.Client
+	reports map[string]*report
 	stream  *rpc.Stream
-	said    tail
+	// frames is the input of the agents. It is shut until their scripts have read what is meant for them.
+	frames *gate
+	said   tail
 	// ended is closed once the process has.
 	ended chan struct{}
 	// termLimit is how long it has between SIGTERM and SIGKILL.
@@ -70,25 +72,36 @@ func notStarted(host, launcher string, err error) Arrival {
 func startProcess(owner *sync.WaitGroup, hosts, words, env []string) (p *process, err error) {
 	p = &process{
 		name: words[0], command: exec.Command(locate(words[0]), words[1:]...), stream: rpc.NewStream(hosts...),
-		agents: make(map[string]*rpc.Client), ended: make(chan struct{}), termLimit: time.Second,
+		agents: make(map[string]*rpc.Client), reports: make(map[string]*report), ended: make(chan struct{}), termLimit: time.Second,
 	}
 	for _, host := range hosts {
-		p.agents[host] = p.stream.Client(host)
+		p.agents[host], p.reports[host] = p.stream.Client(host), &report{done: make(chan struct{})}
 	}
-	p.stream.Other = func(line []byte) { _, _ = fmt.Fprintf(&p.said, "%s\n", line) }
+	p.stream.Other = func(line []byte) {
+		if !p.takeReport(string(line)) {
+			_, _ = fmt.Fprintf(&p.said, "%s\n", line)
+		}
+	}
 	p.stream.ExplainExit = func(status int, said string, hadStarted bool) rpc.LostError {
+		if status == statusCannotRun && !hadStarted {
+			return rpc.LostError{Reason: "it lacks this build of krpingd, and " + said, NeedsProgram: true}
+		}
 		return explainExit("its agent", status, said, hadStarted)
 	}
 	p.command.Env, p.command.Stderr, p.command.WaitDelay = env, &p.said, time.Second
 	// With a session of its own it gets no Ctrl-C, and cannot stop to ask at the terminal.
 	p.command.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: unix.SIGTERM}
-	if p.stdin, err = p.command.StdinPipe(); err != nil {
+	input, stdin, err := os.Pipe()
+	if err != nil {
 		return nil, err
 	}
-	if p.stdout, err = p.command.StdoutPipe(); err != nil {
-		p.command.Err = err // Start then fails, and closes both ends of the first pipe.
+	defer input.Close()
+	p.command.Stdin, p.stdin, p.frames = input, stdin, newGate(stdin)
+	if p.stdout, err = p.command.StdoutPipe(); err == nil {
+		err = p.command.Start()
 	}
-	if err := p.command.Start(); err != nil {
+	if err != nil {
+		_ = stdin.Close()
 		return nil, err
 	}
 	owner.Go(p.run)
@@ -96,7 +109,7 @@ func startProcess(owner *sync.WaitGroup, hosts, words, env []string) (p *process
 }
 
 func (p *process) run() {
-	if err := p.stream.Run(p.stdout, p.stdin); err != nil {
+	if err := p.stream.Run(p.stdout, p.frames); err != nil {
 		_, _ = fmt.Fprintln(&p.said, err)
 	}
 	_ = p.stdout.Close()
@@ -107,13 +120,35 @@ func (p *process) run() {
 	}
 }
 
-func (p *process) hasEnded() bool {
+func isClosed(c <-chan struct{}) bool {
 	select {
-	case <-p.ended:
+	case <-c:
 		return true
 	default:
 		return false
 	}
+}
+
+// A gate holds back all writes until it is opened or closed.
+type gate struct {
+	io.WriteCloser
+	opened chan struct{}
+	open   func()
+}
+
+func newGate(to io.WriteCloser) *gate {
+	opened := make(chan struct{})
+	return &gate{WriteCloser: to, opened: opened, open: sync.OnceFunc(func() { close(opened) })}
+}
+
+func (g *gate) Write(data []byte) (int, error) {
+	<-g.opened
+	return g.WriteCloser.Write(data)
+}
+
+func (g *gate) Close() error {
+	defer g.open()
+	return g.WriteCloser.Close()
 }
 
 // stop ends the input, on which the agents end. After wait it ends the launcher, with all that it has started here.
@@ -132,10 +167,11 @@ func (p *process) stop(wait time.Duration) {
 	<-p.ended
 }
 
-// awaitAgents returns when each has said hello or is lost, or none has for limit.
-func (p *process) awaitAgents(ctx context.Context, limit time.Duration) {
-	for _, a := range p.agents {
+// await returns when each host's event has come or its agent has settled, or when nothing has happened for limit.
+func (p *process) await(ctx context.Context, limit time.Duration, event func(host string) <-chan struct{}) {
+	for host, a := range p.agents {
 		select {
+		case <-event(host):
 		case <-a.Settled():
 		case <-time.After(limit):
 			return
@@ -144,6 +180,28 @@ func (p *process) awaitAgents(ctx context.Context, limit time.Duration) {
 		}
 	}
 }
+
+// awaitAgents lets the frames through, and waits for the hellos. The agents that have said none by then are lost.
+func (p *process) awaitAgents(ctx context.Context, limit time.Duration) {
+	p.frames.open()
+	p.await(ctx, limit, func(string) <-chan struct{} { return nil })
+	for host, a := range p.agents {
+		if a.Version() == "" {
+			p.giveUp(host, limit)
+		}
+	}
+}
+
+func (p *process) giveUp(host string, waited time.Duration) {
+	reason := fmt.Sprintf("%s got no answer from it in %v", p.name, waited)
+	if said := p.said.about(host); said != "" {
+		reason += ": " + said
+	}
+	p.agents[host].Lose(rpc.LostError{Reason: reason})
+}
+
+// A shell gives these statuses for a program that it cannot run or cannot find. start.sh gives the first if it gives up.
+const statusCannotRun, statusNotFound = 126, 127
 
 func explainExit(who string, status int, said string, hadStarted bool) rpc.LostError {
 	how := fmt.Sprintf("%s ended with status %d", who, status)
@@ -156,56 +214,8 @@ func explainExit(who string, status int, said string, hadStarted bool) rpc.LostE
 	switch {
 	case hadStarted:
 		return rpc.LostError{Reason: "it was lost during the run, when " + how}
-	case status == 126 || status == 127:
-		return rpc.LostError{Reason: "it has no krpingd that can be run, at this one's path or on its PATH (" + how + ")", NeedsProgram: true}
+	case status == statusCannotRun || status == statusNotFound:
+		return rpc.LostError{Reason: "it has no krpingd of this build, and no shell that could take a copy (" + how + ")", NeedsProgram: true}
 	}
 	return rpc.LostError{Reason: how}
-}
-
-// A tail keeps the last of what a launcher has said.
-type tail struct {
-	mu   sync.Mutex
-	text []byte
-}
-
-func (t *tail) Write(text []byte) (int, error) {
-	const kept = 16 << 10
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.text = append(t.text, text...)
-	if len(t.text) > 2*kept {
-		t.text = bytes.Clone(t.text[len(t.text)-kept:])
-	}
-	return len(text), nil
-}
-
-// mentions reports whether the launcher has said any of the phrases.
-func (t *tail) mentions(phrases ...string) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return slices.ContainsFunc(phrases, func(phrase string) bool { return bytes.Contains(t.text, []byte(phrase)) })
-}
-
-// about returns srun's line about a host that it could not reach, or else the last line.
-// It skips the lines with which salloc ends every job.
-func (t *tail) about(host string) (last string) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for text := range strings.Lines(string(t.text)) {
-		text = fmt.Sprintf("%.300s", strings.TrimSpace(text))
-		if strings.Contains(text, "on node "+host+":") {
-			return text
-		}
-		if text != "" && !strings.HasPrefix(text, "salloc: Relinquishing") && !strings.HasSuffix(text, "has been revoked.") {
-			last = text
-		}
-	}
-	return last
-}
-
-// linesWith returns the lines that start with the prefix.
-func (t *tail) linesWith(prefix string) []string {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return slices.DeleteFunc(strings.Split(string(t.text), "\n"), func(line string) bool { return !strings.HasPrefix(line, prefix) })
 }

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/base/build"
 	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/internal/rpc"
@@ -25,6 +26,8 @@ const (
 	firstPause = 100 * time.Millisecond
 	// A connection that the server closed gets droppedRetries. A failure that ssh did not explain gets otherRetries.
 	droppedRetries, otherRetries = 5, 2
+	// statusOfSSH says that ssh itself has failed, and not the command.
+	statusOfSSH = 255
 )
 
 // SSH is the remote shell that is used if the user names none.
@@ -32,14 +35,17 @@ func SSH() []string {
 	return []string{"ssh", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=10"}
 }
 
-// Shell runs "rsh HOST WORDS" for each host. No word needs quoting unless program's path does, so rsh may give
-// them to a shell, as ssh does, or run them as they are, as kubectl does.
-func Shell(ctx context.Context, hosts, rsh []string, program string) (*Launch, error) {
+// Shell runs "rsh HOST /bin/sh" for each host, and gives that shell its script as input. No word needs quoting, so rsh may
+// give the words to any login shell, as ssh does, or run them as they are, as kubectl does.
+func Shell(ctx context.Context, hosts, rsh []string) (*Launch, error) {
 	if _, err := exec.LookPath(locate(rsh[0])); err != nil {
 		return nil, fmt.Errorf("cannot run the remote shell: %w", err)
 	}
-	l := newLaunch(ctx, hosts)
-	s := &shells{Launch: l, rsh: rsh, program: program, retrying: make(chan struct{}, maxRetrying), allTried: make(chan struct{})}
+	l, err := newLaunch(ctx, hosts)
+	if err != nil {
+		return nil, err
+	}
+	s := &shells{Launch: l, rsh: rsh, retrying: make(chan struct{}, maxRetrying), allTried: make(chan struct{})}
 	l.workers.Go(func() {
 		defer close(s.allTried)
 		starting := make(chan struct{}, maxStarting)
@@ -60,20 +66,9 @@ func Shell(ctx context.Context, hosts, rsh []string, program string) (*Launch, e
 type shells struct {
 	*Launch
 	rsh      []string
-	program  string
 	retrying chan struct{}
 	// allTried is closed when no first login is under way any more.
 	allTried chan struct{}
-}
-
-// takePlace waits for a place in a queue of logins. It returns false if the launch ends first.
-func (s *shells) takePlace(queue chan<- struct{}) bool {
-	select {
-	case queue <- struct{}{}:
-		return true
-	case <-s.life.Done():
-		return false
-	}
 }
 
 // keep starts the agent of a host, and ends it with the launch. The caller must have taken a place in the queue.
@@ -110,28 +105,35 @@ func (s *shells) awaitRetry(retry int) bool {
 }
 
 // logIn returns the process of a running agent. Otherwise it says why there is none, and how many retries that failure deserves.
+// A host that has no shell, such as a container, may still have krpingd at the coordinator's path or on its PATH.
 func (s *shells) logIn(host string) (_ *process, why *rpc.LostError, retries int) {
-	for _, path := range []string{escape.Word(s.program), "krpingd"} {
+	agentAt := func(path string) []string { return []string{path, AgentCommand, string(build.Own()), host} }
+	for attempt, command := range [][]string{{"/bin/sh"}, agentAt(escape.Word(s.program.path)), agentAt("krpingd")} {
 		began := time.Now()
-		p, err := s.try([]string{host}, slices.Concat(s.rsh, []string{host, path, AgentCommand, host}), nil, startLimit)
+		p, err := startProcess(&s.workers, []string{host}, slices.Concat(s.rsh, []string{host}, command), nil)
 		if err != nil {
 			return nil, notStarted(host, s.rsh[0], err).Lost, 0
+		}
+		if attempt == 0 {
+			_, _ = p.stdin.WriteString(s.program.script(escape.Word(host))) // It fits the pipe. The reader sees the end of the launcher.
+			s.supply(p, startLimit)
+		} else {
+			p.awaitAgents(s.life, startLimit)
 		}
 		failure := p.agents[host].Failure()
 		if failure == nil {
 			return p, nil, 0
 		}
-		hasEnded := p.hasEnded()
+		hasEnded := isClosed(p.ended)
 		p.stop(0)
-		// ssh's 255 is its own failure. Another launcher's may mean that it found no such program.
 		status := p.command.ProcessState.ExitCode()
-		if why == nil || status != 127 {
+		if why == nil || status != statusNotFound {
 			why = failure
 		}
-		if status == 255 && hasEnded && !failure.NeedsProgram && time.Since(began) < quickFailure {
+		if status == statusOfSSH && hasEnded && !p.hasAnswered(host) && time.Since(began) < quickFailure {
 			return nil, why, retriesAfter(&p.said)
 		}
-		if s.life.Err() != nil || !failure.NeedsProgram && (status == 255 || !hasEnded) {
+		if s.life.Err() != nil || p.hasAnswered(host) || status == statusOfSSH || !hasEnded {
 			break
 		}
 	}

@@ -14,14 +14,6 @@ import (
 	"github.com/krpingd/krpingd/internal/rpc"
 )
 
-// slurmTask runs the agent, and says which host's has ended and why, as srun does not.
-const slurmTask = `exec 3>&1
-program=$0
-[ -x "$program" ] || program=krpingd
-said=$("$program" ` + AgentCommand + ` "$SLURMD_NODENAME" 2>&1 >&3)
-status=$?
-printf '` + rpc.Marker + `%s exit %d %.300s\n' "$SLURMD_NODENAME" "$status" "$said" | head -n 1`
-
 // A BrokenError says that a Slurm step has lost a node. srun gives its input to all tasks or to none, so it will soon give
 // the others no more, and they need a new step.
 type BrokenError struct{ Lost []*rpc.LostError }
@@ -34,11 +26,14 @@ const hostsPerStep, maxSteps = 8, 64
 
 // Slurm starts a task on each host, and returns once each has answered or is given up. lost has the hosts that are not
 // to be tried. If Slurm starts no agent, every host arrives as lost. An error means that Slurm's programs cannot be run.
-func Slurm(ctx context.Context, hosts []string, lost []*rpc.LostError, program string) (*Launch, error) {
+func Slurm(ctx context.Context, hosts []string, lost []*rpc.LostError) (*Launch, error) {
 	if _, err := exec.LookPath(locate("srun")); err != nil {
 		return nil, fmt.Errorf("cannot run Slurm's srun: %w", err)
 	}
-	l := newLaunch(ctx, hosts)
+	l, err := newLaunch(ctx, hosts)
+	if err != nil {
+		return nil, err
+	}
 	for _, why := range slices.Concat(lost, unavailable(ctx, hosts)) {
 		if i := slices.Index(hosts, why.Server); i >= 0 {
 			l.arrivals <- Arrival{Host: why.Server, Lost: why}
@@ -59,7 +54,7 @@ func Slurm(ctx context.Context, hosts []string, lost []*rpc.LostError, program s
 	var starting sync.WaitGroup
 	for group := range slices.Chunk(hosts, max(hostsPerStep, (len(hosts)+maxSteps-1)/maxSteps)) {
 		starting.Go(func() {
-			if p := l.startStep(group, program, stepEnvironment(env)); p != nil {
+			if p := l.startStep(group, stepEnvironment(env)); p != nil {
 				stepsEnded.Add(1)
 				l.workers.Go(func() {
 					defer stepsEnded.Done()
@@ -81,12 +76,13 @@ const jobHolder = `env | grep ^SLURM_; echo "$0"; cat >/dev/null`
 func (l *Launch) allocate(hosts []string, stepsEnded *sync.WaitGroup) []string {
 	const name = "job"
 	words := slices.Concat([]string{"salloc", "--exclusive"}, nodeOptions(hosts), []string{"/bin/sh", "-c", jobHolder, rpc.Hello(name)})
-	p, err := l.try([]string{name}, words, jobEnvironment(), 3*startLimit)
+	p, err := startProcess(&l.workers, []string{name}, words, jobEnvironment())
 	if err != nil {
 		l.loseAll(hosts, "salloc", err)
 		return nil
 	}
 	p.termLimit = slurmTermLimit
+	p.awaitAgents(l.life, slurmStartLimit)
 	if why := p.agents[name].Failure(); why != nil {
 		p.stop(0)
 		for _, host := range hosts {
@@ -105,6 +101,9 @@ func (l *Launch) allocate(hosts []string, stepsEnded *sync.WaitGroup) []string {
 // slurmTermLimit is long, because srun waits for a dead node, and a job stays allocated if its salloc is killed.
 const slurmTermLimit = 2 * startLimit
 
+// slurmStartLimit leaves time for a Prolog, and for Slurm to give up a dead node.
+const slurmStartLimit = 3 * startLimit
+
 func (l *Launch) loseAll(hosts []string, launcher string, err error) {
 	for _, host := range hosts {
 		l.arrivals <- notStarted(host, launcher, err)
@@ -117,19 +116,20 @@ func nodeOptions(hosts []string) []string {
 
 // startStep returns the step that is running, or nil. Slurm aborts a step that it could not start on every node,
 // so in that case there is a second step, on the rest. It asks for no number of CPUs, and so gets all that the job has.
-func (l *Launch) startStep(hosts []string, program string, env []string) *process {
+func (l *Launch) startStep(hosts, env []string) *process {
 	for len(hosts) > 0 {
 		words := slices.Concat([]string{"srun"}, nodeOptions(hosts), []string{
 			"--ntasks=" + strconv.Itoa(len(hosts)), "--ntasks-per-node=1", "--input=all", "--mpi=none", "--cpu-bind=none",
-			"--kill-on-bad-exit=0", "--wait=0", "/bin/sh", "-c", slurmTask, program,
+			"--kill-on-bad-exit=0", "--wait=0", "/bin/sh", "-c", l.program.script(`"$SLURMD_NODENAME"`),
 		})
-		p, err := l.try(hosts, words, env, 3*startLimit)
+		p, err := startProcess(&l.workers, hosts, words, env)
 		if err != nil {
 			l.loseAll(hosts, "srun", err)
 			return nil
 		}
 		p.termLimit = slurmTermLimit
-		if !slices.ContainsFunc(hosts, func(host string) bool { return !p.agents[host].IsHeard() }) {
+		l.supply(p, slurmStartLimit)
+		if !slices.ContainsFunc(hosts, func(host string) bool { return !p.hasAnswered(host) }) {
 			for host, a := range p.agents {
 				l.announce(host, a)
 			}
@@ -138,10 +138,10 @@ func (l *Launch) startStep(hosts []string, program string, env []string) *proces
 		p.stop(0)
 		var answered []string
 		for _, host := range hosts {
-			if a := p.agents[host]; a.Version() == "" {
-				l.announce(host, a)
-			} else {
+			if p.hasReported(host) {
 				answered = append(answered, host)
+			} else {
+				l.announce(host, p.agents[host])
 			}
 		}
 		hosts = answered

@@ -36,6 +36,10 @@ type Doctor struct {
 	port              uint16
 	addr, source, via string
 	classes           []host.Class
+	// usesSSH, user and rsh say how to start the far end. Accept makes shell of them.
+	usesSSH   bool
+	user, rsh string
+	shell     []string
 }
 
 // Declare adds the doctor's flags to a set.
@@ -47,17 +51,21 @@ func (d *Doctor) Declare(flags *pflag.FlagSet) {
 	flags.Uint16Var(&d.port, "port", 0,
 		fmt.Sprintf("the `PORT` of the listener (default %d), or of a plain server (default 9999, or 7174)", doctor.DefaultPort))
 	flags.StringVar(&d.source, "src", "", "check the link from this host's address `ADDR`")
-	flags.StringVar(&d.via, "via", "", "if nothing comes back, ask the listener at its other address `ADDR` which direction fails")
+	flags.StringVar(&d.via, "via", "",
+		"the other host's management address `ADDR`: ssh logs in there, or its listener is asked there which direction fails")
+	flags.BoolVar(&d.usesSSH, "ssh", false, "start the far end by ssh, so that the other host needs no listener and no krpingd")
+	flags.StringVar(&d.rsh, "rsh", "", rshUsage)
 }
 
 // Accept takes the arguments that follow the flags, and checks the whole command line.
 func (d *Doctor) Accept(flags *pflag.FlagSet, args []string) error {
 	isLink := len(args) > 0 && !d.Listens
+	d.usesSSH = d.usesSSH || flags.Changed("rsh")
 	switch hasPort := flags.Changed("port"); {
 	case len(args) > 1:
 		return fmt.Errorf("the doctor takes at most one address, and was given %d", len(args))
-	case !isLink && (d.source+d.via != "" || d.classes != nil):
-		return errors.New("--src, --via, --tos and --sl are for the check of a link, which needs ADDR and no --listen")
+	case !isLink && (d.source+d.via != "" || d.classes != nil || d.usesSSH):
+		return errors.New("--src, --via, --ssh, --rsh, --tos and --sl are for the check of a link, which needs ADDR and no --listen")
 	case d.Listens && (d.AsJSON || d.IsStrict):
 		return errors.New("--json and --strict are for the end that checks, and the listener has no findings")
 	case hasPort && !isLink && !d.Listens:
@@ -69,20 +77,21 @@ func (d *Doctor) Accept(flags *pflag.FlagSet, args []string) error {
 		return fmt.Errorf("--src %q is not an IP address", d.source)
 	}
 	if d.via != "" {
+		d.via = d.takeUser(d.via)
 		if err := inet.CheckHost(d.via); err != nil {
 			return err
 		}
 	}
 	if len(args) > 0 {
-		d.takeAddr(args[0])
+		d.takeAddr(d.takeUser(args[0]))
 		if err := inet.CheckHost(d.addr); err != nil {
 			return err
 		}
 	}
-	if d.Listens && d.port == math.MaxUint16 {
+	if (d.Listens || d.usesSSH) && d.port == math.MaxUint16 {
 		return errors.New("the listener also takes the next port, so --port must be below 65535")
 	}
-	return nil
+	return d.acceptShell(flags.Changed("rsh"))
 }
 
 // takeAddr takes HOST or HOST:PORT.
@@ -99,7 +108,7 @@ func (d *Doctor) Target(ctx context.Context) (t doctor.Target, err error) {
 	source, _ := inet.ParseAddr(d.source) // It may be left out.
 	t = doctor.Target{Port: d.port, Source: source.Unmap(), Device: d.Device, Classes: d.classes, InUse: host.ClassesOfJobs()}
 	for addr, name := range map[*netip.Addr]string{&t.Addr: d.addr, &t.Via: d.via} {
-		if name != "" && err == nil {
+		if name != "" && err == nil && (addr != &t.Via || !d.usesSSH) { // The name for ssh may be known only to ssh.
 			*addr, err = inet.LookUp(ctx, "ip", name, lookUpLimit)
 		}
 	}
@@ -113,7 +122,7 @@ func (d *Doctor) Target(ctx context.Context) (t doctor.Target, err error) {
 
 // Examine checks the link to a target, or this host if the target has no address. near is an agent on this host, or nil
 // for an agent in this process.
-func Examine(ctx context.Context, prober *probe.Prober, near rpc.Caller, target doctor.Target) (*doctor.Report, error) {
+func (d *Doctor) Examine(ctx context.Context, prober *probe.Prober, near rpc.Caller, target doctor.Target) (*doctor.Report, error) {
 	if !target.Addr.IsValid() {
 		return doctor.Host(host.Take(prober.Devices.WithDefault(target.Device))), nil
 	}
@@ -122,7 +131,10 @@ func Examine(ctx context.Context, prober *probe.Prober, near rpc.Caller, target 
 		defer own.Close()
 		near = own.Methods()
 	}
-	return doctor.Link(ctx, near, target)
+	if d.usesSSH {
+		return d.launchAndExamine(ctx, near, target)
+	}
+	return doctor.Link(ctx, near, nil, target)
 }
 
 // Listen runs a listener until ctx ends. log is given its banner once it listens, and then a line for each check.
@@ -152,6 +164,9 @@ func ParseDoctor(env Env, words []string) (session.Job, harness.Options, error) 
 	if err == nil {
 		err = d.Accept(flags, flags.Args())
 	}
+	if d.usesSSH && env.IsGuest {
+		return nil, options, errGuest("doctor with --ssh or --rsh")
+	}
 	j := &job{progress: session.Progress{State: session.Running, Test: "host"}}
 	switch {
 	case d.Listens:
@@ -179,7 +194,7 @@ func (d *Doctor) runSession(ctx context.Context, s *session.Session, j *job, pro
 		return cmp.Or(err, context.Cause(ctx))
 	}
 	s.Ready()
-	report, err := Examine(ctx, prober, nil, target)
+	report, err := d.Examine(ctx, prober, nil, target)
 	if err != nil {
 		return err
 	}

@@ -13,11 +13,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/mattn/go-shellwords"
 	"github.com/spf13/pflag"
-	"golang.org/x/sys/unix"
 
-	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/fabric"
 	"github.com/krpingd/krpingd/internal/fabric/launch"
@@ -43,7 +40,7 @@ type Fabric struct {
 func (f *Fabric) Declare(flags *pflag.FlagSet) {
 	flags.StringVar(&f.hosts, "hosts", "", "the `LIST` of hosts, as in node[01-64],gpu7, or @FILE (default those of the Slurm allocation)")
 	flags.StringVar(&f.launcher, "launcher", "", "what starts the agents, `slurm|ssh` (default slurm in an allocation, and else ssh)")
-	flags.StringVar(&f.rsh, "rsh", "", "use `COMMAND` in the place of ssh; it is run as COMMAND HOST WORDS...")
+	flags.StringVar(&f.rsh, "rsh", "", rshUsage)
 	flags.Var((*NetworksFlag)(&f.options.Networks), "network", "test only the addresses in `CIDR`; give it once for each rail")
 	DeclareClasses(flags, &f.options.Classes)
 	flags.BoolVar(&f.IsStrict, "strict", false, strictUsage)
@@ -101,10 +98,8 @@ func (f *Fabric) checkLauncher() (err error) {
 	case f.hosts+allocation == "":
 		return errors.New("give the hosts with --hosts, or run this in a Slurm allocation")
 	case f.rsh != "":
-		parser := shellwords.NewParser()
-		f.shell, err = parser.Parse(f.rsh)
-		if err != nil || len(f.shell) == 0 || parser.Position >= 0 {
-			return fmt.Errorf("--rsh %q is not one command and its words: put anything more into a script", f.rsh)
+		if f.shell, err = parseRemoteShell(f.rsh); err != nil {
+			return err
 		}
 	}
 	if f.options.Hosts, err = hostlist.Parse(cmp.Or(f.hosts, allocation)); err != nil {
@@ -140,13 +135,9 @@ func (f *Fabric) Open() (_ report.Outputs, err error) {
 
 // Test tests the cluster. device is the device that the user has named, if any. progress is as in [fabric.Options].
 func (f *Fabric) Test(ctx context.Context, device string, progress func(step string, done, total int)) (*report.Report, error) {
-	program, err := os.Executable()
-	if err != nil {
-		return nil, err
-	}
 	f.options.Device, f.options.Started, f.options.Progress = device, time.Now(), progress
 	f.options.InUse = host.ClassesOfJobs()
-	return fabric.Launch(ctx, fabric.Launcher{Program: program, Shell: f.shell, Port: f.port}, f.options)
+	return fabric.Launch(ctx, fabric.Launcher{Shell: f.shell, Port: f.port}, f.options)
 }
 
 // Baseline returns the report with which the test was compared, or nil.
@@ -155,15 +146,12 @@ func (f *Fabric) Baseline() *report.Report { return f.options.Baseline }
 // maxPairsInResult keeps the result of a large cluster from filling the daemon's history. It is all pairs of 64 endpoints.
 const maxPairsInResult = 64 * 63
 
-var errGuest = errno.New(unix.EACCES, "only the daemon's own user may have it run fabric, which logs in to other hosts as that user: "+
-	"run krpingd fabric yourself")
-
 // ParseFabric makes a job of a write to the file fabric.
 func ParseFabric(env Env, words []string) (session.Job, harness.Options, error) {
 	f, device := new(Fabric), env.Prober.Devices.Default
 	flags, options, err := parseLine(words, &device, f.Declare)
 	if env.IsGuest { // This comes before any file is opened.
-		return nil, options, errGuest
+		return nil, options, errGuest("fabric")
 	}
 	if err == nil {
 		err = f.checkPaths(env)

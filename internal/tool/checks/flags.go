@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/mattn/go-shellwords"
 	"github.com/spf13/pflag"
 
 	"github.com/krpingd/krpingd/internal/fabric/report"
@@ -71,4 +72,15 @@ func (f *minGbpsFlag) Set(value string) error {
 		f.MinGbps, f.MinShare = bound, 0
 	}
 	return nil
+}
+
+const rshUsage = "use `COMMAND` in the place of ssh; it is run as COMMAND HOST WORDS..."
+
+func parseRemoteShell(command string) ([]string, error) {
+	parser := shellwords.NewParser()
+	words, err := parser.Parse(command)
+	if err != nil || len(words) == 0 || parser.Position >= 0 {
+		return nil, fmt.Errorf("--rsh %q is not one command and its words: put anything more into a script", command)
+	}
+	return words, nil
 }
