@@ -43,10 +43,11 @@ passes() {
 # The link of one node is so slow that its copy is still under way.
 interrupted() {
 	tc qdisc add dev mnode02 root tbf rate 8mbit burst 32k latency 100ms
-	is_copying() { (($(awk '$1 == "mnode02:" { print $11 }' /proc/net/dev) > before + 500000)); }
+	bytes_sent() { awk '$1 == "mnode02:" { print $10 }' /proc/net/dev; }
+	is_copying() { (($(bytes_sent) > before + 500000)); }
 	for signal in INT KILL; do
 		local before status=0
-		before=$(awk '$1 == "mnode02:" { print $11 }' /proc/net/dev)
+		before=$(bytes_sent)
 		env --default-signal=INT "${fabric[@]}" >"$tmp/log" 2>&1 &
 		await is_copying
 		kill "-$signal" $!

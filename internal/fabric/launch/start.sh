@@ -5,8 +5,11 @@
 # their hash, and then those bytes. They are a copy of krpingd if any host on the same input lacks it.
 
 # end STATUS TEXT tells the coordinator why there is no agent, or why the agent has ended.
+# It then reads the rest of the input, because srun gives no input to any task once one task has stopped reading.
 end() {
 	printf '@krpingd %s exit %d %.300s\n' "$name" "$1" "$2" | head -n 1
+	clean_up
+	[ -z "${SLURMD_NODENAME:-}" ] || cat >/dev/null
 	exit "$1"
 }
 
