@@ -16,10 +16,23 @@ for library in $(PATH=$PATH:/sbin ldconfig -p | awk '$1 ~ /^lib(ibverbs|rdmacm)\
 	mount --bind /dev/null "$library"
 done
 
+# The model usually takes these functions from rdma-core.
+cat >"$tmp/borrowed.c" <<'END'
+#include <stdlib.h>
+#include <rdma/rdma_cma.h>
+#pragma GCC visibility push(default)
+const char *ibv_event_type_str(enum ibv_event_type type) { return "an event"; }
+const char *ibv_wc_status_str(enum ibv_wc_status status) { return "a status"; }
+const char *rdma_event_str(enum rdma_cm_event_type type) { return "an event"; }
+const char *ibv_get_device_name(struct ibv_device *device) { return device->name; }
+int ibv_modify_srq(struct ibv_srq *srq, struct ibv_srq_attr *attr, int mask) { return EOPNOTSUPP; }
+void rdma_free_devices(struct ibv_context **list) { free(list); }
+END
+
 # without FUNCTION...: uses a model that does not export those functions.
 without() {
 	echo "{ local: $(printf '%s; ' "$@") };" >"$tmp/hidden"
-	cc -O0 -shared -fPIC -fvisibility=hidden -Wl,--version-script "$tmp/hidden" -o "$tmp/old$#.so" "${0%/*}"/../lab/modelnic/*.c
+	cc -O0 -shared -fPIC -fvisibility=hidden -Wl,--version-script "$tmp/hidden" -o "$tmp/old$#.so" "${0%/*}"/../lab/modelnic/*.c "$tmp/borrowed.c"
 	LD_PRELOAD=$tmp/old$#.so
 }
 perftest_passes() {
