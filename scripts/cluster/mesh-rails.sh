@@ -59,7 +59,7 @@ alerts() {
 	start_prometheus
 	start_all
 	all_have 6
-	shows node01 '^krpingd_mesh_probe_info{address="198.18.1.2",.*doctor="--device model1 198.18.1.2",host="node02",'
+	await shows node01 '^krpingd_mesh_probe_info{address="198.18.1.2",.*doctor="--device model1 198.18.1.2",host="node02",'
 	shows node01 '^krpingd_mesh_ports_without_probe 0'
 	await shows node01 '^krpingd_mesh_class_up{class="tos 106",.*} 1' 6
 	scrape node01 | promtool check metrics
@@ -80,7 +80,7 @@ by_lid() {
 	on node03 ip addr flush dev model1 # The other two hosts keep their addresses on this rail.
 	start_all --sl 0 --sl 3
 	all_have 4
-	shows node01 '^krpingd_mesh_probe_info{.*doctor="--device model0 --sl 0 node02",'
+	await shows node01 '^krpingd_mesh_probe_info{.*doctor="--device model0 --sl 0 node02",'
 	await shows node01 '^krpingd_mesh_class_up{class="sl 3",.*} 1' 4
 	on node02 modelnic drop-sl model0 3
 	await shows node01 '^krpingd_mesh_class_up{class="sl 3",device="model0",peer="node02"} 0'
@@ -117,7 +117,7 @@ each_port() {
 	start_all --tos 106
 	all_have 6
 	shows node01 '^krpingd_mesh_up{device="model\([01]\)",peer="198.18.\1.[234]"} 1' 6
-	shows node01 '^krpingd_mesh_probe_info{.*doctor="--device model1 --tos 106 198.18.1.2",host="node02",'
+	await shows node01 '^krpingd_mesh_probe_info{.*doctor="--device model1 --tos 106 198.18.1.2",host="node02",'
 	shows node01 '^krpingd_mesh_class_up' 0
 }
 
