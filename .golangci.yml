@@ -47,6 +47,7 @@ linters:
             - github.com/krpingd/krpingd/internal/base/errno
             - github.com/krpingd/krpingd/internal/base/inet
             - github.com/krpingd/krpingd/internal/base/loop
+            - github.com/krpingd/krpingd/internal/base/route
             - github.com/krpingd/krpingd/internal/base/sysfs
             - github.com/krpingd/krpingd/internal/base/timeout
         # This one hands the program's own choice of device to other programs.

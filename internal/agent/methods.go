@@ -58,7 +58,10 @@ type ServeRequest struct {
 }
 
 // These are the largest message, and the most QPs of one probe, that the servers of a cluster's test take.
-const MaxProbeSize, MaxProbeQPs = 64 << 10, 8
+const (
+	MaxProbeSize = 64 << 10
+	MaxProbeQPs  = 8
+)
 
 // A Series is probes that run one after the other on one path.
 type Series struct {

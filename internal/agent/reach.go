@@ -32,7 +32,7 @@ func reach(ctx context.Context, name string) (Reachability, error) {
 	const sshPort, unusedPort = 22, 33434
 	addr, err := inet.LookUp(ctx, "ip", name, reachLimit)
 	if err != nil {
-		return Unknown, nil //nolint:nilerr // A name with no address is an observation.
+		return Unknown, nil // A name with no address is an observation.
 	}
 	ctx, cancel := context.WithTimeout(ctx, reachLimit)
 	defer cancel()

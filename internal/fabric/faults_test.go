@@ -43,7 +43,7 @@ func drawFaults(t *rapid.T, hosts, rails int, isQuick bool) (faults []fault) {
 			size, causes = 2, causes[:5]
 		case inGroup: // one that only loses packets is found host by host
 			size, causes = rapid.IntRange(2, len(free)).Draw(t, "size"), causes[:5]
-		case inPort, inHost:
+		case inPort, inHost, inRail:
 		}
 		if len(free) >= size {
 			f.cause, f.hosts, free = rapid.SampledFrom(causes).Draw(t, "cause"), slices.Sorted(slices.Values(free[:size])), free[size:]

@@ -103,7 +103,7 @@ func newModel(options Options) *model {
 	return &model{
 		Options: options, baseline: newBaseline(options.Baseline), hosts: make(map[string]*node), kernels: make(map[string]*kernel),
 		results: make(map[pair]*result), gaps: make(map[pair]string), blamedLinks: make(map[pair]bool), byLID: make(map[string]bool),
-		clock: new(atomic.Int64), sweepName: "testing pairs",
+		clock: new(atomic.Int64), sweepEffort: routine, sweepName: "testing pairs",
 	}
 }
 

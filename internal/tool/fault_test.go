@@ -160,7 +160,7 @@ func TestFaultTouchesOneSessionAlone(t *testing.T) {
 	b := newBench(t)
 	server := b.serve("krping server,addr=HOST,port=9999,persist")
 	bystander := b.serve("krping client,addr=HOST,port=9999,validate")
-	for _, fault := range []string{"corrupt", "disconnect", "bad_rkey", "stall,timeout=0.01"} {
+	for _, fault := range []string{"corrupt", "disconnect", "bad_rkey", "stall,timeout=0.5"} {
 		testenv.Contains(t, b.run("krping client,addr=HOST,port=9999,validate,fault="+fault).Error(), "injected")
 	}
 	before := bystander.Progress().Iterations

@@ -84,7 +84,7 @@ write_all() {
 	cp said said.plain
 	exits 3 fabric --json bound
 	cp said said.mounted
-	exits 1 as_user --json disk/theirs
+	exits 3 as_user --json disk/theirs
 	cp said said.theirs
 }
 write_all

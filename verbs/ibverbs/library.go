@@ -30,7 +30,8 @@ var loadLibrary = sync.OnceValue(func() error {
 
 // checkConnectionManager returns an error if librdmacm is too old to connect a QP that it does not own.
 func checkConnectionManager() error {
-	if C.krp_library.rdma_establish_pointer == nil || C.krp_library.rdma_init_qp_attr_pointer == nil {
+	library := &C.krp_library
+	if library.rdma_establish_pointer == nil || library.rdma_init_qp_attr_pointer == nil {
 		return errno.New(unix.EOPNOTSUPP, "connecting through the connection manager needs rdma-core 23 or later, and this librdmacm is older")
 	}
 	return nil

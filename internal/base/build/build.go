@@ -57,7 +57,7 @@ func linkerID() string {
 	if err != nil {
 		return "unknown"
 	}
-	defer file.Close()
+	defer func() { _ = file.Close() }()
 	var note []byte
 	if section := file.Section(".note.go.buildid"); section != nil {
 		note, _ = section.Data() // Without the note, builds are told apart only by their versions.

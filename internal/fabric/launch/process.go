@@ -52,10 +52,6 @@ func locate(name string) string {
 	return name
 }
 
-func lacksDescriptors(err error) bool {
-	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)
-}
-
 // notStarted explains why a host has no agent, if its launcher could not be started on this machine.
 func notStarted(host, launcher string, err error) Arrival {
 	reason := fmt.Sprintf("%s could not be started here: %v", launcher, err)
@@ -95,7 +91,7 @@ func startProcess(owner *sync.WaitGroup, hosts, words, env []string) (p *process
 	if err != nil {
 		return nil, err
 	}
-	defer input.Close()
+	defer func() { _ = input.Close() }()
 	p.command.Stdin, p.stdin, p.frames = input, stdin, newGate(stdin)
 	if p.stdout, err = p.command.StdoutPipe(); err == nil {
 		err = p.command.Start()

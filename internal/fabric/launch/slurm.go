@@ -47,7 +47,8 @@ func Slurm(ctx context.Context, hosts []string, lost []*rpc.LostError) (*Launch,
 	stepsEnded.Add(1)
 	defer stepsEnded.Done()
 	if !isInJob() {
-		if env = l.allocate(hosts, stepsEnded); env == nil {
+		env = l.allocate(hosts, stepsEnded)
+		if env == nil {
 			return l, nil
 		}
 	}

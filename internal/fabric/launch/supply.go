@@ -62,7 +62,7 @@ func copySelf(to io.Writer) error {
 	if err != nil {
 		return err
 	}
-	defer file.Close()
+	defer func() { _ = file.Close() }()
 	_, err = io.Copy(to, file)
 	return err
 }
