@@ -9,7 +9,8 @@ holds "$tmp/device" '.firmware == "1.0" and .pcie.width == 16 and (has("numa_nod
 holds "$tmp/device" '.ports[0] | .rate_gbps == 100 and .mtu == 4096 and .interface == "model1" and .gids[3].type == "RoCE v2"'
 
 # Older kernels give 100 Gb/s as the RDMA rate of every faster link, so the rate of the interface counts.
-mkdir -p /sys/class/net/model1/device
+mkdir -p /sys/class/net/model1/device /sys/class/infiniband/model1/device/net/model1
+echo 0 >/sys/class/infiniband/model1/device/net/model1/dev_port
 ln -s ../drivers/bnxt_en /sys/class/net/model1/device/driver
 echo 400000 >/sys/class/net/model1/speed
 krpingd devices --json | jq '.[] | select(.name == "model1")' >"$tmp/device"

@@ -80,21 +80,21 @@ mount --bind disk/mounted bound
 at_exit="umount $tmp/bound && $at_exit"
 chown 1001 disk/theirs
 write_all() {
-	exits 3 fabric --json disk/plain
+	exits "$1" fabric --json disk/plain
 	cp said said.plain
-	exits 3 fabric --json bound
+	exits "$1" fabric --json bound
 	cp said said.mounted
-	exits 3 as_user --json disk/theirs
+	exits "$1" as_user --json disk/theirs
 	cp said said.theirs
 }
-write_all
+write_all 3
 for name in plain mounted theirs; do is_report "disk/$name" && cp "disk/$name" "kept.$name"; done
 exits 2 as_user --json disk/plain
 has said "permission denied"
 
-echo 'n[1-60]' >hosts
+echo 'n[1-150]' >hosts
 exits 1 dd if=/dev/zero of=disk/rest bs=4096 2>/dev/null
-write_all
+write_all 1
 for name in plain mounted theirs; do
 	has "said.$name" "no space left"
 	cmp "disk/$name" "kept.$name"
