@@ -11,7 +11,6 @@ if [[ ! ${CLUSTER_DIR:-} ]]; then
 fi
 any_network=(krpingd fabric --hosts "$CLUSTER_NODES" --rsh on --device roce0)
 fabric=("${any_network[@]}" --network "${net}0/24")
-all=node01,node02,node03,node04
 
 # mends NODE COMMAND...: after the first cure of the last report is pasted on the node, the command must find nothing.
 mends() {

@@ -33,7 +33,7 @@ END
 without() {
 	echo "{ local: $(printf '%s; ' "$@") };" >"$tmp/hidden"
 	cc -O0 -shared -fPIC -fvisibility=hidden -Wl,--version-script "$tmp/hidden" -o "$tmp/old$#.so" "${0%/*}"/../lab/modelnic/*.c "$tmp/borrowed.c"
-	LD_PRELOAD=$tmp/old$#.so
+	export LD_PRELOAD=$tmp/old$#.so
 }
 perftest_passes() {
 	krpingd perftest write_bw -d model0 -n 100 "$@" >"$tmp/server" 2>&1 &

@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2154,SC3067
+# shellcheck shell=sh disable=SC2094,SC2154,SC3067
 # This script starts the agent on one host. The coordinator first sets name, build, path, is_path_shared, size and machine.
 #
 # The script prints whether the host has or lacks that build of krpingd. It then reads a line with a number of bytes and
