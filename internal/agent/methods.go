@@ -95,6 +95,8 @@ type LinkRequest struct {
 	// LIDPort, unless empty, is the [host.Endpoint.PortName] of the InfiniBand port that is tested without IP.
 	// Addr is then not needed. Peer is the GID of the other end, which a near end need not know.
 	LIDPort string `json:",omitempty"`
+	// IsOnlyPort says that the other host has one InfiniBand port. If this host has one too, its name does not matter.
+	IsOnlyPort bool `json:",omitempty"`
 	// Known, unless nil, is this end as an earlier snapshot has described it. The agent then takes no new snapshot.
 	Known *host.Endpoint `json:",omitempty"`
 }
@@ -105,6 +107,9 @@ type End struct {
 	Host host.Snapshot `json:",omitzero"`
 	// LIDPorts names the InfiniBand ports that can be tested if no device has the address. Only a near end has them.
 	LIDPorts []string `json:",omitempty"`
+	// LivePorts names the InfiniBand ports that are not down, and PortCount counts all. Only an end that is opened by its LID has them.
+	LivePorts []string `json:",omitempty"`
+	PortCount int `json:",omitempty"`
 	Addr     netip.Addr
 	// NoRoute says why the near end cannot send to its peer.
 	NoRoute string `json:",omitempty"`

@@ -53,16 +53,24 @@ func (a *Agent) openLink(ctx context.Context, r LinkRequest) (_ End, err error) 
 	return a.add(l)
 }
 
-// findLIDPort takes a host's only InfiniBand port whatever its name, because that is the only one that can be meant.
 func findLIDPort(snapshot host.Snapshot, r LinkRequest) (End, error) {
 	ports := snapshot.InfiniBandPorts()
-	i := slices.IndexFunc(ports, func(e host.Endpoint) bool { return e.PortName() == r.LIDPort || len(ports) == 1 })
+	i := slices.IndexFunc(ports, func(e host.Endpoint) bool { return e.PortName() == r.LIDPort || r.IsOnlyPort && len(ports) == 1 })
 	if i < 0 {
 		return End{}, errno.Errorf(unix.ENXIO, "%s has no InfiniBand port that is called %s", snapshot.Name, r.LIDPort)
 	}
 	e := ports[i]
 	e.Firmware = ""
-	return End{Host: snapshot.Narrow(e.Addr()), Addr: e.Addr(), Endpoint: e}, nil
+	return End{Host: snapshot.Narrow(e.Addr()), Addr: e.Addr(), Endpoint: e, LivePorts: livePorts(&snapshot), PortCount: len(ports)}, nil
+}
+
+func livePorts(snapshot *host.Snapshot) (names []string) {
+	for _, e := range snapshot.Endpoints(nil) {
+		if e.Transport == verbs.InfiniBand && !slices.Contains(names, e.PortName()) {
+			names = append(names, e.PortName())
+		}
+	}
+	return names
 }
 
 func findAddress(ctx context.Context, set *devices.Set, r LinkRequest) (_ End, err error) {
@@ -78,10 +86,8 @@ func findAddress(ctx context.Context, set *devices.Set, r LinkRequest) (_ End, e
 	end := End{Host: snapshot.Narrow(r.Addr), Addr: r.Addr}
 	end.Endpoint, _ = snapshot.EndpointAt(r.Addr)
 	end.Firmware, end.Gateways = "", nil
-	for _, e := range snapshot.Endpoints(nil) {
-		if e.ByLID && end.Device == "" && !r.IsFar {
-			end.LIDPorts = append(end.LIDPorts, e.PortName())
-		}
+	if end.Device == "" && !r.IsFar && slices.ContainsFunc(snapshot.Endpoints(nil), func(e host.Endpoint) bool { return e.ByLID }) {
+		end.LIDPorts = livePorts(&snapshot)
 	}
 	return end, nil
 }

@@ -56,7 +56,7 @@ func (c *check) findAndExamine(ctx context.Context) error {
 	if err := c.openNear(ctx); err != nil || c.here.NoRoute != "" || c.here.LIDPorts != nil {
 		return err
 	}
-	far := agent.LinkRequest{LIDPort: c.lidPort}
+	far := agent.LinkRequest{LIDPort: c.lidPort, IsOnlyPort: c.here.PortCount == 1}
 	if c.here.Host.SoftwareTransport != "" {
 		far.Device = c.here.Device
 	}

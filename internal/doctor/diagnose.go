@@ -161,7 +161,7 @@ func LimitsCure(where string) finding.Cure {
 func (d *diagnosis) checkSample() {
 	tests := d.lossTests()
 	if i := slices.IndexFunc(tests, func(t namedTest) bool { return t.rounds != nil }); i >= 0 && tests[i].isCutShort() {
-		d.blameLink(finding.NotTested, d.countersCure("The link is very slow, or very long"),
+		d.blameLink(finding.NotTested, countersCure(d.here.Endpoint, "The link is very slow, or very long"),
 			"There was time for only %d packets in each direction, and %d are needed to show a loss of one in a thousand.",
 			tests[i].rounds[0][out].Sent, enoughPackets)
 	}

@@ -20,22 +20,22 @@ const SwapParts = "Corruption that passes the CRC of the link happens inside a N
 
 func (d *diagnosis) checkCorruption() {
 	if signs := d.corruption(); signs != nil {
-		d.blameLink(finding.Corruption, d.countersCure(SwapParts), "Data arrived changed: %s.", strings.Join(signs, "; "))
+		d.blameLink(finding.Corruption, countersCure(d.here.Endpoint, SwapParts), "Data arrived changed: %s.", strings.Join(signs, "; "))
 	}
 }
 
-func (d *diagnosis) countersCure(advice string) finding.Cure {
-	return countersCure(d.routes[out].Interface, advice)
-}
-
-func countersCure(link, advice string) finding.Cure {
+func countersCure(at host.Endpoint, advice string) finding.Cure {
+	if at.Transport == verbs.InfiniBand {
+		return finding.NewCure(finding.BothHosts, "Check the switch ports too, with ibqueryerrors. "+advice,
+			"grep . /sys/class/infiniband/%s/ports/%s/counters/*", at.Device, strconv.Itoa(at.Port))
+	}
 	return finding.NewCure(finding.BothHosts, "Check the switch ports too. "+advice,
-		"ip -s -s link show dev %[1]s; ethtool -S %[1]s | grep -iE 'err|drop|disc|crc'", cmp.Or(link, "INTERFACE"))
+		"ip -s -s link show dev %[1]s; ethtool -S %[1]s | grep -iE 'err|drop|disc|crc'", cmp.Or(at.Interface, "INTERFACE"))
 }
 
 // LossCure is the cure for a link that loses packets.
-func LossCure(link string) finding.Cure {
-	return countersCure(link, "Where errors rise, change the cable or the optics")
+func LossCure(at host.Endpoint) finding.Cure {
+	return countersCure(at, "Where errors rise, change the cable or the optics")
 }
 
 // BadPathCure is the cure for a link on which only some flows fail.
@@ -82,9 +82,9 @@ func (d *diagnosis) checkBlocked() {
 		case !d.here.ByLID:
 			d.blameLink(finding.Blocked, d.firewallCure(), "IP gets through both ways, but %s.", lost)
 		case d.class().Kind == host.SL:
-			d.blameLink(finding.Blocked, d.firewallCure(), "Both ports are active, but %s.", lost)
+			d.blameLink(finding.Blocked, d.firewallCure(), "%s and its peer are both active, but %s.", d.here.PortName(), lost)
 		default:
-			d.blameLink(finding.Unreachable, d.firewallCure(), "Both ports are active, but %s.", lost)
+			d.blameLink(finding.Unreachable, d.firewallCure(), "%s and its peer are both active, but %s.", d.here.PortName(), lost)
 		}
 		return
 	}
@@ -101,7 +101,7 @@ func (d *diagnosis) describeLoss(loss *lossEvidence) string {
 		c := loss.round[dir]
 		part := fmt.Sprintf("%g%% (%d of %d)", finding.TwoDigits(100*c.lossRate()), c.lost(), c.Sent)
 		if c.lost() == 0 {
-			part = fmt.Sprintf("none of %d", c.Sent)
+			part = fmt.Sprintf("0%% (0 of %d)", c.Sent)
 		}
 		if !loss.hasDirection {
 			return part
@@ -116,7 +116,7 @@ func (d *diagnosis) checkLoss() {
 	if loss == nil {
 		return
 	}
-	f := d.ofLink(finding.Loss, LossCure(d.routes[out].Interface),
+	f := d.ofLink(finding.Loss, LossCure(d.here.Endpoint),
 		"The path loses %s: %s.", loss.of, d.describeLoss(loss))
 	f.LossRate = max(loss.round[out].lossRate(), loss.round[back].lossRate())
 	if d.rdma != nil && isConfirmedLoss(d.ipRounds()) {
@@ -168,9 +168,12 @@ func (d *diagnosis) checkSizes() {
 		return
 	}
 	const mostHeaders = 48 // These are the headers of IPv6 and ICMP.
-	mtu := cmp.Or(d.routes[out].MTU, d.routes[out].RDMAMTU)
+	mtu, ping := cmp.Or(d.routes[out].MTU, d.routes[out].RDMAMTU), "ping -c 1 -W 1"
+	if tos := d.class().Get(host.TOS); tos != nil {
+		ping += fmt.Sprint(" -Q ", *tos)
+	}
 	cure := finding.NewCure(d.here.Host.Name, fmt.Sprintf("It fails until each switch port on the way has an MTU of %d. Raise it there", mtu),
-		"ping -c 1 -W 1 -M do -s %s %s", strconv.Itoa(mtu-mostHeaders), d.target.Addr.String())
+		ping+" -M do -s %s %s", strconv.Itoa(mtu-mostHeaders), d.target.Addr.String())
 	if d.here.Transport == verbs.InfiniBand {
 		cure = finding.NewCure(finding.BothHosts, "Compare it with the MTU of each switch port on the way", "ibv_devinfo | grep mtu")
 	}

@@ -29,8 +29,13 @@ func Link(ctx context.Context, near, far rpc.Caller, target Target) (*Report, er
 	if first.here.LIDPorts == nil {
 		err = l.checkEachClass(ctx, first)
 	}
-	for _, port := range first.here.LIDPorts {
-		c, err := l.checkOnce(ctx, port, nil)
+	for ports, i := first.here.LIDPorts, 0; i < len(ports); i++ {
+		c, err := l.checkOnce(ctx, ports[i], nil)
+		if err == nil && c.there == nil && errors.Is(c.failure, unix.ENXIO) {
+			cure := finding.NewCure(finding.BothHosts, "If the hosts differ on purpose, choose a port with --device", "krpingd devices")
+			l.found.Add(finding.New(finding.NotTested, nil, cure, fmt.Sprintf("A port has no partner: %v.", c.failure)))
+			continue
+		}
 		if err == nil {
 			err = l.checkEachClass(ctx, c)
 		}
@@ -40,9 +45,20 @@ func Link(ctx context.Context, near, far rpc.Caller, target Target) (*Report, er
 		if c.agents[back] == nil { // There is no listener for the other ports either.
 			break
 		}
+		ports = append(ports, c.farPortsBeyond(ports)...)
 	}
 	l.found.Add(first.classesThatDoNotApply()...)
 	return newReport(l.found, l.checks, l.coverage), err
+}
+
+// farPortsBeyond returns the far host's live ports that are not in the list. On this host they are down, or missing.
+func (r *results) farPortsBeyond(ports []string) []string {
+	const mostPorts = 64 // A listener may say anything.
+	if r.there == nil || r.here.Host.Named != "" || r.here.PortCount == 1 && r.there.PortCount == 1 {
+		return nil
+	}
+	more := slices.DeleteFunc(slices.Clone(r.there.LivePorts), func(port string) bool { return slices.Contains(ports, port) })
+	return more[:min(len(more), max(mostPorts-len(ports), 0))]
 }
 
 // WithoutFarEnd returns the report of a link whose far end could not be started, or was lost.

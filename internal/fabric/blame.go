@@ -82,7 +82,7 @@ func (res *result) flawFinding() finding.Finding {
 	case s.Corrupted > 0:
 		return corruptionFinding(text)
 	}
-	return finding.Finding{Cause: finding.Loss, Cure: doctor.LossCure(to.Interface), Text: text, LossRate: direction.lossRate()}
+	return finding.Finding{Cause: finding.Loss, Cure: doctor.LossCure(to.Endpoint), Text: text, LossRate: direction.lossRate()}
 }
 
 func slowCure(e *endpoint) finding.Cure {

@@ -58,7 +58,9 @@ func (r *model) addOwnChecks(hosts []*node) {
 	known, byCause := r.causesByHost(), make(map[string][]located)
 	for _, h := range hosts {
 		for _, own := range h.Findings {
-			if own.Cause == finding.SameSubnet && slices.Contains(known[h.name], finding.WrongInterface) { // which has the same cure
+			// A wrong interface has the same cure. For a duplicate address, that cure would only make the mistake permanent.
+			if own.Cause == finding.SameSubnet &&
+				(slices.Contains(known[h.name], finding.WrongInterface) || slices.Contains(known[h.name], finding.DuplicateAddress)) {
 				continue
 			}
 			f := located{Finding: own}

@@ -63,9 +63,10 @@ func (r *run) measure(ctx context.Context, p pair, how effort) (m measurement) {
 	if m.untested != nil || failureOf(m.directions) != "" {
 		return m
 	}
-	// Datagrams are RDMA, so they show by themselves that a class works. UDP does not.
+	// Datagrams are RDMA, so they are enough for a class that nothing is set up to use. UDP is not.
 	isPingOnly := r.isSurveyOnly || how == glance
-	if isPingOnly && !counts[0].IsPlainIP && how != glance || how == deepSurvey || how == deep && isFlawed(m.directions) {
+	isSurveyEnough := p[0].rail.class.IsOptional && !counts[0].IsPlainIP && how != glance
+	if isSurveyEnough || how == deepSurvey || how == deep && isFlawed(m.directions) {
 		return m
 	}
 	for i, from := range p {

@@ -101,7 +101,7 @@ func hasNoPort(h *node, what string) finding.Finding {
 func (r *model) explainLack(h *node, l lack, present int) (found []finding.Finding) {
 	for i, p := range h.Unused {
 		if l.portNames[p.PortName()]+l.portNames[p.PortName()+", IPv6"] > 0 && p.Fault.Cause != "" {
-			p.Fault.Text += fmt.Sprintf(" Other hosts use that port in %s.", l.name)
+			p.Fault.Text += fmt.Sprintf(" Other hosts use that port in the rail %s.", l.name)
 			found, h.Unused[i].Reason = append(found, p.Fault), ""
 		}
 	}
@@ -123,7 +123,11 @@ func (r *model) explainLack(h *node, l lack, present int) (found []finding.Findi
 		f.Text += " Most hosts have an RDMA device that this host lacks."
 		return []finding.Finding{f}
 	}
-	f := hasNoPort(h, fmt.Sprintf("in %s, where %d of the %d hosts have one", l.name, len(l.hosts), present))
+	f := hasNoPort(h, fmt.Sprintf("in the rail %s, where %d of the %d hosts have one", l.name, len(l.hosts), present))
+	if len(l.endpoints) > 0 && l.endpoints[0].ByLID {
+		f.Cause, f.Cure = finding.NoDriver, finding.NewCure(h.name, "Look for a NIC that has gone from the bus, or has no driver",
+			"krpingd devices; lspci | grep -i infiniband")
+	}
 	if l.has > 0 {
 		f.Text = fmt.Sprintf("%s has %s in %s, where most hosts have %d.", h.name, finding.Count(l.has, "port"), l.name, l.usual)
 	}

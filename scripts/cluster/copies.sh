@@ -88,6 +88,9 @@ planted() {
 	cp head/krpingd "$tmp/krpingd"
 	mkdir -p "scratch/node01/${tmp#/tmp/}"
 	printf '%s\n' '#!/bin/sh' "touch $CLUSTER_DIR/has-run" | install -o 1001 /dev/stdin "scratch/node01/${tmp#/tmp/}/krpingd"
+	# On another node, a program of that name never answers.
+	printf '%s\n' '#!/bin/sh' 'exec tail -f /dev/null' | install /dev/stdin hangs
+	in_services node02 "mount -t tmpfs bin /usr/local/bin && cp $CLUSTER_DIR/hangs /usr/local/bin/krpingd"
 	fabric_finds none "$tmp/krpingd" "${fabric[@]:1}"
 	[[ ! -e has-run ]] || fail "another user's program was run"
 }

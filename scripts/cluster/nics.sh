@@ -50,6 +50,13 @@ doctor_without_ip() {
 	on node02 modelnic down model1
 	finds port_down --device model1 node02
 	holds '.findings[0].hosts == ["node02"]'
+	# The verdict is the same from the host whose port is down. A port is never paired with one of another name.
+	exits 1 on node02 krpingd doctor --json --rsh on node01 >"$tmp/report"
+	holds '[.findings[] | select(.severity == "error") | [.cause, .hosts]] == [["port_down", ["node02"]]]'
+	on node02 modelnic remove model1
+	finds not_tested --rsh on node02
+	holds '.findings[0].text | test("no InfiniBand port that is called model1")'
+	exits 3 on node02 krpingd doctor --rsh on node01 >"$tmp/summary"
 }
 
 lost_address() {

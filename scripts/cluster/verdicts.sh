@@ -5,7 +5,7 @@
 # shellcheck source=scripts/cluster/lib.sh
 . "${0%/*}/lib.sh"
 if [[ ! ${CLUSTER_DIR:-} ]]; then
-	printf '%s\n' missing_rail dead_class dead_path large_loss outage ring link_local docker_bridge route_cure neighbour_cure netmask_cure \
+	printf '%s\n' missing_rail dead_class class_faults dead_path large_loss outage ring link_local docker_bridge route_cure neighbour_cure netmask_cure \
 		switch_mtu few_descriptors held_device both_ways cut_short small_server | AT_ONCE=${AT_ONCE:-2} each_in_a_cluster 4
 	exit
 fi
@@ -51,6 +51,19 @@ dead_class() {
 }
 
 # Only some flows from two of the three senders are dead.
+# Datagrams of the second class pass, and its connections do not. Then only its large packets are dropped.
+class_faults() {
+	send_single_packets
+	rule node02 'ip dscp 26 udp dport 4791 @th,64,8 < 0x20 drop'
+	fabric_finds unexplained:node02 "${fabric[@]}" --tos 0 --tos 106 --quick
+	on node02 nft delete table inet fault
+	rule node02 'ip dscp 26 meta length > 2000 drop'
+	fabric_finds mtu_black_hole:node02 "${fabric[@]}" --tos 0 --tos 106 --quick
+	exits 1 paste_cure node02
+	on node02 nft delete table inet fault
+	paste_cure node02
+}
+
 dead_path() {
 	rule node04 "ip saddr { ${net}1, ${net}2 } th sport != 4791 udp dport 4791 jhash ip saddr . th sport mod 16 seed 1 == 0 drop"
 	fabric_finds bad_path:node04 "${fabric[@]}"

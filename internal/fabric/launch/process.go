@@ -112,7 +112,7 @@ func (p *process) run() {
 	_ = p.command.Wait() // the state tells more
 	close(p.ended)
 	for host, a := range p.agents {
-		a.Lose(explainExit(p.name, p.command.ProcessState.ExitCode(), p.said.about(host), a.Version() != ""))
+		a.Lose(explainExit("the launcher "+p.name, p.command.ProcessState.ExitCode(), p.said.about(host), a.Version() != ""))
 	}
 }
 

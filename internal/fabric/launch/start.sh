@@ -1,4 +1,4 @@
-# shellcheck shell=sh disable=SC2094,SC2154,SC3067
+# shellcheck shell=sh disable=SC2094,SC2154,SC3045,SC3067
 # This script starts the agent on one host. The coordinator first sets name, build, path, is_path_shared, size and machine.
 #
 # The script prints whether the host has or lacks that build of krpingd. It then reads a line with a number of bytes and
@@ -19,9 +19,12 @@ is_trusted() {
 }
 is_own_or_sticky() { [ -O "$1" ] || [ -k "$1" ]; }
 
+# Whatever has the name krpingd here may hang.
+briefly() { if command -v timeout; then timeout -s KILL 5 "$@"; else "$@"; fi; }
+
 find_program() {
 	for program in "$path" krpingd; do
-		if is_trusted "$program" && "$program" fabric-agent "$build" </dev/null >/dev/null 2>&1; then return; fi
+		if is_trusted "$program" && briefly "$program" fabric-agent "$build" </dev/null >/dev/null 2>&1; then return; fi
 	done
 	return 1
 }
@@ -40,6 +43,7 @@ make_room() {
 	exec 3<>"$folder/krpingd" 4<"$folder/krpingd"
 	rm -rf "$folder"
 	problem="is full"
+	[ "$(ulimit -f)" = unlimited ] || problem="is full, or ulimit -f is too low"
 	head -c "$size" /dev/zero >/proc/self/fd/3
 }
 
