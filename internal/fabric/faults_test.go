@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
+	"math/bits"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -112,6 +113,29 @@ func TestCasesAtTheEdge(t *testing.T) {
 			at(inPort, finding.Blocked, 0), at(inPort, finding.Blocked, 1), at(inPort, finding.Blocked, 2)}},
 	} {
 		testenv.Equal(t, "findings", named(m.mustRun(t, Options{})), want)
+	}
+}
+
+// Most pairs are then slow, so a pair that is chosen for its few suspicions may itself be slow.
+func TestEachOfManySlowHostsIsNamed(t *testing.T) {
+	const hosts = 8
+	for slow := range uint(1 << hosts) {
+		if count := bits.OnesCount(slow); count < hosts/2 || count > hosts-3 {
+			continue
+		}
+		var want []string
+		for host := range hosts {
+			if slow>>host&1 == 1 {
+				want = append(want, "slow "+hostName(host))
+			}
+		}
+		m := &madeUp{hosts: hosts, measure: func(from, to int, _ Test, f *Figures) error {
+			if (slow>>from|slow>>to)&1 == 1 {
+				f.Gbps /= 5
+			}
+			return nil
+		}}
+		testenv.Equal(t, "findings", named(m.mustRun(t, Options{})), strings.Join(want, "; "))
 	}
 }
 

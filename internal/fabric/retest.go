@@ -84,17 +84,32 @@ func (r *run) works(ctx context.Context, p pair, suspect *result) bool {
 	return failureOf(m.directions) == "" && (how == glance || !isFlawed(m.directions))
 }
 
+// controlFor returns the fastest pair that lacks the first end of a suspect and, if possible, the second end too.
+// Suspicion cannot choose the control: if many hosts are slow, a slow pair would excuse them all.
+func controlFor(suspect pair) (control pair, isFound bool) {
+	for _, avoided := range []pair{suspect, {suspect[0], suspect[0]}} {
+		best := 0.0
+		for _, res := range suspect[0].rail.results {
+			gbps := slowerOf(res.directions)
+			isFree := res.isUp() && res.isInOneGroup() && !res.has(avoided[0]) && !res.has(avoided[1])
+			if gbps > best && gbps >= res.tolerance().gbps*suspect[0].rail.usual.gbps && isFree && !res.isBroken() {
+				best, control = gbps, res.pair
+			}
+		}
+		if best > 0 {
+			return control, true
+		}
+	}
+	return control, false
+}
+
 // measureControl returns how well a good pair does now, as a share of the usual. That is at most 1.
 func (r *run) measureControl(ctx context.Context, suspect pair) float64 {
-	const candidates = 8 // Among that many endpoints, two are on different hosts.
-	others := append(goodPartners(suspect, candidates), suspect[1])
-	slices.SortStableFunc(others, bySuspicion)
-	i := slices.IndexFunc(others, func(e *endpoint) bool { return e.host != others[0].host })
-	if i < 0 {
+	control, isFound := controlFor(suspect)
+	if !isFound {
 		return 1
 	}
 	scale, usual := 1.0, suspect[0].rail.usual
-	control := pair{others[0], others[i]}
 	m := r.measure(ctx, control, thorough)
 	r.remember(control, m)
 	for _, direction := range m.directions {
