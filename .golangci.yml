@@ -125,7 +125,7 @@ linters:
         # The doctor and fabric reach a host only through an agent or a snapshot.
         diagnosis:
           list-mode: lax
-          files: ["**/internal/doctor/**", "**/internal/fabric/**", "**/internal/hostlist/**", "!$test"]
+          files: ["**/internal/doctor/**", "**/internal/fabric/**", "**/internal/hostlist/**", "**/internal/locate/**", "**/internal/topology/**", "!$test"]
           deny: *project
           allow:
             - github.com/krpingd/krpingd/verbs$
@@ -138,8 +138,10 @@ linters:
             - github.com/krpingd/krpingd/internal/fabric
             - github.com/krpingd/krpingd/internal/finding
             - github.com/krpingd/krpingd/internal/host
+            - github.com/krpingd/krpingd/internal/locate
             - github.com/krpingd/krpingd/internal/probe
             - github.com/krpingd/krpingd/internal/rpc
+            - github.com/krpingd/krpingd/internal/topology
         # A tool knows nothing of who runs it.
         tools:
           list-mode: lax
@@ -162,6 +164,7 @@ linters:
             - github.com/krpingd/krpingd/internal/rpc
             - github.com/krpingd/krpingd/internal/session
             - github.com/krpingd/krpingd/internal/tool
+            - github.com/krpingd/krpingd/internal/topology
         # Both ends of what a command asks of a daemon.
         attach:
           list-mode: lax
