@@ -57,6 +57,8 @@ func (a *Agent) Methods() rpc.Mux {
 	handleOnLink(a, mux, OpenFlows, (*link).openFlows)
 	handleOnLink(a, mux, JoinFlows, (*link).joinFlows)
 	handleOnLink(a, mux, Exchange, (*link).exchange)
+	handleOnLink(a, mux, ReadFlows, (*link).readFlows)
+	handleOnLink(a, mux, TraceFlows, (*link).traceFlows)
 	handleOnLink(a, mux, ReadCounters, (*link).readCounters)
 	handleOnLink(a, mux, ServeLink, (*link).serve)
 	if a.stranger == nil {
@@ -66,6 +68,7 @@ func (a *Agent) Methods() rpc.Mux {
 		Describe.Handle(mux, a.describe)
 		Serve.Handle(mux, a.serve)
 		Measure.Handle(mux, a.measure)
+		Trace.Handle(mux, probe.Trace)
 		Reach.Handle(mux, reach)
 	}
 	return mux

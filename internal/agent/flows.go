@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"slices"
 
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
@@ -12,7 +13,7 @@ import (
 const (
 	// maxSentBytes is several times what the check of one link sends.
 	maxSentBytes = 2 << 30
-	// maxOpens keeps a caller from making and freeing QPs all the time. A check opens its flows up to eight times.
+	// maxOpens keeps a caller from making and freeing QPs all the time. A check opens its flows up to nine times.
 	maxOpens = 16
 )
 
@@ -22,6 +23,7 @@ type flowState struct {
 	probe.Flows
 	spec     probe.FlowSpec
 	isJoined bool
+	peer     probe.FlowAddrs
 	// hasHeard says that a packet of the peer has arrived on these flows.
 	hasHeard bool
 	batch    uint32
@@ -71,7 +73,7 @@ func (l *link) joinFlows(_ context.Context, peer probe.FlowAddrs) (rpc.None, err
 	if err != nil {
 		f.close()
 	}
-	f.isJoined = err == nil
+	f.isJoined, f.peer = err == nil, peer
 	return rpc.None{}, err
 }
 
@@ -101,4 +103,35 @@ func (l *link) exchange(ctx context.Context, b probe.Burst) (probe.Tally, error)
 		return f.tally, errors.New("that is more than one check may send")
 	}
 	return f.tally, f.Send(ctx, b)
+}
+
+func (l *link) readFlows(context.Context, rpc.None) ([]int, error) {
+	return l.flows.tally.ByFlow[:l.flows.spec.Count], nil
+}
+
+// MaxTracedOfLink is how many flows one call of TraceFlows may name.
+const MaxTracedOfLink = 12
+
+func (l *link) traceFlows(ctx context.Context, flows []int) (none probe.Traced, _ error) {
+	f, target := &l.flows, probe.TraceTarget{To: l.request.Peer}
+	isOutside := func(flow int) bool { return flow < 0 || flow >= f.spec.Count }
+	switch {
+	case !f.isJoined || l.ByLID || len(flows) > MaxTracedOfLink || slices.ContainsFunc(flows, isOutside):
+		return none, errOutOfOrder
+	case !l.maySend():
+		return none, errNotCaller
+	}
+	for _, flow := range flows {
+		ports := probe.FlowPorts{Source: f.spec.SourcePort(flow), Destination: probe.RoCEPort}
+		if f.spec.Medium == probe.PlainIP {
+			ports = probe.FlowPorts{Source: uint16(f.Addrs().Numbers[flow]), Destination: uint16(f.peer.Numbers[flow])}
+		}
+		target.Flows = append(target.Flows, ports)
+	}
+	f.close() // Their sockets would take the answers.
+	traced, err := probe.Trace(ctx, probe.TraceSpec{From: l.Addr, BoundTo: l.boundTo(), Class: f.spec.Class, Targets: []probe.TraceTarget{target}})
+	if err != nil {
+		return none, err
+	}
+	return traced[0], nil
 }

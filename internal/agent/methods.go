@@ -22,6 +22,8 @@ const (
 	Serve rpc.Method[ServeRequest, probe.Contact] = "serve"
 	// Measure runs a series of probes, up to the first that fails.
 	Measure rpc.Method[Series, SeriesResult] = "measure"
+	// Trace returns the routers on the paths of flows.
+	Trace rpc.Method[probe.TraceSpec, []probe.Traced] = "trace"
 	// Reach reports whether the host of that name answers this host.
 	Reach rpc.Method[string, Reachability] = "reach"
 )
@@ -38,6 +40,10 @@ const (
 	// Exchange counts the packets of the burst's batch that have arrived, and then sends the burst, which may be empty.
 	Exchange     rpc.Method[On[probe.Burst], probe.Tally]  = "link.exchange"
 	ReadCounters rpc.Method[On[CountersRequest], Counters] = "link.counters"
+	// ReadFlows returns how many intact packets each flow has had in the latest batch.
+	ReadFlows rpc.Method[On[rpc.None], []int] = "link.tally"
+	// TraceFlows is Trace for a few of the open flows, which it names by their numbers. It closes the flows.
+	TraceFlows rpc.Method[On[[]int], probe.Traced] = "link.trace"
 	// ServeLink starts a server for the other end, and says where to reach it.
 	ServeLink rpc.Method[On[rpc.None], probe.Contact] = "link.serve"
 )
@@ -109,8 +115,8 @@ type End struct {
 	LIDPorts []string `json:",omitempty"`
 	// LivePorts names the InfiniBand ports that are not down, and PortCount counts all. Only an end that is opened by its LID has them.
 	LivePorts []string `json:",omitempty"`
-	PortCount int `json:",omitempty"`
-	Addr     netip.Addr
+	PortCount int      `json:",omitempty"`
+	Addr      netip.Addr
 	// NoRoute says why the near end cannot send to its peer.
 	NoRoute string `json:",omitempty"`
 	// Endpoint has no Device if no device has the address. On RoCE its PathMTU is set even for a software device.

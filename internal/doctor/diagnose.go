@@ -33,6 +33,7 @@ func (r *results) diagnose() *Report {
 	d.checkBlocked()
 	d.checkLoss()
 	d.checkPaths()
+	d.addPaths()
 	d.checkSizes()
 	d.checkRisenErrors()
 	d.checkTheRest()

@@ -22,6 +22,7 @@ const (
 	countRetransmissions step = "count retransmissions"
 	readMismatches       step = "ask the server for its data mismatches"
 	measureIPLoss        step = "measure the loss of plain IP"
+	comparePaths         step = "trace the flows that fail and those that work"
 	readLinkErrors       step = "read the error counters of the links again"
 )
 
@@ -57,6 +58,7 @@ func (r *results) nextStep() step {
 		{readMismatches, hasOwnServer},
 		// Without datagrams, only plain IP shows the loss of large packets, and any loss behind a NIC that hides its TCP.
 		{measureIPLoss, hasOwnServer && r.rdma == nil && ipPasses && isThorough && r.connectionsAreHealthy()},
+		{comparePaths, r.routes[out].UsesRouter && r.someFlowsFail()},
 		{readLinkErrors, r.here.Port != 0 || hasAgent && r.there.Port != 0},
 	} {
 		if s.isDue && !slices.Contains(r.done, s.step) {

@@ -44,6 +44,8 @@ type results struct {
 	serverMismatches uint64
 	// linkErrors has the counters of the sender of each direction, at the end of the check.
 	linkErrors [2]host.LinkErrors
+	// paths is nil unless flows were traced.
+	paths *pathComparison
 	// failure is what has cut the check short.
 	failure error
 }

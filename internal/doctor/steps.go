@@ -21,7 +21,7 @@ func (c *check) take(ctx context.Context, s step) error {
 		readRoutes: c.readRoutes, mapIP: c.mapIP, testDatagrams: c.testDatagrams, usePlainServer: c.usePlainServer,
 		startServer: c.startServer, smallPings: c.smallPings, largePings: c.largePings,
 		countRetransmissions: c.countRetransmissions, readMismatches: c.readMismatches, measureIPLoss: c.measureIPLoss,
-		readLinkErrors: c.readLinkErrors,
+		comparePaths: c.comparePaths, readLinkErrors: c.readLinkErrors,
 	}[s](ctx)
 }
 

@@ -4,6 +4,7 @@ package doctor
 // directions, and counts them at the receivers. It only measures: the caller decides what the counts mean.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -47,15 +48,9 @@ const (
 )
 
 // Survey returns the counts from near to far, and then those from far to near. port is as for [Between].
-func Survey(ctx context.Context, near, far Member, port uint16, plan SurveyPlan) (counts [2]Surveyed, err error) {
-	s := &survey{plan: plan, agents: [2]*remote{{caller: near.Agent, name: near.Name}, {caller: far.Agent, name: far.Name}}}
-	err = s.run(ctx, [2]agent.LinkRequest{
-		out:  {Known: &near.Endpoint, Peer: far.Addr(), Device: near.Device},
-		back: {Known: &far.Endpoint, Peer: near.Addr(), Device: far.Device, IsFar: true, Port: port},
-	})
-	if lost := closeLinks(ctx, s.agents); lost != nil {
-		return counts, lost
-	}
+func Survey(ctx context.Context, near, far Member, port uint16, plan SurveyPlan) ([2]Surveyed, error) {
+	s := &survey{plan: plan}
+	err := s.between(ctx, near, far, port, s.run)
 	return s.counts, err
 }
 
@@ -67,7 +62,20 @@ type survey struct {
 	counts [2]Surveyed
 }
 
-func (s *survey) run(ctx context.Context, requests [2]agent.LinkRequest) (err error) {
+// between opens the link between two members, does the work, and closes the link.
+func (s *survey) between(ctx context.Context, near, far Member, port uint16, work func(context.Context) error) error {
+	s.agents = [2]*remote{{caller: near.Agent, name: near.Name}, {caller: far.Agent, name: far.Name}}
+	err := s.open(ctx, [2]agent.LinkRequest{
+		out:  {Known: &near.Endpoint, Peer: far.Addr(), Device: near.Device},
+		back: {Known: &far.Endpoint, Peer: near.Addr(), Device: far.Device, IsFar: true, Port: port},
+	})
+	if err == nil {
+		err = work(ctx)
+	}
+	return cmp.Or(closeLinks(ctx, s.agents), err)
+}
+
+func (s *survey) open(ctx context.Context, requests [2]agent.LinkRequest) (err error) {
 	var ends [2]agent.End
 	for dir, a := range s.agents {
 		if ends[dir], err = a.open(ctx, requests[dir]); err != nil {
@@ -81,6 +89,10 @@ func (s *survey) run(ctx context.Context, requests [2]agent.LinkRequest) (err er
 	if s.size < probe.SmallestPacket {
 		return errors.New("one of the hosts has no route to the other")
 	}
+	return nil
+}
+
+func (s *survey) run(ctx context.Context) error {
 	if err := s.sendAll(ctx); err != nil || !s.counts[out].IsDead() && !s.counts[back].IsDead() {
 		return err
 	}

@@ -17,6 +17,12 @@ type Coverage struct {
 	FlowsPerPair int `json:"flows_per_pair,omitempty"`
 	// SmallestLossRate is the lowest loss of a port's full-size packets that would have been found in 99 of 100 runs.
 	SmallestLossRate float64 `json:"smallest_loss_rate,omitempty"`
+	// Links counts the directions of cables between switches that test flows are known to have crossed.
+	// KnownLinks counts all that the traces or the topology files have shown.
+	Links      int `json:"links,omitempty"`
+	KnownLinks int `json:"known_links,omitempty"`
+	// UntracedFlows counts the flows between leaves whose path is not fully known.
+	UntracedFlows int `json:"untraced_flows,omitempty"`
 	// LeftOut has the ports that are out of scope.
 	LeftOut []LeftOut `json:"left_out,omitempty"`
 }
@@ -84,6 +90,12 @@ func (c Coverage) Lines() (lines []string) {
 	parts = append(parts, strings.Join(names, ", "))
 	if c.FlowsPerPair > 0 {
 		parts = append(parts, Count(c.FlowsPerPair, "flow")+" for each pair")
+	}
+	if c.KnownLinks > 0 {
+		parts = append(parts, fmt.Sprintf("%d of %d links between switches, counting each direction", c.Links, c.KnownLinks))
+	}
+	if c.UntracedFlows > 0 {
+		parts = append(parts, Count(c.UntracedFlows, "flow")+" could not be traced")
 	}
 	if c.SmallestLossRate > 0 {
 		parts = append(parts, fmt.Sprintf("loss of full-size packets down to %g%%", TwoDigits(100*c.SmallestLossRate)))

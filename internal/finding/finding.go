@@ -28,6 +28,53 @@ type Finding struct {
 	SL  *uint8 `json:"sl,omitempty"`
 	// Endpoints names the ports at fault, in a test of a cluster.
 	Endpoints []string `json:"endpoints,omitempty"`
+	// Links and Switches name the parts of the network that are at fault, or that the counts cannot tell apart.
+	Links    []Link   `json:"links,omitempty"`
+	Switches []string `json:"switches,omitempty"`
+	// Rail is the rail of those links and switches.
+	Rail string `json:"rail,omitempty"`
+	// FlowShare, unless 0, is the share of the flows through that part that have the fault.
+	FlowShare float64 `json:"flow_share,omitempty"`
+}
+
+// A Link is one direction of a cable. Each end is a switch or a host. The ports are known only on InfiniBand.
+type Link struct {
+	From     string `json:"from"`
+	To       string `json:"to"`
+	FromPort int    `json:"from_port,omitempty"`
+	ToPort   int    `json:"to_port,omitempty"`
+}
+
+// Reverse returns the other direction of the cable.
+func (l Link) Reverse() Link { return Link{l.To, l.From, l.ToPort, l.FromPort} }
+
+func withPort(name string, port int) string {
+	if port == 0 {
+		return name
+	}
+	return fmt.Sprintf("%s port %d", name, port)
+}
+
+func (l Link) String() string {
+	return fmt.Sprintf("the link from %s to %s", withPort(l.From, l.FromPort), withPort(l.To, l.ToPort))
+}
+
+// Cable describes both directions.
+func (l Link) Cable() string {
+	return fmt.Sprintf("the cable between %s and %s", withPort(l.From, l.FromPort), withPort(l.To, l.ToPort))
+}
+
+// Parts returns the links and switches of a finding in words.
+func (f Finding) Parts() (parts []string) {
+	for i, link := range f.Links {
+		switch other := slices.Index(f.Links, link.Reverse()); {
+		case other < 0:
+			parts = append(parts, link.String())
+		case other > i:
+			parts = append(parts, link.Cable())
+		}
+	}
+	return append(parts, f.Switches...)
 }
 
 // New returns a finding about the given hosts.

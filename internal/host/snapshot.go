@@ -47,6 +47,17 @@ type Snapshot struct {
 type Machine struct {
 	Kernel, Stack string
 	CPUs          int
+	// SlurmLeaf is the host's switch, if Slurm has started this program and knows the topology.
+	SlurmLeaf string `json:",omitempty"`
+}
+
+// slurmLeaf takes an address such as top.leaf1.node01, and its pattern switch.switch.node.
+func slurmLeaf(address, pattern string) string {
+	switches, names := strings.Count(pattern, "switch"), strings.Split(address, ".")
+	if switches == 0 || switches >= len(names) {
+		return ""
+	}
+	return names[switches-1]
 }
 
 // TakePorts returns as much of a snapshot as is needed to choose endpoints. It costs less than [Take].
@@ -123,6 +134,7 @@ func Take(set *devices.Set) Snapshot {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without these two, the host counts as a machine of its own.
 	stack, _ := os.Readlink("/proc/self/ns/net")
 	s.Machine, s.Memlock = Machine{Kernel: string(boot), Stack: stack, CPUs: runtime.NumCPU()}, memlock(set.Memlock)
+	s.Machine.SlurmLeaf = slurmLeaf(os.Getenv("SLURM_TOPOLOGY_ADDR"), os.Getenv("SLURM_TOPOLOGY_ADDR_PATTERN"))
 	for i := range s.Devices {
 		s.addHealth(&s.Devices[i])
 	}

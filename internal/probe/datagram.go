@@ -78,7 +78,7 @@ func (d *datagramFlows) Join(peer FlowAddrs) (err error) {
 	to := verbs.QPAddress{QKey: peer.QKey, LID: peer.LID, GID: cmp.Or(d.peer, peer.GID)}
 	for flow, qp := range d.qps {
 		to.QPN = peer.Numbers[flow]
-		if _, err := qp.ConnectTo(to, verbs.ConnParams{MTU: d.spec.Largest, TOS: d.tos}); err != nil {
+		if _, err := qp.ConnectTo(to, verbs.ConnParams{MTU: d.spec.Largest, TOS: d.tos, SourcePort: d.spec.SourcePort(flow)}); err != nil {
 			return err
 		}
 	}

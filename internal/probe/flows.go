@@ -8,11 +8,13 @@ import (
 	"encoding/binary"
 	"errors"
 	"hash/crc32"
+	"math"
 	"math/bits"
 	"net/netip"
 	"slices"
 
 	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 // A Medium is a kind of packet that nothing retransmits.
@@ -39,6 +41,9 @@ const (
 	SmallestPacket = 128
 	// LargestPacket is above the MTU of any Ethernet.
 	LargestPacket = 16 << 10
+	// FirstChosenPort is above the ports that Linux gives to sockets, so a flow that chooses its port will find it free.
+	FirstChosenPort = 61000
+
 	maxBurstBytes = 1 << 20
 	// largeEvery is how often a burst of mixed sizes has a large packet. It is prime to FlowCount, so each flow gets some.
 	largeEvery = 9
@@ -53,7 +58,8 @@ type FlowMask uint64
 // Count returns the number of flows in the mask.
 func (m FlowMask) Count() int { return bits.OnesCount64(uint64(m)) }
 
-func (m FlowMask) members() (flows []int) {
+// Members returns the flows of the mask, in order.
+func (m FlowMask) Members() (flows []int) {
 	for ; m != 0; m &= m - 1 {
 		flows = append(flows, bits.TrailingZeros64(uint64(m)))
 	}
@@ -68,6 +74,16 @@ type FlowSpec struct {
 	// Count is the number of flows, and Depth is how many packets each can keep. On a NIC those packets need locked memory.
 	Count, Depth int
 	Class        host.Class `json:",omitzero"`
+	// FirstPort, unless 0, is the source port of the first flow. The other flows take the ports that follow it.
+	FirstPort uint16 `json:",omitempty"`
+}
+
+// SourcePort returns the port that a flow asks for, or 0 for any port.
+func (s FlowSpec) SourcePort(flow int) uint16 {
+	if s.FirstPort == 0 {
+		return 0
+	}
+	return s.FirstPort + uint16(flow)
 }
 
 // All returns the mask that has every flow.
@@ -77,7 +93,8 @@ func (s FlowSpec) All() FlowMask { return AllFlows >> (FlowCount - s.Count) }
 func (s FlowSpec) Check() error {
 	fitsUDP := s.Medium == PlainIP && s.Largest >= SmallestPacket && s.Largest <= LargestPacket
 	fitsRDMA := s.Medium == RDMA && slices.Contains(PathMTUs(), s.Largest)
-	if !fitsUDP && !fitsRDMA || s.Count < 1 || s.Count > FlowCount || s.Depth < 1 || s.Depth > FlowDepth {
+	fitsPorts := s.FirstPort == 0 || s.FirstPort >= verbs.FirstFlowPort && int(s.FirstPort)+s.Count-1 <= math.MaxUint16
+	if !fitsUDP && !fitsRDMA || !fitsPorts || s.Count < 1 || s.Count > FlowCount || s.Depth < 1 || s.Depth > FlowDepth {
 		return errors.New("there are no such flows")
 	}
 	return nil
@@ -119,7 +136,7 @@ type Burst struct {
 
 // Each calls send with the flow and the size of each packet.
 func (b Burst) Each(send func(flow, size int) error) error {
-	members := b.Flows.members()
+	members := b.Flows.Members()
 	for i := b.First; i < b.First+b.Count; i++ {
 		size := b.Size
 		if b.Large != 0 && i%largeEvery == 0 {
@@ -165,6 +182,8 @@ type Tally struct {
 	// Heard has the flows on which a packet has arrived unchanged.
 	Heard             FlowMask `json:",omitempty"`
 	Intact, Corrupted int      `json:",omitempty"`
+	// ByFlow divides Intact among the flows. It is sent only on request.
+	ByFlow [FlowCount]int `json:"-"`
 }
 
 // Add counts a packet, unless it is an intact packet of another batch.
@@ -175,6 +194,7 @@ func (t *Tally) Add(batch uint32, flow int, payload []byte) {
 		t.Corrupted++
 	case binary.BigEndian.Uint32(payload) == batch:
 		t.Intact++
+		t.ByFlow[flow]++
 		t.Heard |= 1 << flow
 	}
 }

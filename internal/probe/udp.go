@@ -32,8 +32,8 @@ func sockaddrOf(addr netip.AddrPort) unix.Sockaddr {
 	return inet.Sockaddr(addr, route.LinkOf(addr.Addr()))
 }
 
-func (u *udpFlows) openSocket() (uint16, error) {
-	fd, port, err := inet.OpenUDP(u.local, route.LinkOf(u.local.Addr()), u.boundTo)
+func (u *udpFlows) openSocket(wanted uint16) (uint16, error) {
+	fd, port, err := inet.OpenUDP(netip.AddrPortFrom(u.local.Addr(), wanted), route.LinkOf(u.local.Addr()), u.boundTo)
 	if err != nil {
 		return 0, harness.During("cannot open a UDP socket at "+u.local.String(), err)
 	}
@@ -58,10 +58,10 @@ func (p *Prober) OpenUDPFlows(local netip.AddrPort, boundTo string, peer netip.A
 	u := &udpFlows{
 		local: local, boundTo: boundTo, tos: spec.Class.Get(host.TOS), peer: peer, buffer: make([]byte, LargestPacket), giveBack: giveBack,
 	}
-	for range spec.Count {
+	for flow := range spec.Count {
 		port := local.Port()
 		if port == 0 { // Otherwise Join opens the socket. Until it is connected, it would take the listener's own packets.
-			if port, err = u.openSocket(); err != nil {
+			if port, err = u.openSocket(spec.SourcePort(flow)); err != nil {
 				u.Close()
 				return nil, err
 			}
@@ -76,7 +76,7 @@ func (u *udpFlows) Addrs() FlowAddrs { return u.ports }
 func (u *udpFlows) Join(peer FlowAddrs) error {
 	for flow, port := range peer.Numbers {
 		if flow == len(u.fds) {
-			if _, err := u.openSocket(); err != nil {
+			if _, err := u.openSocket(u.local.Port()); err != nil {
 				return err
 			}
 		}
