@@ -125,9 +125,16 @@ func (r *model) blameCommonEnd(e *endpoint, first pair, second link) {
 }
 
 func (r *model) blame(members []*endpoint, reference pair, found []finding.Finding, lead string) {
+	named, leaves := members, wholeLeaves(members)
+	if leaves != nil {
+		named, lead = nil, fmt.Sprintf("%s They are all the hosts of %s.", lead, strings.Join(leaves, " and "))
+	}
 	for _, f := range r.explain(reference, found) {
 		f.Text, f.Cure = lead+" "+f.Text, f.Cure.NarrowedTo(reference[0].host.name)
-		r.findIn(reference, f, members...)
+		if leaves != nil {
+			f.Switches, f.Rail = leaves, reference[0].rail.name
+		}
+		r.findIn(reference, f, named...)
 	}
 	blamed := &faultyGroup{size: len(members)}
 	for _, member := range members {

@@ -14,7 +14,7 @@ import (
 
 // fork returns a run that has the same hosts and no results, and that measures no speed.
 func (r *run) fork(sweepName string) *run {
-	m := newModel(Options{Hosts: r.Hosts, IsQuick: r.IsQuick, Parallel: r.Parallel, Progress: r.Progress})
+	m := newModel(Options{Hosts: r.Hosts, IsQuick: r.IsQuick, Parallel: r.Parallel, Topology: r.Topology, Progress: r.Progress})
 	m.hosts, m.clock, m.isSurveyOnly, m.sweepName = r.hosts, r.clock, true, sweepName
 	return &run{model: m, cluster: r.cluster}
 }
@@ -27,6 +27,7 @@ func (r *model) copyRail(original *rail, class host.PlannedClass) *rail {
 	for _, e := range original.endpoints {
 		if e.isUp() && e.group == nil && !e.isOnBadLink {
 			own := &endpoint{Candidate: e.Candidate, id: len(r.endpoints), host: e.host, server: e.server, origin: e, lastPass: e.lastPass}
+			own.leaf = e.leaf
 			r.endpoints = append(r.endpoints, own)
 			rail.add(own)
 		}

@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"sync"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/agent"
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/fabric/launch"
 	"github.com/krpingd/krpingd/internal/fabric/report"
@@ -128,12 +130,25 @@ func (a *agents) Measure(ctx context.Context, name string, test Test) (Figures, 
 	if err != nil {
 		return Figures{}, err
 	}
-	return figuresOf(result, len(series.Stages)), nil
+	return figuresOf(result, series.Stages), nil
 }
 
 func (a *agents) Survey(ctx context.Context, near, far doctor.Member, plan doctor.SurveyPlan) ([2]doctor.Surveyed, error) {
 	near.Agent, far.Agent = a.client(near.Name), a.client(far.Name)
 	return doctor.Survey(ctx, near, far, a.port, plan)
+}
+
+func (a *agents) CountFlows(ctx context.Context, near, far doctor.Member, firstPort uint16, plan doctor.SurveyPlan) (doctor.FlowCounts, error) {
+	near.Agent, far.Agent = a.client(near.Name), a.client(far.Name)
+	return doctor.CountFlows(ctx, near, far, a.port, firstPort, plan)
+}
+
+func (a *agents) Trace(ctx context.Context, name string, spec probe.TraceSpec) ([]probe.Traced, error) {
+	return agent.Trace.Call(ctx, a.client(name), spec, probe.TraceLimit+callSlack)
+}
+
+func (*agents) Names(ctx context.Context, addrs []netip.Addr) map[netip.Addr]string {
+	return inet.Names(ctx, addrs)
 }
 
 func (a *agents) Examine(ctx context.Context, near, far doctor.Member, class host.Class) ([]finding.Finding, error) {

@@ -171,6 +171,10 @@ func (r *model) findGaps(hosts []*node) *finding.Coverage {
 // covered takes the smallest sample of any endpoint that is not at fault, in any class that is not optional.
 func (r *model) covered() *finding.Coverage {
 	c, packets := new(finding.Coverage), -1
+	for _, rail := range r.rails {
+		c.Links, c.KnownLinks = c.Links+rail.covered.links, c.KnownLinks+rail.covered.knownLinks
+		c.UntracedFlows += rail.covered.untracedFlows
+	}
 	for _, m := range slices.Concat([]*model{r}, r.classes) {
 		for _, rail := range m.rails {
 			if class := doctor.Covered(rail.class); rail.results != nil && !slices.ContainsFunc(c.Classes, func(known finding.CoveredClass) bool {
@@ -180,10 +184,10 @@ func (r *model) covered() *finding.Coverage {
 			}
 		}
 		for _, e := range m.endpoints {
-			if m == r && (e.lastPass != 0 || e.failuresInARow > 0) {
+			if m == r && (e.lastPass != 0 || e.failuresInARow > 0 || e.group != nil) {
 				c.Ports++
 			}
-			if e.lastPass == 0 || e.group != nil || !e.isUp() || e.rail.class.IsOptional {
+			if e.lastPass == 0 || e.group != nil && e.group.size == 1 || !e.isUp() || e.rail.class.IsOptional {
 				continue
 			}
 			if packets < 0 || e.sample.packets < packets {

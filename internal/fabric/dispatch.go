@@ -4,6 +4,7 @@ import (
 	"context"
 	"iter"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/krpingd/krpingd/internal/host"
@@ -79,6 +80,23 @@ func (r *run) dispatch(ctx context.Context, pairs iter.Seq[pair], t task) {
 	for len(d.jobs) > 0 {
 		d.wait()
 	}
+}
+
+// dispatchEach is dispatch for items of which several may have one pair. limit is as a task's.
+func dispatchEach[T any](ctx context.Context, r *run, items []T, limit int, pairOf func(T) pair, work func(T) (record func())) {
+	var mu sync.Mutex
+	pairs, waiting := make([]pair, len(items)), make(map[pair][]T)
+	for i, item := range items {
+		pairs[i] = pairOf(item)
+		waiting[pairs[i]] = append(waiting[pairs[i]], item)
+	}
+	r.dispatch(ctx, slices.Values(pairs), task{limit: limit, work: func(p pair) func() {
+		mu.Lock()
+		item := waiting[p][0]
+		waiting[p] = waiting[p][1:]
+		mu.Unlock()
+		return work(item)
+	}})
 }
 
 func (d *dispatcher) issue(p pair) {

@@ -3,8 +3,10 @@
 // A run has four stages. The second and the third alternate, because each round is planned from the results so far.
 //
 //  1. Snapshots. Each host's snapshot gives its endpoints, which are grouped in rails (describe.go, hosts.go, place.go).
-//  2. The plan. The first round is a sweep of all pairs (schedule.go). Later rounds separate the groups that work with
-//     nobody else (isolate.go), and then trace each suspect pair to one of its ends or to the link (trace.go).
+//  2. The plan. A rail with several leaves first gets a survey of its switches (chart.go, switches.go, slowlinks.go), whose
+//     findings are worded in culprits.go. The first round of pairs is a sweep of all of them (schedule.go).
+//     Later rounds separate the groups that work with nobody else (isolate.go),
+//     and then trace each suspect pair to one of its ends or to the link (trace.go).
 //     All of that is repeated for each further traffic class (classes.go).
 //  3. Results. As many pairs are measured at once as share no endpoint (dispatch.go, sweep.go, measure.go). A suspect pair
 //     is retested alone, and examined by the doctor (retest.go). Every failure is kept, whatever its retest shows (history.go).

@@ -60,7 +60,8 @@ func (r *model) findLostHosts() {
 	alike := make(map[string][]located)
 	for _, h := range r.lostHosts() {
 		cure := finding.NewCure(h.name, "Check that the launcher can run this there without a password", "hostname")
-		f := finding.New(finding.NotTested, []string{h.name}, cure, fmt.Sprintf("%s could not be tested: %s.", h.name, strings.TrimSuffix(h.lost.Reason, ".")))
+		f := finding.New(finding.NotTested, []string{h.name}, cure,
+			fmt.Sprintf("%s could not be tested: %s.", h.name, strings.TrimSuffix(h.lost.Reason, ".")))
 		switch {
 		case h.isSilent:
 			f.Cause, f.Severity, f.Text = finding.Unreachable, finding.Error, f.Text+" Other hosts get no answer from it either."

@@ -1,6 +1,7 @@
 package fabric
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -82,6 +83,10 @@ type madeUp struct {
 	describe func(host int, a *Arrival)
 	measure  func(from, to int, test Test, f *Figures) error
 
+	// outer, unless nil, is the Cluster that embeds this one. draws is for its use.
+	outer Cluster
+	draws map[[2]int]uint64
+
 	arrivals chan Arrival
 	started  time.Time
 	mu       sync.Mutex
@@ -149,7 +154,7 @@ func (m *madeUp) run(ctx context.Context, options Options) (*report.Report, erro
 		m.arrivals <- m.arrival(host)
 	}
 	options.Started, options.Progress = time.Now(), func(string, int, int) {}
-	r, err := Run(ctx, m, options)
+	r, err := Run(ctx, cmp.Or(m.outer, Cluster(m)), options)
 	if m.misuse != "" {
 		return nil, errors.New(m.misuse)
 	}
@@ -185,6 +190,23 @@ func (m *madeUp) Serve(_ context.Context, name string, at host.Endpoint) (probe.
 	defer m.mu.Unlock()
 	m.places[at.Addr()] = place{numberIn(name) - 1, numberIn(at.Device)}
 	return probe.Contact{Addr: netip.AddrPortFrom(at.Addr(), 9999)}, nil
+}
+
+// Trace has one router between any two hosts.
+func (*madeUp) Trace(_ context.Context, _ string, spec probe.TraceSpec) (all []probe.Traced, _ error) {
+	for _, target := range spec.Targets {
+		all = append(all, probe.Traced{IsReached: true, Paths: slices.Repeat([][]netip.Addr{{netip.IPv6Loopback()}}, len(target.Flows))})
+	}
+	return all, nil
+}
+
+func (*madeUp) Names(context.Context, []netip.Addr) map[netip.Addr]string { return nil }
+
+func (m *madeUp) CountFlows(context.Context, doctor.Member, doctor.Member, uint16, doctor.SurveyPlan) (doctor.FlowCounts, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.misuse = "the flows between the hosts of one switch were counted"
+	return doctor.FlowCounts{}, errors.New(m.misuse)
 }
 
 // A call is one test of a pair, while it runs.

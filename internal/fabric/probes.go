@@ -45,6 +45,8 @@ type Test struct {
 	IsPingOnly bool
 	// IsQuick halves the counts and the times, unless the test is thorough. Software's short stream of Writes stays as it is.
 	IsQuick bool
+	// SourcePort, unless 0, makes the test one stream of Writes on that flow.
+	SourcePort uint16
 }
 
 // Figures are the outcome of one direction. What was not measured is 0.
@@ -185,16 +187,22 @@ func (t Test) series() agent.Series {
 	if t.IsPingOnly {
 		stages = stages[:pingStage+1]
 	}
+	path := probe.PathTo(t.To, t.From, t.Class)
+	if t.SourcePort != 0 {
+		stages, path.SourcePort = stages[bandwidthStage:], t.SourcePort
+		stages[0].QPs, stages[0].Timeout = 1, answerTimeout/2
+	}
 	return agent.Series{
-		Path: probe.PathTo(t.To, t.From, t.Class), Port: t.From.Port, FollowsRoutes: t.From.FollowsRoutes(),
+		Path: path, Port: t.From.Port, FollowsRoutes: t.From.FollowsRoutes(),
 		Stages: stages, Limit: timeoutsPerTest * timeout,
 	}
 }
 
 // figuresOf never takes a stage that has no result for a pass.
-func figuresOf(r agent.SeriesResult, stages int) Figures {
+func figuresOf(r agent.SeriesResult, stages []probe.Traffic) Figures {
 	f := Figures{Retransmissions: r.SignsOfLoss}
-	for stage, name := range []string{pingStage: "validated pings", latencyStage: "latency", bandwidthStage: "bandwidth"}[:stages] {
+	for stage, traffic := range stages {
+		name := map[krping.Kind]string{krping.Ping: "validated pings", krping.ReadLatency: "latency", krping.Bandwidth: "bandwidth"}[traffic.Kind]
 		if stage >= len(r.Results) {
 			f.Error = name + ": the agent gave no result"
 			break
@@ -207,7 +215,7 @@ func figuresOf(r agent.SeriesResult, stages int) Figures {
 		if p := result.Packets; p != nil {
 			f.Retransmissions += p.Gaps // A timeout may only be a busy peer's.
 		}
-		if stage == latencyStage {
+		if traffic.Kind == krping.ReadLatency {
 			f.LatencyUS = float64(result.Latency) / float64(time.Microsecond)
 		}
 		f.Gbps = result.Gbps

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/verbs"
@@ -23,6 +24,8 @@ type endpoint struct {
 	server probe.Contact
 	// origin is the endpoint of which this is a copy, if it belongs to a fork of the model.
 	origin *endpoint
+	// leaf is the name of its switch. It is empty unless the rail is known to have several.
+	leaf   string
 	sample sample
 	// lastPass is a tick of model.clock. suspicion is higher the more of its pairs are not clean.
 	lastPass                    int64
@@ -32,7 +35,7 @@ type endpoint struct {
 	group *faultyGroup
 }
 
-// A faultyGroup is endpoints that have been found at fault together. They work with each other, and not with the rest.
+// A faultyGroup is endpoints that work with each other, and not with the rest. They are at fault, or are behind a faulty link.
 type faultyGroup struct{ size int }
 
 // kernelTransport is empty for a software device.
@@ -93,6 +96,14 @@ type rail struct {
 	usual      usual
 	// provenGbps, unless 0, is a bandwidth that one pair has shown again and again, and that most pairs fall far short of.
 	provenGbps float64
+
+	// surveys counts the surveys of its switches, and surveyedEnds is how many endpoints it had at the latest.
+	surveys, surveyedEnds int
+	covered               switchCoverage
+	// neighbours has pairs within each leaf that has been set apart. A quick run might otherwise leave those hosts with no partner.
+	neighbours []pair
+	// drawing is nil unless the rail is known to have several leaves.
+	drawing *report.Network
 }
 
 func (r *rail) isTestable() bool { return len(r.hosts) > 1 && !r.isLeftOut }

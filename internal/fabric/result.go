@@ -93,6 +93,10 @@ func (r *model) noteLimits(hosts []*node) {
 }
 
 func (r *model) addRail(out *report.Report, rail *rail, names []string, classFailures map[pair]string) {
+	if rail.drawing != nil {
+		rail.drawing.Rail = escape.Line(rail.name)
+		out.Networks = append(out.Networks, *rail.drawing)
+	}
 	first := len(out.Pairs)
 	for p := range r.schedule(rail) {
 		if r.results[p] == nil {
@@ -147,7 +151,7 @@ func describeEndpoint(e *endpoint, name string, measured []figures) report.Endpo
 		latencies[i], rates[i] = f.latencyUS, f.gbps
 	}
 	out := report.Endpoint{
-		Name: name, Host: e.host.name, Rail: escape.Line(e.rail.name), State: report.Passed,
+		Name: name, Host: e.host.name, Rail: escape.Line(e.rail.name), Leaf: e.leaf, State: report.Passed,
 		Addr: e.Addr(), Interface: escape.Line(e.Interface), MTU: e.MTU, RateGbps: e.Gbps,
 		Device: escape.Line(e.Device), Port: e.Port, LID: e.LID,
 		Transport: escape.Line(string(e.Transport)), Firmware: escape.Line(e.Firmware),
@@ -181,6 +185,7 @@ func mergePorts(findings []located, names []string) (merged finding.List) {
 		i, isKnown := first[key]
 		if isKnown && own != nil && merged[i].Endpoints != nil && !slices.Contains(merged[i].Endpoints, own[0]) {
 			merged[i].Endpoints, others[i] = append(merged[i].Endpoints, own...), append(others[i], f.endpoints[0].Interface)
+			merged[i].Links = slices.Concat(merged[i].Links, f.Links)
 			continue
 		}
 		f.Endpoints, first[key] = own, len(merged)

@@ -30,10 +30,17 @@ func (r *model) scoreSuspicion(rail *rail, areTogether func(pair) bool) {
 func bySuspicion(a, b *endpoint) int { return a.suspicion - b.suspicion }
 
 // goodPartners returns at most n for p[0]: the least suspect of its group, leaving out the hosts of p.
+// Those at the same leaf come first, because a fault between the switches cannot spoil a test with them.
 func goodPartners(p pair, n int) (partners []*endpoint) {
+	rank := func(e *endpoint) int {
+		if (pair{p[0], e}).crossesLeaves() {
+			return e.suspicion + len(e.rail.endpoints)
+		}
+		return e.suspicion
+	}
 	for _, e := range p[0].rail.endpoints {
 		if e.isUp() && e.group == p[1].group && e.host != p[0].host && e.host != p[1].host {
-			at := slices.IndexFunc(append(partners, nil), func(old *endpoint) bool { return old == nil || old.suspicion > e.suspicion })
+			at := slices.IndexFunc(append(partners, nil), func(old *endpoint) bool { return old == nil || rank(old) > rank(e) })
 			partners = slices.Insert(partners, at, e)[:min(len(partners)+1, n)]
 		}
 	}

@@ -1,6 +1,7 @@
 package fabric
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/netip"
@@ -13,6 +14,7 @@ import (
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
+	"github.com/krpingd/krpingd/internal/topology"
 )
 
 // Options say what to test.
@@ -29,6 +31,8 @@ type Options struct {
 	Bounds   report.Bounds
 	// Baseline may be nil.
 	Baseline *report.Report
+	// Topology has what the user's files say about the switches.
+	Topology topology.Files
 	// Started is when the launch began.
 	Started time.Time
 	// Progress is called very often. total is 0 where it is not known.
@@ -47,8 +51,12 @@ type Cluster interface {
 	// Serve starts the server of an endpoint.
 	Serve(ctx context.Context, name string, at host.Endpoint) (probe.Contact, error)
 	Measure(ctx context.Context, name string, test Test) (Figures, error)
-	// Survey and Examine are the doctor's. The Cluster supplies the agents of the two members.
+	Trace(ctx context.Context, name string, spec probe.TraceSpec) ([]probe.Traced, error)
+	// Names looks up the names of switches.
+	Names(ctx context.Context, addrs []netip.Addr) map[netip.Addr]string
+	// Survey, CountFlows and Examine are the doctor's. The Cluster supplies the agents of the two members.
 	Survey(ctx context.Context, near, far doctor.Member, plan doctor.SurveyPlan) ([2]doctor.Surveyed, error)
+	CountFlows(ctx context.Context, near, far doctor.Member, firstPort uint16, plan doctor.SurveyPlan) (doctor.FlowCounts, error)
 	Examine(ctx context.Context, near, far doctor.Member, class host.Class) ([]finding.Finding, error)
 }
 
@@ -107,7 +115,8 @@ func newModel(options Options) *model {
 	}
 }
 
-// Run tests a cluster. If ctx ends, the report has what is known by then. The error says why the test is too large.
+// Run tests a cluster. If ctx ends, the report has what is known by then. The error says that the test is too large,
+// or that the topology is that of another cluster.
 func Run(ctx context.Context, cluster Cluster, options Options) (*report.Report, error) {
 	r := &run{cluster: cluster, model: newModel(options)}
 	for i, name := range options.Hosts {
@@ -117,7 +126,7 @@ func Run(ctx context.Context, cluster Cluster, options Options) (*report.Report,
 	r.awaited = len(options.Hosts)
 	for isFirst := true; r.awaited > 0 && ctx.Err() == nil; isFirst = false {
 		r.place(r.gather(ctx, isFirst))
-		if err := r.checkSize(); err != nil {
+		if err := cmp.Or(r.checkSize(), r.checkTopology()); err != nil {
 			return nil, err
 		}
 		r.serve(ctx)

@@ -11,11 +11,23 @@ const maxSweeps = 4
 
 // testRails tests the pairs of all rails, and looks into what has failed.
 func (r *run) testRails(ctx context.Context) {
+	packets := packetsPerLink
+	if r.IsQuick {
+		packets = quickPacketsPerLink
+	}
+	for _, rail := range r.testableRails() {
+		if !rail.class.IsOptional && rail.surveyedEnds < len(rail.endpoints) {
+			r.surveySwitches(ctx, rail, packets)
+		}
+	}
 	for sweep := 0; sweep < maxSweeps && ctx.Err() == nil; sweep++ {
 		measured := r.sweep(ctx, sweep)
 		for _, rail := range r.testableRails() {
 			if measured == 0 && sweep > 0 && !slices.ContainsFunc(rail.results, r.isUnresolved) {
 				continue
+			}
+			if sweep == 0 && rail.isBrokenAcrossLeaves() {
+				r.surveySwitches(ctx, rail, packets*secondSurveyFactor)
 			}
 			rail.usual = rail.findReference()
 			if sweep == 0 && !r.isSurveyOnly {
@@ -54,7 +66,7 @@ func (r *run) sweep(ctx context.Context, number int) (done int) {
 		return !p.isInOneGroup() || number == 0 && (p[0].seemsDead() || p[1].seemsDead())
 	}
 	total := 0
-	for p := range r.schedule(r.rails...) {
+	for p := range r.sweptPairs {
 		if p.isUp() && !skips(p) {
 			total++
 		}
@@ -62,7 +74,7 @@ func (r *run) sweep(ctx context.Context, number int) (done int) {
 	if total == 0 {
 		return 0
 	}
-	r.dispatch(ctx, r.schedule(r.rails...), task{skips: skips, work: func(p pair) func() {
+	r.dispatch(ctx, r.sweptPairs, task{skips: skips, work: func(p pair) func() {
 		m := r.measure(ctx, p, how)
 		return func() {
 			r.record(p, m)
@@ -71,6 +83,19 @@ func (r *run) sweep(ctx context.Context, number int) (done int) {
 		}
 	}})
 	return done
+}
+
+func (r *model) sweptPairs(yield func(pair) bool) {
+	for p := range r.schedule(r.rails...) {
+		if !yield(p) {
+			return
+		}
+	}
+	for _, rail := range r.rails {
+		if r.IsQuick && slices.ContainsFunc(rail.neighbours, func(p pair) bool { return !yield(p.key()) }) {
+			return
+		}
+	}
 }
 
 // measureAll retests pairs. limit is as a task's.

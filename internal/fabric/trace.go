@@ -141,7 +141,7 @@ func (t *tracer) tracePair(ctx context.Context, res *result) {
 	switch {
 	case t.blamesNamedHost(s.pair, s.findings) || t.blamesEnd(ctx, s) || t.blamesEnd(ctx, reversed):
 		t.rail.links = slices.DeleteFunc(t.rail.links, func(l link) bool { return !l.isInOneGroup() })
-	case t.isLinkAtFault(s):
+	case t.isLinkAtFault(s) && (!s.crossesLeaves() || t.isCable(t.rail)): // Two leaves have no one link between their hosts.
 		t.addLink(s.link)
 	default:
 		res.isSettled, t.hasCensus = !t.isBad(res), false

@@ -92,7 +92,7 @@ func (r *rail) Listed() []Endpoint {
 
 // WriteHTML writes one page that loads nothing else.
 func (r *Report) WriteHTML(to io.Writer) error {
-	page, err := template.New("page").Funcs(template.FuncMap{"figure": figure, "hosts": hostlist.Compress}).Parse(pageHTML)
+	page, err := template.New("page").Funcs(template.FuncMap{"figure": figure, "hosts": hostlist.Compress, "drawing": r.drawingOf}).Parse(pageHTML)
 	if err != nil {
 		return err
 	}

@@ -34,6 +34,7 @@ type Paths struct{ JSON, HTML, JUnit string }
 // Inputs are the files that a run reads, and that no report may overwrite. Each may be empty.
 type Inputs struct {
 	Hosts, Baseline string
+	Topologies      []string
 	// RemoteShell has the program, and each of its arguments, since one of those may be a script.
 	RemoteShell []string
 }
@@ -86,6 +87,8 @@ func (o *output) open(earlier Outputs, inputs Inputs) (err error) {
 	switch {
 	case o.Overwrites(inputs.Hosts):
 		input = "the list of hosts"
+	case slices.ContainsFunc(inputs.Topologies, o.Overwrites):
+		input = "the topology"
 	case slices.ContainsFunc(inputs.RemoteShell, o.Overwrites):
 		input = "the remote shell"
 	case o.Overwrites(inputs.Baseline) && o.flag != jsonFlag: // a JSON report is the next run's baseline

@@ -6,7 +6,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/hostlist"
 )
 
@@ -113,13 +112,14 @@ func (r *Report) Headline() string {
 		byState[h.State] = append(byState[h.State], h.Name)
 	}
 	text := fmt.Sprintf("%d of %d hosts passed", len(byState[Passed]), len(r.Hosts))
-	if slices.ContainsFunc(r.Findings, func(f finding.Finding) bool { return f.IsError() && f.Hosts == nil }) {
-		text = "a fault was found that is in no one host"
+	atFault := "at fault"
+	if inNetwork := r.networkHeadline(); inNetwork != "" {
+		text, atFault = inNetwork, "also at fault"
 	}
 	for _, part := range []struct {
 		state State
 		label string
-	}{{Failed, "at fault"}, {Skipped, "not fully tested"}} {
+	}{{Failed, atFault}, {Skipped, "not fully tested"}} {
 		const longestList = 100
 		names := byState[part.state]
 		if list := hostlist.Compress(names); len(list) > longestList {
@@ -127,6 +127,27 @@ func (r *Report) Headline() string {
 		} else if names != nil {
 			text += fmt.Sprintf("; %s: %s", part.label, list)
 		}
+	}
+	return text
+}
+
+// networkHeadline is empty unless an error names no host.
+func (r *Report) networkHeadline() (text string) {
+	const mostNamed = 3
+	var named []string
+	for _, f := range r.Findings {
+		if f.IsError() && f.Hosts == nil {
+			text = "a fault was found that is in no one host"
+			if parts := strings.Join(f.Parts(), " or "); parts != "" && !slices.Contains(named, parts) {
+				named = append(named, parts)
+			}
+		}
+	}
+	if len(named) > mostNamed {
+		named = append(named[:mostNamed], "and more")
+	}
+	if named != nil {
+		return "the network is at fault: " + strings.Join(named, ", ")
 	}
 	return text
 }

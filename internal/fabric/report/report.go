@@ -28,6 +28,8 @@ type Report struct {
 	Coverage  *finding.Coverage `json:"coverage,omitempty"`
 	Hosts     []Host            `json:"hosts"`
 	Endpoints []Endpoint        `json:"endpoints"`
+	// Networks has the switches of each rail that is known to have several leaves.
+	Networks []Network `json:"networks,omitempty"`
 	// Baseline is set if a run that did not pass has replaced the file of its baseline. It is still the baseline of the next run.
 	Baseline *Report `json:"baseline,omitempty"`
 	Pairs    []Pair  `json:"pairs,omitzero"`
@@ -65,6 +67,7 @@ type Endpoint struct {
 	Name      string     `json:"name"`
 	Host      string     `json:"host"`
 	Rail      string     `json:"rail"`
+	Leaf      string     `json:"leaf,omitempty"`
 	State     State      `json:"state"`
 	Addr      netip.Addr `json:"addr"`
 	Interface string     `json:"interface"`
@@ -77,6 +80,19 @@ type Endpoint struct {
 	Firmware  string     `json:"firmware,omitempty"`
 	LatencyUS float64    `json:"latency_us,omitempty"`
 	Gbps      float64    `json:"gbps,omitempty"`
+}
+
+// A Network is the switches of one rail. Each of its Cables has the indexes of two switches.
+type Network struct {
+	Rail     string   `json:"rail"`
+	Switches []Switch `json:"switches"`
+	Cables   [][2]int `json:"cables,omitempty"`
+}
+
+// A Switch has Tier 0 if it is a leaf.
+type Switch struct {
+	Name string `json:"name"`
+	Tier int    `json:"tier"`
 }
 
 // A Pair is one direction between two endpoints.

@@ -22,6 +22,7 @@ import (
 	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/hostlist"
 	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/internal/topology"
 )
 
 // A Fabric is a command line of fabric.
@@ -30,6 +31,7 @@ type Fabric struct {
 
 	hosts, launcher, rsh, baseline string
 	port                           uint16
+	topologies                     []string
 	reports                        report.Paths
 	// Accept makes options and shell of the flags.
 	options fabric.Options
@@ -49,6 +51,7 @@ func (f *Fabric) Declare(flags *pflag.FlagSet) {
 	flags.Uint16Var(&f.port, "port", 0, "the servers listen on `PORT`, and the doctor on the next too (default any that is free)")
 	flags.Var((*minGbpsFlag)(&f.options.Bounds), "min-gbps", "each direction must reach `X` Gb/s or, as in 90%, that share of its ports' rate")
 	flags.Float64Var(&f.options.Bounds.MaxLatencyUS, "max-latency-us", 0, "each median round trip must be within `X` microseconds")
+	flags.StringArrayVar(&f.topologies, "topology", nil, "read switches from `FILE`: Slurm's topology, or the output of ibnetdiscover or dump_fts")
 	flags.StringVar(&f.baseline, "baseline", "", "find what has got worse since `FILE`, an earlier --json")
 	flags.StringVar(&f.reports.JSON, "json", "", "write the report as JSON to `FILE` (- is standard output)")
 	flags.StringVar(&f.reports.HTML, "html", "", "write the report as one web page to `FILE`")
@@ -112,7 +115,7 @@ func (f *Fabric) checkLauncher() (err error) {
 }
 
 func (f *Fabric) inputs() report.Inputs {
-	inputs := report.Inputs{Baseline: f.baseline}
+	inputs := report.Inputs{Baseline: f.baseline, Topologies: f.topologies}
 	if path, isFile := strings.CutPrefix(f.hosts, "@"); isFile {
 		inputs.Hosts = path
 	}
@@ -123,12 +126,16 @@ func (f *Fabric) inputs() report.Inputs {
 	return inputs
 }
 
-// Open reads the baseline, and checks that the reports can be written. The caller must close the result.
+// Open reads the baseline and the topology, and checks that the reports can be written. The caller must close the result.
 func (f *Fabric) Open() (_ report.Outputs, err error) {
 	if f.baseline != "" {
 		if f.options.Baseline, err = report.ReadBaseline(f.baseline); err != nil {
 			return nil, fmt.Errorf("the baseline: %w", err)
 		}
+	}
+	f.options.Topology, err = topology.ReadFiles(f.topologies)
+	if err := cmp.Or(err, f.options.Topology.CheckHosts(f.options.Hosts)); err != nil {
+		return nil, fmt.Errorf("the topology: %w", err)
 	}
 	return report.Open(f.reports, f.inputs())
 }
@@ -166,7 +173,7 @@ func ParseFabric(env Env, words []string) (session.Job, harness.Options, error) 
 
 // checkPaths keeps a daemon from files that are not where the writer thinks, or that could make the daemon wait.
 func (f *Fabric) checkPaths(env Env) error {
-	for _, path := range []string{f.inputs().Hosts, f.baseline, f.reports.JSON, f.reports.HTML, f.reports.JUnit} {
+	for _, path := range append([]string{f.inputs().Hosts, f.baseline, f.reports.JSON, f.reports.HTML, f.reports.JUnit}, f.topologies...) {
 		if path == "" {
 			continue
 		}
