@@ -38,8 +38,8 @@ type (
 
 // A fleet has nodes n1, n2 and so on. Each function names the probes, or the nodes, that have its fault from the fifth minute on.
 type fleet struct {
-	nodes                      int
-	fails, loses, stalls, slow func(from, to int) bool
+	nodes                                    int
+	fails, loses, stalls, slow, hasDeadFlows func(from, to int) bool
 	// Each of these is one node, or 0.
 	dead, left, portDown, portErrors, stale, noNIC, otherDevice int
 	areAllDead                                                  bool
@@ -75,6 +75,7 @@ func (f fleet) series() (all []ruleSeries) {
 			default:
 				add("krpingd_mesh_up", probe, "1+0x25", is(f.fails, from, to) || to == f.dead, "0+0x20")
 				add("krpingd_mesh_retransmits_total", probe, "0+0x25", is(f.loses, from, to), "1+1x20")
+				add("krpingd_mesh_dead_flows_total", probe, "0+0x25", is(f.hasDeadFlows, from, to), "1+1x20")
 				add("krpingd_mesh_latency_seconds_count", probe, "0+60x25", false, "")
 				add("krpingd_mesh_latency_seconds_bucket", probe+`,le="+Inf"`, "0+60x25", false, "")
 				for _, le := range []string{"0.1", "1e-05", "3e-06"} {
@@ -96,6 +97,8 @@ func TestTheAlertsNameTheHostAtFaultAndNoOther(t *testing.T) {
 	of := func(nodes ...int) func(from, to int) bool {
 		return func(from, to int) bool { return slices.Contains(nodes, from) || slices.Contains(nodes, to) }
 	}
+	// The first leaf has n1 to n3. The probes of n2 are left for another fault.
+	areAtTwoLeaves := func(from, to int) bool { return (from-1)/3 != (to-1)/3 && from != 2 && to != 2 }
 	var tests []ruleTest
 	for name, c := range map[string]struct {
 		fleet
@@ -109,7 +112,10 @@ func TestTheAlertsNameTheHostAtFaultAndNoOther(t *testing.T) {
 		"one link, from a device of another name": {fleet{nodes: 5, otherDevice: 2, fails: func(from, to int) bool { return from*to == 6 }}, ""},
 		"it hears only one":                       {fleet{nodes: 6, otherDevice: 1, fails: func(from, to int) bool { return from == 1 && to != 2 }}, "HostUnreachable n1"},
 		"all dead":                                {fleet{nodes: 2, areAllDead: true}, "DaemonDown n1,DaemonDown n2"},
-		"a group":                                 {fleet{nodes: 5, fails: func(from, to int) bool { return (from < 3) != (to < 3) }}, "HostUnreachable n1,HostUnreachable n2"},
+		"a group":                                 {fleet{nodes: 5, fails: func(from, to int) bool { return (from < 3) != (to < 3) }}, "FabricFault "},
+		"a lossy spine":                           {fleet{nodes: 6, loses: areAtTwoLeaves}, "FabricFault "},
+		"a lossy spine and a dead host":           {fleet{nodes: 6, loses: areAtTwoLeaves, fails: of(2)}, "FabricFault ,HostUnreachable n2"},
+		"dead flows":                              {fleet{nodes: 5, hasDeadFlows: func(from, to int) bool { return from <= 2 && to > 2 }}, "FabricFault "},
 		"dead":                                    {fleet{nodes: 5, dead: 4}, "HostUnreachable n4,DaemonDown n4"},
 		"dead, of two":                            {fleet{nodes: 2, dead: 2}, "HostUnreachable n2,DaemonDown n2"},
 		"left":                                    {fleet{nodes: 5, left: 4}, ""},

@@ -63,6 +63,63 @@ groups:
               (2 - krpingd_mesh_up) * on (instance, device) group_left () (0.1 + avg by (instance, device) (krpingd_mesh_up))
             )
           ))
+
+      # Only roce0 counts a probe's retransmits. On the other devices a lost packet shows as an answer that took a timeout.
+      - record: probe:krpingd_mesh:lossy
+        expr: |
+          probe:krpingd_mesh:info and on (instance, peer, device) (
+            increase(krpingd_mesh_retransmits_total[10m]) >= 2
+            or increase(krpingd_mesh_latency_seconds_count[10m])
+              - ignoring (le) increase(krpingd_mesh_latency_seconds_bucket{le="0.1"}[10m]) >= 3
+          )
+      # A probe has trouble if it is down, loses packets, or has met a dead flow. The value is 1 or 0.
+      - record: probe:krpingd_mesh:troubled
+        expr: |
+          group by (instance, peer, device, address) (
+            probe:krpingd_mesh:lossy
+            or probe:krpingd_mesh:info and on (instance, peer, device) increase(krpingd_mesh_dead_flows_total[10m]) > 0
+            or probe:krpingd_mesh_up:named == 0 unless on (instance, peer, address) probe:krpingd_mesh_up:named == 1
+          ) or 0 * group by (instance, peer, device, address) (probe:krpingd_mesh_up:named == 1)
+      # A fault between the switches spares the hosts of the same leaf. So a port is surely at fault only if every probe has trouble,
+      # of those to the port or of those from it.
+      - record: port:krpingd_mesh:always_troubled
+        expr: |
+          min by (peer, address) (probe:krpingd_mesh:troubled) == 1
+          or group by (peer, address) (port:krpingd_mesh:info and on (instance, device) (
+            min by (instance, device) (probe:krpingd_mesh:troubled) == 1 and count by (instance, device) (probe:krpingd_mesh:troubled) > 1
+          ))
+      - record: probe:krpingd_mesh:unexplained
+        expr: |
+          probe:krpingd_mesh:troubled == 1
+          unless on (peer, address) port:krpingd_mesh:always_troubled
+          unless on (instance, device) (port:krpingd_mesh:info and on (peer, address) port:krpingd_mesh:always_troubled)
+      - record: node:krpingd_mesh_unexplained:count
+        expr: |
+          sum by (peer) (
+            count by (peer) (probe:krpingd_mesh:unexplained)
+            or count by (instance) (probe:krpingd_mesh:unexplained) * on (instance) group_left (peer) node:krpingd_mesh:info
+          )
+      # The fabric is at fault if at least three troubled probes are left without the host that has the most.
+      - record: fabric:krpingd_mesh:fault
+        expr: count(probe:krpingd_mesh:unexplained) >= max(node:krpingd_mesh_unexplained:count) + 3
+      - record: port:krpingd_mesh:accused
+        expr: |
+          port:krpingd_mesh:name unless on (peer, address) (
+            port:krpingd_mesh:name unless on (peer, address) port:krpingd_mesh:always_troubled and on () fabric:krpingd_mesh:fault
+          )
+      - alert: RDMAFabricFault
+        expr: fabric:krpingd_mesh:fault
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $value }} probes fail, lose packets or meet dead flows, and no one host explains them. Suspect a switch, or a link
+            between switches. To find it, run "krpingd fabric
+            {{ with query "probe:krpingd_mesh:info and on (instance, peer, device) probe:krpingd_mesh:unexplained" -}}
+            {{ first . | label "doctor" | reReplaceAll " ?[^ ]*$" "" }}{{ end }} --hosts
+            {{ range $i, $node := query "topk(64, max by (host) (node:krpingd_mesh_unexplained:count * on (peer) group_right node:krpingd_mesh:info))"
+            | sortByLabel "host" }}{{ if $i }},{{ end }}{{ $node.Labels.host }}{{ end }}".
+
       - alert: RDMAHostUnreachable
         expr: |
           (
@@ -73,7 +130,7 @@ groups:
                 and count by (instance, device) (probe:krpingd_mesh_up:of_healthy_ports) > 1
               )
             )
-          ) * on (peer, address) group_left (host, device) port:krpingd_mesh:name
+          ) * on (peer, address) group_left (host, device) port:krpingd_mesh:accused
         for: 30s
         labels: {severity: critical}
         annotations:
@@ -113,16 +170,10 @@ groups:
             Run "krpingd doctor --listen" on {{ $labels.host }}, and
             "krpingd doctor {{ .Labels.doctor }}" on {{ .Labels.watcher }}.{{ end }}{{ end }}
 
-      # Only roce0 counts a probe's retransmits. On the other devices a lost packet shows as an answer that took a timeout.
       - alert: RDMAHostLosesPackets
         expr: |
-          (
-            count by (peer, address) (probe:krpingd_mesh:info and on (instance, peer, device) (
-              increase(krpingd_mesh_retransmits_total[10m]) >= 2
-              or increase(krpingd_mesh_latency_seconds_count[10m])
-                - ignoring (le) increase(krpingd_mesh_latency_seconds_bucket{le="0.1"}[10m]) >= 3
-            )) > count by (peer, address) (probe:krpingd_mesh:info) / 2
-          ) * on (peer, address) group_left (host, device) port:krpingd_mesh:name
+          (count by (peer, address) (probe:krpingd_mesh:lossy) > count by (peer, address) (probe:krpingd_mesh:info) / 2)
+            * on (peer, address) group_left (host, device) port:krpingd_mesh:accused
         for: 5m
         labels: {severity: warning}
         annotations:

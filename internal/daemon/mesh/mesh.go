@@ -118,6 +118,7 @@ func Start(ctx context.Context, options Options, tools tool.Host, log *kmsg.Log)
 			_ = m.refresh(life) // The session of a server logs its own failure, and Status shows it.
 		}
 	})
+	m.workers.Go(func() { m.tryNewFlows(life) })
 	if options.BandwidthEvery > 0 {
 		m.workers.Go(func() { m.measureBandwidth(life) })
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/session"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 const prefix = "krpingd_mesh_"
@@ -83,9 +84,15 @@ func collectProbes(define definer, watches []*watch, out chan<- prometheus.Metri
 	failures := define("failures_total", "Connections of a probe that have failed, or could not be made.", "peer", "device", "cause")
 	retransmits := define("retransmits_total", "Packets that a probe has sent again before its answer came. Only roce0 counts them.", "peer", "device")
 	bandwidth := define("bandwidth_bytes_per_second", "That of the last burst. Absent until there is one, and once the probe has failed.", "peer", "device")
+	newFlows := define("new_flows_total", "Short connections, each on a new source port, that were made while the probe was up.", "peer", "device")
+	deadFlows := define("dead_flows_total", "Those short connections that have failed.", "peer", "device")
 	for _, p := range watches {
 		s := p.snapshot()
 		up(one(s.isUp()), p.peer, p.device)
+		if s.target.transport != verbs.InfiniBand {
+			newFlows(float64(s.newFlows), p.peer, p.device)
+			deadFlows(float64(s.deadFlows), p.peer, p.device)
+		}
 		t := s.target
 		info(1, p.peer, p.device, t.host, t.peerDevice, t.address(), t.rail, t.doctorArgs(), s.cause())
 		if s.isUp() {

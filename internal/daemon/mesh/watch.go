@@ -30,6 +30,13 @@ const (
 	recentAnswers = 31
 )
 
+func readSizeOn(transport verbs.Transport) int {
+	if transport == verbs.IWARP {
+		return readSizeOnIWARP
+	}
+	return readSize
+}
+
 // A watch follows one peer through one port, by one validated Read after another. On a NIC the peer's CPU takes no part
 // in a Read, so the peer's load is not in the latency.
 type watch struct {
@@ -54,6 +61,8 @@ type watchState struct {
 	gbps        float64
 	// retransmits counts only the retransmissions that an answer has followed.
 	retransmits uint64
+	// newFlows counts the short connections on new flows, and deadFlows those that have failed.
+	newFlows, deadFlows uint64
 	// recent has the latest round trips, and answers counts the answers since the probe was last down.
 	recent  [recentAnswers]time.Duration
 	answers uint64
@@ -127,11 +136,9 @@ func (w *watch) aim(ctx context.Context, t target) {
 		w.record(ctx, probe.Sample{Failure: &probe.Failure{Cause: finding.NoAddress, Text: t.problem}})
 		return
 	}
-	traffic := probe.Traffic{Kind: krping.ReadLatency, Size: readSize, Validate: true, Depth: 2, Interval: w.interval()}
+	traffic := probe.Traffic{Kind: krping.ReadLatency, Size: readSizeOn(t.transport), Validate: true, Depth: 2, Interval: w.interval()}
 	if w.isLong {
 		traffic.Size, traffic.Validate = longReadSize, false
-	} else if t.transport == verbs.IWARP {
-		traffic.Size = readSizeOnIWARP
 	}
 	spec := w.mesh.spec(t, traffic)
 	spec.StartAt = time.Now().Add(timeout.Jitter(firstAttemptAfter))
