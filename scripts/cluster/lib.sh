@@ -59,3 +59,20 @@ has_up() { shows "node0$1" '^krpingd_mesh_up.* 1$' "$2"; }
 
 # paste_cure NODE: runs the first cure of the last report there.
 paste_cure() { jq -r '.findings[0].cure' "$tmp/report" | sed 's/sudo //g' | on "$1" sh -e >/dev/null; }
+
+# start_prometheus N...: scrapes those nodes. The example rules run each second here, and need not wait.
+start_prometheus() {
+	sed -E 's/^( *interval:).*/\1 1s/; s/^( *for:) (30s|1m|5m)/\1 2s/' "${0%/*}/../examples/alerts.yml" >"$tmp/alerts.yml"
+	cat >"$tmp/prometheus.yml" <<-END
+		global: {scrape_interval: 1s}
+		rule_files: [$tmp/alerts.yml]
+		scrape_configs: [{job_name: krpingd, static_configs: [{targets: [$(printf 'node0%d:9791,' "$@")]}]}]
+	END
+	prometheus --config.file "$tmp/prometheus.yml" --storage.tsdb.path "$tmp/tsdb" --web.listen-address 127.0.0.1:9090 2>"$tmp/prometheus" &
+}
+# firing_are LIST [IGNORED]: leaves the alerts in $tmp/report.
+firing_are() {
+	curl -sf --noproxy '*' http://127.0.0.1:9090/api/v1/alerts |
+		jq --arg ignored "${2:-}" '[.data.alerts[] | select(.state == "firing" and .labels.alertname != $ignored)]' >"$tmp/report" &&
+		[[ $(jq -r 'map(.labels | "\(.alertname) \(.host) \(.device) \(.severity)") | unique | join(",")' "$tmp/report") == "$1" ]]
+}

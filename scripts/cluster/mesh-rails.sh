@@ -28,22 +28,6 @@ all_have() {
 	done
 }
 
-# The example rules run each second here, and need not wait.
-start_prometheus() {
-	sed -E 's/^( *interval:).*/\1 1s/; s/^( *for:) (30s|1m|5m)/\1 2s/' "${0%/*}/../examples/alerts.yml" >"$tmp/alerts.yml"
-	cat >"$tmp/prometheus.yml" <<-END
-		global: {scrape_interval: 1s}
-		rule_files: [$tmp/alerts.yml]
-		scrape_configs: [{job_name: krpingd, static_configs: [{targets: [$(printf 'node0%d:9791,' {1..4})]}]}]
-	END
-	prometheus --config.file "$tmp/prometheus.yml" --storage.tsdb.path "$tmp/tsdb" --web.listen-address 127.0.0.1:9090 2>"$tmp/prometheus" &
-}
-# firing_are LIST [IGNORED]: leaves the alerts in $tmp/report.
-firing_are() {
-	curl -sf --noproxy '*' http://127.0.0.1:9090/api/v1/alerts |
-		jq --arg ignored "${2:-}" '[.data.alerts[] | select(.state == "firing" and .labels.alertname != $ignored)]' >"$tmp/report" &&
-		[[ $(jq -r 'map(.labels | "\(.alertname) \(.host) \(.device) \(.severity)") | unique | join(",")' "$tmp/report") == "$1" ]]
-}
 # paste_command ALERT: runs the two commands of its summary, and leaves the doctor's report in $tmp/report.
 paste_command() {
 	local summary pattern='"krpingd doctor --listen" on (node0.), and "krpingd doctor ([^"]*)" on (node0.)'
@@ -56,7 +40,7 @@ paste_command() {
 
 # The list has only management names. Three faults on three hosts must each name their own host and rail.
 alerts() {
-	start_prometheus
+	start_prometheus {1..4}
 	start_all
 	all_have 6
 	await shows node01 '^krpingd_mesh_probe_info{address="198.18.1.2",.*doctor="--device model1 198.18.1.2",host="node02",'
@@ -141,7 +125,7 @@ slow() {
 	send_single_packets
 	echo "${net}[1-4]" >"$tmp/hosts"
 	tc qdisc add dev node02 root tbf rate 100mbit burst 64k limit 8m
-	start_prometheus
+	start_prometheus {1..4}
 	start_all --device roce0 --mesh-interval 0.1
 	await firing_are "RDMAHostSlow node02 roce0 warning"
 	holds '.[0].annotations.summary | test("krpingd doctor --device roce0 192.0.2.2")'
