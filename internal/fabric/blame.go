@@ -132,7 +132,7 @@ func (r *model) blame(members []*endpoint, reference pair, found []finding.Findi
 	for _, f := range r.explain(reference, found) {
 		f.Text, f.Cure = lead+" "+f.Text, f.Cure.NarrowedTo(reference[0].host.name)
 		if leaves != nil {
-			f.Switches, f.Rail = leaves, reference[0].rail.name
+			f.Switches, f.Rail, f.Place = leaves, reference[0].rail.name, "the uplinks of "+strings.Join(leaves, " and ")
 		}
 		r.findIn(reference, f, named...)
 	}

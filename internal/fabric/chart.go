@@ -46,6 +46,8 @@ type bundle struct {
 	flows [2][]flow
 	// retests counts the careful counts of its loss, and corrupted the packets that arrived changed in them.
 	retests, corrupted int
+	// narrowAt has, for each direction, a router that has reported a full-size packet as too large.
+	narrowAt [2]netip.Addr
 }
 
 // A flow is one direction of one source port.
@@ -53,7 +55,8 @@ type flow struct {
 	bundle            *bundle
 	direction, number int
 	hops              []netip.Addr
-	isReached         bool
+	// isNarrow says that a router has reported a full-size packet of the flow as too large.
+	isReached, isNarrow bool
 	// isCertain says that its whole path is known.
 	isCertain bool
 	crossings []locate.Crossing
@@ -249,6 +252,8 @@ func (r *model) checkTopology() error {
 	return errors.New("the topology describes another cluster: the output of ibnetdiscover lacks the GUIDs of most of these hosts' ports")
 }
 
+const unnamedLeaf = "the leaf of "
+
 // nameAll describes a leaf that has no name by its hosts, and makes every name safe to print.
 func (c *chart) nameAll() {
 	members := make(map[int][]*endpoint)
@@ -257,7 +262,7 @@ func (c *chart) nameAll() {
 	}
 	for i := range c.Switches {
 		s := &c.Switches[i]
-		s.Name = escape.Line(cmp.Or(s.Name, "the leaf of "+hostlist.Compress(hostNames(members[i]))))
+		s.Name = escape.Line(cmp.Or(s.Name, unnamedLeaf+hostlist.Compress(hostNames(members[i]))))
 		for _, e := range members[i] {
 			e.leaf = s.Name
 		}

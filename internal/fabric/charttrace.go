@@ -72,7 +72,10 @@ func (r *run) traceBundles(ctx context.Context, rail *rail, bundles []*bundle) {
 func (r *run) traceFrom(ctx context.Context, e *endpoint, targets [][]flow) {
 	spec := probe.TraceSpec{From: e.Addr(), BoundTo: e.BoundTo(), Class: e.rail.class.Class}
 	for _, flows := range targets {
-		target := probe.TraceTarget{To: flows[0].to().Addr()}
+		const roceHeaders, ipHeaders = 32, 48
+		peer := flows[0].to()
+		target := probe.TraceTarget{To: peer.Addr()}
+		target.Size = min(min(e.packetSize(), peer.packetSize())+roceHeaders, min(e.MTU, peer.MTU, probe.LargestPacket)-ipHeaders)
 		for _, f := range flows {
 			ports := probe.FlowPorts{Source: f.port(), Destination: probe.RoCEPort}
 			if e.Transport == verbs.IWARP { // Its flows are plain UDP, between equal ports.
@@ -89,7 +92,9 @@ func (r *run) traceFrom(ctx context.Context, e *endpoint, targets [][]flow) {
 	for i, one := range traced[:min(len(traced), len(targets))] {
 		for number, hops := range one.Paths[:min(len(one.Paths), len(targets[i]))] {
 			targets[i][number].hops, targets[i][number].isReached = hops, one.IsReached
+			targets[i][number].isNarrow = slices.Contains(one.Narrow, number) && e.Transport == verbs.RoCE
 		}
+		targets[i][0].bundle.narrowAt[targets[i][0].direction] = one.NarrowAt
 	}
 }
 

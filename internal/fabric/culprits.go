@@ -62,8 +62,8 @@ func (c *chart) lossCulprit(fault locate.Fault, all []locate.Fault) culprit {
 	one.evidence = fmt.Sprintf("The %d flows through it lost %d of %d full-size packets (%g%%).", through.flows, through.lost, through.sent,
 		finding.TwoDigits(100*float64(through.lost)/float64(max(through.sent, 1))))
 	switch {
-	case through.flows == 0:
-		one.evidence = fmt.Sprintf("It adds a loss of %g%% to flows that also meet another fault.", finding.TwoDigits(100*fault.Rate))
+	case through.lost == 0:
+		one.evidence = fmt.Sprintf("The flows through it also meet another fault, and lose about %g%% more than that explains.", finding.TwoDigits(100*fault.Rate))
 	case 2*changed > through.lost:
 		one.cause, one.evidence = finding.Corruption, fmt.Sprintf("%s %d of those arrived changed.", one.evidence, min(changed, through.lost))
 	case fault.Rate > deadRate && 4*through.narrow > through.dead:
@@ -110,7 +110,8 @@ func (c *chart) candidates(one culprit) (parts []topology.Part) {
 		return slices.ContainsFunc(all, func(other topology.Part) bool {
 			isItsUplink := other.Kind == topology.Uplinks && part.Kind == topology.SwitchLink &&
 				(part.Link.From == other.Index || part.Link.To == other.Index)
-			return isItsUplink || other != part && other == part.Cable() || part.Kind == topology.Core && other.Kind == topology.SilentSwitch
+			isOtherDirection := other == all[0] && other != part && other.Cable() == part.Cable()
+			return isItsUplink || isOtherDirection || part.Kind == topology.Core && other.Kind == topology.SilentSwitch
 		})
 	})
 }
@@ -120,7 +121,7 @@ func (c *chart) leavesOf(one culprit) string {
 	const most = 8
 	var names []string
 	for f := range flowsOf(c.bundles) {
-		if (f.careful.Lost > 0 || f.speed.isSlow) && f.crosses(one.Part) {
+		if (f.screened.Lost+f.careful.Lost > 0 || f.speed.isSlow) && f.crosses(one.Part) {
 			names = append(names, f.from().leaf, f.to().leaf)
 		}
 	}
@@ -143,7 +144,10 @@ func (c *chart) name(part topology.Part, one culprit, f *finding.Finding) string
 		link = finding.Link{From: c.Switches[l.From].Name, To: c.Switches[l.To].Name, FromPort: l.FromPort, ToPort: l.ToPort}
 	case topology.WholeSwitch:
 		f.Switches = append(f.Switches, c.Switches[part.Index].Name)
-		return "the switch " + c.Switches[part.Index].Name
+		if name := c.Switches[part.Index].Name; !strings.HasPrefix(name, unnamedLeaf) {
+			return "the switch " + name
+		}
+		return c.Switches[part.Index].Name
 	case topology.Uplinks:
 		leaf, words := c.Switches[part.Index].Name, "one uplink of "
 		if one.Share == 1 && one.Rate > deadRate {
@@ -180,11 +184,12 @@ func (c *chart) findingFor(one culprit, parts []topology.Part) finding.Finding {
 		names = append(names, c.name(part, one, &f))
 	}
 	f.Switches = slices.Compact(f.Switches)
-	f.Text = fmt.Sprintf("In the rail %s, %s is at fault. %s", c.rail.name, names[0], one.evidence)
+	f.Place = strings.Join(names, " or ")
+	f.Text = fmt.Sprintf("In the rail %s, the fault is in %s.", c.rail.name, f.Place)
 	if len(parts) > 1 {
-		f.Text = fmt.Sprintf("In the rail %s, one of these is at fault, and the tested paths cannot tell them apart: %s. %s",
-			c.rail.name, strings.Join(names, "; "), one.evidence)
+		f.Text += " The tested paths cannot tell them apart. These counts are for " + c.name(c.Part(one.Part), one, new(finding.Finding)) + "."
 	}
+	f.Text += " " + one.evidence
 	if one.cause == finding.Loss {
 		f.LossRate = finding.TwoDigits(one.Rate)
 	}

@@ -129,3 +129,15 @@ func wholeLeaves(members []*endpoint) (leaves []string) {
 	}
 	return leaves
 }
+
+// findNarrowPaths is for a small MTU that no link explains, as at the port of a leaf to its hosts.
+func (r *model) findNarrowPaths(c *chart) {
+	for f := range flowsOf(c.bundles) {
+		if router := f.bundle.narrowAt[f.direction]; router.IsValid() {
+			text := fmt.Sprintf("In the rail %s, the router %v reports that full-size packets from %v to %v are too large.",
+				c.rail.name, router, f.from(), f.to())
+			r.findInSwitches(c.rail, finding.New(finding.MTUMismatch, nil, c.cureFor(finding.MTUBlackHole), text))
+			return
+		}
+	}
+}

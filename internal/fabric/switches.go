@@ -7,6 +7,7 @@ package fabric
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"math"
 	"slices"
 
@@ -49,8 +50,9 @@ func (r *run) surveySwitches(ctx context.Context, rail *rail, packets int) {
 		}
 		culprits = append(culprits, slow...)
 	}
-	if ctx.Err() == nil {
-		r.blameParts(ctx, c, culprits)
+	r.blameParts(ctx, c, culprits)
+	if !slices.ContainsFunc(culprits, func(one culprit) bool { return one.cause == finding.MTUBlackHole }) {
+		r.findNarrowPaths(c)
 	}
 }
 
@@ -78,11 +80,21 @@ func (r *run) screen(ctx context.Context, c *chart, packets int) {
 	}
 	r.countLoss(ctx, c.bundles, false, packetsPerFlow, func(b *bundle, counts doctor.FlowCounts) {
 		for f := range flowsOf([]*bundle{b}) {
-			f.screened = counts.Flows[f.direction][f.number]
+			f.screened = f.countIn(counts)
 		}
 		done++
 		r.Progress("counting loss between the leaves of "+c.rail.name, done, len(c.bundles))
 	})
+}
+
+// countIn takes a router's word that full-size packets do not pass. roce0 then sends smaller packets, but a RoCE NIC would not.
+func (f *flow) countIn(counts doctor.FlowCounts) doctor.FlowCount {
+	count := counts.Flows[f.direction][f.number]
+	if f.isNarrow && !count.IsDead() {
+		const asGoodAs = 4
+		return doctor.FlowCount{Sent: asGoodAs, Lost: asGoodAs, PassesSmall: true}
+	}
+	return count
 }
 
 // countLoss does not call record for a bundle that could not be counted. The tests of pairs report the reason.
@@ -150,8 +162,11 @@ func (r *run) findLosses(ctx context.Context, c *chart) (culprits []culprit) {
 		}
 	}
 	for _, s := range suspects {
-		for _, f := range c.choose([]question{isUnexplained(s)}, func(*flow) int { return 0 }) {
-			r.rememberLoss(f)
+		// A flow that was not retested must not be said to have passed.
+		for _, f := range c.choose([]question{isUnexplained(s)}, func(f *flow) int { return min(f.careful.Sent, 1) - 1 }) {
+			if ctx.Err() == nil {
+				r.rememberLoss(f, c.name(c.Part(s.Part), culprit{Fault: s}, new(finding.Finding)))
+			}
 		}
 	}
 	for _, fault := range faults {
@@ -160,14 +175,15 @@ func (r *run) findLosses(ctx context.Context, c *chart) (culprits []culprit) {
 	return culprits
 }
 
-func (r *model) rememberLoss(f *flow) {
+func (r *model) rememberLoss(f *flow, suspect string) {
 	text, cause := "lost packets", finding.Loss
 	if f.screened.IsDead() {
 		text, cause = "carried no full-size packet", finding.Intermittent
 	}
 	when := r.begin(f.bundle.pair)
 	when.witness, when.ended = 0, when.began // Nothing shows that other pairs passed at that time.
-	f.from().rail.addIncident(f.bundle.key(), when, "a flow from "+f.from().place()+" to "+f.to().place()+" "+text, cause)
+	f.from().rail.addIncident(f.bundle.key(), when,
+		fmt.Sprintf("a flow from %s to %s %s, and the counts pointed to %s", f.from().place(), f.to().place(), text, suspect), cause)
 }
 
 // retestBundles counts the bundles of some flows again, together with new flows between the same endpoints.
@@ -188,7 +204,7 @@ func (r *run) retestBundles(ctx context.Context, c *chart, flows []*flow, packet
 	r.countLoss(ctx, slices.Concat(old, fresh), true, func(*bundle) int { return packets }, func(b *bundle, counts doctor.FlowCounts) {
 		b.corrupted += counts.Corrupted[0] + counts.Corrupted[1]
 		for f := range flowsOf([]*bundle{b}) {
-			added := counts.Flows[f.direction][f.number]
+			added := f.countIn(counts)
 			f.careful = doctor.FlowCount{Sent: f.careful.Sent + added.Sent, Lost: f.careful.Lost + added.Lost, PassesSmall: added.PassesSmall}
 		}
 	})

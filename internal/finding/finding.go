@@ -31,8 +31,9 @@ type Finding struct {
 	// Links and Switches name the parts of the network that are at fault, or that the counts cannot tell apart.
 	Links    []Link   `json:"links,omitempty"`
 	Switches []string `json:"switches,omitempty"`
-	// Rail is the rail of those links and switches.
-	Rail string `json:"rail,omitempty"`
+	// Rail is the rail of those links and switches, and Place has them in words.
+	Rail  string `json:"rail,omitempty"`
+	Place string `json:"place,omitempty"`
 	// FlowShare, unless 0, is the share of the flows through that part that have the fault.
 	FlowShare float64 `json:"flow_share,omitempty"`
 }
@@ -62,19 +63,6 @@ func (l Link) String() string {
 // Cable describes both directions.
 func (l Link) Cable() string {
 	return fmt.Sprintf("the cable between %s and %s", withPort(l.From, l.FromPort), withPort(l.To, l.ToPort))
-}
-
-// Parts returns the links and switches of a finding in words.
-func (f Finding) Parts() (parts []string) {
-	for i, link := range f.Links {
-		switch other := slices.Index(f.Links, link.Reverse()); {
-		case other < 0:
-			parts = append(parts, link.String())
-		case other > i:
-			parts = append(parts, link.Cable())
-		}
-	}
-	return append(parts, f.Switches...)
 }
 
 // New returns a finding about the given hosts.

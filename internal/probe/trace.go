@@ -50,6 +50,8 @@ type TraceSpec struct {
 type TraceTarget struct {
 	To    netip.Addr
 	Flows []FlowPorts
+	// Size, unless 0, is the UDP payload of one more probe on each flow, which a router may report as too large.
+	Size int `json:",omitempty"`
 }
 
 // FlowPorts are the UDP ports of a flow's packets.
@@ -61,6 +63,9 @@ type Traced struct {
 	IsReached bool `json:",omitempty"`
 	// Paths has the routers of each flow. The address of a router that has not answered is invalid.
 	Paths [][]netip.Addr `json:",omitempty"`
+	// Narrow has the flows whose large probe a router has reported as too large. NarrowAt is such a router, on any path to the target.
+	Narrow   []int      `json:",omitempty"`
+	NarrowAt netip.Addr `json:",omitzero"`
 }
 
 // Trace returns an outcome for each target. A missing answer never means that a packet was lost, because routers limit their answers.
@@ -68,6 +73,9 @@ func Trace(ctx context.Context, spec TraceSpec) ([]Traced, error) {
 	flows := 0
 	for _, target := range spec.Targets {
 		flows += max(len(target.Flows), 1)
+		if target.Size < 0 || target.Size > LargestPacket {
+			return nil, errors.New("there is no probe of that size")
+		}
 	}
 	if flows > MaxTracedFlows {
 		return nil, errors.New("that is more flows than one trace may have")
@@ -80,17 +88,20 @@ func Trace(ctx context.Context, spec TraceSpec) ([]Traced, error) {
 	t := &tracer{TraceSpec: spec}
 	defer t.close()
 	for i, target := range spec.Targets {
-		for _, ports := range target.Flows {
+		for flow, ports := range target.Flows {
 			// The first router is the same for all flows, and is asked only once to spare its limit.
 			firstTTL := 1 + min(len(traced[i].Paths), 1)
 			s, err := t.open(i, ports, firstTTL, distances[i])
 			if err != nil {
 				return nil, err
 			}
-			traced[i].Paths = append(traced[i].Paths, s.hops)
+			s.flow, traced[i].Paths = flow, append(traced[i].Paths, s.hops)
 		}
 	}
 	err = t.askUntilAnswered(ctx)
+	for _, s := range t.tryFullSize() {
+		traced[s.target].Narrow, traced[s.target].NarrowAt = append(traced[s.target].Narrow, s.flow), s.narrowAt
+	}
 	for _, one := range traced {
 		for _, path := range one.Paths {
 			copy(path[:min(len(path), 1)], one.Paths[0])
@@ -102,16 +113,19 @@ func Trace(ctx context.Context, spec TraceSpec) ([]Traced, error) {
 // scout counts the routers before each target, so that no probe of a flow arrives there: a NIC would count it as a damaged packet.
 // It tries one path first, and then several in case that path is dead.
 func (spec TraceSpec) scout(ctx context.Context, traced []Traced) (distances []int, err error) {
-	distances = make([]int, len(traced))
-	for _, scouts := range []int{1, 5} {
+	distances = slices.Repeat([]int{1}, len(traced))
+	for _, scouts := range []int{1, 4, 16} {
 		t := &tracer{TraceSpec: spec}
 		for i := 0; i < len(traced)*scouts && len(t.sockets) < MaxTracedFlows && err == nil; i++ {
-			if target := i % len(traced); !traced[target].IsReached {
+			if target := i % len(traced); !traced[target].IsReached && (scouts <= 4 || distances[target] == 1) {
 				_, err = t.open(target, FlowPorts{Destination: scoutPort}, 2, maxRouters+1)
 			}
 		}
 		if err == nil {
 			_, err = t.ask(ctx)
+		}
+		for _, s := range t.tryFullSize() {
+			traced[s.target].NarrowAt = s.narrowAt
 		}
 		t.close()
 		if err != nil {
@@ -120,8 +134,8 @@ func (spec TraceSpec) scout(ctx context.Context, traced []Traced) (distances []i
 		for _, s := range t.sockets {
 			distance, own := &distances[s.target], &traced[s.target]
 			switch {
-			case s.reachedAt > 0 && (!own.IsReached || s.reachedAt <= *distance):
-				own.IsReached, *distance = true, s.reachedAt-1
+			case s.isReached && (!own.IsReached || s.endsAt <= *distance):
+				own.IsReached, *distance = true, s.endsAt-1
 			case !own.IsReached:
 				*distance = max(*distance, s.lastAnswered())
 			}
@@ -135,38 +149,6 @@ type tracer struct {
 	sockets []*traceSocket
 }
 
-// A traceSocket follows one flow.
-type traceSocket struct {
-	fd, target int
-	to         netip.Addr
-	hops       []netip.Addr
-	// sentTTL is that of the latest probe. reachedAt, unless 0, is the TTL with which a probe has reached the target.
-	firstTTL, sentTTL, reachedAt int
-}
-
-func (s *traceSocket) lastAnswered() int {
-	for i, hop := range slices.Backward(s.hops) {
-		if hop.IsValid() {
-			return i + 1
-		}
-	}
-	return 0
-}
-
-func (s *traceSocket) lacks(ttl int) bool {
-	return ttl >= s.firstTTL && ttl <= len(s.hops) && !s.hops[ttl-1].IsValid() && s.reachedAt == 0
-}
-
-// ipOptions are the socket options of one family of addresses.
-type ipOptions struct{ level, tos, ttl, errors int }
-
-func optionsFor(addr netip.Addr) ipOptions {
-	if addr.Is4() {
-		return ipOptions{unix.IPPROTO_IP, unix.IP_TOS, unix.IP_TTL, unix.IP_RECVERR}
-	}
-	return ipOptions{unix.IPPROTO_IPV6, unix.IPV6_TCLASS, unix.IPV6_UNICAST_HOPS, unix.IPV6_RECVERR}
-}
-
 func (t *tracer) open(target int, ports FlowPorts, firstTTL, lastTTL int) (*traceSocket, error) {
 	local := netip.AddrPortFrom(t.From, ports.Source)
 	s := &traceSocket{target: target, to: t.Targets[target].To, hops: make([]netip.Addr, lastTTL), firstTTL: firstTTL}
@@ -178,6 +160,7 @@ func (t *tracer) open(target int, ports FlowPorts, firstTTL, lastTTL int) (*trac
 	}
 	s.fd = fd
 	options := optionsFor(t.From)
+	_ = unix.SetsockoptInt(fd, options.level, options.answerTTL, 1) // It only corrects the count of routers.
 	if tos := t.Class.Get(host.TOS); tos != nil {
 		_ = unix.SetsockoptInt(fd, options.level, options.tos, int(*tos)) // Few routes depend on the class.
 	}
@@ -202,6 +185,9 @@ func (t *tracer) askUntilAnswered(ctx context.Context) error {
 	start, before := time.Now(), -1
 	for {
 		missing, err := t.ask(ctx)
+		if err == nil && missing > 0 { // A link that loses packets may have taken a probe or its answer.
+			missing, err = t.ask(ctx)
+		}
 		if err != nil || missing == 0 || missing == before || time.Since(start) > TraceLimit {
 			return err
 		}
@@ -225,19 +211,20 @@ func (t *tracer) ask(ctx context.Context) (missing int, _ error) {
 				_, _ = unix.Write(s.fd, []byte{byte(ttl)}) // A probe that cannot be sent stays unanswered.
 			}
 		}
-		missing += t.await(ttl)
+		missing += await(t.sockets, func(s *traceSocket) bool { return s.lacks(ttl) })
 	}
 	return missing, context.Cause(ctx)
 }
 
-func (t *tracer) await(ttl int) (missing int) {
+// await reads answers for up to hopWait, and returns how many sockets are still waiting.
+func await(sockets []*traceSocket, isWaiting func(*traceSocket) bool) int {
 	for deadline := time.Now().Add(hopWait); ; {
 		var fds []unix.PollFd
-		for _, s := range t.sockets {
-			if s.lacks(ttl) {
+		for _, s := range sockets {
+			if isWaiting(s) {
 				s.readAnswers()
 			}
-			if s.lacks(ttl) {
+			if isWaiting(s) {
 				fds = append(fds, unix.PollFd{Fd: int32(s.fd)})
 			}
 		}
@@ -249,43 +236,21 @@ func (t *tracer) await(ttl int) (missing int) {
 	}
 }
 
-func (s *traceSocket) readAnswers() {
-	var payload [1]byte
-	var control [128]byte
-	for range 2 * maxRouters {
-		n, controlLen, _, _, err := unix.Recvmsg(s.fd, payload[:], control[:], unix.MSG_ERRQUEUE)
-		if err != nil {
-			return
-		}
-		ttl := s.sentTTL // A router need not quote the payload.
-		if n == 1 && payload[0] >= 1 && int(payload[0]) <= len(s.hops) {
-			ttl = int(payload[0])
-		}
-		switch from, isExpiry := parseAnswer(control[:controlLen]); {
-		case ttl == 0:
-		case isExpiry:
-			s.hops[ttl-1] = from
-		case from == s.to.WithZone("") && s.reachedAt == 0:
-			s.reachedAt = ttl
+// tryFullSize sends one large probe on each socket, and returns the sockets for which a router has reported it as too large.
+// The probe goes no further than the small probes did.
+func (t *tracer) tryFullSize() (narrow []*traceSocket) {
+	options := optionsFor(t.From)
+	var sent []*traceSocket
+	for _, s := range t.sockets {
+		s.readAnswers()
+		size := t.Targets[s.target].Size
+		// The path MTU that the kernel remembers would stop the probe here, and it is the same for all flows.
+		if size > 0 && unix.SetsockoptInt(s.fd, options.level, options.discovery, options.ignorePathMTU) == nil &&
+			unix.SetsockoptInt(s.fd, options.level, options.ttl, len(s.hops)) == nil {
+			s.sentTTL, s.answers, sent = 0, 0, append(sent, s)
+			_, _ = unix.Write(s.fd, make([]byte, size)) // A probe that cannot be sent stays unanswered.
 		}
 	}
-}
-
-// parseAnswer reads a struct sock_extended_err, and the socket address that follows it.
-func parseAnswer(control []byte) (from netip.Addr, isExpiry bool) {
-	const (
-		origin, kind, sender       = 4, 5, 16
-		ipv4Offset, ipv6Offset     = 4, 8
-		ipv4Exceeded, ipv6Exceeded = 11, 3
-	)
-	messages, _ := unix.ParseSocketControlMessage(control) // Without a message there is no answer.
-	for _, m := range messages {
-		switch d := m.Data; {
-		case len(d) >= sender+unix.SizeofSockaddrInet4 && d[origin] == unix.SO_EE_ORIGIN_ICMP:
-			return netip.AddrFrom4([4]byte(d[sender+ipv4Offset:])), d[kind] == ipv4Exceeded
-		case len(d) >= sender+unix.SizeofSockaddrInet6 && d[origin] == unix.SO_EE_ORIGIN_ICMP6:
-			return netip.AddrFrom16([16]byte(d[sender+ipv6Offset:])), d[kind] == ipv6Exceeded
-		}
-	}
-	return netip.Addr{}, false
+	await(sent, func(s *traceSocket) bool { return s.answers == 0 })
+	return slices.DeleteFunc(sent, func(s *traceSocket) bool { return !s.narrowAt.IsValid() })
 }

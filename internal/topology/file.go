@@ -68,6 +68,8 @@ func (f *Files) read(file io.Reader) error {
 		return lines.Err()
 	case limited.N == 0:
 		return errors.New("it is longer than 4 GiB")
+	case !conf.hasRead && conf.hasBlocks:
+		return errors.New("it is for Slurm's topology/block, which does not say which switch a host has. Give a file for topology/tree")
 	case !conf.hasRead && !tools.hasRead:
 		return errors.New("it has no switch. Give Slurm's topology.conf or topology.yaml, or the output of ibnetdiscover or dump_fts")
 	}

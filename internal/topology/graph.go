@@ -32,6 +32,8 @@ type Graph struct {
 	switchAt  map[netip.Addr]int
 	distances map[[2]int]int
 	longest   int
+	// isSplit says that a switch above the leaves may be in Switches several times, once for each of its addresses.
+	isSplit bool
 	// routes is set if files have given forwarding tables. It has the port for each LID, for each switch.
 	routes [][]uint8
 

@@ -115,9 +115,12 @@ func (g *Graph) Crossings(from, to int, path Path) []locate.Crossing {
 		}
 	}
 	add(Part{Kind: Core}, 1)
-	if path.IsCertain() {
+	switch {
+	case path.IsCertain():
 		eachPartOf(path, func(p Part) { add(p, 1) })
-	} else if path != nil {
+	case g.isSplit && path != nil && !path[0].endsUnknown():
+		add(linkPart(path[0]), 1)
+	case !g.isSplit && path != nil:
 		for _, w := range g.guess(path) {
 			add(w.Part, w.chance)
 		}
@@ -183,8 +186,11 @@ func (g *Graph) guess(path Path) []weighted {
 		}
 	}
 	fill(make(Path, 0, len(path)), path[0].From)
-	if isSilent && !hasUnanswered && len(g.links) > 0 {
-		weight := max(total/answeringWeight, 1)
+	if !hasUnanswered && len(g.links) > 0 {
+		weight := answeringWeight // An untraced flow is as likely to pass a silent switch as any other.
+		if isSilent {
+			weight = max(total/answeringWeight, 1)
+		}
 		total += weight
 		weigh(Part{Kind: SilentSwitch}, weight)
 		eachPartOf(path, func(p Part) { weigh(p, weight) })

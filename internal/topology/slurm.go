@@ -77,8 +77,8 @@ func (t *slurmTree) check() error {
 
 // A confReader reads topology.conf, or the output of "scontrol show topology".
 type confReader struct {
-	tree    *slurmTree
-	hasRead bool
+	tree               *slurmTree
+	hasRead, hasBlocks bool
 	// continued has the lines so far of an entry whose last line has ended in a backslash.
 	continued []string
 }
@@ -97,6 +97,7 @@ func (r *confReader) take(line string) error {
 		key, value, _ := strings.Cut(field, "=")
 		values[strings.ToLower(key)] = strings.Trim(value, `"`)
 	}
+	r.hasBlocks = r.hasBlocks || values["blockname"] != ""
 	if len(fields) == 0 || !strings.HasPrefix(strings.ToLower(fields[0]), "switchname=") {
 		return nil
 	}

@@ -50,7 +50,9 @@ func (b *builder) graph(names map[netip.Addr]string) *Graph {
 		}
 	}
 	g.addReverseLinks()
-	g.addHiddenLinks(gaps)
+	if !g.isSplit {
+		g.addHiddenLinks(gaps)
+	}
 	return g.finish()
 }
 
@@ -72,8 +74,8 @@ func (g *Graph) nameSwitches(addrs []netip.Addr, names map[netip.Addr]string) {
 	}
 }
 
-// addReverseLinks adds the directions that no trace shows, because a dead link hides the switch behind it. It adds none if most
-// links were seen in one direction only: the addresses of the switches have then not been recognised.
+// addReverseLinks adds the directions that no trace shows, because a dead link hides the switch behind it. If most links were seen
+// in one direction only, the addresses of the switches have not been recognised. Only the links up from the leaves are then real.
 func (g *Graph) addReverseLinks() {
 	seen, both := slices.Collect(maps.Keys(g.links)), 0
 	for _, l := range seen {
@@ -81,8 +83,12 @@ func (g *Graph) addReverseLinks() {
 			both++
 		}
 	}
+	g.isSplit = 2*both < len(seen)
+	leaves := slices.Max(g.Leaves) + 1 // They have the lowest indexes.
 	for _, l := range seen {
-		if !g.links[l.Reverse()] && 2*both >= len(seen) {
+		if g.isSplit && l.From >= leaves {
+			delete(g.links, l)
+		} else if !g.isSplit && !g.links[l.Reverse()] {
 			g.links[l.Reverse()] = false
 		}
 	}
@@ -131,13 +137,15 @@ func (g *Graph) Follow(from, to int, hops []netip.Addr) Path {
 	}
 	path, at := make(Path, 0, length-1), g.Leaves[from]
 	for i := 1; i < length; i++ {
-		next := Unknown
+		var next int
 		switch {
+		case g.isSplit && i > 1:
+			next = untraced
 		case i == length-1:
 			next = g.Leaves[to]
-		case !slices.ContainsFunc(hops, netip.Addr.IsValid):
+		case i >= len(hops) || !slices.ContainsFunc(hops, netip.Addr.IsValid):
 			next = untraced
-		case i < len(hops):
+		default:
 			next = g.switchOf(hops[i])
 		}
 		if next == at && at >= 0 {

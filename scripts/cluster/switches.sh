@@ -5,6 +5,7 @@
 . "${0%/*}/lib.sh"
 if [[ ! ${CLUSTER_DIR:-} ]]; then
 	printf "%s bash $0 %s\n" '--icmp-limit 3 2 2' limited '3 2 2' silent '3 2 2' other_hash '3 2 2' one_class '--no-names 3 2 2' odd_names \
+		'3 2 2' reported_mtu '3 2 2' heavy_loss '3 2 2' dead_spine '3 2 2' no_route '--no-names 3 2 2' outbound_addresses \
 		'3 2 2' plain_udp '2 2 1' doctor '3 2 2' mesh | grep -E -e "${ONLY:-.}" | xargs -r -L 1 -P "${AT_ONCE:-2}" "${0%/*}/../lab/clos" run
 	exit
 fi
@@ -62,6 +63,44 @@ odd_names() {
 	head -n 2 "$tmp/topology" >"$tmp/short"
 	exits 2 "${fabric[@]}" --topology "$tmp/short" 2>"$tmp/said"
 	has "$tmp/said" 'no switch has node\[05-06\]'
+}
+
+# The switches report the small MTU, and the second run begins with the path MTUs that the hosts remember.
+reported_mtu() {
+	on spine2 ip link set leaf2 mtu 1500
+	on leaf2 ip link set spine2 mtu 1500
+	for _ in 1 2; do
+		fabric_finds mtu_black_hole: "${fabric[@]}"
+		holds '.findings[0].place == "the cable between leaf2 and spine2"'
+	done
+}
+
+# Many probes and answers are lost too.
+heavy_loss() {
+	fault leaf1 spine1 blackhole
+	fault spine2 leaf2 loss 30
+	fabric_finds bad_path:+loss: "${fabric[@]}"
+	holds '[.findings[].place] | sort == ["the link from leaf1 to spine1", "the link from spine2 to leaf2"]'
+}
+
+dead_spine() {
+	fault all spine2 blackhole
+	fabric_finds bad_path: "${fabric[@]}"
+	holds '.findings[0].switches == ["a silent switch between leaf[1-3]"]'
+}
+
+no_route() {
+	on spine2 ip route del 198.18.2.0/24
+	fabric_finds bad_path: "${fabric[@]}"
+	names_link spine2 leaf2
+}
+
+# By default Linux answers from the address of the answer's own way out, so the addresses of a spine cannot be joined.
+outbound_addresses() {
+	for switch in leaf{1..3} spine{1,2}; do on "$switch" 'echo 0 >/proc/sys/net/ipv4/icmp_errors_use_inbound_ifaddr'; done
+	fault spine2 leaf3 loss 3
+	fabric_finds loss: "${fabric[@]}"
+	holds '.findings[0].place == "one uplink of 198.18.3.254 (for packets to it)"'
 }
 
 plain_udp() {

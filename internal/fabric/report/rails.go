@@ -138,16 +138,16 @@ func (r *Report) networkHeadline() (text string) {
 	for _, f := range r.Findings {
 		if f.IsError() && f.Hosts == nil {
 			text = "a fault was found that is in no one host"
-			if parts := strings.Join(f.Parts(), " or "); parts != "" && !slices.Contains(named, parts) {
-				named = append(named, parts)
+			if f.Place != "" && !slices.Contains(named, f.Place) {
+				named = append(named, f.Place)
 			}
 		}
 	}
 	if len(named) > mostNamed {
-		named = append(named[:mostNamed], "and more")
+		named = append(named[:mostNamed], "more")
 	}
 	if named != nil {
-		return "the network is at fault: " + strings.Join(named, ", ")
+		return "the network is at fault: " + strings.Join(named, "; and ")
 	}
 	return text
 }
