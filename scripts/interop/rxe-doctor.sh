@@ -46,7 +46,10 @@ for size in 16384 64; do
 	krpingd doctor --json --device roce0 --port "$port" "$LAB_GUEST" >"$tmp/report" || true
 	guest "kill $(<"$LAB_DIR/pid")"
 	wait $! || true
-	found none
-	holds "any(.checks[]; test(\"rping needs -S\")) == ($size == 64)"
+	if ((size == 64)); then
+		holds '.verdict == "incomplete" and (.findings | length == 1) and (.findings[0].cure | test("rping server needs -S"))'
+	else
+		found none
+	fi
 	echo "ok - doctor against rping -s -P -S $size"
 done
