@@ -46,6 +46,8 @@ type bundle struct {
 	flows [2][]flow
 	// retests counts the careful counts of its loss, and corrupted the packets that arrived changed in them.
 	retests, corrupted int
+	// failures counts the connections on its flows that have failed.
+	failures int
 	// narrowAt has, for each direction, a router that has reported a full-size packet as too large.
 	narrowAt [2]netip.Addr
 }

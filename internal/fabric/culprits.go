@@ -150,7 +150,7 @@ func (c *chart) name(part topology.Part, one culprit, f *finding.Finding) string
 		return c.Switches[part.Index].Name
 	case topology.Uplinks:
 		leaf, words := c.Switches[part.Index].Name, "one uplink of "
-		if one.Share == 1 && one.Rate > deadRate {
+		if one.Share == 1 && one.Rate > deadRate && one.cause != finding.Slow {
 			words = "every uplink of "
 		} else if one.Share == 1 {
 			words = "one or more uplinks of "
@@ -201,6 +201,8 @@ func (c *chart) findingFor(one culprit, parts []topology.Part) finding.Finding {
 	case kind == topology.SwitchLink && one.Share < 1:
 		f.Text += " Suspect one of several parallel cables."
 	case kind < topology.Uplinks || kind == topology.SilentSwitch:
+	case one.example.isCertain && one.Share == 1:
+		f.Text += " The failures do not follow the known paths: either all those paths are at fault, or the switches spread each flow over them."
 	case one.example.isCertain:
 		f.Text += " The failures do not follow the known paths: the NICs may choose their own ports, or the switches may spread each flow."
 	default:

@@ -59,10 +59,7 @@ func (r *run) questionsAbout(ctx context.Context, c *chart, faults []locate.Faul
 	for _, fault := range faults {
 		for _, id := range append(slices.Clone(fault.Rivals), fault.Part) {
 			if part := c.Part(id); fault.Rivals != nil && isHostLink(part) {
-				p := pair{c.ends[part.Index], c.partnerFor(c.ends[part.Index])}
-				if p[1] != nil && c.isNew(p) {
-					added = append(added, c.newBundle(p, map[bool]int{false: firstWidth, true: 1}[c.isInfiniBand()]))
-				}
+				added = append(added, c.newPartnersNear(part.Index)...)
 			}
 		}
 	}
@@ -82,6 +79,25 @@ func (r *run) questionsAbout(ctx context.Context, c *chart, faults []locate.Faul
 		}
 	}
 	return questions
+}
+
+// newPartnersNear returns a bundle for an end and one for another end at its leaf, if they can have new partners.
+func (c *chart) newPartnersNear(end int) (bundles []*bundle) {
+	width, ends := firstWidth, []int{end}
+	if c.isInfiniBand() {
+		width = 1
+	}
+	for step := 1; step < len(c.ends) && len(ends) == 1; step++ {
+		if other := (end + step) % len(c.ends); c.Leaves[other] == c.Leaves[end] {
+			ends = append(ends, other)
+		}
+	}
+	for _, i := range ends {
+		if p := (pair{c.ends[i], c.partnerFor(c.ends[i])}); p[1] != nil && c.isNew(p) {
+			bundles = append(bundles, c.newBundle(p, width))
+		}
+	}
+	return bundles
 }
 
 // withDroppedSuspects makes the suspects that were not confirmed the rivals of each fault that was no suspect.

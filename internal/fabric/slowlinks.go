@@ -18,6 +18,8 @@ type flowSpeed struct {
 	gbps float64
 	// isJudged says that the flow has been retested alone. isSlow is the outcome, unless gbps is 0.
 	isJudged, isSlow bool
+	// hasFailed says that its connection has failed, as it does if the handshake or the acknowledgements meet a dead link.
+	hasFailed bool
 }
 
 // A judged flow counts as speedWeight packets, which are all lost if the flow is slow. With healthySlowness, it takes three
@@ -56,7 +58,10 @@ func (r *run) findSlowParts(ctx context.Context, c *chart, found []culprit) (cul
 	for _, one := range found {
 		s.known = append(s.known, one.Fault)
 	}
-	measured := s.measureEachLink(ctx)
+	measured, hasFailure := s.measureEachLink(ctx)
+	for try := 1; try < mostRetests && hasFailure; try++ {
+		measured, hasFailure = s.measureEachLink(ctx)
+	}
 	countOf := func(f *flow) doctor.FlowCount {
 		if !s.isUsable(f) {
 			return doctor.FlowCount{}
@@ -85,7 +90,7 @@ func (r *run) findSlowParts(ctx context.Context, c *chart, found []culprit) (cul
 			s.judge(ctx, f)
 		}
 		faults = c.find(healthySlowness, countOf)
-		if faults != nil || !s.hasUntracedSlowFlow() {
+		if faults != nil || found == nil && !s.hasUntracedSlowFlow() {
 			questions = r.questionsAbout(ctx, c, faults)
 		}
 	}
@@ -104,10 +109,10 @@ func (s *speedSurvey) hasUntracedSlowFlow() bool {
 }
 
 func (s *speedSurvey) costOf(f *flow) int {
-	if f.speed.isJudged || !s.isUsable(f) {
+	if f.speed.isJudged || f.speed.hasFailed || !s.isUsable(f) {
 		return -1
 	}
-	return 0
+	return f.bundle.failures
 }
 
 // isUsable also looks at the way back, which the acknowledgements of a NIC take.
@@ -116,13 +121,13 @@ func (s *speedSurvey) isUsable(f *flow) bool {
 	return min(f.from().packetSize(), f.to().packetSize()) >= s.packetSize && f.bundle.isUp() && !crossesAny(f, s.known) && !crossesAny(back, s.known)
 }
 
-// measureEachLink returns the flows that it has measured, with the slowest first.
-func (s *speedSurvey) measureEachLink(ctx context.Context) (measured []*flow) {
+// measureEachLink returns the flows that it has measured, with the slowest first. It does not measure a flow again.
+func (s *speedSurvey) measureEachLink(ctx context.Context) (measured []*flow, hasFailure bool) {
 	const perUntracedLeaf = 8
 	// busyUntil has the first round in which each part is free.
 	var rounds [][]*flow
 	busyUntil, uses := make(map[locate.Part]int), make(map[locate.Part]int)
-	for f := range flowsOf(s.bundles) {
+	for f := range flowsOf(slices.SortedStableFunc(slices.Values(s.bundles), func(a, b *bundle) int { return a.failures - b.failures })) {
 		var own []locate.Part
 		round, isNeeded := 0, false
 		for _, crossing := range f.crossings {
@@ -131,7 +136,7 @@ func (s *speedSurvey) measureEachLink(ctx context.Context) (measured []*flow) {
 				isNeeded = isNeeded || uses[part] == 0 || s.Part(part).Kind == topology.Uplinks && uses[part] < perUntracedLeaf
 			}
 		}
-		if !isNeeded || !s.isUsable(f) {
+		if !isNeeded || f.speed.hasFailed || !s.isUsable(f) {
 			continue
 		}
 		for _, part := range own {
@@ -156,12 +161,15 @@ func (s *speedSurvey) measureEachLink(ctx context.Context) (measured []*flow) {
 				f.speed.gbps = gbps
 				if gbps > 0 {
 					measured = append(measured, f)
+				} else {
+					f.speed.hasFailed, hasFailure = true, true
+					f.bundle.failures++
 				}
 			}
 		})
 	}
 	slices.SortStableFunc(measured, func(a, b *flow) int { return cmp.Compare(a.speed.gbps, b.speed.gbps) })
-	return measured
+	return measured, hasFailure
 }
 
 // gbpsOf returns 0 if the connection fails.
@@ -179,6 +187,9 @@ func (s *speedSurvey) judge(ctx context.Context, f *flow) {
 	s.Progress("retesting the slow paths in "+s.rail.name, 0, 0)
 	margin := f.bundle.tolerance().gbps
 	f.speed = flowSpeed{gbps: s.gbpsOf(ctx, f), isJudged: true}
+	if f.speed.gbps == 0 {
+		f.bundle.failures++
+	}
 	if f.speed.gbps == 0 || f.speed.gbps >= margin*s.usualGbps {
 		return
 	}
