@@ -16,7 +16,7 @@ import (
 type flowSpeed struct {
 	// gbps is 0 until it is measured.
 	gbps float64
-	// isJudged says that the flow has been retested alone. isSlow is the outcome, unless gbps is 0.
+	// isJudged says that the flow was fast, or has been retested alone. isSlow is the outcome, unless gbps is 0.
 	isJudged, isSlow bool
 	// hasFailed says that its connection has failed, as it does if the handshake or the acknowledgements meet a dead link.
 	hasFailed bool
@@ -72,10 +72,13 @@ func (r *run) findSlowParts(ctx context.Context, c *chart, found []culprit) (cul
 		return nil
 	}
 	s.fastest, s.usualGbps = measured[len(measured)-1], measured[int(upperQuartile*float64(len(measured)))].speed.gbps
+	for _, f := range measured { // A flow that was fast beside others needs no retest, and is evidence for its path.
+		f.speed.isJudged = f.speed.isJudged || f.speed.gbps >= f.bundle.tolerance().gbps*s.usualGbps
+	}
 	var questions []question
 	isAsked := make(map[locate.Part]bool)
 	for _, f := range measured[:min(len(measured), mostSuspects)] {
-		if !f.speed.isJudged && f.speed.gbps < f.bundle.tolerance().gbps*s.usualGbps {
+		if !f.speed.isJudged {
 			s.judge(ctx, f)
 		}
 		for _, crossing := range f.crossings {
