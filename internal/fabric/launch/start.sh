@@ -44,7 +44,7 @@ make_room() {
 	rm -rf "$folder"
 	problem="is full"
 	[ "$(ulimit -f)" = unlimited ] || problem="is full, or ulimit -f is too low"
-	head -c "$size" /dev/zero >/proc/self/fd/3
+	fallocate -l "$size" /proc/self/fd/3 || head -c "$size" /dev/zero >/proc/self/fd/3
 }
 
 # On NFS the folder cannot be removed while the file is open.

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -28,7 +29,9 @@ var startScript string
 const (
 	reportMarker = "@krpingd-start "
 	// maxCopying limits the copies that are under way, so that each gets enough of the coordinator's link to end in time.
-	maxCopying = 32
+	maxCopying = 8
+	// Copies load this machine and its link, so a host gets copyingFactor times as long to answer once any copy has begun.
+	copyingFactor = 3
 )
 
 // A program is this krpingd, as the hosts get it.
@@ -36,8 +39,9 @@ type program struct {
 	path string
 	size int64
 	// hash is computed only if some host needs a copy.
-	hash    func() (string, error)
-	copying chan struct{}
+	hash      func() (string, error)
+	copying   chan struct{}
+	hasCopied atomic.Bool
 }
 
 func findProgram() (*program, error) {
@@ -116,7 +120,12 @@ func (p *process) hasAnswered(host string) bool {
 // supply takes the scripts of a process from their reports to the hellos of their agents.
 // It does nothing if a host has not answered, because srun then passes on no input.
 func (l *Launch) supply(p *process, limit time.Duration) {
-	p.await(l.life, limit, func(host string) <-chan struct{} { return p.reports[host].done })
+	reported := func(host string) <-chan struct{} { return p.reports[host].done }
+	p.await(l.life, limit, reported)
+	if l.program.hasCopied.Load() {
+		p.await(l.life, (copyingFactor-1)*limit, reported)
+		limit *= copyingFactor
+	}
 	isNeeded, isComplete := false, true
 	for host, r := range p.reports {
 		isNeeded = isNeeded || p.hasReported(host) && r.lacks
@@ -133,8 +142,10 @@ func (l *Launch) supply(p *process, limit time.Duration) {
 	case !l.takePlace(l.program.copying):
 		return
 	default:
-		defer func() { <-l.program.copying }()
-		if err := l.program.send(l.life, p.stdin); err != nil {
+		l.program.hasCopied.Store(true)
+		err := l.program.send(l.life, p.stdin)
+		<-l.program.copying
+		if err != nil {
 			select {
 			case <-p.ended: // The launcher's own words say more.
 			case <-time.After(endLimit):
