@@ -184,9 +184,10 @@ func oneAtATime() finding.Cure {
 func (r *model) reportPutOff(results []*result) {
 	const tooMany = "which is too many to retest each alone."
 	texts := map[finding.Cause]string{
-		finding.Unexplained: "%d more pairs of %s failed, " + tooMany + " The JSON and HTML reports have them.",
-		finding.Loss:        "%d more pairs of %s lost packets or had dead flows, " + tooMany + " The JSON and HTML reports have them.",
-		finding.Slow:        "%d pairs of %s missed a bound while the others ran, " + tooMany,
+		finding.Unexplained:  "%d more pairs of %s failed, " + tooMany + " The JSON and HTML reports have them.",
+		finding.Loss:         "%d more pairs of %s lost packets or had dead flows, " + tooMany + " The JSON and HTML reports have them.",
+		finding.Intermittent: "%d more pairs of %s each lost a single packet, " + tooMany + " The JSON and HTML reports have them.",
+		finding.Slow:         "%d pairs of %s missed a bound while the others ran, " + tooMany,
 		finding.Congestion: "%d pairs of %s were slow while the others ran, " + tooMany +
 			" The links between the switches may not carry all hosts at once.",
 	}
@@ -196,6 +197,8 @@ func (r *model) reportPutOff(results []*result) {
 		switch {
 		case res.failure() != "":
 			cause = finding.Unexplained
+		case res.isFlawed() && res.hasLostOnlyOne(): // A large, healthy cluster has many such pairs.
+			cause = finding.Intermittent
 		case res.isFlawed():
 			cause = finding.Loss
 		case r.shortfallOf(res, 0).standard == ofBounds || r.shortfallOf(res, 1).standard == ofBounds:

@@ -36,6 +36,11 @@ func (res *result) isFlawed() bool { return isFlawed(res.directions) }
 
 func isFlawed(directions [2]Figures) bool { return directions[0].isFlawed || directions[1].isFlawed }
 
+func (res *result) hasLostOnlyOne() bool {
+	a, b := res.directions[0].survey, res.directions[1].survey
+	return a.Lost+b.Lost == 1 && a.DeadFlows+b.DeadFlows == 0 && a.Corrupted+b.Corrupted == 0
+}
+
 // isBroken reports whether the pair has failed or has lost packets, as against being only slow.
 func (res *result) isBroken() bool { return res.failure() != "" || res.isFlawed() }
 

@@ -6,6 +6,8 @@ import (
 	"context"
 	"slices"
 
+	"github.com/krpingd/krpingd/internal/topology"
+
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/locate"
 )
@@ -53,13 +55,18 @@ func (c *chart) choose(questions []question, costOf func(*flow) int) (chosen []*
 }
 
 // questionsAbout asks for the flows that tell each fault from its rivals. It asks nothing about a rival that has the very same flows.
-// A host that is in doubt first gets a new partner, because its old partners may be at fault too.
+// The hosts behind a link that is in doubt first get new partners, because the paths to their old partners may be at fault too.
 func (r *run) questionsAbout(ctx context.Context, c *chart, faults []locate.Fault) (questions []question) {
 	var added []*bundle
 	for _, fault := range faults {
 		for _, id := range append(slices.Clone(fault.Rivals), fault.Part) {
-			if part := c.Part(id); fault.Rivals != nil && isHostLink(part) {
-				added = append(added, c.newPartnersNear(part.Index)...)
+			part := c.Part(id)
+			end := slices.Index(c.Leaves, part.Link.From)
+			if isHostLink(part) {
+				end = part.Index
+			}
+			if fault.Rivals != nil && part.Kind <= topology.SwitchLink && end >= 0 {
+				added = append(added, c.newPartnersNear(end)...)
 			}
 		}
 	}
