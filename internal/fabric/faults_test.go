@@ -3,8 +3,8 @@ package fabric
 import (
 	"context"
 	"fmt"
-	"net/netip"
 	"math/bits"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync/atomic"

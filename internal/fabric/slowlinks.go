@@ -49,7 +49,7 @@ type speedSurvey struct {
 
 // findSlowParts leaves out iWARP, whose connections do not take the paths of its UDP flows.
 func (r *run) findSlowParts(ctx context.Context, c *chart, found []culprit) (culprits []culprit) {
-	const leastFigures, mostSuspects = 6, 16
+	const leastFigures = 6
 	if c.ends[0].Transport == verbs.IWARP {
 		return nil
 	}
@@ -72,21 +72,7 @@ func (r *run) findSlowParts(ctx context.Context, c *chart, found []culprit) (cul
 		return nil
 	}
 	s.fastest, s.usualGbps = measured[len(measured)-1], measured[int(upperQuartile*float64(len(measured)))].speed.gbps
-	for _, f := range measured { // A flow that was fast beside others needs no retest, and is evidence for its path.
-		f.speed.isJudged = f.speed.isJudged || f.speed.gbps >= f.bundle.tolerance().gbps*s.usualGbps
-	}
-	var questions []question
-	isAsked := make(map[locate.Part]bool)
-	for _, f := range measured[:min(len(measured), mostSuspects)] {
-		if !f.speed.isJudged {
-			s.judge(ctx, f)
-		}
-		for _, crossing := range f.crossings {
-			if part := crossing.Part; f.speed.isSlow && c.isSinglePart(f, part) && !isAsked[part] {
-				isAsked[part], questions = true, append(questions, func(f *flow) bool { return f.crosses(part) })
-			}
-		}
-	}
+	questions := s.judgeSlowest(ctx, measured)
 	var faults []locate.Fault
 	for round := 0; round < mostRetests && questions != nil && ctx.Err() == nil; round++ {
 		for _, f := range c.choose(questions, s.costOf) {
@@ -104,6 +90,27 @@ func (r *run) findSlowParts(ctx context.Context, c *chart, found []culprit) (cul
 		}
 	}
 	return culprits
+}
+
+// judgeSlowest takes the measured flows, with the slowest first. It asks about each part on the path of a flow that is slow alone.
+func (s *speedSurvey) judgeSlowest(ctx context.Context, measured []*flow) []question {
+	const mostSuspects = 16
+	for _, f := range measured { // A flow that was fast beside others needs no retest, and is evidence for its path.
+		f.speed.isJudged = f.speed.isJudged || f.speed.gbps >= f.bundle.tolerance().gbps*s.usualGbps
+	}
+	var questions []question
+	isAsked := make(map[locate.Part]bool)
+	for _, f := range measured[:min(len(measured), mostSuspects)] {
+		if !f.speed.isJudged {
+			s.judge(ctx, f)
+		}
+		for _, crossing := range f.crossings {
+			if part := crossing.Part; f.speed.isSlow && s.isSinglePart(f, part) && !isAsked[part] {
+				isAsked[part], questions = true, append(questions, func(f *flow) bool { return f.crosses(part) })
+			}
+		}
+	}
+	return questions
 }
 
 // hasUntracedSlowFlow is a reason to go on, because it takes many flows to show that one unknown uplink is slow.

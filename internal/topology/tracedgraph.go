@@ -117,7 +117,8 @@ func (g *Graph) addHiddenLinks(gaps map[[2]int]int) {
 	}
 	for l, count := range hidden {
 		if count >= leastTraces {
-			g.links[l], g.links[l.Reverse()] = false, g.links[l.Reverse()]
+			isAnswered := g.links[l.Reverse()]
+			g.links[l], g.links[l.Reverse()] = false, isAnswered
 		}
 	}
 }
