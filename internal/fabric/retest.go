@@ -91,32 +91,42 @@ func (r *run) works(ctx context.Context, p pair, suspect *result) bool {
 	return failureOf(m.directions) == "" && (how == glance || !isFlawed(m.directions))
 }
 
-// controlFor returns the fastest pair that lacks the first end of a suspect and, if possible, the second end too.
-// Suspicion cannot choose the control: if many hosts are slow, a slow pair would excuse them all.
-func controlFor(suspect pair) (control pair, isFound bool) {
-	for _, avoided := range []pair{suspect, {suspect[0], suspect[0]}} {
-		best := 0.0
-		for _, res := range suspect[0].rail.results {
-			gbps := slowerOf(res.directions)
-			isFree := res.isUp() && res.isInOneGroup() && !res.has(avoided[0]) && !res.has(avoided[1])
-			if gbps > best && gbps >= res.tolerance().gbps*suspect[0].rail.usual.gbps && isFree && !res.isBroken() {
-				best, control = gbps, res.pair
-			}
-		}
-		if best > 0 {
-			return control, true
+// controlFor returns the least suspect pair that has been fast, and that has none of the given hosts.
+// Suspicion alone cannot choose the control: if many hosts are slow, a slow pair would excuse them all.
+func (r *rail) controlFor(avoided ...*endpoint) (control pair, isFound bool) {
+	suspicionOf := func(p pair) int { return p[0].suspicion + p[1].suspicion }
+	for _, res := range r.results {
+		isAvoided := slices.ContainsFunc(avoided, func(e *endpoint) bool { return e.host == res.pair[0].host || e.host == res.pair[1].host })
+		isGood := res.isUp() && res.isInOneGroup() && !res.isBroken() && slowerOf(res.directions) >= res.tolerance().gbps*r.usual.gbps
+		if isGood && !isAvoided && (!isFound || suspicionOf(res.pair) < suspicionOf(control)) {
+			control, isFound = res.pair, true
 		}
 	}
-	return control, false
+	return control, isFound
 }
 
 // measureControl returns how well a good pair does now, as a share of the usual. That is at most 1.
+// If the control is slow, a second one must be slow too, because a host of the first may have become slow.
 func (r *run) measureControl(ctx context.Context, suspect pair) float64 {
-	control, isFound := controlFor(suspect)
+	rail := suspect[0].rail
+	control, isFound := rail.controlFor(suspect[:]...)
+	if !isFound {
+		control, isFound = rail.controlFor(suspect[0])
+	}
 	if !isFound {
 		return 1
 	}
-	scale, usual := 1.0, suspect[0].rail.usual
+	scale := r.shareOfUsual(ctx, control)
+	for _, e := range control {
+		if second, isFound := rail.controlFor(suspect[0], e); isFound && scale < control.tolerance().gbps {
+			scale = max(scale, r.shareOfUsual(ctx, second))
+		}
+	}
+	return scale
+}
+
+func (r *run) shareOfUsual(ctx context.Context, control pair) float64 {
+	scale, usual := 1.0, control[0].rail.usual
 	m := r.measure(ctx, control, thorough)
 	r.remember(control, m)
 	for _, direction := range m.directions {
