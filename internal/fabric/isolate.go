@@ -196,7 +196,8 @@ func (r *run) isolate(ctx context.Context, rail *rail) {
 // or ended in between, a census must agree with them. The largest component then loses the endpoints that no longer work with it.
 func (r *run) currentSuspects(ctx context.Context, rail *rail, c *components) []pair {
 	isOneEndpoint := len(c.all) == 2 && len(c.all[1]) == 1
-	if isOneEndpoint || !slices.ContainsFunc(rail.results, func(res *result) bool { return res.isUnblamed() && res.failure() != "" }) {
+	needsCensus := func(res *result) bool { return res.isUnblamed() && res.failure() != "" && (!isOneEndpoint || !res.has(c.all[1][0])) }
+	if !slices.ContainsFunc(rail.results, needsCensus) {
 		return r.referencePairs(*c)
 	}
 	working := r.takeCensus(ctx, rail)
