@@ -196,7 +196,9 @@ func (r *run) isolate(ctx context.Context, rail *rail) {
 // or ended in between, a census must agree with them. The largest component then loses the endpoints that no longer work with it.
 func (r *run) currentSuspects(ctx context.Context, rail *rail, c *components) []pair {
 	isOneEndpoint := len(c.all) == 2 && len(c.all[1]) == 1
-	needsCensus := func(res *result) bool { return res.isUnblamed() && res.failure() != "" && (!isOneEndpoint || !res.has(c.all[1][0])) }
+	needsCensus := func(res *result) bool {
+		return res.isUnblamed() && res.failure() != "" && (!isOneEndpoint || !res.has(c.all[1][0]))
+	}
 	if !slices.ContainsFunc(rail.results, needsCensus) {
 		return r.referencePairs(*c)
 	}
