@@ -135,7 +135,7 @@ func (q *qp) leave() {
 	defer d.mu.Unlock()
 	delete(d.qps, q.qpn)
 	if q.window != nil {
-		q.socket.leaveWindow(q.path.remote)
+		q.socket.leaveWindow(q.path)
 	}
 	if q.request != nil {
 		d.retire(q.request)

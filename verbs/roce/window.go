@@ -1,7 +1,6 @@
 package roce
 
 import (
-	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -15,7 +14,8 @@ import (
 // A window keeps all the QPs between a socket and one peer within what the path takes and the peer's receive
 // buffer holds, and their Read data within this end's. Those that find it full wait in line.
 type window struct {
-	users int // guarded by the device's lock
+	// users counts the QPs, and choosers counts those that have chosen their source port. The device's lock guards both.
+	users, choosers int
 	// peerIsRoce0 is set by an offer, or the answer to one.
 	peerIsRoce0 atomic.Bool
 
@@ -42,15 +42,25 @@ func (s *socket) joinWindow(p path) *window {
 		w = &window{PathWindow: rc.NewPathWindow(shareOf(assumed))}
 		s.windows[p.remote] = w
 	}
-	w.users++
+	w.count(p, 1)
 	return w
 }
 
-func (s *socket) leaveWindow(peer netip.Addr) {
-	w := s.windows[peer]
-	w.users--
+func (s *socket) leaveWindow(p path) {
+	w := s.windows[p.remote]
+	w.count(p, -1)
 	if w.users == 0 {
-		delete(s.windows, peer)
+		delete(s.windows, p.remote)
+	}
+}
+
+func (w *window) count(p path, change int) {
+	w.users += change
+	if p.wantedPort != 0 {
+		w.choosers += change
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.Spread(w.choosers)
 	}
 }
 

@@ -30,6 +30,8 @@ type Feedback struct {
 // and changes once in a round trip.
 type PathWindow struct {
 	size, least, most int
+	// paths is how many paths the connections are known to take.
+	paths int
 	// threshold is where quick growth ends.
 	threshold int
 	// base is the round trip with no queue, and latest that of the last change.
@@ -45,7 +47,7 @@ type PathWindow struct {
 
 // NewPathWindow returns one that keeps its size until [PathWindow.Limit] allows more.
 func NewPathWindow(size int) PathWindow {
-	return PathWindow{size: size, least: size, most: size, threshold: math.MaxInt}
+	return PathWindow{size: size, least: size, most: size, paths: 1, threshold: math.MaxInt}
 }
 
 // Size is the present one.
@@ -57,7 +59,17 @@ func (w *PathWindow) Limit(most int) {
 	w.resize(w.size)
 }
 
-func (w *PathWindow) resize(size int) { w.size = min(max(size, w.least), w.most) }
+// Spread says how many paths the connections have chosen. With only the least size of one path, a queue on any
+// of them would leave the others idle.
+func (w *PathWindow) Spread(paths int) {
+	const mostCounted = 3 // More would fill the queue of a slow switch port.
+	w.paths = min(max(paths, 1), mostCounted)
+	w.resize(w.size)
+}
+
+func (w *PathWindow) floor() int { return w.paths * w.least }
+
+func (w *PathWindow) resize(size int) { w.size = min(max(size, w.floor()), w.most) }
 
 // Update takes what a connection has learnt, and whether the window has held it back.
 func (w *PathWindow) Update(f Feedback, isFull bool, now time.Duration) {
@@ -97,7 +109,7 @@ func (w *PathWindow) endRound(now time.Duration) {
 // noteLate returns how many rounds in a row have been late.
 func (w *PathWindow) noteLate() int {
 	w.late++
-	if w.size > w.least {
+	if w.size > w.floor() {
 		w.late = min(w.late, lateRounds)
 		return w.late
 	}

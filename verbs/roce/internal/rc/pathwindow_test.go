@@ -147,3 +147,13 @@ func TestWindowFollowsARouteThatGrowsLonger(t *testing.T) {
 	use := s.run(20 * time.Millisecond)
 	s.holdsThat("filling the link again", use > 0.9, use)
 }
+
+func TestChosenPathsRaiseTheLeastSizeButNeverPassThePeersBuffer(t *testing.T) {
+	w := NewPathWindow(100)
+	for _, c := range []struct{ most, paths, want int }{{100, 8, 100}, {1000, 2, 200}, {1000, 8, 300}, {250, 8, 250}} {
+		w.Limit(c.most)
+		w.Spread(c.paths)
+		w.Update(Feedback{Congested: true}, true, 0)
+		testenv.Equal(t, fmt.Sprintf("the size for %+v", c), w.Size(), c.want)
+	}
+}
