@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"sync"
 	"time"
 
@@ -25,6 +26,8 @@ const (
 	MaxCalls = 1024
 	// maxPartners is room at a cluster's server for one partner, and for what is left of partners that have fallen silent.
 	maxPartners = 32
+	// maxLoadPartners is twice the most flows that the loads bring to one port.
+	maxLoadPartners = 256
 	// portWait is how long a server waits for its port, which the agent of a run that has just ended may still have.
 	portWait = 5 * time.Second
 )
@@ -36,6 +39,9 @@ type Agent struct {
 	linkServers *linkServers
 	// stranger is set if the caller has come to a listener.
 	stranger *Stranger
+
+	watches lasting[*watch]
+	streams lasting[*stream]
 
 	mu       sync.Mutex
 	servers  []*probe.Server
@@ -70,6 +76,9 @@ func (a *Agent) Methods() rpc.Mux {
 		Measure.Handle(mux, a.measure)
 		Trace.Handle(mux, probe.Trace)
 		Reach.Handle(mux, reach)
+		SetWatches.Handle(mux, a.setWatches)
+		SetStreams.Handle(mux, a.setStreams)
+		ReadLoad.Handle(mux, a.readLoad)
 	}
 	return mux
 }
@@ -77,6 +86,8 @@ func (a *Agent) Methods() rpc.Mux {
 // Close frees all that the agent has opened. No call may be under way.
 func (a *Agent) Close() {
 	var closing sync.WaitGroup // Each may wait a moment for a peer.
+	closing.Go(a.watches.close)
+	closing.Go(a.streams.close)
 	for _, s := range a.servers {
 		closing.Go(s.Close)
 	}
@@ -98,6 +109,9 @@ func (a *Agent) describe(_ context.Context, named string) (host.Snapshot, error)
 func (a *Agent) serve(ctx context.Context, r ServeRequest) (probe.Contact, error) {
 	spec := probe.ServerAt(r.At, r.Port)
 	spec.MaxClients, spec.MaxSize, spec.MaxQPs = maxPartners, MaxProbeSize, MaxProbeQPs
+	if r.IsForLoads {
+		spec.MaxClients, spec.ClientLimit, spec.CountsSends = maxLoadPartners, math.MaxInt64, true
+	}
 	var server *probe.Server
 	err := timeout.Retry(ctx, portWait, func() (again bool, err error) {
 		server, err = a.prober.Serve(ctx, spec)

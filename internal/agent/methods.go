@@ -26,6 +26,11 @@ const (
 	Trace rpc.Method[probe.TraceSpec, []probe.Traced] = "trace"
 	// Reach reports whether the host of that name answers this host.
 	Reach rpc.Method[string, Reachability] = "reach"
+	// SetWatches and SetStreams start probes that last, in the place of those of the last call. An empty list only stops those.
+	SetWatches rpc.Method[[]probe.Spec, rpc.None] = "watches"
+	SetStreams rpc.Method[[]probe.Spec, rpc.None] = "streams"
+	// ReadLoad says how those probes are doing, and what the servers have received.
+	ReadLoad rpc.Method[[]PortQuery, Reading] = "load"
 )
 
 // The methods of the check of one link. OpenLink comes first, and the other methods refer to the link that it has opened.
@@ -61,6 +66,8 @@ const (
 type ServeRequest struct {
 	At   host.Endpoint
 	Port uint16
+	// IsForLoads makes room for many partners at once, who may stay as long as they like.
+	IsForLoads bool `json:",omitempty"`
 }
 
 // These are the largest message, and the most QPs of one probe, that the servers of a cluster's test take.

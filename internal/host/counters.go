@@ -120,3 +120,14 @@ func kernelCounter(file, name string) (value uint64) {
 	}
 	return value
 }
+
+// CPUTime is how long the CPUs of a machine have been busy and idle, in seconds. Both are 0 if they are not known.
+type CPUTime struct{ Busy, Idle float64 }
+
+// ReadCPUTime returns the sums of all CPUs since the machine started.
+func ReadCPUTime() CPUTime {
+	fs, _ := procfs.NewDefaultFS() // Stat fails too then.
+	stat, _ := fs.Stat()
+	t := stat.CPUTotal
+	return CPUTime{Busy: t.User + t.Nice + t.System + t.IRQ + t.SoftIRQ + t.Steal, Idle: t.Idle + t.Iowait}
+}

@@ -120,7 +120,7 @@ func describe(entry ibverbs.Entry) Device {
 	d.Transport, d.Provider, d.Firmware = info.Transport, info.Provider, info.Firmware
 	d.Features = strings.FieldsFunc(info.Features.String(), func(r rune) bool { return r == ',' })
 	if id := info.GUID; id != 0 {
-		d.GUID = fmt.Sprintf("%04x:%04x:%04x:%04x", id>>48, uint16(id>>32), uint16(id>>16), uint16(id))
+		d.GUID = FormatGUID(id)
 	}
 	for _, port := range ports {
 		d.Ports = append(d.Ports, describePort(port, sys))
@@ -144,4 +144,9 @@ func describePort(port verbs.Port, sys sysfs.Device) Port {
 		}
 	}
 	return p
+}
+
+// FormatGUID writes a GUID as sysfs does.
+func FormatGUID(id uint64) string {
+	return fmt.Sprintf("%04x:%04x:%04x:%04x", id>>48, uint16(id>>32), uint16(id>>16), uint16(id))
 }

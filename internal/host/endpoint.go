@@ -39,6 +39,10 @@ type Endpoint struct {
 	Device    string
 	Transport verbs.Transport
 	Firmware  string
+	// GUID and PCI identify the device, for a report that goes to its vendor.
+	GUID, PCI string `json:",omitempty"`
+	// Link is the interface of the port's own cable, as in [Port]. It is empty for a software device.
+	Link string `json:",omitempty"`
 	// Port and PathMTU are 0 for a software device. PathMTU is also 0 on iWARP.
 	Port, PathMTU int
 	// LimitGbps is the most payload that the port and its PCIe link can carry, or 0 if that is not known.
@@ -55,6 +59,9 @@ type Endpoint struct {
 
 // Addr returns the address at which the endpoint is tested, unless a peer needs another.
 func (e Endpoint) Addr() netip.Addr { return e.Addrs[0].Addr() }
+
+// Cable returns the interface that counts the errors of the physical link.
+func (e Endpoint) Cable() string { return cmp.Or(e.Link, e.Interface) }
 
 // PortName is what the same port is called on a host of the same build.
 func (e Endpoint) PortName() string { return portName(e.Device, e.Port, e.Interface) }
@@ -126,6 +133,7 @@ func (d Device) endpoint(p Port, link Interface) Endpoint {
 	e := link.endpoint()
 	e.Kind, e.Device, e.Transport, e.Firmware, e.Port = Emulated, d.Name, d.Transport, d.Firmware, p.Port
 	e.Interface, e.PathMTU, e.LID, e.DefaultTOS = cmp.Or(link.Name, p.Interface), p.MTU, p.LID, p.DefaultTOS
+	e.GUID, e.PCI, e.Link = d.GUID, d.PCIe.Address, p.Link
 	if d.PCIe != (sysfs.PCIe{}) {
 		e.Kind, e.Gbps, e.IsVirtual, e.LimitGbps = NIC, p.Gbps, d.IsVirtual, d.payloadLimit(p, link.MTU)
 	}

@@ -107,3 +107,18 @@ func TestASnapshotOfThisHostUsesSoftwareOnlyIfItIsNamed(t *testing.T) {
 	}
 	testenv.Equal(t, "the interface of loopback", ReadRoute(loopback, loopback, "", "").Interface, "lo")
 }
+
+func TestTheCountersOfCongestionOfEachDriver(t *testing.T) {
+	for want, counters := range map[string]map[string]uint64{
+		"map[cnps:3 ecn_marks:4 link_pauses:0 pauses_priority0:0 pauses_priority3:11 sequence_errors:7] [3]": {
+			"np_cnp_sent": 1, "rp_cnp_handled": 2, "np_ecn_marked_roce_packets": 4, "rx_pause_ctrl_phy": 0, "rx_prio0_pause": 0,
+			"rx_prio3_pause": 5, "tx_prio3_pause": 6, "rx_prio3_pause_duration": 900, "packet_seq_err": 7,
+		},
+		"map[cnps:1 pauses_priority5:2] [5]": {"tx_cnp_pkts": 1, "rx_pfc_ena_frames_pri5": 2},
+		"map[cnps:0 pauses_priority1:0] []":  {"cnpSent": 0, "tx_priority_1_xoff.nic": 0, "tx_priority_1_xon.nic": 9},
+	} {
+		c := congestionOf(counters)
+		paused, _ := c.PausedPriorities()
+		testenv.Equal(t, "the counters", fmt.Sprint(c, paused), want)
+	}
+}

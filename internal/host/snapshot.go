@@ -47,6 +47,8 @@ type Snapshot struct {
 type Machine struct {
 	Kernel, Stack string
 	CPUs          int
+	// Release is the version of the kernel, as uname -r gives it.
+	Release string `json:",omitempty"`
 	// SlurmLeaf is the host's switch, if Slurm has started this program and knows the topology.
 	SlurmLeaf string `json:",omitempty"`
 }
@@ -134,6 +136,8 @@ func Take(set *devices.Set) Snapshot {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without these two, the host counts as a machine of its own.
 	stack, _ := os.Readlink("/proc/self/ns/net")
 	s.Machine, s.Memlock = Machine{Kernel: string(boot), Stack: stack, CPUs: runtime.NumCPU()}, memlock(set.Memlock)
+	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
+	s.Machine.Release = strings.TrimSpace(string(release))
 	s.Machine.SlurmLeaf = slurmLeaf(os.Getenv("SLURM_TOPOLOGY_ADDR"), os.Getenv("SLURM_TOPOLOGY_ADDR_PATTERN"))
 	for i := range s.Devices {
 		s.addHealth(&s.Devices[i])

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -29,6 +30,8 @@ type ServerSpec struct {
 	MaxQPs int
 	// ClientLimit is how long one probe may keep its place. If it is 0, the limit is 30 seconds.
 	ClientLimit time.Duration
+	// CountsSends makes the server keep the counts of [Server.Received].
+	CountsSends bool
 	// Admits, unless nil, reports whether a client's address is welcome.
 	Admits func(client netip.Addr) bool
 	// OnCorruption, unless nil, is told of each client whose data arrived changed.
@@ -61,6 +64,11 @@ type Server struct {
 	clients atomic.Int32
 	stop    context.CancelFunc
 	done    chan struct{}
+
+	mu sync.Mutex
+	// sinks has the clients that are sending a stream of Sends now, and received has the payload of those that have ended.
+	sinks    map[*krping.Test]netip.Addr
+	received map[netip.Addr]uint64
 }
 
 // Serve returns once the server listens. ctx limits only that wait. The caller must call Close.
@@ -73,6 +81,7 @@ func (p *Prober) Serve(ctx context.Context, spec ServerSpec) (*Server, error) {
 	}
 	life, stop := context.WithCancel(context.Background())
 	s, ready := &Server{prober: p, spec: spec, stop: stop, done: make(chan struct{})}, make(chan struct{})
+	s.sinks, s.received = make(map[*krping.Test]netip.Addr), make(map[netip.Addr]uint64)
 	device := opener{name: spec.Device, byLID: spec.ByLID, onListen: func(mailbox verbs.QPAddress) { s.Contact.Mailbox = mailbox }}
 	go func() {
 		defer close(s.done)
@@ -114,6 +123,9 @@ func (s *Server) runClient(ctx context.Context, client *krping.Test) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, cmp.Or(s.spec.ClientLimit, clientLimit))
 	defer cancel()
+	if s.spec.CountsSends && asked.Op == "send" {
+		defer s.count(client, asked.Peer.Addr())()
+	}
 	err := s.prober.runGuarded(ctx, client, opener{name: s.spec.Device, byLID: s.spec.ByLID}, func(env *krping.Env, u *user) {
 		env.Admit = func(request verbs.Request) verbs.Request { return guard.HandOver(request, u) }
 	})
@@ -130,4 +142,37 @@ func (s *Server) isProbe(asked krping.Status) bool {
 	}
 	// A validated stream takes megabytes for its slots.
 	return asked.Kind != krping.Bandwidth || asked.QPs <= max(s.spec.MaxQPs, 1) && !asked.Validate
+}
+
+// count includes a client in the counts. The caller must call ended once the client's test is over.
+func (s *Server) count(client *krping.Test, from netip.Addr) (ended func()) {
+	const mostSenders = 1 << 16 // No cluster has more endpoints, so only strangers could fill the table.
+	from = from.Unmap().WithZone("")
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sinks[client] = from
+	return func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.sinks, client)
+		if _, isKnown := s.received[from]; isKnown || len(s.received) < mostSenders {
+			s.received[from] += client.Status().PayloadBytes
+		}
+	}
+}
+
+// Received returns how many bytes of payload have arrived so far in streams of Sends, for each of the senders.
+func (s *Server) Received(senders []netip.Addr) []uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	live := make(map[netip.Addr]uint64)
+	for client, from := range s.sinks {
+		live[from] += client.Status().PayloadBytes
+	}
+	counts := make([]uint64, len(senders))
+	for i, from := range senders {
+		from = from.Unmap().WithZone("")
+		counts[i] = s.received[from] + live[from]
+	}
+	return counts
 }

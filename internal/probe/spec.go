@@ -84,6 +84,8 @@ type Result struct {
 	Failure     *Failure `json:",omitempty"`
 	IsConnected bool     `json:",omitempty"`
 	Iterations  uint64   `json:",omitempty"`
+	// Bytes is the payload that is known to have arrived.
+	Bytes uint64 `json:",omitempty"`
 	// Took is the time of the whole probe, with its handshake. Latency is the median time of one iteration.
 	Took, Latency time.Duration `json:",omitempty"`
 	Gbps          float64       `json:",omitempty"`

@@ -80,16 +80,6 @@ func (all *ports) addKernelPorts(networks []netip.Prefix) {
 	maps.Copy(all.inUse, found)
 }
 
-// cableOf returns the interface of a port's own cable, where the endpoint's interface may be a VLAN or a bond.
-func (all *ports) cableOf(e host.Endpoint) string {
-	for _, d := range all.snapshot.Devices {
-		if i := slices.IndexFunc(d.Ports, func(p host.Port) bool { return p.Port == e.Port }); d.Name == e.Device && i >= 0 {
-			return cmp.Or(d.Ports[i].Link, e.Interface)
-		}
-	}
-	return e.Interface
-}
-
 // followRoutes finds the interfaces by which a software device reaches the peers. It looks each route up once for each snapshot.
 func (all *ports) followRoutes(peers []peer) {
 	for _, p := range peers {

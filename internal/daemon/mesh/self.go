@@ -35,8 +35,6 @@ func (m *Mesh) ownCard() *card {
 // An ownPort is an endpoint of this node.
 type ownPort struct {
 	host.Endpoint
-	// cable is the interface that counts the errors of the link.
-	cable string
 	// entry and address are the labels by which the watchers know the port.
 	entry, address string
 	// probes counts the peers to which the port has a path in the first class.
@@ -45,7 +43,7 @@ type ownPort struct {
 
 func (m *Mesh) ownPorts(own *card, targets []target) (all []ownPort) {
 	for i, e := range m.ports.list() {
-		p := ownPort{Endpoint: e, cable: m.ports.cableOf(e), entry: own.Self, address: own.Self}
+		p := ownPort{Endpoint: e, entry: own.Self, address: own.Self}
 		if e.Kind != host.Software {
 			p.address = e.Addr().String()
 		} else if addrs := within(m.chooser.answers[own.Self].addrs, m.options.Networks); len(addrs) > 0 {

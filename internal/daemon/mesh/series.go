@@ -147,7 +147,7 @@ func (m collector) collectPorts(define definer, ports []ownPort) {
 			continue
 		}
 		probes(float64(p.probes), device, p.Interface)
-		counts := host.ReadLinkErrors(p.Device, p.Port, p.Transport, p.cable)
+		counts := host.ReadLinkErrors(p.Device, p.Port, p.Transport, p.Cable())
 		counters := session.PortCounters(sysfs.Device(p.Device).Counters(p.Port))
 		for name, count := range counts {
 			troubles(float64(count), device, p.Interface, name)
