@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"io"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -21,11 +22,14 @@ func newFabric(shared *sharedFlags) *cobra.Command {
 		Long: `It starts itself on each host, by Slurm or ssh, and sends a temporary copy to any host that lacks this build.
 It tests loss, data, latency and bandwidth between every two ports, in both directions.
 What fails or is slow is tested again alone, traced to a host, a port or a link, and examined as by "krpingd doctor".
+With --load or --duration, all hosts then send at once, and it names the hosts and links that fall short or have an outage.
 It exits with 1 if it finds an error, with 2 for a bad command, with 3 if something could not be tested, and otherwise with 0.`,
 		Example: `  krpingd fabric --hosts 'node[01-64]' --html fabric.html
   salloc -N 64 --exclusive krpingd fabric --quick --tos 106 --min-gbps 90%
-  krpingd fabric --hosts @hosts.txt --network 192.0.2.0/24 --baseline last.json --json new.json`,
-		Args: func(command *cobra.Command, args []string) error { return f.Accept(command.Flags(), args) },
+  krpingd fabric --hosts @hosts.txt --network 192.0.2.0/24 --baseline last.json --json new.json
+  krpingd fabric --hosts @hosts.txt --duration 8h --json burn-in.json --html burn-in.html
+  krpingd fabric --retest burn-in.json --json repaired.json`,
+		Args: func(command *cobra.Command, _ []string) error { return f.Accept(command.Flags(), os.Args[1:]) },
 		RunE: action(func(*cobra.Command, []string) error {
 			ctx, stop := untilSignal()
 			defer stop()
@@ -35,6 +39,8 @@ It exits with 1 if it finds an error, with 2 for a bad command, with 3 if someth
 	f.Declare(command.Flags())
 	launchers := cobra.FixedCompletions([]string{"slurm", "ssh"}, cobra.ShellCompDirectiveNoFileComp)
 	_ = command.RegisterFlagCompletionFunc("launcher", launchers) // The flag is there.
+	patterns := cobra.FixedCompletions([]string{"bisection", "incast", "alltoall"}, cobra.ShellCompDirectiveNoFileComp)
+	_ = command.RegisterFlagCompletionFunc("load", patterns)
 	return command
 }
 
@@ -47,15 +53,20 @@ func runFabric(ctx context.Context, f *checks.Fabric, device string) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	meter := &fabric.Meter{To: osutil.WatchReader(os.Stderr, stop), Columns: report.ColumnsOf(os.Stderr)}
+	if f.IsQuiet {
+		meter.To = io.Discard
+	}
 	result, err := f.Test(ctx, device, meter.Show)
 	meter.Clear()
 	switch {
+	case errors.Is(err, checks.ErrDeadline):
+		return exitError{status: statusIncomplete, cause: err}
 	case err != nil && ctx.Err() != nil:
 		return exitError{status: statusIncomplete, cause: errors.New("stopped before the test was over")}
 	case err != nil:
 		return exitError{status: statusUsage, cause: err}
 	}
-	if err := errors.Join(outputs.Write(result, f.Baseline()), outputs.WriteSummary(result)); err != nil {
+	if err := errors.Join(outputs.Write(result, f.Baseline()), outputs.WriteSummary(result, f.IsQuiet)); err != nil {
 		return err
 	}
 	return verdictError(result.Findings, f.IsStrict)

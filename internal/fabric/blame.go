@@ -130,7 +130,7 @@ func (r *model) blame(members []*endpoint, reference pair, found []finding.Findi
 		named, lead = nil, fmt.Sprintf("%s They are all the hosts of %s.", lead, strings.Join(leaves, " and "))
 	}
 	for _, f := range r.explain(reference, found) {
-		f.Text, f.Cure = lead+" "+f.Text, f.Cure.NarrowedTo(reference[0].host.name)
+		f.Text, f.Cure, f.IsShared = lead+" "+f.Text, f.Cure.NarrowedTo(reference[0].host.name), len(hostNames(named)) > 1
 		if leaves != nil {
 			f.Switches, f.Rail, f.Place = leaves, reference[0].rail.name, "the uplinks of "+strings.Join(leaves, " and ")
 		}
@@ -145,6 +145,7 @@ func (r *model) blame(members []*endpoint, reference pair, found []finding.Findi
 func (r *model) blameLink(p pair, found []finding.Finding) {
 	for _, f := range r.explain(p, found) {
 		f.Text = fmt.Sprintf("The link between %v and %v is at fault. %s", p[0], p[1], f.Text)
+		f.IsShared = true
 		r.findIn(p, f, p[:]...)
 	}
 	r.blamedLinks[p.key()] = true
@@ -164,7 +165,7 @@ func (r *model) blameRail(all []*endpoint, reference pair, found []finding.Findi
 		named = nil
 	}
 	for _, f := range r.explain(reference, found) {
-		f.Text = lead + " " + f.Text
+		f.Text, f.IsShared = lead+" "+f.Text, named != nil
 		r.findIn(reference, f, named...)
 	}
 	for _, e := range all {

@@ -101,6 +101,11 @@ func (c *clos) hostAt(addr netip.Addr) int {
 
 func (c *clos) mustRun(t testing.TB, options Options) *report.Report {
 	t.Helper()
+	c.prepareHosts()
+	return c.madeUp.mustRun(t, options)
+}
+
+func (c *clos) prepareHosts() {
 	if c.madeUp == nil {
 		c.madeUp = new(madeUp)
 	}
@@ -112,7 +117,6 @@ func (c *clos) mustRun(t testing.TB, options Options) *report.Report {
 			a.Ports[0].Gateways = []netip.Addr{netip.IPv4Unspecified()}
 		}
 	}
-	return c.madeUp.mustRun(t, options)
 }
 
 func (c *clos) pathOf(from, to int, port uint16) []hop {

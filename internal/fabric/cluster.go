@@ -30,6 +30,7 @@ type Launcher struct {
 // Launch is Run on real hosts. If Slurm loses one, it begins again on the rest.
 func Launch(ctx context.Context, how Launcher, options Options) (*report.Report, error) {
 	var lost []*rpc.LostError
+	options.lastHeard = make(map[string]time.Time)
 	for {
 		var l *launch.Launch
 		var err error
@@ -50,7 +51,17 @@ func Launch(ctx context.Context, how Launcher, options Options) (*report.Report,
 			return result, err
 		}
 		lost = append(lost, broken.Lost...)
+		options.resumeAfter(result)
 	}
+}
+
+// resumeAfter keeps what the loads of a broken try have found, and takes their time off the next try. try may be nil.
+func (o *Options) resumeAfter(try *report.Report) {
+	if try == nil || len(try.History) == 0 {
+		return
+	}
+	o.interrupted = try
+	o.loadedFor += time.Duration((try.Seconds - try.History[0].Points[0].Seconds) * float64(time.Second))
 }
 
 // callSlack is how long an agent may take over a call, beyond the limits of its work. A driver can hold a call up for 10 seconds.
@@ -121,7 +132,7 @@ func (a *agents) Reach(ctx context.Context, name, other string) (agent.Reachabil
 }
 
 func (a *agents) Serve(ctx context.Context, name string, at host.Endpoint) (probe.Contact, error) {
-	return agent.Serve.Call(ctx, a.client(name), agent.ServeRequest{At: at, Port: a.port}, callSlack)
+	return agent.Serve.Call(ctx, a.client(name), agent.ServeRequest{At: at, Port: a.port, IsForLoads: a.options.Loads != nil}, callSlack)
 }
 
 func (a *agents) Measure(ctx context.Context, name string, test Test) (Figures, error) {
@@ -158,4 +169,18 @@ func (a *agents) Examine(ctx context.Context, near, far doctor.Member, class hos
 		return nil, err
 	}
 	return examined.Findings, nil
+}
+
+func (a *agents) SetWatches(ctx context.Context, name string, specs []probe.Spec) error {
+	_, err := agent.SetWatches.Call(ctx, a.client(name), specs, 2*callSlack)
+	return err
+}
+
+func (a *agents) SetStreams(ctx context.Context, name string, specs []probe.Spec) error {
+	_, err := agent.SetStreams.Call(ctx, a.client(name), specs, 2*callSlack)
+	return err
+}
+
+func (a *agents) ReadLoad(ctx context.Context, name string, queries []agent.PortQuery) (agent.Reading, error) {
+	return agent.ReadLoad.Call(ctx, a.client(name), queries, callSlack)
 }

@@ -125,6 +125,9 @@ func (c *chart) leavesOf(one culprit) string {
 			names = append(names, f.from().leaf, f.to().leaf)
 		}
 	}
+	if names == nil {
+		return "the leaves"
+	}
 	slices.Sort(names)
 	names = slices.Compact(names)
 	if list := hostlist.Compress(names); len(names) <= most || !strings.Contains(list, ",") {
@@ -177,14 +180,18 @@ func (c *chart) name(part topology.Part, one culprit, f *finding.Finding) string
 	return link.String()
 }
 
-func (c *chart) findingFor(one culprit, parts []topology.Part) finding.Finding {
-	f := finding.Finding{Cause: one.cause, Severity: finding.Error, Rail: c.rail.name, Cure: c.cureFor(one.cause)}
+// place adds the parts that a culprit may be to a finding.
+func (c *chart) place(parts []topology.Part, one culprit, f *finding.Finding) {
 	var names []string
 	for _, part := range parts {
-		names = append(names, c.name(part, one, &f))
+		names = append(names, c.name(part, one, f))
 	}
-	f.Switches = slices.Compact(f.Switches)
-	f.Place = strings.Join(names, " or ")
+	f.Switches, f.Place = slices.Compact(f.Switches), strings.Join(names, " or ")
+}
+
+func (c *chart) findingFor(one culprit, parts []topology.Part) finding.Finding {
+	f := finding.Finding{Cause: one.cause, Severity: finding.Error, Rail: c.rail.name, Cure: c.cureFor(one.cause)}
+	c.place(parts, one, &f)
 	f.Text = fmt.Sprintf("In the rail %s, the fault is in %s.", c.rail.name, f.Place)
 	if len(parts) > 1 {
 		f.Text += " The tested paths cannot tell them apart. These counts are for " + c.name(c.Part(one.Part), one, new(finding.Finding)) + "."

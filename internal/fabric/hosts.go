@@ -32,6 +32,8 @@ type node struct {
 	hasArrived bool
 	// isSilent says that it is lost, and gives other hosts no answer either.
 	isSilent bool
+	// isAskedAbout says that other hosts have tried to reach it.
+	isAskedAbout bool
 }
 
 // A kernel is a machine, whose CPUs its hosts share.
@@ -139,7 +141,7 @@ func (r *run) serve(ctx context.Context) {
 }
 
 // eachHost calls ask for many hosts at once, and returns when all calls have.
-func eachHost(hosts []*node, ask func(index int, h *node)) {
+func eachHost[Host *node | *loadedHost](hosts []Host, ask func(index int, h Host)) {
 	const mostAtOnce = 256
 	var calls errgroup.Group
 	calls.SetLimit(mostAtOnce)

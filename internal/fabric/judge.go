@@ -17,6 +17,8 @@ type figures struct{ latencyUS, gbps float64 }
 type usual struct {
 	figures
 	mtu, packetSize int
+	// acrossGbps, unless 0, is the best bandwidth between two leaves, and is far below that within a leaf.
+	acrossGbps float64
 }
 
 // A tolerance is how much worse than expected a figure may be, as factors.
@@ -52,8 +54,29 @@ func (r *rail) findReference() (u usual) {
 	}
 	if len(rates) >= leastMeasurements {
 		u.figures = figures{quantile(latencies, lowerQuartile), max(quantile(rates, upperQuartile), r.provenGbps)}
+		u.acrossGbps = r.findNarrowCore(u.gbps)
 	}
 	return u
+}
+
+// findNarrowCore is for a fabric in which all uplinks are slower than the ports of the hosts, as they may be by design.
+// It returns the best bandwidth between leaves if that is far below the reference, and below what two leaves have within themselves.
+func (r *rail) findNarrowCore(reference float64) (best float64) {
+	for _, res := range r.results {
+		if res.crossesLeaves() {
+			best = max(best, res.directions[0].Gbps, res.directions[1].Gbps)
+		}
+	}
+	isFast := make(map[string]bool)
+	for _, res := range r.results {
+		if leaf := res.pair[0].leaf; leaf == res.pair[1].leaf && best < res.tolerance().gbps*min(slowerOf(res.directions), reference) {
+			isFast[leaf] = true
+		}
+	}
+	if len(isFast) < 2 {
+		return 0
+	}
+	return best
 }
 
 // packetSize is the most payload of one packet. A larger MTU of an interface adds nothing on RoCE or InfiniBand.
@@ -88,6 +111,9 @@ const (
 	ofBounds standard = iota + 1
 	ofBaseline
 	ofOthers
+	// ofStart is a port's own figure in the first rounds of a load. ofNothing is missed only by a load that carries no data.
+	ofStart
+	ofNothing
 )
 
 // A shortfall is a figure that is not good enough. It is zero if there is none.
@@ -102,7 +128,12 @@ func (s shortfall) String() string {
 	if s.isLatency {
 		got, unit = fmt.Sprintf("a round trip of %v us", report.Round(s.got)), "us"
 	}
-	against := map[standard]string{ofBounds: "the bound is", ofBaseline: "the baseline has", ofOthers: "the others have"}[s.standard]
+	if s.standard == ofNothing {
+		return "no data"
+	}
+	against := map[standard]string{
+		ofBounds: "the bound is", ofBaseline: "the baseline has", ofOthers: "the others have", ofStart: "the first rounds had",
+	}[s.standard]
 	return fmt.Sprintf("%s, where %s %v %s", got, against, report.Round(s.expected), unit)
 }
 
@@ -131,6 +162,9 @@ func (r *model) shortfallOf(res *result, i int) shortfall {
 	}
 	if min(from.packetSize(), to.packetSize()) < usual.packetSize { // A small MTU is a finding of its own.
 		others.gbps *= smallMTUShare
+	}
+	if usual.acrossGbps > 0 && res.crossesLeaves() {
+		usual.gbps = usual.acrossGbps
 	}
 	others.gbps, others.latencyUS = others.gbps*res.scale, others.latencyUS/res.scale
 	bounds := figures{r.Bounds.MaxLatencyUS, max(r.Bounds.MinGbps, r.Bounds.MinShare*min(from.Gbps, to.Gbps))}

@@ -29,7 +29,7 @@ func (r *model) lostHosts() (lost []*node) {
 
 func (r *run) askAboutLostHosts(ctx context.Context) {
 	const mostWitnesses = 3
-	lost, present := r.lostHosts(), r.presentHosts()
+	lost, present := slices.DeleteFunc(r.lostHosts(), func(h *node) bool { return h.isAskedAbout }), r.presentHosts()
 	if len(lost) == 0 || len(present) == 0 {
 		return
 	}
@@ -52,6 +52,7 @@ func (r *run) askAboutLostHosts(ctx context.Context) {
 				answers[i] = reach(w, h)
 			}
 		})
+		h.isAskedAbout = true
 		h.isSilent = ctx.Err() == nil && slices.Contains(answers, agent.Silent) && !slices.Contains(answers, agent.Answers)
 	})
 }
@@ -62,6 +63,9 @@ func (r *model) findLostHosts() {
 		cure := finding.NewCure(h.name, "Check that the launcher can run this there without a password", "hostname")
 		f := finding.New(finding.NotTested, []string{h.name}, cure,
 			fmt.Sprintf("%s could not be tested: %s.", h.name, strings.TrimSuffix(h.lost.Reason, ".")))
+		if heard, isKnown := r.lastHeard[h.name]; isKnown {
+			f.Time, f.Text = reportTime(heard), fmt.Sprintf("%s It last answered under load at %s.", f.Text, timeInWords(heard))
+		}
 		switch {
 		case h.isSilent:
 			f.Cause, f.Severity, f.Text = finding.Unreachable, finding.Error, f.Text+" Other hosts get no answer from it either."

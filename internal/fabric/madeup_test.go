@@ -87,6 +87,8 @@ type madeUp struct {
 	outer Cluster
 	draws map[[2]int]uint64
 
+	madeUpLoads
+
 	arrivals chan Arrival
 	started  time.Time
 	mu       sync.Mutex

@@ -25,6 +25,8 @@ func (m *Meter) Show(step string, done, total int) {
 	now, pause := time.Now(), 5*time.Second
 	if m.Columns > 0 {
 		pause = 100 * time.Millisecond
+	} else if step == m.step { // A step that takes days must not fill a log.
+		pause = min(max(pause, now.Sub(m.began)/20), 10*time.Minute)
 	}
 	if step != m.step || done < m.first {
 		m.step, m.began, m.first = step, now, done

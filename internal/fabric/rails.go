@@ -100,10 +100,13 @@ type rail struct {
 	// surveys counts the surveys of its switches, and surveyedEnds is how many endpoints it had at the latest.
 	surveys, surveyedEnds int
 	covered               switchCoverage
-	// neighbours has pairs within each leaf that has been set apart. A quick run might otherwise leave those hosts with no partner.
+	// neighbours has pairs within leaves, which a quick run might otherwise lack. They give each host of a leaf that is set apart a partner.
 	neighbours []pair
 	// drawing is nil unless the rail is known to have several leaves.
 	drawing *report.Network
+	// chart is kept only for the loads, and load is nil until they begin.
+	chart *chart
+	load  *loadedRail
 }
 
 func (r *rail) isTestable() bool { return len(r.hosts) > 1 && !r.isLeftOut }
@@ -149,4 +152,12 @@ func commonest[T any, V cmp.Ordered](all []T, valueOf func(T) V) (value V, count
 		}
 	}
 	return value, count
+}
+
+// portGUID is the GUID that the tools of a subnet show for an InfiniBand port. Any other port has only that of its device.
+func (e *endpoint) portGUID() string {
+	if id := portGUIDs([]*endpoint{e})[0]; e.Transport == verbs.InfiniBand && id != 0 {
+		return host.FormatGUID(id)
+	}
+	return e.GUID
 }

@@ -25,6 +25,7 @@ func (r *model) report() *report.Report {
 		r.compareEndpoints(rail, len(present))
 		r.findUnresolved(rail)
 		r.findIntermittent(rail)
+		r.reportNarrowCore(rail)
 	}
 	r.compareWithBaseline(len(present))
 	r.findAliases()
@@ -34,19 +35,49 @@ func (r *model) report() *report.Report {
 
 	out := &report.Report{Format: report.Format, Version: build.Version, Started: r.Started.UTC().Truncate(time.Second),
 		Seconds: report.Round(time.Since(r.Started).Seconds()), IsQuick: r.IsQuick, Bounds: r.Bounds, Coverage: coverage,
-		Endpoints: []report.Endpoint{}, Pairs: []report.Pair{}}
+		Command: escape.Line(r.Command), Settings: r.settings(), Endpoints: []report.Endpoint{}, Pairs: []report.Pair{}}
 	names, classFailures := r.endpointNames(rails), r.classFailures()
 	for _, rail := range rails {
 		r.addRail(out, rail, names, classFailures)
 	}
 	for _, name := range r.Hosts {
-		out.Hosts = append(out.Hosts, report.Host{Name: name, Version: r.hosts[name].version})
+		out.Hosts = append(out.Hosts, report.Host{Name: name, Version: r.hosts[name].version, Kernel: escape.Line(r.hosts[name].Release)})
 	}
 	for _, check := range r.checks {
 		out.Checks = append(out.Checks, escape.Line(check))
 	}
-	out.SetFindings(mergePorts(r.findings, names))
+	out.SetFindings(slices.Concat(mergePorts(r.findings, names), r.interruptedFindings()))
+	if earlier := cmp.Or(r.Retested, r.Baseline); earlier != nil {
+		compareFindings(out, earlier, r.Retested != nil)
+	}
 	return out
+}
+
+func (r *model) settings() *report.Settings {
+	s := &report.Settings{Device: r.Device, Networks: r.Networks, Loads: r.Loads, Seconds: r.Duration.Seconds(), HasBaseline: r.Baseline != nil}
+	for _, class := range r.Classes {
+		if class.Kind == host.TOS {
+			s.TOS = append(s.TOS, int(class.Value))
+		} else {
+			s.SL = append(s.SL, int(class.Value))
+		}
+	}
+	return s
+}
+
+// interruptedFindings returns what the loads of an earlier try have found, and this try has not.
+func (r *model) interruptedFindings() finding.List {
+	if r.interrupted == nil {
+		return nil
+	}
+	var own finding.List
+	for _, f := range r.findings {
+		own = append(own, f.Finding)
+	}
+	known := subjectsOfAll(own)
+	return slices.DeleteFunc(slices.Clone(r.interrupted.Findings), func(f finding.Finding) bool {
+		return f.Time.IsZero() || f.Cause == finding.NotTested || slices.ContainsFunc(subjects(f), func(key string) bool { return known[key] })
+	})
 }
 
 // endpointNames has them by id. They are those of the hosts, unless some host has several.
@@ -86,6 +117,9 @@ func (r *model) noteLimits(hosts []*node) {
 	if uncounted != nil {
 		r.note("%s: some ports have no counters of link errors to read", hostlist.Compress(uncounted))
 	}
+	if r.interrupted != nil {
+		r.note("Slurm lost a host after %v under load, so the test began again. The figures are those of the last part", r.loadedFor.Round(time.Second))
+	}
 	sharing := slices.DeleteFunc(slices.Clone(hosts), func(h *node) bool { return len(h.kernel.stacks) == 1 })
 	if len(sharing) > 0 {
 		r.note("%d hosts share their CPUs with others, so their figures vary with the pairs that run at once", len(sharing))
@@ -96,6 +130,9 @@ func (r *model) addRail(out *report.Report, rail *rail, names []string, classFai
 	if rail.drawing != nil {
 		rail.drawing.Rail = escape.Line(rail.name)
 		out.Networks = append(out.Networks, *rail.drawing)
+	}
+	if rail.load != nil {
+		rail.load.addLoads(out, names)
 	}
 	first := len(out.Pairs)
 	for p := range r.schedule(rail) {
@@ -130,7 +167,7 @@ func (r *model) describeDirection(res *result, i int, names []string) report.Pai
 	direction := res.directions[i]
 	p := report.Pair{From: names[res.pair[i].id], To: names[res.pair[1-i].id], State: report.Passed,
 		LatencyUS: report.Round(direction.LatencyUS), Gbps: report.Round(direction.Gbps), Error: escape.Line(direction.problem()),
-		IsRetested: res.isRetested}
+		IsRetested: res.isRetested, Packets: direction.survey.Sent, Lost: direction.survey.Lost}
 	switch {
 	case direction == Figures{}:
 		p.State, p.IsRetested = report.Skipped, false
@@ -154,7 +191,7 @@ func describeEndpoint(e *endpoint, name string, measured []figures) report.Endpo
 		Name: name, Host: e.host.name, Rail: escape.Line(e.rail.name), Leaf: e.leaf, State: report.Passed,
 		Addr: e.Addr(), Interface: escape.Line(e.Interface), MTU: e.MTU, RateGbps: e.Gbps,
 		Device: escape.Line(e.Device), Port: e.Port, LID: e.LID,
-		Transport: escape.Line(string(e.Transport)), Firmware: escape.Line(e.Firmware),
+		Transport: escape.Line(string(e.Transport)), Firmware: escape.Line(e.Firmware), GUID: escape.Line(e.portGUID()), PCI: escape.Line(e.PCI),
 		LatencyUS: quantile(latencies, median), Gbps: quantile(rates, median),
 	}
 	if measured == nil {
@@ -181,7 +218,10 @@ func mergePorts(findings []located, names []string) (merged finding.List) {
 				own = append(own, names[e.id])
 			}
 		}
-		key := fmt.Sprint(f.Cause, f.Level(), f.Hosts, classOf(f.Finding))
+		if f.Hosts == nil && f.rail != nil {
+			f.Rail = escape.Line(f.rail.name)
+		}
+		key := fmt.Sprint(f.Cause, f.Level(), f.Hosts, classOf(f.Finding), f.IsShared, f.Time)
 		i, isKnown := first[key]
 		if isKnown && own != nil && merged[i].Endpoints != nil && !slices.Contains(merged[i].Endpoints, own[0]) {
 			merged[i].Endpoints, others[i] = append(merged[i].Endpoints, own...), append(others[i], f.endpoints[0].Interface)

@@ -29,14 +29,25 @@ type Options struct {
 	// Parallel, unless 0, is the most pairs at once.
 	Parallel int
 	Bounds   report.Bounds
-	// Baseline may be nil.
-	Baseline *report.Report
+	// Loads has the patterns that follow the tests of pairs. Duration, unless 0, is the time for all of them together.
+	Loads    []report.Pattern
+	Duration time.Duration
+	// Baseline and Retested are earlier reports. Each may be nil.
+	Baseline, Retested *report.Report
+	// Command is for the report.
+	Command string
 	// Topology has what the user's files say about the switches.
 	Topology topology.Files
 	// Started is when the launch began.
 	Started time.Time
 	// Progress is called very often. total is 0 where it is not known.
 	Progress func(step string, done, total int)
+
+	// interrupted is the report of a try whose launcher broke under load, and loadedFor is how long the loads have run in such tries.
+	interrupted *report.Report
+	loadedFor   time.Duration
+	// lastHeard says when each host last answered under load, in any try.
+	lastHeard map[string]time.Time
 }
 
 // A Cluster is the hosts under test. Its methods are called on many goroutines, but for one port only one at a time.
@@ -58,6 +69,10 @@ type Cluster interface {
 	Survey(ctx context.Context, near, far doctor.Member, plan doctor.SurveyPlan) ([2]doctor.Surveyed, error)
 	CountFlows(ctx context.Context, near, far doctor.Member, firstPort uint16, plan doctor.SurveyPlan) (doctor.FlowCounts, error)
 	Examine(ctx context.Context, near, far doctor.Member, class host.Class) ([]finding.Finding, error)
+	// SetWatches, SetStreams and ReadLoad are the agent's.
+	SetWatches(ctx context.Context, name string, specs []probe.Spec) error
+	SetStreams(ctx context.Context, name string, specs []probe.Spec) error
+	ReadLoad(ctx context.Context, name string, queries []agent.PortQuery) (agent.Reading, error)
 }
 
 // An Arrival is what a host says of itself, or why it says nothing.
@@ -136,6 +151,7 @@ func Run(ctx context.Context, cluster Cluster, options Options) (*report.Report,
 	r.testOtherClasses(ctx)
 	r.findRisenLinkErrors(ctx)
 	r.askAboutLostHosts(ctx)
+	r.testUnderLoad(ctx)
 	r.stopped = context.Cause(ctx)
 	return r.report(), nil
 }

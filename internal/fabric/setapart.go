@@ -108,6 +108,18 @@ func (c *chart) setApart(parts []topology.Part) {
 	}
 }
 
+// pairWithinLeaves gives a quick run one pair within each leaf, with which the pairs between leaves can be compared.
+func (c *chart) pairWithinLeaves() {
+	first, isPaired := make(map[int]*endpoint), make(map[int]bool)
+	for i, e := range c.ends {
+		leaf := c.Leaves[i]
+		first[leaf] = cmp.Or(first[leaf], e)
+		if first[leaf].host != e.host && !isPaired[leaf] && leaf != topology.Unknown {
+			isPaired[leaf], c.rail.neighbours = true, append(c.rail.neighbours, pair{first[leaf], e})
+		}
+	}
+}
+
 // wholeLeaves returns the names of the leaves, if some endpoints are all that those leaves have.
 func wholeLeaves(members []*endpoint) (leaves []string) {
 	for _, e := range members {

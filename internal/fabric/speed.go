@@ -90,9 +90,22 @@ func (r *run) compareWithPortRates(ctx context.Context) {
 			f.Severity = finding.Warning
 		}
 		if r.isCable(rail) {
+			f.IsShared = true
 			r.find(f, p[:]...)
 		} else {
-			r.find(f)
+			r.findings = append(r.findings, located{Finding: f, rail: rail})
 		}
 	}
+}
+
+// reportNarrowCore gives only a warning, because no test can tell a design from uplinks that have all come up at a low speed.
+func (r *model) reportNarrowCore(rail *rail) {
+	if rail.usual.acrossGbps == 0 {
+		return
+	}
+	text := fmt.Sprintf("In the rail %s, a pair alone has at most %v Gb/s between two leaves, and %v Gb/s within a leaf. "+
+		"All uplinks are slower than the ports of the hosts. That is a fault only if they were built to be faster.",
+		rail.name, report.Round(rail.usual.acrossGbps), report.Round(rail.usual.gbps))
+	cure := finding.NewCure(finding.Here, "Give the bandwidth that the design promises", "krpingd fabric --hosts HOSTS --min-gbps X")
+	r.findings = append(r.findings, located{Finding: finding.New(finding.Congestion, nil, cure, text), rail: rail})
 }

@@ -37,7 +37,13 @@ func (r *run) surveySwitches(ctx context.Context, rail *rail, packets int) {
 	if c == nil {
 		return
 	}
+	if rail.surveys == 1 && !r.isSurveyOnly {
+		c.pairWithinLeaves()
+	}
 	r.screen(ctx, c, packets)
+	if r.Loads != nil && len(c.ends) > rail.covered.ends {
+		rail.chart = c
+	}
 	c.describe()
 	if c.isCutApart() { // The tests of pairs, and the doctor, say more about that.
 		return

@@ -2,7 +2,10 @@
 // with its cure, and the verdict that follows from a list of findings. It does no I/O.
 package finding
 
-import "slices"
+import (
+	"cmp"
+	"slices"
+)
 
 // A Cause is a kind of fault. Scripts depend on these words.
 type Cause string
@@ -64,4 +67,20 @@ func (c Cause) usualSeverity() Severity {
 		return Warning
 	}
 	return Error
+}
+
+// Words returns the cause as a short phrase, for a reader who does not know the codes.
+func (c Cause) Words() string {
+	return cmp.Or(map[Cause]string{
+		Unreachable: "No answer", Blocked: "RDMA traffic is blocked", OneWay: "Traffic passes in only one direction",
+		MTUBlackHole: "Large packets are dropped", Loss: "Packets are lost", BadPath: "Some paths carry nothing",
+		WrongInterface: "Packets leave by the wrong interface", Corruption: "Data arrives changed", PortDown: "A port is down",
+		NoAddress: "A port has no address", NoDriver: "A NIC has no RDMA driver", SoftwareOnly: "There is no RDMA NIC",
+		GIDMismatch: "The RoCE versions do not match", NoListener: "Nothing listens at the far end", Disconnected: "A connection was cut",
+		Slow: "Too slow", DuplicateAddress: "Two hosts have the same address", Unexplained: "A test failed for no known reason",
+		MTUMismatch: "The MTUs differ", Memlock: "The limit of locked memory is low", SameSubnet: "Several ports share a subnet",
+		PCIeDegraded: "The PCIe link is degraded", FarNUMA: "The CPUs are far from the NIC", LinkErrors: "The physical link has errors",
+		Differs: "A setting differs from the other hosts", Congestion: "The network is congested", Intermittent: "A fault comes and goes",
+		NotTested: "Not tested",
+	}[c], string(c))
 }

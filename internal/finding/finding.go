@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/krpingd/krpingd/internal/base/escape"
 )
@@ -36,7 +37,23 @@ type Finding struct {
 	Place string `json:"place,omitempty"`
 	// FlowShare, unless 0, is the share of the flows through that part that have the fault.
 	FlowShare float64 `json:"flow_share,omitempty"`
+	// IsShared says that the fault is in one of the Hosts or between them, and that the tests cannot tell which.
+	IsShared bool `json:"shared,omitempty"`
+	// Load is the traffic pattern under which the fault was seen, and Time is when it was first seen. Only a load test sets them.
+	Load string    `json:"load,omitempty"`
+	Time time.Time `json:"time,omitzero"`
+	// Change is set if the findings were compared with those of an earlier report.
+	Change Change `json:"change,omitempty"`
 }
+
+// A Change says whether an earlier report had the same finding.
+type Change string
+
+// The changes.
+const (
+	IsNew   Change = "new"
+	Remains Change = "remains"
+)
 
 // A Link is one direction of a cable. Each end is a switch or a host. The ports are known only on InfiniBand.
 type Link struct {
@@ -85,6 +102,9 @@ func (f Finding) IsError() bool { return f.Level() == Error }
 // Format returns the finding for people, in two lines. highlight is given the words that begin it, and may be nil.
 func (f Finding) Format(highlight func(string) string) string {
 	label := fmt.Sprintf("%s %s:", f.Level(), f.Cause)
+	if f.Change != "" {
+		label = fmt.Sprintf("%s %s (%s):", f.Level(), f.Cause, f.Change)
+	}
 	if highlight != nil {
 		label = highlight(label)
 	}

@@ -54,7 +54,7 @@ func Read(path string, file io.Reader) ([]string, error) {
 		return nil, fmt.Errorf("%s:%w", path, err)
 	}
 	if l.hosts == nil {
-		return nil, fmt.Errorf("%s names no host", path)
+		return nil, fmt.Errorf("%s %w", path, ErrEmpty)
 	}
 	return l.hosts, nil
 }

@@ -29,6 +29,9 @@ var (
 	plainName = regexp.MustCompile(`^\w[\w.-]*$`)
 )
 
+// ErrEmpty ends the error for a list or a file that has no name in it.
+var ErrEmpty = errors.New("names no host")
+
 // Parse takes names and ranges with commas or spaces between them, as in "node[01-64,70],gpu7", or else "@FILE".
 // It drops repeats.
 func Parse(text string) ([]string, error) {
@@ -40,7 +43,7 @@ func Parse(text string) ([]string, error) {
 		return nil, err
 	}
 	if l.hosts == nil {
-		return nil, errors.New("the list names no host")
+		return nil, fmt.Errorf("the list %w", ErrEmpty)
 	}
 	return l.hosts, nil
 }

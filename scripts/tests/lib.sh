@@ -68,7 +68,7 @@ lacks() {
 holds() {
 	[ $# = 2 ] || set -- "$tmp/report" "$1"
 	jq -es "length > 0 and all(.[]; [$2] | length > 0 and all)" "$1" >/dev/null ||
-		fail "${case_name:+$case_name: }$2 is not true of $(jq -c 'del(objects | .findings[]?.cure, .endpoints, .pairs)' "$1")"
+		fail "${case_name:+$case_name: }$2 is not true of $(jq -c 'del(objects | .findings[]?.cure, .endpoints, .pairs, .history)' "$1")"
 }
 
 # report_agrees_with STATUS: the exit status, the verdict and the findings of $tmp/report must agree, and each cure must be valid shell.
@@ -82,12 +82,17 @@ report_agrees_with() {
 
 # fabric_finds FINDINGS COMMAND...: a run of fabric must give exactly these findings: "none", or "CAUSE:HOST,HOST+..." in sorted order.
 fabric_finds() {
-	fabric_findings=${1#none} fabric_status=0
+	fabric_findings=$1 fabric_status=0
 	shift
 	"$@" --json "$tmp/report" >"$tmp/summary" 2>"$tmp/progress" </dev/null || fabric_status=$?
-	[ "$fabric_status" != 2 ] || fail "${case_name:+$case_name: }$(cat "$tmp/progress")"
-	holds "[.findings[] | .cause + \":\" + (.hosts // [] | join(\",\"))] | sort | join(\"+\") == \"$fabric_findings\""
-	report_agrees_with "$fabric_status"
+	found_are "$fabric_findings" "$fabric_status"
+}
+
+# found_are FINDINGS STATUS: checks the report of a run of fabric that has ended with that status.
+found_are() {
+	[ "$2" != 2 ] || fail "${case_name:+$case_name: }$(cat "$tmp/progress")"
+	holds "[.findings[] | .cause + \":\" + (.hosts // [] | join(\",\"))] | sort | join(\"+\") == \"${1#none}\""
+	report_agrees_with "$2"
 }
 
 # go_tests_pass PROGRAM FLAG...: a compiled Go test must succeed, and at least one test in it must pass. Its output is in $tmp/out.

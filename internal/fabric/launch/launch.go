@@ -68,6 +68,15 @@ func (l *Launch) watchClock() {
 	}
 }
 
+// endWait is endLimit, or less if the launch has a deadline.
+func (l *Launch) endWait() time.Duration {
+	const afterDeadline = 150 * time.Millisecond
+	if deadline, isSet := l.life.Deadline(); isSet {
+		return min(endLimit, max(time.Until(deadline), 0)+afterDeadline)
+	}
+	return endLimit
+}
+
 // Close returns when every launcher has ended.
 func (l *Launch) Close() {
 	l.end(nil)

@@ -86,7 +86,7 @@ func (s *shells) keep(host string, queue chan struct{}) {
 			case <-s.life.Done():
 			case <-a.Lost():
 			}
-			p.stop(endLimit)
+			p.stop(s.endWait())
 			return
 		}
 		if retry >= retries || !s.awaitRetry(retry) {

@@ -94,7 +94,7 @@ func (l *Launch) allocate(hosts []string, stepsEnded *sync.WaitGroup) []string {
 	l.workers.Go(func() {
 		<-l.life.Done()
 		stepsEnded.Wait()
-		p.stop(endLimit)
+		p.stop(l.endWait())
 	})
 	return append(os.Environ(), p.said.linesWith("SLURM_")...)
 }
@@ -153,7 +153,7 @@ func (l *Launch) startStep(hosts, env []string) *process {
 func (l *Launch) keepStep(p *process) {
 	select {
 	case <-l.life.Done():
-		p.stop(endLimit)
+		p.stop(l.endWait())
 	case <-p.stream.Silent():
 		broken := new(BrokenError)
 		for _, a := range p.agents {

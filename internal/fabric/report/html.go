@@ -9,9 +9,7 @@ import (
 	"html/template"
 	"io"
 	"math"
-	"slices"
-
-	"github.com/krpingd/krpingd/internal/hostlist"
+	"net/netip"
 )
 
 var (
@@ -19,24 +17,47 @@ var (
 	pageHTML string
 	//go:embed page.css
 	pageCSS string
+	//go:embed rail.js
+	railJS string
+	//go:embed maps.js
+	mapsJS string
+	//go:embed search.js
+	searchJS string
 	//go:embed page.js
 	pageJS string
 )
 
-// railData is what page.js draws from.
+// railData is what rail.js reads.
 type railData struct {
-	Names []string `json:"names"`
-	// AtFault has the places of the endpoints that a finding names.
-	AtFault []int `json:"atFault"`
+	Name      string         `json:"name"`
+	Endpoints []endpointData `json:"endpoints"`
 	// Directions is base64 of five little-endian 16-bit words for each: from, to, latency, bandwidth, and the place of its outcome.
-	Directions string       `json:"ways"`
-	Outcomes   []wayOutcome `json:"outcomes"`
+	Directions string        `json:"directions"`
+	Outcomes   []pairOutcome `json:"outcomes"`
 	// Latency and Gbps are the medians.
 	Latency float64 `json:"latency"`
 	Gbps    float64 `json:"gbps"`
 }
 
-type wayOutcome struct {
+type endpointData struct {
+	Name     string     `json:"name"`
+	Host     string     `json:"host"`
+	Addr     netip.Addr `json:"addr"`
+	Leaf     string     `json:"leaf,omitempty"`
+	State    State      `json:"state"`
+	Hardware string     `json:"hardware"`
+	Latency  float64    `json:"latency,omitempty"`
+	Gbps     float64    `json:"gbps,omitempty"`
+}
+
+// hostData is what search.js reads. Findings has the places of those that name the host.
+type hostData struct {
+	Name     string `json:"name"`
+	State    State  `json:"state"`
+	Findings []int  `json:"findings,omitempty"`
+}
+
+type pairOutcome struct {
 	State State  `json:"state"`
 	Error string `json:"error"`
 }
@@ -51,19 +72,15 @@ func packFigure(value float64) uint16 {
 	return uint16((power+bias)<<10 | min(int(math.Round(value/math.Pow10(power))), 1023))
 }
 
-// Data is for the template.
-func (r *rail) Data() railData {
-	const maxOutcomes = 4096 // past these a failure goes without its text
-	d := railData{AtFault: []int{}, Outcomes: []wayOutcome{}, Latency: r.Latency.Median, Gbps: r.Gbps.Median}
-	for i, e := range r.Endpoints {
-		d.Names = append(d.Names, e.Name)
-		if e.State == Failed {
-			d.AtFault = append(d.AtFault, i)
-		}
+func (r *rail) data(hardware func(Endpoint) string) railData {
+	const maxOutcomes = 4096 // Past this many different errors, a failure goes without its text.
+	d := railData{Name: r.Name, Outcomes: []pairOutcome{}, Latency: r.Latency.Median, Gbps: r.Gbps.Median}
+	for _, e := range r.Endpoints {
+		d.Endpoints = append(d.Endpoints, endpointData{e.Name, e.Host, e.Addr, e.Leaf, e.State, hardware(e), e.LatencyUS, e.Gbps})
 	}
-	places, packed := make(map[wayOutcome]uint16), make([]byte, 0, 10*len(r.cells))
+	places, packed := make(map[pairOutcome]uint16), make([]byte, 0, 10*len(r.cells))
 	for _, c := range r.cells {
-		o := wayOutcome{c.State, c.Error}
+		o := pairOutcome{c.State, c.Error}
 		if _, isKnown := places[o]; !isKnown && len(places) >= maxOutcomes {
 			o.Error = ""
 		}
@@ -78,30 +95,46 @@ func (r *rail) Data() railData {
 	return d
 }
 
-// Listed has the endpoints at fault first, and then the slowest.
-func (r *rail) Listed() []Endpoint {
-	const most = 1024
-	rank := func(e Endpoint) float64 {
-		if e.State == Failed {
-			return -1
+func (r *Report) hostData() []hostData {
+	findings := make(map[string][]int)
+	for i, f := range r.Findings {
+		for _, name := range f.Hosts {
+			findings[name] = append(findings[name], i)
 		}
-		return e.Gbps
 	}
-	return slices.SortedStableFunc(slices.Values(r.Endpoints), func(a, b Endpoint) int { return cmp.Compare(rank(a), rank(b)) })[:min(len(r.Endpoints), most)]
+	all := make([]hostData, len(r.Hosts))
+	for i, h := range r.Hosts {
+		all[i] = hostData{h.Name, h.State, findings[h.Name]}
+	}
+	return all
 }
 
 // WriteHTML writes one page that loads nothing else.
 func (r *Report) WriteHTML(to io.Writer) error {
-	page, err := template.New("page").Funcs(template.FuncMap{"figure": figure, "hosts": hostlist.Compress, "drawing": r.drawingOf}).Parse(pageHTML)
+	kernels := make(map[string]string)
+	for _, h := range r.Hosts {
+		kernels[h.Name] = h.Kernel
+	}
+	hardware := func(e Endpoint) string { return hardwareOf(e, kernels[e.Host]) }
+	page, err := template.New("page").Funcs(template.FuncMap{
+		"figure": figure, "subject": Subject, "drawing": r.drawingOf, "charts": r.chartsOf, "hardware": hardware,
+		"percent": func(share float64) string { return figure(Round(100*share)) + "%" },
+		"data":    func(rail *rail) railData { return rail.data(hardware) },
+		"loads": func(rail *rail) []Load {
+			loads, _ := r.loadsOf(rail.Name, len(r.Loads))
+			return loads
+		},
+	}).Parse(pageHTML)
 	if err != nil {
 		return err
 	}
 	w := bufio.NewWriter(to)
 	err = page.Execute(w, struct {
 		*Report
-		Rails  []*rail
-		Style  template.CSS
-		Script template.JS
-	}{r, r.rails(), template.CSS(pageCSS), template.JS(pageJS)})
+		Rails    []*rail
+		HostData []hostData
+		Style    template.CSS
+		Script   template.JS
+	}{r, r.rails(), r.hostData(), template.CSS(pageCSS), template.JS(`"use strict";` + railJS + mapsJS + searchJS + pageJS)})
 	return cmp.Or(err, w.Flush())
 }

@@ -52,8 +52,16 @@ func (r *Report) WriteJUnit(to io.Writer) error {
 	for _, e := range r.Endpoints {
 		figures[e.Host] += fmt.Sprintf("%s %v: latency %s us, bandwidth %s Gb/s\n", e.Interface, e.Addr, figure(e.LatencyUS), figure(e.Gbps))
 	}
+	for _, f := range r.Mended {
+		for _, host := range f.Hosts {
+			figures[host] += fmt.Sprintf("mended %s\n", f.Cause)
+		}
+		if f.Hosts == nil {
+			figures[wholeFabric] += fmt.Sprintf("mended %s: %s\n", f.Cause, Subject(f))
+		}
+	}
 	hosts := r.Hosts
-	if findings[wholeFabric] != nil {
+	if findings[wholeFabric] != nil || figures[wholeFabric] != "" {
 		hosts = append([]Host{{Name: wholeFabric}}, hosts...)
 	}
 	suite := testSuite{Name: "krpingd fabric", Tests: len(hosts), Seconds: r.Seconds, Timestamp: r.Started.Format("2006-01-02T15:04:05")}
@@ -87,6 +95,9 @@ func (c *testCase) add(f *finding.Finding) {
 	// A finding that names thousands of hosts is repeated for each.
 	message := fmt.Sprintf("%.1000s", f.Text)
 	text := fmt.Sprintf("%s %s: %s\n%s\n", f.Severity, f.Cause, message, f.Cure)
+	if f.Change != "" {
+		text = fmt.Sprintf("(%s) %s", f.Change, text)
+	}
 	switch {
 	case f.Severity == finding.Gap && c.Failure == nil && c.Error == nil:
 		c.Error = &outcome{Type: f.Cause, Message: message, Text: text}

@@ -1,171 +1,196 @@
-"use strict";
-// Draws the heat maps of each rail. Where there are too many endpoints to see, a square is a block of pairs,
-// and shows the worst of them, so that no fault is too small to appear.
+// The maps of a rail. The colour of a square follows its state. Where there are too many endpoints to see, a square is a
+// block of directions, and shows the worst of them, so that no fault is too small to appear.
 
-const SIZE = 560, MOST_SQUARES = 128, ZOOM = 8, FEWEST_SHOWN = 12;
-const FAILED = "#b3261e", SKIPPED = "#d5d9df", INK = "#1d2530";
-// Each colour is for figures that are at least this share as good as the median.
-const SCALE = [[0.9, "#2b6cb0"], [0.75, "#74a9d8"], [0.5, "#cfe0ee"], [0.25, "#f6c177"], [0, "#e07b28"]];
-// The words of one direction, as html.go packs them.
-const FROM = 0, TO = 1, WORD = { latency: 2, gbps: 3 }, OUTCOME = 4, WORDS = 5;
+const SIZE = 560, MOST_SQUARES = 128, ZOOM = 8, FEWEST_SHOWN = 12, LINE = 13, MOST_RINGS = 64;
+// A direction that has passed gets the first shade whose share of the median it reaches.
+const SHADES = [[0.9, "best"], [0.75, "fair"], [0, "low"]];
 
-const round = (value) => Number(value.toPrecision(3));
-const unpack = (word) => (word & 1023) * 10 ** ((word >> 10) - 12);
+const tip = document.getElementById("tip");
+function showTip(text, x, y) {
+  Object.assign(tip, { textContent: text, hidden: false });
+  const gap = 14, { width, height } = tip.getBoundingClientRect();
+  tip.style.left = `${Math.max(x + gap + width < innerWidth ? x + gap : x - gap - width, 0)}px`;
+  tip.style.top = `${Math.max(y + gap + height < innerHeight ? y + gap : y - gap - height, 0)}px`;
+}
 
-class Rail {
-  constructor(section) {
-    this.section = section;
-    this.data = JSON.parse(section.querySelector("script").textContent);
-    const text = atob(this.data.ways);
-    this.directions = new Uint16Array(text.length / 2).map((_, i) => text.charCodeAt(2 * i) | text.charCodeAt(2 * i + 1) << 8);
-    this.form = section.querySelector("form");
-    this.form.oninput = () => this.lookUp();
-    this.form.onsubmit = (event) => event.preventDefault();
-    this.maps = [...section.querySelectorAll("figure")].map((figure) => new HeatMap(this, figure));
-    section.querySelector("button").onclick = () => this.showAll();
-    this.showAll();
+// shortNames drops the domain that all names share, and then the middle of a name that is still too long.
+function shortNames(endpoints) {
+  const most = 26, domainOf = (host) => host.match(/^[^.]*[a-z][^.]*(\..*)$/i)?.[1] ?? "", domain = domainOf(endpoints[0].host);
+  const isShared = endpoints.every(({ host }) => domainOf(host) === domain);
+  return endpoints.map(({ name }) => (isShared ? name.replace(domain, "") : name))
+    .map((name) => (name.length > most ? `${name.slice(0, 7)}…${name.slice(8 - most)}` : name));
+}
+
+// A PairView has a row for each sender and a column for each receiver. zoom is a first row, a first column and a count.
+class PairView {
+  constructor(rail, zoom = []) {
+    const total = rail.endpoints.length, count = Math.min(Math.max(Math.round(zoom[2]) || total, FEWEST_SHOWN), total);
+    const [row, column] = [0, 1].map((i) => Math.max(0, Math.min(Math.round(zoom[i]) || 0, total - count)));
+    const step = Math.ceil(count / MOST_SQUARES), names = shortNames(rail.endpoints), squares = Math.ceil(count / step);
+    const margin = Math.ceil(8.2 * names.reduce((most, name) => Math.max(most, name.length), 0)) + 10;
+    Object.assign(this, { rail, row, column, count, step, names, margin, columns: squares, rows: squares, isZoomed: count < total });
   }
 
-  showAll() { this.show(0, 0, this.data.names.length); }
-
-  // show draws the directions from count endpoints, beginning at row, to as many beginning at column.
-  show(row, column, count) {
-    const total = this.data.names.length, step = Math.ceil(count / MOST_SQUARES);
-    const fit = (first) => Math.max(0, Math.min(Math.round(first), total - count));
-    this.view = { row: fit(row), column: fit(column), count, step, squares: Math.ceil(count / step) };
-    this.maps.forEach((map) => map.draw());
-    this.section.querySelector("button").hidden = count === total;
-    this.section.querySelector(".hint span").textContent = "Each row sends to each column." +
-      (step > 1 ? ` A square is ${step} by ${step} endpoints, and shows their worst pair.` : "") +
-      (count > FEWEST_SHOWN ? " Click to look closer." : "");
+  get reading() {
+    const name = (index) => this.rail.endpoints[index].name, span = (first) => `${name(first)} to ${name(first + this.count - 1)}`;
+    return "Each row sends to each column." +
+      (this.step > 1 ? ` A square is ${this.step} by ${this.step} endpoints, and shows their worst direction.` : "") +
+      (this.isZoomed ? ` This is a part of the rail: the rows are ${span(this.row)}, and the columns are ${span(this.column)}.` : "");
   }
 
-  zoom(row, column) {
-    const count = Math.min(Math.max(Math.ceil(this.view.count / ZOOM), FEWEST_SHOWN), this.view.count);
-    this.show(row - count / 2, column - count / 2, count);
-  }
+  get controls() { return this.count > FEWEST_SHOWN ? "Click a square, or choose it with the arrow keys and press Enter, to look closer." : ""; }
 
-  outcome(at) { return this.data.outcomes[this.directions[at + OUTCOME]]; }
-
-  figure(at, name) { return unpack(this.directions[at + WORD[name]]); }
-
-  describe(at) {
-    const { state, error } = this.outcome(at), names = this.data.names;
-    const gbps = this.figure(at, "gbps"), latency = this.figure(at, "latency");
-    const parts = [state, gbps && `${round(gbps)} Gb/s`, latency && `${round(latency)} µs`, error];
-    return `${names[this.directions[at + FROM]]} → ${names[this.directions[at + TO]]}: ${parts.filter(Boolean).join(", ")}`;
-  }
-
-  say(text) { this.form.querySelector("output").textContent = text; }
-
-  lookUp() {
-    const [from, to] = [this.form.from, this.form.to].map((input) => this.data.names.indexOf(input.value.trim()));
-    if (from < 0 || to < 0) return this.say(`Type two names, such as ${this.data.names[0]}.`);
-    for (let at = 0; at < this.directions.length; at += WORDS) {
-      if (this.directions[at + FROM] === from && this.directions[at + TO] === to) return this.say(this.describe(at));
+  items(figure) {
+    const { rail, row, column, count, step, columns } = this, items = [], ranks = [];
+    for (let at = 0; at < rail.words.length; at += WORDS) {
+      const y = rail.words[at + FROM] - row, x = rail.words[at + TO] - column;
+      if (y < 0 || x < 0 || y >= count || x >= count) continue;
+      const square = Math.floor(y / step) * columns + Math.floor(x / step), item = rail.direction(at), rank = rail.rank(item, figure);
+      if (!(ranks[square] <= rank)) [items[square], ranks[square]] = [item, rank];
     }
-    this.say("That pair was not tested.");
+    return items;
   }
+
+  describe(item) { return item ? `${item.from.name} → ${item.to.name}: ${inWords(item)}` : "No pair was tested here."; }
+
+  open(item, x, y) {
+    if (this.count <= FEWEST_SHOWN) return item && go({ q: `${item.from.name} ${item.to.name}` });
+    const count = Math.max(Math.ceil(this.count / ZOOM), FEWEST_SHOWN);
+    const [row, column] = item ? [item.from.index, item.to.index] : [this.row + y * this.step, this.column + x * this.step];
+    go({ [this.rail.section.id]: [row - (count >> 1), column - (count >> 1), count].join(), q: null });
+  }
+
+  // labels has room for the endpoints at fault first, and for as many of the others as fit.
+  labels(side) {
+    const { endpoints } = this.rail, every = Math.ceil(LINE / side) * this.step;
+    return [this.row, this.column].flatMap((first, axis) => {
+      const shown = endpoints.slice(first, first + this.count), taken = [];
+      return [...shown.filter(({ state }) => state === "failed"), ...shown.filter((_, i) => i % every === 0)].flatMap((endpoint) => {
+        const place = this.margin + (Math.floor((endpoint.index - first) / this.step) + 0.5) * side;
+        if (taken.some((other) => Math.abs(other - place) < LINE - 0.5)) return [];
+        taken.push(place);
+        const at = axis ? { transform: `translate(${place} ${this.margin - 5}) rotate(-90)` } : { x: this.margin - 5, y: place, "text-anchor": "end" };
+        return make("svg:a", { href: linkTo(endpoint.name), tabindex: -1, class: endpoint.state === "failed" ? "at-fault" : "" },
+          make("svg:title", {}, endpoint.name), make("svg:text", at, this.names[endpoint.index]));
+      });
+    });
+  }
+}
+
+// A HostView has a square for each endpoint. It is for a quick run of many hosts, whose matrix would be nearly empty.
+class HostView {
+  constructor(rail) {
+    const columns = Math.ceil(Math.sqrt(rail.endpoints.length) / 8) * 8, ends = rail.endpoints.map((endpoint) => ({ ...endpoint }));
+    // A bad direction shows at both of its ends, unless a finding has put it down to one of them.
+    for (const { from, to, state } of rail.directionsWhere(() => true)) {
+      if (from.state === "failed" || to.state === "failed" || state === "skipped") continue;
+      for (const end of [ends[from.index], ends[to.index]]) {
+        if (STATES.indexOf(state) < STATES.indexOf(end.state)) Object.assign(end, { state, error: "in one of its directions" });
+      }
+    }
+    const hasLeaves = ends.some(({ leaf }) => leaf), firstOf = new Map(ends.toReversed().map(({ leaf, index }) => [leaf, index]));
+    ends.sort((a, b) => firstOf.get(a.leaf) - firstOf.get(b.leaf));
+    Object.assign(this, { rail, ends, columns, rows: Math.ceil(ends.length / columns), margin: 0, controls: "Click a square, or press Enter, to see that host." });
+    this.reading = `Each square is one endpoint, with the median of its pairs. They read from left to right${hasLeaves ? ", leaf by leaf" : ""},` +
+      ` from ${ends[0].name} to ${ends.at(-1).name}.`;
+  }
+
+  items() { return this.ends; }
+
+  describe(end) { return end ? `${end.name}${end.leaf ? ` at ${end.leaf}` : ""}: ${inWords(end)}` : "There is no endpoint here."; }
+
+  open(end) { return end && go({ q: end.name }); }
+
+  labels() { return []; }
 }
 
 class HeatMap {
   constructor(rail, figure) {
-    this.rail = rail;
-    this.name = figure.dataset.figure;
-    this.median = rail.data[this.name];
-    this.canvas = figure.querySelector("canvas");
-    this.canvas.onmousemove = (event) => this.point(event, false);
-    this.canvas.onclick = (event) => this.point(event, true);
+    Object.assign(this, { rail, figure: figure.dataset.figure, svg: figure.querySelector("svg") });
+    this.svg.onmousemove = (event) => this.point(event);
+    this.svg.onclick = (event) => this.point(event) && this.open();
+    this.svg.onmouseleave = this.svg.onblur = () => { tip.hidden = true; };
+    this.svg.onkeydown = (event) => this.press(event);
     this.drawLegend(figure.querySelector(".legend"));
   }
 
   drawLegend(legend) {
-    const isRate = this.name === "gbps";
-    const limit = (share) => round(isRate ? this.median * share : this.median / share);
-    const steps = SCALE.map(([share, colour], i) =>
-      [colour, share ? `${isRate ? "≥" : "≤"} ${limit(share)}` : `${isRate ? "<" : ">"} ${limit(SCALE[i - 1][0])}`]);
-    for (const [colour, text] of [...(this.median ? steps : []), [FAILED, "failed"], [SKIPPED, "skipped"]]) {
-      const entry = document.createElement("span"), swatch = document.createElement("i");
-      swatch.style.background = colour;
-      entry.append(swatch, text);
-      legend.append(entry, " ");
+    const median = this.rail[this.figure], isRate = this.figure === "gbps", limit = (share) => round(isRate ? median * share : median / share);
+    const shades = SHADES.map(([share, shade], i) =>
+      [shade, `passed, ${share ? `${isRate ? "≥" : "≤"} ${limit(share)}` : `${isRate ? "<" : ">"} ${limit(SHADES[i - 1][0])}`}`]);
+    for (const [colour, text] of [...(median ? shades : []), ...STATES.slice(0, -1).reverse().map((state) => [state, STATE_WORDS[state] ?? state])]) {
+      legend.append(make("span", {}, make("i", { style: `background: var(--${colour})` }), text), " ");
     }
   }
 
-  // share is lower the worse a direction is: -1 if it failed. One with no figure shows among good ones, and hides no bad one.
-  share(at) {
-    const figure = this.rail.figure(at, this.name);
-    if (this.rail.outcome(at).state === "failed") return -1;
-    if (!figure) return 0.75;
-    return this.name === "gbps" ? figure / this.median : this.median / figure;
-  }
-
-  // findWorst gives each square the place of its worst direction, or -1.
-  findWorst() {
-    const { directions, view: { row, column, count, step, squares } } = this.rail;
-    const shares = new Float64Array(squares * squares);
-    this.worst = new Int32Array(squares * squares).fill(-1);
-    for (let at = 0; at < directions.length; at += WORDS) {
-      const y = directions[at + FROM] - row, x = directions[at + TO] - column;
-      if (y < 0 || x < 0 || y >= count || x >= count) continue;
-      const square = Math.floor(y / step) * squares + Math.floor(x / step), share = this.share(at);
-      if (this.worst[square] < 0 || share < shares[square]) [this.worst[square], shares[square]] = [at, share];
-    }
-  }
-
-  draw() {
-    const { squares } = this.rail.view, pen = this.canvas.getContext("2d"), scale = 2;
-    this.canvas.width = this.canvas.height = SIZE * scale;
-    pen.scale(scale, scale);
-    pen.font = "12px system-ui, sans-serif";
-    pen.textBaseline = "middle";
-    const longest = this.rail.data.names.reduce((a, b) => (b.length > a.length ? b : a));
-    this.margin = Math.min(Math.ceil(pen.measureText(longest).width) + 14, 150);
-    this.side = (SIZE - this.margin) / squares;
-    this.findWorst();
-    const edge = (square) => Math.round((this.margin + square * this.side) * scale) / scale, gap = this.side > 6 ? 1 : 0;
-    this.worst.forEach((at, square) => {
-      if (at < 0) return;
-      const x = square % squares, y = Math.floor(square / squares), share = this.share(at), figure = this.rail.figure(at, this.name);
-      const colour = share < 0 ? FAILED : figure ? SCALE.find(([least]) => share >= least)[1] : SKIPPED;
-      pen.fillStyle = colour;
-      pen.fillRect(edge(x), edge(y), edge(x + 1) - edge(x) - gap, edge(y + 1) - edge(y) - gap);
-      if (this.side < 32 || colour === SKIPPED) return;
-      pen.fillStyle = colour === FAILED || colour === SCALE[0][1] ? "#fff" : INK;
-      pen.textAlign = "center";
-      pen.fillText(share < 0 ? "failed" : round(figure), edge(x + 0.5), edge(y + 0.5), this.side - 4);
+  draw(view) {
+    const { margin, columns, rows } = view, side = (SIZE - margin) / columns, drawn = side - (side > 6 ? 1 : 0), paths = {}, marks = [], rings = [];
+    Object.assign(this, { view, side, items: view.items(this.figure) });
+    this.items.forEach((item, square) => {
+      const x = margin + square % columns * side, y = margin + Math.floor(square / columns) * side, [cx, cy] = [x + drawn / 2, y + drawn / 2];
+      const colour = item.state === "passed" ? SHADES.find(([least]) => this.rail.share(item, this.figure) >= least)[1] : item.state;
+      paths[colour] = `${paths[colour] ?? ""}M${x} ${y}h${drawn}v${drawn}h${-drawn}z`;
+      const sign = { failed: "✕", slow: "!", unconfirmed: "?", skipped: "–" }[item.state] ?? "";
+      const text = side >= 30 && item.state !== "failed" && item[this.figure] ? sign + round(item[this.figure]) : sign;
+      if (side >= LINE && text) marks.push(make("svg:text", { x: cx, y: cy, class: `value ${item.state}` }, text));
+      if (side < LINE && (item.state === "failed" || item.state === "slow")) rings.push({ cx, cy, r: side + 4, class: "ring" });
     });
-    this.drawNames(pen, this.rail.view.row);
-    pen.transform(0, -1, 1, 0, 0, this.margin); // the names of the columns read upwards
-    this.drawNames(pen, this.rail.view.column, true);
+    this.cursor = make("svg:rect", { class: "cursor", width: side, height: side });
+    this.svg.setAttribute("viewBox", `0 0 ${SIZE} ${margin + rows * side}`);
+    this.svg.replaceChildren(
+      ...Object.entries(paths).map(([colour, d]) => make("svg:path", { d, class: colour, style: `fill: var(--${colour})`, "shape-rendering": "crispEdges" })),
+      ...marks, ...(rings.length <= MOST_RINGS ? rings : []).map((ring) => make("svg:circle", ring)), ...view.labels(side), this.cursor);
+    // The cursor starts at the worst square, so that Enter alone leads to the fault.
+    const rankAt = (square) => this.rail.rank(this.items[square], this.figure);
+    const worst = this.items.reduce((best, _, square) => (best < 0 || rankAt(square) < rankAt(best) ? square : best), -1);
+    this.moveTo(Math.max(worst, 0) % columns, Math.floor(Math.max(worst, 0) / columns));
   }
 
-  // drawNames has room for those at fault first, and for as many of the others as fit.
-  drawNames(pen, first, areColumns) {
-    const { data: { names, atFault }, view: { count, step } } = this.rail, height = 13, taken = [];
-    const every = Math.ceil(height / this.side) * step;
-    const others = Array.from({ length: Math.ceil(count / every) }, (_, i) => first + i * every);
-    pen.textAlign = areColumns ? "left" : "right";
-    for (const index of [...atFault, ...others]) {
-      const place = this.margin + (Math.floor((index - first) / step) + 0.5) * this.side;
-      if (index < first || index >= first + count || taken.some((other) => Math.abs(other - place) < height - 0.5)) continue;
-      taken.push(place);
-      const isAtFault = atFault.includes(index);
-      pen.fillStyle = isAtFault ? FAILED : INK;
-      pen.font = `${isAtFault ? "bold " : ""}12px system-ui, sans-serif`;
-      pen.fillText(names[index], areColumns ? 5 : this.margin - 5, Math.min(place, SIZE - 6), this.margin - 6);
-    }
+  // moveTo returns false if there is no such square.
+  moveTo(x, y) {
+    const { margin, columns, rows } = this.view;
+    if (x < 0 || y < 0 || x >= columns || y >= rows) return false;
+    Object.assign(this, { x, y, item: this.items[y * columns + x] });
+    this.cursor.setAttribute("x", margin + x * this.side);
+    this.cursor.setAttribute("y", margin + y * this.side);
+    return true;
   }
 
-  point(event, isClick) {
-    const box = this.canvas.getBoundingClientRect(), { row, column, step, squares } = this.rail.view;
-    const [x, y] = [event.clientX - box.left, event.clientY - box.top].map((at) => Math.floor((at * SIZE / box.width - this.margin) / this.side));
-    if (x < 0 || y < 0 || x >= squares || y >= squares) return;
-    const at = this.worst[y * squares + x];
-    this.rail.say(at < 0 ? "No pair was tested here." : this.rail.describe(at));
-    if (isClick && at < 0) this.rail.zoom(row + y * step, column + x * step);
-    else if (isClick) this.rail.zoom(this.rail.directions[at + FROM], this.rail.directions[at + TO]);
+  point({ clientX, clientY }) {
+    const { x, y } = new DOMPoint(clientX, clientY).matrixTransform(this.svg.getScreenCTM().inverse());
+    tip.hidden = !this.moveTo(...[x, y].map((at) => Math.floor((at - this.view.margin) / this.side)));
+    if (!tip.hidden) showTip(this.view.describe(this.item), clientX, clientY);
+    return !tip.hidden;
+  }
+
+  open() {
+    tip.hidden = true;
+    this.view.open(this.item, this.x, this.y);
+  }
+
+  press(event) {
+    if (event.altKey || event.ctrlKey || event.metaKey) return;
+    const [right, down] = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key] ?? [];
+    if (right !== undefined) {
+      this.moveTo(this.x + right, this.y + down);
+      const box = this.cursor.getBoundingClientRect();
+      showTip(this.view.describe(this.item), box.right, box.bottom);
+    } else if (event.key === "Enter" || event.key === "+") this.open();
+    else if (event.key === "Escape" || event.key === "-") go({ [this.rail.section.id]: null });
+    else return;
+    event.preventDefault();
   }
 }
 
-document.querySelectorAll("section.rail").forEach((section) => new Rail(section));
+// drawRail draws nothing if the rail already has that zoom.
+function drawRail(rail, zoom) {
+  if (rail.maps && rail.zoom === zoom) return;
+  rail.zoom = zoom;
+  rail.maps ??= [...rail.section.querySelectorAll(".maps figure")].map((figure) => new HeatMap(rail, figure));
+  const count = rail.endpoints.length, isSparse = count > MOST_SQUARES && rail.words.length / WORDS < count * count / 8;
+  const view = isSparse ? new HostView(rail) : new PairView(rail, zoom?.split(",").map(Number));
+  rail.maps.forEach((map) => map.draw(view));
+  rail.section.querySelector(".reading").textContent = view.reading;
+  rail.section.querySelector(".controls").textContent = view.controls;
+  Object.assign(rail.section.querySelector(".hint button"), { hidden: !view.isZoomed, onclick: () => go({ [rail.section.id]: null }) });
+}

@@ -14,8 +14,8 @@ import (
 	"github.com/krpingd/krpingd/internal/base/osutil"
 )
 
-// ReadBaseline returns the report in a file or, if that report has kept an earlier baseline, the earlier one.
-func ReadBaseline(path string) (*Report, error) {
+// ReadFile returns the report in a file.
+func ReadFile(path string) (*Report, error) {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -25,16 +25,25 @@ func ReadBaseline(path string) (*Report, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
+	return r, nil
+}
+
+// ReadBaseline returns the report in a file or, if that report has kept an earlier baseline, the earlier one.
+func ReadBaseline(path string) (*Report, error) {
+	r, err := ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
 	return cmp.Or(r.Baseline, r), nil
 }
 
-// Paths are the values of --json, --html and --junit. Each may be empty, or "-" for standard output.
-type Paths struct{ JSON, HTML, JUnit string }
+// Paths are the values of the flags that name a report. Each may be empty, or "-" for standard output.
+type Paths struct{ JSON, HTML, JUnit, BadHosts, GoodHosts string }
 
 // Inputs are the files that a run reads, and that no report may overwrite. Each may be empty.
 type Inputs struct {
-	Hosts, Baseline string
-	Topologies      []string
+	Baseline, Retested    string
+	HostLists, Topologies []string
 	// RemoteShell has the program, and each of its arguments, since one of those may be a script.
 	RemoteShell []string
 }
@@ -56,6 +65,8 @@ func Open(paths Paths, inputs Inputs) (all Outputs, err error) {
 		{flag: jsonFlag, path: paths.JSON, write: (*Report).WriteJSON},
 		{flag: "--html", path: paths.HTML, write: (*Report).WriteHTML},
 		{flag: "--junit", path: paths.JUnit, write: (*Report).WriteJUnit},
+		{flag: "--bad-hosts", path: paths.BadHosts, write: (*Report).writeBadHosts},
+		{flag: "--good-hosts", path: paths.GoodHosts, write: (*Report).writeGoodHosts},
 	} {
 		if o.path == "" {
 			continue
@@ -85,8 +96,10 @@ func (o *output) open(earlier Outputs, inputs Inputs) (err error) {
 	}
 	var input string
 	switch {
-	case o.Overwrites(inputs.Hosts):
+	case slices.ContainsFunc(inputs.HostLists, o.Overwrites):
 		input = "the list of hosts"
+	case o.Overwrites(inputs.Retested): // A retest leaves out most hosts, so their results would be lost.
+		input = "the report that is retested"
 	case slices.ContainsFunc(inputs.Topologies, o.Overwrites):
 		input = "the topology"
 	case slices.ContainsFunc(inputs.RemoteShell, o.Overwrites):
@@ -131,13 +144,13 @@ func (all Outputs) Write(r, baseline *Report) (err error) {
 const LogColumns = 120
 
 // WriteSummary writes the summary to standard output, or to standard error if a report has standard output.
-func (all Outputs) WriteSummary(r *Report) error {
+func (all Outputs) WriteSummary(r *Report, isQuiet bool) error {
 	to := os.Stdout
 	if stdout, unknown := to.Stat(); unknown == nil && all.has(stdout) {
 		to = os.Stderr
 	}
 	columns := ColumnsOf(to)
-	terminal := Terminal{Columns: cmp.Or(columns, LogColumns), HasColour: columns > 0 && os.Getenv("NO_COLOR") == ""}
+	terminal := Terminal{Columns: cmp.Or(columns, LogColumns), HasColour: columns > 0 && os.Getenv("NO_COLOR") == "", IsQuiet: isQuiet}
 	return r.WriteText(to, terminal)
 }
 

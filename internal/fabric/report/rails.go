@@ -1,11 +1,13 @@
 package report
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/hostlist"
 )
 
@@ -16,6 +18,8 @@ type rail struct {
 	cells     []cell
 	// Latency and Gbps are those of its pairs.
 	Latency, Gbps spread
+	// Errors counts the errors that are about the rail or its endpoints.
+	Errors int
 }
 
 // A cell is a pair, with the places of its ends in the rail.
@@ -27,10 +31,10 @@ type cell struct {
 // A spread is zero if nothing was measured.
 type spread struct{ Min, Median, Max float64 }
 
-func spreadOf(cells []cell, figureOf func(*Pair) float64) spread {
+func spreadOf[T cell | float64](all []T, figureOf func(T) float64) spread {
 	var values []float64
-	for _, c := range cells {
-		if figure := figureOf(c.Pair); figure > 0 {
+	for _, one := range all {
+		if figure := figureOf(one); figure > 0 {
 			values = append(values, figure)
 		}
 	}
@@ -68,9 +72,20 @@ func (r *Report) rails() (rails []*rail) {
 			from.cells = append(from.cells, cell{from.index, to.index, &r.Pairs[i]})
 		}
 	}
+	for _, f := range r.Findings {
+		concerned := map[*rail]bool{named[f.Rail]: true}
+		for _, name := range f.Endpoints {
+			concerned[places[name].rail] = true
+		}
+		for own := range concerned {
+			if own != nil && f.IsError() {
+				own.Errors++
+			}
+		}
+	}
 	for _, rail := range rails {
-		rail.Latency = spreadOf(rail.cells, func(p *Pair) float64 { return p.LatencyUS })
-		rail.Gbps = spreadOf(rail.cells, func(p *Pair) float64 { return p.Gbps })
+		rail.Latency = spreadOf(rail.cells, func(c cell) float64 { return c.LatencyUS })
+		rail.Gbps = spreadOf(rail.cells, func(c cell) float64 { return c.Gbps })
 	}
 	return rails
 }
@@ -95,6 +110,9 @@ func (r *rail) Tally() string {
 	counts := make(map[State]int)
 	for _, c := range r.cells {
 		counts[c.State]++
+	}
+	if r.Errors > 0 && counts[Passed] == len(r.cells) { // The fault is one that comes and goes, or that only some flows meet.
+		return fmt.Sprintf("%s, which the last tests of its %d directions did not meet", finding.Count(r.Errors, "error"), len(r.cells))
 	}
 	parts := []string{fmt.Sprintf("%d of %d directions passed", counts[Passed], len(r.cells))}
 	for _, state := range []State{Failed, Slow, Unconfirmed, Skipped} {
@@ -128,7 +146,22 @@ func (r *Report) Headline() string {
 			text += fmt.Sprintf("; %s: %s", part.label, list)
 		}
 	}
+	if r.Mended != nil {
+		changes := make(map[finding.Change]int)
+		for _, f := range r.Findings {
+			changes[f.Change]++
+		}
+		text += fmt.Sprintf("; findings: %d mended, %d remaining, %d new", len(r.Mended), changes[finding.Remains], changes[finding.IsNew])
+	}
 	return text
+}
+
+// Subject returns what a finding is about: its hosts, or else its part of the network.
+func Subject(f finding.Finding) string {
+	if f.Hosts == nil && f.Place == "" && f.Rail != "" {
+		return "the rail " + f.Rail
+	}
+	return cmp.Or(hostlist.Compress(f.Hosts), f.Place, "the network")
 }
 
 // networkHeadline is empty unless an error names no host.
@@ -161,5 +194,30 @@ func (r *Report) Covered() []string {
 	if r.IsQuick {
 		lines[len(lines)-1] += "; with --quick, only a few partners for each port"
 	}
+	var patterns []string
+	for _, l := range r.Loads {
+		if !slices.Contains(patterns, string(l.Pattern)) {
+			patterns = append(patterns, string(l.Pattern))
+		}
+	}
+	if patterns != nil {
+		lines[len(lines)-1] += "; under load: " + strings.Join(patterns, ", ")
+	}
 	return lines
+}
+
+// HasSwitch reports whether some rail is known to have that switch.
+func (r *Report) HasSwitch(name string) bool {
+	return slices.ContainsFunc(r.Networks, func(n Network) bool {
+		return slices.ContainsFunc(n.Switches, func(s Switch) bool { return s.Name == name })
+	})
+}
+
+// HasCable reports whether some rail is known to have a cable between two switches.
+func (r *Report) HasCable(a, b string) bool {
+	return slices.ContainsFunc(r.Networks, func(n Network) bool {
+		i := slices.IndexFunc(n.Switches, func(s Switch) bool { return s.Name == a })
+		j := slices.IndexFunc(n.Switches, func(s Switch) bool { return s.Name == b })
+		return slices.Contains(n.Cables, [2]int{min(i, j), max(i, j)})
+	})
 }

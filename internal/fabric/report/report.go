@@ -17,6 +17,8 @@ type Report struct {
 	Format   int             `json:"format"`
 	Verdict  finding.Verdict `json:"verdict"`
 	Findings finding.List    `json:"findings"`
+	// Mended has the findings of an earlier report that were tested again, and are gone. It is nil if there was no earlier report.
+	Mended finding.List `json:"mended,omitzero"`
 	// Checks has remarks for people.
 	Checks  []string  `json:"checks,omitempty"`
 	Version string    `json:"version"`
@@ -24,15 +26,31 @@ type Report struct {
 	Seconds float64   `json:"seconds"`
 	IsQuick bool      `json:"quick"`
 	Bounds  Bounds    `json:"bounds,omitzero"`
-	// Coverage is nil in the reports of release 0.1.
+	// Command, Settings and Coverage are not in the reports of release 0.1.
+	Command   string            `json:"command,omitempty"`
+	Settings  *Settings         `json:"settings,omitempty"`
 	Coverage  *finding.Coverage `json:"coverage,omitempty"`
 	Hosts     []Host            `json:"hosts"`
 	Endpoints []Endpoint        `json:"endpoints"`
 	// Networks has the switches of each rail that is known to have several leaves.
 	Networks []Network `json:"networks,omitempty"`
+	Loads    []Load    `json:"loads,omitempty"`
+	History  []History `json:"history,omitempty"`
 	// Baseline is set if a run that did not pass has replaced the file of its baseline. It is still the baseline of the next run.
 	Baseline *Report `json:"baseline,omitempty"`
 	Pairs    []Pair  `json:"pairs,omitzero"`
+}
+
+// Settings are the flags that decide what a run tests. A retest repeats them.
+type Settings struct {
+	Device   string         `json:"device,omitempty"`
+	Networks []netip.Prefix `json:"networks,omitempty"`
+	TOS      []int          `json:"tos,omitempty"`
+	SL       []int          `json:"sl,omitempty"`
+	Loads    []Pattern      `json:"loads,omitempty"`
+	// Seconds is the value of --duration.
+	Seconds     float64 `json:"duration_seconds,omitempty"`
+	HasBaseline bool    `json:"baseline,omitempty"`
 }
 
 // Bounds are the user's. One that was not given is 0.
@@ -60,6 +78,7 @@ type Host struct {
 	Name    string `json:"name"`
 	State   State  `json:"state"`
 	Version string `json:"version,omitempty"`
+	Kernel  string `json:"kernel,omitempty"`
 }
 
 // An Endpoint is one port of one host. Its figures are the medians of its pairs.
@@ -78,6 +97,8 @@ type Endpoint struct {
 	LID       int        `json:"lid,omitempty"`
 	Transport string     `json:"transport,omitempty"`
 	Firmware  string     `json:"firmware,omitempty"`
+	GUID      string     `json:"guid,omitempty"`
+	PCI       string     `json:"pci,omitempty"`
 	LatencyUS float64    `json:"latency_us,omitempty"`
 	Gbps      float64    `json:"gbps,omitempty"`
 }
@@ -104,6 +125,9 @@ type Pair struct {
 	Gbps       float64 `json:"gbps,omitempty"`
 	Error      string  `json:"error,omitempty"`
 	IsRetested bool    `json:"retested,omitempty"`
+	// Packets is how many full-size packets the last count of loss has sent, and Lost is how many of those did not arrive.
+	Packets uint32 `json:"packets,omitempty"`
+	Lost    uint32 `json:"lost,omitempty"`
 }
 
 // Round keeps three digits of a figure, which is more than a short test can vouch for.

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/finding"
 )
 
@@ -16,6 +17,8 @@ import (
 type Terminal struct {
 	Columns   int
 	HasColour bool
+	// IsQuiet leaves out everything but the findings.
+	IsQuiet bool
 }
 
 const (
@@ -45,24 +48,51 @@ func (r *Report) WriteText(to io.Writer, t Terminal) error {
 	if more := len(r.Findings) - maxFindingsShown; more > 0 {
 		fmt.Fprintf(&text, "%d more findings are in the reports of --json, --html and --junit.\n\n", more)
 	}
-	for _, rail := range r.rails() {
-		fmt.Fprintf(&text, "rail %s: %d endpoints on %s; %s\n", rail.Name, len(rail.Endpoints), cmp.Or(rail.Devices(), "no device"), rail.Tally())
-		if l, g := rail.Latency, rail.Gbps; g.Max > 0 {
-			fmt.Fprintf(&text, "min/median/max: latency %s/%s/%s us, bandwidth %s/%s/%s Gb/s\n",
-				figure(l.Min), figure(l.Median), figure(l.Max), figure(g.Min), figure(g.Median), figure(g.Max))
+	if !t.IsQuiet {
+		r.writeMended(&text, t)
+		for _, rail := range r.rails() {
+			r.writeRail(&text, t, rail)
 		}
-		if len(r.Endpoints) <= maxMatrixRows {
-			text.WriteString(t.matrix(rail))
+		for _, check := range slices.Concat(r.Checks, r.Covered()) {
+			text.WriteString(check + "\n")
 		}
-		text.WriteString("\n")
+		c := map[finding.Verdict]colour{finding.Failed: red, finding.Incomplete: yellow, finding.Warned: yellow, finding.Passed: green}[r.Verdict]
+		fmt.Fprintf(&text, "%s: %s (%s s)\n", t.paint(c, string(r.Verdict)), r.Headline(), figure(r.Seconds))
 	}
-	for _, check := range slices.Concat(r.Checks, r.Covered()) {
-		text.WriteString(check + "\n")
-	}
-	c := map[finding.Verdict]colour{finding.Failed: red, finding.Incomplete: yellow, finding.Warned: yellow, finding.Passed: green}[r.Verdict]
-	fmt.Fprintf(&text, "%s: %s (%s s)\n", t.paint(c, string(r.Verdict)), r.Headline(), figure(r.Seconds))
 	_, err := io.WriteString(to, text.String())
 	return err
+}
+
+func (r *Report) writeMended(text *strings.Builder, t Terminal) {
+	for _, f := range r.Mended[:min(len(r.Mended), maxFindingsShown)] {
+		fmt.Fprintf(text, "%s %s\n", t.paint(green, "mended "+escape.Line(string(f.Cause))+":"), escape.Line(Subject(f)))
+	}
+	if more := len(r.Mended) - maxFindingsShown; more > 0 {
+		fmt.Fprintf(text, "%d more are mended.\n", more)
+	}
+	if len(r.Mended) > 0 {
+		text.WriteString("\n")
+	}
+}
+
+func (r *Report) writeRail(text *strings.Builder, t Terminal, rail *rail) {
+	const mostIncasts = 3
+	fmt.Fprintf(text, "rail %s: %d endpoints on %s; %s\n", rail.Name, len(rail.Endpoints), cmp.Or(rail.Devices(), "no device"), rail.Tally())
+	if l, g := rail.Latency, rail.Gbps; g.Max > 0 {
+		fmt.Fprintf(text, "min/median/max: latency %s/%s/%s us, bandwidth %s/%s/%s Gb/s\n",
+			figure(l.Min), figure(l.Median), figure(l.Max), figure(g.Min), figure(g.Median), figure(g.Max))
+	}
+	if len(r.Endpoints) <= maxMatrixRows {
+		text.WriteString(t.matrix(rail))
+	}
+	loads, omitted := r.loadsOf(rail.Name, mostIncasts)
+	for _, l := range loads {
+		fmt.Fprintf(text, "%s: %s\n", l.Title(), l.Summary())
+	}
+	if omitted > 0 {
+		fmt.Fprintf(text, "incast: the reports have %s, and none is slower\n", finding.Count(omitted, "more receiver"))
+	}
+	text.WriteString("\n")
 }
 
 // matrix has a figure for each direction if there is room, and else a sign. It is empty if even that is too wide.

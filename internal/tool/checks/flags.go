@@ -7,10 +7,12 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/mattn/go-shellwords"
 	"github.com/spf13/pflag"
 
+	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/verbs"
@@ -83,4 +85,43 @@ func parseRemoteShell(command string) ([]string, error) {
 		return nil, fmt.Errorf("--rsh %q is not one command and its words: put anything more into a script", command)
 	}
 	return words, nil
+}
+
+// loadsFlag is the value of --load, which may be repeated.
+type loadsFlag []report.Pattern
+
+func (*loadsFlag) String() string { return "" }
+func (*loadsFlag) Type() string   { return "PATTERN" }
+
+func (f *loadsFlag) Set(value string) error {
+	for name := range strings.SplitSeq(value, ",") {
+		pattern := report.Pattern(name)
+		if !slices.Contains(report.Patterns(), pattern) {
+			return errors.New("the patterns are bisection, incast and alltoall")
+		}
+		if !slices.Contains(*f, pattern) {
+			*f = append(*f, pattern)
+		}
+	}
+	return nil
+}
+
+// timeFlag is a time above 0. It also takes days, for a burn-in.
+type timeFlag time.Duration
+
+func (*timeFlag) String() string { return "" }
+func (*timeFlag) Type() string   { return "TIME" }
+
+func (f *timeFlag) Set(value string) error {
+	const day, longest = 24, 365 * 24 * time.Hour
+	factor := time.Duration(1)
+	if days, hasDays := strings.CutSuffix(value, "d"); hasDays {
+		value, factor = days+"h", day
+	}
+	d, err := cmdline.ParseSeconds(value)
+	if err != nil || d <= 0 || d > longest/factor {
+		return errors.New("give a time above 0 and up to 365d, such as 30s, 10m, 8h or 2d")
+	}
+	*f = timeFlag(d * factor)
+	return nil
 }
