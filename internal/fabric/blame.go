@@ -136,7 +136,7 @@ func (r *model) blame(members []*endpoint, reference pair, found []finding.Findi
 		}
 		r.findIn(reference, f, named...)
 	}
-	blamed := &faultyGroup{size: len(members)}
+	blamed := &faultyGroup{size: len(members), isBlamed: true}
 	for _, member := range members {
 		member.group = blamed
 	}

@@ -49,7 +49,9 @@ func (r *run) traceRail(ctx context.Context, c *chart) {
 func (r *run) traceBundles(ctx context.Context, rail *rail, bundles []*bundle) {
 	// tracersAtOnce keeps a large cluster from flooding the processors of its switches.
 	const tracersAtOnce = 64
-	r.Progress("tracing paths in "+rail.name, 0, 0)
+	if rail.load == nil { // The loads show a progress of their own.
+		r.Progress("tracing paths in "+rail.name, 0, 0)
+	}
 	leaving := make(map[*endpoint][][]flow)
 	for _, b := range bundles {
 		for direction, e := range b.pair {

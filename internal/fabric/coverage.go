@@ -187,7 +187,7 @@ func (r *model) covered() *finding.Coverage {
 			if m == r && (e.lastPass != 0 || e.failuresInARow > 0 || e.group != nil) {
 				c.Ports++
 			}
-			if e.lastPass == 0 || e.group != nil && e.group.size == 1 || !e.isUp() || e.rail.class.IsOptional {
+			if e.lastPass == 0 || e.group != nil && (e.group.size == 1 || e.group.isBlamed) || !e.isUp() || e.rail.class.IsOptional {
 				continue
 			}
 			if packets < 0 || e.sample.packets < packets {

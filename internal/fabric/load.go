@@ -36,7 +36,8 @@ type loadTest struct {
 	*run
 	loaded []*loadedRail
 	agents []*loadedHost
-	began  time.Time
+	// began is zero except during the planned rounds.
+	began time.Time
 	// duration is the time for all patterns together.
 	duration time.Duration
 	// earlierFindings is how many findings the run had before the loads.
@@ -51,12 +52,14 @@ func (r *run) testUnderLoad(ctx context.Context) {
 	t := r.newLoadTest()
 	t.startWatches(ctx)
 	t.runRounds(ctx)
+	t.began = time.Time{}
 	for _, l := range t.loaded {
 		l.ended = time.Now()
 	}
 	for range mostConfirmations {
 		for _, pattern := range t.Loads {
 			if slices.ContainsFunc(t.loaded, func(l *loadedRail) bool { return l.hasSuspect(pattern) }) {
+				t.Progress("retesting the suspects under load", 0, 0)
 				t.runRound(ctx, pattern, shortestRound)
 			}
 		}

@@ -36,7 +36,11 @@ type endpoint struct {
 }
 
 // A faultyGroup is endpoints that work with each other, and not with the rest. They are at fault, or are behind a faulty link.
-type faultyGroup struct{ size int }
+type faultyGroup struct {
+	size int
+	// isBlamed says that their pairs have failed, so they have had few tests.
+	isBlamed bool
+}
 
 // kernelTransport is empty for a software device.
 func (e *endpoint) kernelTransport() verbs.Transport {

@@ -207,7 +207,7 @@ func withRails(n, rails int, name string) *Report {
 		}
 	}
 	r.SetFindings(finding.List{{Cause: finding.Loss, Hosts: []string{r.Hosts[1].Name}, Endpoints: []string{r.Endpoints[1].Name},
-		Text: r.Hosts[1].Name + " loses packets from " + r.Hosts[2].Name + "."}})
+		Text: r.Hosts[1].Name + " loses packets from gpu[02-03]."}})
 	return r
 }
 
@@ -216,7 +216,7 @@ func testSearch(b browser) {
 	b.do(chromedp.Click(chromedp.CSS("header a")))
 	b.awaitText("#found", "gpu01: failed")
 	testenv.Contains(b, b.text("#found"), "Packets are lost", "gpu01/eth1 (10.1.0.1, at leaf0)", "GUID 0002:c903:0001:0002, PCI 0000:3b:00.0, Linux 6.8.0")
-	testenv.Equal(b, "the links of the finding", b.text("article a"), "gpu01|gpu01|gpu02")
+	testenv.Equal(b, "the links of the finding", b.text("article a"), "gpu01|gpu01|gpu[02-03]")
 	testenv.Equal(b, "names that are no links", b.value(`document.querySelectorAll(".maps svg > text:not(.value), .endpoints td:first-child:not(:has(a))").length`), "0")
 	both := []string{"gpu03/eth1 → gpu04/eth1: passed, 391 Gb/s", "gpu04/eth1 → gpu03/eth1: passed, 389 Gb/s"}
 	for query, phrases := range map[string][]string{

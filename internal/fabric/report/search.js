@@ -83,7 +83,7 @@ class Search {
     const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), texts = [];
     while (walker.nextNode()) texts.push(walker.currentNode);
     for (const text of texts) {
-      text.replaceWith(...text.data.split(/((?:[\w@./-]*\[[\d,-]+\])?[\w@./-]*\w|[\w@./-]*\[[\d,-]+\])/).map((word, i) => {
+      text.replaceWith(...text.data.split(/([\w@./-]*\[[\d,-]+\](?:[\w@./-]*\w)?|[\w@./-]*\w)/).map((word, i) => {
         const isName = i % 2 && expand(word).every((name) => this.hosts.has(name.split("/")[0]));
         return isName ? make("a", { href: linkTo(word) }, word) : word;
       }));

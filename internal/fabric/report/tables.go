@@ -113,12 +113,13 @@ func (r *Report) chartsOf(rail *rail) (charts []chart) {
 		if h.Rail != rail.Name || len(h.Points) < leastPoints {
 			continue
 		}
-		end := max(h.Points[len(h.Points)-1].Seconds, 1)
+		start := h.Points[0].Seconds
+		end := max(h.Points[len(h.Points)-1].Seconds-start, 1)
 		c := chart{Pattern: h.Pattern, End: time.Duration(end) * time.Second}
 		c.Top = slices.MaxFunc(h.Points, func(a, b Point) int { return cmp.Compare(a.Gbps, b.Gbps) }).Gbps
 		for _, p := range h.Points {
 			at := func(gbps float64) string {
-				return fmt.Sprintf("%.1f,%.1f ", chartWidth*p.Seconds/end, chartHeight*(1-gbps/cmp.Or(c.Top, 1)))
+				return fmt.Sprintf("%.1f,%.1f ", chartWidth*(p.Seconds-start)/end, chartHeight*(1-gbps/cmp.Or(c.Top, 1)))
 			}
 			c.Means, c.Lowest = c.Means+at(p.Gbps), c.Lowest+at(p.LowestGbps)
 		}
