@@ -119,7 +119,7 @@ uplink_outage() {
 # The model has neither PFC nor ECN, so this test raises the counters as a NIC would.
 counters() {
 	local count=0 node
-	for node in node0{1..3}; do for name in np_cnp_sent np_ecn_marked_roce_packets; do echo 0 >"$(counter $node $name)"; done; done
+	for node in node0{1..3}; do for name in np_cnp_sent np_ecn_marked_roce_packets; do echo 0 >"$(counter "$node" $name)"; done; done
 	fabric=(krpingd fabric --hosts "$CLUSTER_NODES" --rsh on --quick --load incast)
 	fabric_finds none "${fabric[@]}" --duration 1s
 	holds '.loads[0].counters == {cnps: 0, ecn_marks: 0, sequence_errors: 0} and all(.endpoints[]; .pci == "0000:30:00.0" and (.guid | length == 19))'

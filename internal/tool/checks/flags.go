@@ -114,14 +114,14 @@ func (*timeFlag) Type() string   { return "TIME" }
 
 func (f *timeFlag) Set(value string) error {
 	const day, longest = 24, 365 * 24 * time.Hour
-	factor := time.Duration(1)
+	factor := timeFlag(1)
 	if days, hasDays := strings.CutSuffix(value, "d"); hasDays {
 		value, factor = days+"h", day
 	}
 	d, err := cmdline.ParseSeconds(value)
-	if err != nil || d <= 0 || d > longest/factor {
+	if err != nil || d <= 0 || timeFlag(d) > timeFlag(longest)/factor {
 		return errors.New("give a time above 0 and up to 365d, such as 30s, 10m, 8h or 2d")
 	}
-	*f = timeFlag(d * factor)
+	*f = timeFlag(d) * factor
 	return nil
 }
