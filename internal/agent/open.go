@@ -60,7 +60,7 @@ func findLIDPort(snapshot host.Snapshot, r LinkRequest) (End, error) {
 		return End{}, errno.Errorf(unix.ENXIO, "%s has no InfiniBand port that is called %s", snapshot.Name, r.LIDPort)
 	}
 	e := ports[i]
-	e.Firmware = ""
+	e.Firmware, e.GUID = "", ""
 	return End{Host: snapshot.Narrow(e.Addr()), Addr: e.Addr(), Endpoint: e, LivePorts: livePorts(&snapshot), PortCount: len(ports)}, nil
 }
 
@@ -85,7 +85,7 @@ func findAddress(ctx context.Context, set *devices.Set, r LinkRequest) (_ End, e
 	}
 	end := End{Host: snapshot.Narrow(r.Addr), Addr: r.Addr}
 	end.Endpoint, _ = snapshot.EndpointAt(r.Addr)
-	end.Firmware, end.Gateways = "", nil
+	end.Firmware, end.GUID, end.Gateways = "", "", nil
 	if end.Device == "" && !r.IsFar && slices.ContainsFunc(snapshot.Endpoints(nil), func(e host.Endpoint) bool { return e.ByLID }) {
 		end.LIDPorts = livePorts(&snapshot)
 	}
