@@ -10,12 +10,17 @@ import (
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 // fewSequenceErrors can come from bit errors alone.
 const fewSequenceErrors = 10
 
-func congestionCure() finding.Cure {
+// loadCure is for a fault of the whole rail under load.
+func (l *loadedRail) loadCure() finding.Cure {
+	if l.transport() == verbs.InfiniBand {
+		return finding.NewCure("a host of that subnet", "Check the speed, the width and the errors of each link", "sudo iblinkinfo; sudo ibqueryerrors")
+	}
 	return finding.NewCure("a host of that rail", "Compare the classes that have PFC and ECN with those of the switches, and with --tos",
 		"dcb pfc show dev INTERFACE; dcb app show dev INTERFACE")
 }
@@ -68,7 +73,7 @@ func (l *loadedRail) reportCongestion() {
 				load.Receiver = sum.port.host.name
 			}
 			if count == 1 {
-				f = finding.New(finding.Congestion, nil, congestionCure(), fmt.Sprintf("In the rail %s, under the load %s, %s", l.name, load.Title(), text))
+				f = finding.New(finding.Congestion, nil, l.loadCure(), fmt.Sprintf("In the rail %s, under the load %s, %s", l.name, load.Title(), text))
 				f.Load = string(sum.pattern)
 			}
 		}

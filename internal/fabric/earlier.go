@@ -7,7 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
+	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
@@ -117,9 +119,13 @@ func compareFindings(now, earlier *report.Report, isRetest bool) {
 	}
 	findings, present := now.Findings, subjectsOfAll(now.Findings)
 	now.Mended = finding.List{}
+	var undecided []string
 	for _, f := range earlier.Findings {
 		gone, isGone := c.gonePart(f, present)
 		if !isGone {
+			if f.IsError() && !slices.ContainsFunc(subjects(f), func(key string) bool { return present[key] }) {
+				undecided = append(undecided, fmt.Sprintf("%s of %s", f.Cause, report.Subject(f)))
+			}
 			continue
 		}
 		if lacking := c.lacking(gone); lacking == "" {
@@ -129,6 +135,10 @@ func compareFindings(now, earlier *report.Report, isRetest bool) {
 			text := fmt.Sprintf("The earlier error %s of %s was not tested again, because %s.", f.Cause, report.Subject(gone), lacking)
 			findings = append(findings, finding.New(finding.NotTested, gone.Hosts, runAgain("Give it the flags of the earlier run"), text))
 		}
+	}
+	if undecided != nil {
+		now.Checks = append(now.Checks, escape.Line(fmt.Sprintf("these earlier errors were not seen, and are not known to be mended, "+
+			"because their hosts were left out or have other findings: %.1000s", strings.Join(undecided, "; "))))
 	}
 	known := subjectsOfAll(earlier.Findings)
 	for i, f := range findings {
@@ -180,6 +190,8 @@ func (c *comparison) lacking(f finding.Finding) string {
 		return fmt.Sprintf("this run did not test %v", class)
 	case (f.Load != "" || !f.Time.IsZero()) && !slices.ContainsFunc(now.Loads, isLoad):
 		return "this run did not have the same load"
+	case !f.Time.IsZero() && earlier.Settings != nil && now.Settings.Seconds < earlier.Settings.Seconds:
+		return "this run's --duration is shorter"
 	case f.Cause == finding.Slow && (now.Bounds.MinGbps < earlier.Bounds.MinGbps || now.Bounds.MinShare < earlier.Bounds.MinShare ||
 		isLooser(now.Bounds.MaxLatencyUS, earlier.Bounds.MaxLatencyUS)):
 		return "this run has lower bounds"
@@ -199,7 +211,7 @@ func (c *comparison) lackingPort(f finding.Finding) string {
 	for _, e := range c.earlier.Endpoints {
 		isNamed := slices.Contains(f.Endpoints, e.Name) && slices.Contains(f.Hosts, e.Host)
 		if now := c.ports[e.Name]; isNamed && (now == nil || now.State != report.Passed) {
-			return fmt.Sprintf("this run did not test %s on %s of %s", cmp.Or(e.Device, "the port"), e.Interface, e.Host)
+			return fmt.Sprintf("this run did not test %s of %s, with the device %s", e.Interface, e.Host, cmp.Or(e.Device, "it had"))
 		}
 	}
 	if f.Hosts != nil {

@@ -55,6 +55,8 @@ func (r *run) gather(ctx context.Context, isFirst bool) []*node {
 			enough = time.After(stragglerPause)
 		}
 		select {
+		case <-r.halfTime(ctx):
+			r.giveUpOnStragglers()
 		case a := <-r.cluster.Arrivals():
 			r.awaited--
 			h := r.hosts[a.Host]
@@ -79,6 +81,25 @@ func (r *run) gather(ctx context.Context, isFirst bool) []*node {
 		r.findKernel(h)
 	}
 	return slices.DeleteFunc(arrived, func(h *node) bool { return h.aliasOf != nil })
+}
+
+// halfTime comes when half of the time to the deadline has passed. It never comes unless most hosts have arrived.
+func (r *model) halfTime(ctx context.Context) <-chan time.Time {
+	deadline, isSet := ctx.Deadline()
+	if !isSet || 2*r.awaited >= len(r.Hosts) {
+		return nil
+	}
+	return time.After(time.Until(r.Started.Add(deadline.Sub(r.Started) / 2)))
+}
+
+// giveUpOnStragglers leaves the other hosts the time to finish their test.
+func (r *model) giveUpOnStragglers() {
+	for _, h := range r.hosts {
+		if !h.hasArrived {
+			h.lost = &rpc.LostError{Server: h.name, Reason: "it had no agent when half of the time to the deadline had passed"}
+		}
+	}
+	r.awaited = 0
 }
 
 func (r *model) findKernel(h *node) {

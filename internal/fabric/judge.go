@@ -113,6 +113,8 @@ const (
 	ofOthers
 	// ofStart is a port's own figure in the first rounds of a load. ofNothing is missed only by a load that carries no data.
 	ofStart
+	// ofPairs is what the pairs had before the loads.
+	ofPairs
 	ofNothing
 )
 
@@ -132,7 +134,7 @@ func (s shortfall) String() string {
 		return "no data"
 	}
 	against := map[standard]string{
-		ofBounds: "the bound is", ofBaseline: "the baseline has", ofOthers: "the others have", ofStart: "the first rounds had",
+		ofBounds: "the bound is", ofBaseline: "the baseline has", ofOthers: "the others have", ofStart: "it began with", ofPairs: "a pair alone has",
 	}[s.standard]
 	return fmt.Sprintf("%s, where %s %v %s", got, against, report.Round(s.expected), unit)
 }

@@ -52,22 +52,39 @@ func (r *run) testUnderLoad(ctx context.Context) {
 	t := r.newLoadTest()
 	t.startWatches(ctx)
 	t.runRounds(ctx)
+	t.settleSuspects(ctx)
+	// An outage that began in the last moment must have the time to show itself.
+	t.pollWhile(ctx, shortestOutage, func() bool { return slices.ContainsFunc(t.loaded, (*loadedRail).hasFreshSilence) })
+	for _, l := range t.loaded {
+		l.conclude(ctx.Err() != nil)
+	}
+}
+
+// settleSuspects runs further rounds for the gauges that fell short in the last ones. It gives up if those rounds tell nothing.
+func (t *loadTest) settleSuspects(ctx context.Context) {
+	const mostInVain = 3
 	t.began = time.Time{}
 	for _, l := range t.loaded {
 		l.ended = time.Now()
 	}
-	for range mostConfirmations {
+	evidence := func() (count int) {
+		for _, l := range t.loaded {
+			count += l.evidence()
+		}
+		return count
+	}
+	for turn, inVain := 0, 0; turn < mostConfirmations && inVain < mostInVain; turn++ {
+		before := evidence()
 		for _, pattern := range t.Loads {
 			if slices.ContainsFunc(t.loaded, func(l *loadedRail) bool { return l.hasSuspect(pattern) }) {
 				t.Progress("retesting the suspects under load", 0, 0)
 				t.runRound(ctx, pattern, shortestRound)
 			}
 		}
-	}
-	// An outage that began in the last moment must have the time to show itself.
-	t.pollWhile(ctx, shortestOutage, func() bool { return slices.ContainsFunc(t.loaded, (*loadedRail).hasFreshSilence) })
-	for _, l := range t.loaded {
-		l.conclude(ctx.Err() != nil)
+		inVain++
+		if evidence() != before {
+			inVain = 0
+		}
 	}
 }
 

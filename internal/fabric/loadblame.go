@@ -17,7 +17,11 @@ func (r *record) finding(lead, subject string) finding.Finding {
 	verb := map[role]string{carrying: "carries", sending: "sends", receiving: "receives", typical: "has"}[f.role]
 	text := fmt.Sprintf("%s Under the load %s, %s %s %v. It fell short in %d rounds in a row, from %s.",
 		lead, f.pattern, subject, verb, f.short, r.streak, timeInWords(r.since))
-	return finding.Finding{Cause: finding.Slow, Text: text, Load: string(f.pattern), Time: reportTime(r.since)}
+	out := finding.Finding{Cause: finding.Slow, Text: text, Load: string(f.pattern), Time: reportTime(r.since)}
+	if f.short.standard == ofStart {
+		out.FirstGbps = report.Round(f.short.expected)
+	}
+	return out
 }
 
 func (l *loadedRail) blame(r *record) {
@@ -50,10 +54,16 @@ func (l *loadedRail) blameLoadedLink(r *record) {
 	}
 }
 
+// blameLoadedRail waits for a port that lags behind its siblings. In a small rail, that port may slow all the others down.
 func (l *loadedRail) blameLoadedRail(r *record) {
+	if r.streak < longestStreak && slices.ContainsFunc(l.records, func(other *record) bool {
+		return other.latest.port != nil && other.latest.pattern != report.Incast && other.streak > 1 && l.isOpen(other)
+	}) {
+		return
+	}
 	l.isUneven = true
-	f := r.finding(fmt.Sprintf("Most of the rail %s is slow.", l.name), "its median port")
-	f.Cure = congestionCure()
+	f := r.finding(fmt.Sprintf("Most of the rail %s is slow.", l.name), "a typical port")
+	f.Cure = l.loadCure()
 	if l.run.isCable(l.rail) {
 		f.IsShared = true
 		l.findAt(f, l.ports...)
@@ -65,7 +75,7 @@ func (l *loadedRail) blameLoadedRail(r *record) {
 // blamePort blames the uplinks if all ports of the leaf fall short. Otherwise it puts the port on trial.
 func (l *loadedRail) blamePort(r *record) {
 	p := r.latest.port
-	if r.isOnTrial || l.hasWiderSuspect() && r.streak < longestStreak { // That suspect gets the chance to explain the port first.
+	if r.isOnTrial || l.hasWiderSuspect(r) && r.streak < longestStreak { // That suspect gets the chance to explain the port first.
 		return
 	}
 	leaf := slices.DeleteFunc(l.livePorts(), func(other *port) bool { return other.leaf != p.leaf || other.isBlamed })
@@ -80,9 +90,13 @@ func (l *loadedRail) blamePort(r *record) {
 	}
 }
 
-// hasWiderSuspect reports whether a link or the whole rail has fallen short more than once in a row.
-func (l *loadedRail) hasWiderSuspect() bool {
-	return slices.ContainsFunc(l.records, func(r *record) bool { return r.latest.port == nil && r.streak > 1 && l.isOpen(r) })
+// hasWiderSuspect reports whether a link has fallen short more than once in a row. For an incast the whole rail counts too,
+// because its receivers are compared with figures of earlier rounds.
+func (l *loadedRail) hasWiderSuspect(than *record) bool {
+	return slices.ContainsFunc(l.records, func(r *record) bool {
+		isWider := r.latest.role == carrying || r.latest.role == typical && than.latest.pattern == report.Incast
+		return isWider && r.streak > 1 && l.isOpen(r)
+	})
 }
 
 // convict blames both ports if the port has had only one partner.
@@ -135,7 +149,7 @@ func (l *loadedRail) reportUnsettled() {
 		if !l.isUnsettled(r) || r.latest.port == nil {
 			continue
 		}
-		f := r.finding(fmt.Sprintf("%v may be slow, but there were too many suspects to test each again.", r.latest.port), "it")
+		f := r.finding(fmt.Sprintf("%v may be slow, but the further rounds could not settle that.", r.latest.port), "it")
 		f.Cause, f.Cure = finding.NotTested, runAgain("Run it again with a longer --duration")
 		l.findAt(f, r.latest.port)
 	}

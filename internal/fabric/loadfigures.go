@@ -62,11 +62,18 @@ var (
 // leastSiblings includes the figure itself.
 const leastSiblings = 3
 
-func (l *loadedRail) chooseMargins() {
-	switch {
+// chooseMargins does not take busy CPUs for the limit if some port still gets what a pair had, since other work may keep them busy.
+func (l *loadedRail) chooseMargins(streams []*stream) {
+	const nearlyAll = 0.8
+	received, most := make(map[*port]float64), 0.0
+	for _, s := range streams {
+		received[s.to] += s.gbps
+		most = max(most, received[s.to])
+	}
+	switch isAtPairsRate := most > nearlyAll*l.pairGbps && nearlyAll*most < l.pairGbps; {
 	case l.ports[0].Kind == host.NIC:
 		l.margins = nicLoadMargins
-	case slices.ContainsFunc(l.ports, (*port).isCPUBound):
+	case !isAtPairsRate && slices.ContainsFunc(l.ports, (*port).isCPUBound):
 		l.margins, l.wasCPUBound = cpuBoundMargins, true
 	default:
 		l.margins = softwareLoadMargins
@@ -108,6 +115,15 @@ func portFigures(pattern report.Pattern, of role, streams []*stream, isSpoiled f
 // at returns what is left of a figure, at worst, if more streams share its uplinks.
 func (f *loadFigure) at(crowd int) float64 { return f.gbps * min(float64(f.crowd)/float64(crowd), 1) }
 
+// usualQuantile is the median, unless there are so few ports that one slow port spoils half of their streams.
+func usualQuantile(ports int) float64 {
+	const fewPorts = 4
+	if ports <= fewPorts {
+		return upperQuartile
+	}
+	return median
+}
+
 // compareSiblings finds the figures that are under that share of the median of their siblings.
 func compareSiblings(figures []*loadFigure, margin float64) {
 	expected := make(map[[2]int]float64)
@@ -122,7 +138,7 @@ func compareSiblings(figures []*loadFigure, margin float64) {
 			}
 			expected[kind] = 0
 			if len(rates) >= leastSiblings {
-				expected[kind] = quantile(rates, median)
+				expected[kind] = quantile(rates, usualQuantile(len(rates)))
 			}
 		}
 		f.compare(ofOthers, expected[kind], margin)
@@ -144,7 +160,7 @@ func typicalOf(figures []*loadFigure) *loadFigure {
 	fewest := slices.MinFunc(figures, func(a, b *loadFigure) int { return a.local - b.local }).local
 	sorted := slices.DeleteFunc(slices.Clone(figures), func(f *loadFigure) bool { return f.local > fewest })
 	slices.SortStableFunc(sorted, func(a, b *loadFigure) int { return cmp.Compare(a.gbps, b.gbps) })
-	middle := sorted[len(sorted)/2]
+	middle := sorted[int(usualQuantile(len(sorted)/2)*float64(len(sorted)))]
 	return &loadFigure{gauge: gauge{pattern: middle.pattern, role: typical}, gbps: middle.gbps, crowd: 1, partner: middle.port}
 }
 

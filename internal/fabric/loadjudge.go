@@ -12,12 +12,14 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/finding"
+	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/locate"
 )
 
 // A record is the history of one gauge.
 type record struct {
-	// latest is the figure of the gauge's latest round, and start is the lowest of its first rounds.
+	// latest is the figure of the gauge's latest round, and start is that of its first.
 	latest, start *loadFigure
 	rounds        int
 	// streak counts the latest rounds in which it has fallen short. The first of them began at since.
@@ -48,6 +50,9 @@ type loadJudge struct {
 	// tried has the records that are on trial in this round, and excused has those that have passed a trial, as they were then.
 	tried   []*record
 	excused []record
+	// pairGbps is what a typical pair had before the loads. declines has the findings of a retested report that have a FirstGbps.
+	pairGbps float64
+	declines finding.List
 	// margins are those of the latest round.
 	margins     loadMargins
 	wasCPUBound bool
@@ -60,8 +65,8 @@ func newLoadJudge() loadJudge {
 }
 
 const (
-	// startRounds is how many rounds give a gauge its start.
-	startRounds = 2
+	// leastShareOfPair is low, because a port under load may share its PCIe link with another port.
+	leastShareOfPair = 0.4
 	// falseAlarms is the chance that some healthy gauge of one kind has a streak that is long enough to be blamed.
 	falseAlarms                   = 0.002
 	shortestStreak, longestStreak = 3, 16
@@ -80,13 +85,23 @@ func (n *noise) neededStreak() int {
 
 func (r *record) isSuspect() bool {
 	p := r.latest.port
-	return r.streak > 0 && !r.isReported && (p == nil || !p.isBlamed && p.isUp())
+	return r.streak > 0 && !r.isReported && (p == nil || !p.isBlamed && p.isUp() && !p.isCutOff())
 }
 
 // hasSuspect reports whether more rounds of a pattern are needed to settle a gauge.
 func (l *loadedRail) hasSuspect(pattern report.Pattern) bool {
 	return slices.ContainsFunc(l.records, func(r *record) bool { return r.latest.pattern == pattern && l.isUnsettled(r) }) ||
 		pattern == report.Incast && len(l.suspectReceivers()) > 0
+}
+
+// evidence rises whenever a round has told something about a gauge that is unsettled.
+func (l *loadedRail) evidence() (count int) {
+	for _, r := range l.records {
+		if r.since.Before(l.ended) && r.streak > 0 {
+			count += r.rounds + r.trials
+		}
+	}
+	return count + len(l.run.findings) + len(l.excused)
 }
 
 func (l *loadedRail) isUnsettled(r *record) bool { return l.isOpen(r) && r.since.Before(l.ended) }
@@ -98,6 +113,12 @@ func (l *loadedRail) isOpen(r *record) bool {
 
 // isJudged is false for a gauge that a slow link would spoil, once such a link is known.
 func (l *loadedRail) isJudged(g gauge) bool {
+	const fewSenders = 8
+	needsEveryPort := g.pattern == report.AllToAll && g.role == typical || // Every port may have a stream to the one at fault.
+		g.pattern == report.Incast && g.role != sending && len(l.ports) <= fewSenders // The other senders cannot make up for it.
+	if needsEveryPort && slices.ContainsFunc(l.ports, func(p *port) bool { return p.isBlamed }) {
+		return false
+	}
 	return len(l.slowLinks) == 0 && !l.isUneven || g.pattern == report.Bisection && g.role != typical
 }
 
@@ -112,7 +133,7 @@ func (l *loadedRail) receiverFigures(fresh []*loadFigure) []*loadFigure {
 	all := slices.Clone(fresh)
 	for _, r := range l.records {
 		f := r.latest
-		if f.pattern == report.Incast && f.role == receiving && !f.port.isBlamed && f.port.isUp() &&
+		if f.pattern == report.Incast && f.role == receiving && !f.port.isBlamed && f.port.isUp() && !f.port.isCutOff() &&
 			!slices.ContainsFunc(fresh, func(other *loadFigure) bool { return other.port == f.port }) {
 			all = append(all, new(*f))
 		}
@@ -133,7 +154,7 @@ func (l *loadedRail) suspectReceivers() map[*port]bool {
 }
 
 func (l *loadedRail) judgeRound(pattern report.Pattern, began time.Time, streams []*stream) {
-	l.chooseMargins()
+	l.chooseMargins(streams)
 	var figures []*loadFigure
 	if pattern == report.Incast {
 		figures = l.incastFigures(streams)
@@ -197,11 +218,15 @@ func (l *loadedRail) compareWithStandards(usual *loadFigure, ports []*loadFigure
 	bounds, margin := l.run.Bounds, l.margins.start
 	boundOf := func(p *port) float64 { return max(bounds.MinGbps, bounds.MinShare*p.Gbps) }
 	var usualStart float64
-	if r := l.recordOf[usual.gauge]; r != nil && r.rounds >= startRounds {
+	if r := l.recordOf[usual.gauge]; r != nil {
 		usualStart = r.start.gbps
 	}
 	usual.compare(ofBounds, boundOf(usual.partner), 1)
-	usual.compare(ofStart, usualStart, margin)
+	usual.compare(ofStart, max(usualStart, l.earlierStart(usual.gauge)), margin)
+	// No design gives an incast less than one pair has, or has uplinks between so few hosts.
+	if usual.partner.Kind == host.NIC && (usual.pattern == report.Incast || len(l.ports) <= leastSiblings) {
+		usual.compare(ofPairs, l.pairGbps, leastShareOfPair)
+	}
 	usual.compare(ofNothing, math.SmallestNonzeroFloat64, 1)
 	usual.partner = nil
 	for _, f := range ports {
@@ -209,13 +234,26 @@ func (l *loadedRail) compareWithStandards(usual *loadFigure, ports []*loadFigure
 			break
 		}
 		f.compare(ofBounds, boundOf(f.port), 1)
+		f.compare(ofStart, l.earlierStart(f.gauge), margin)
 		// A lucky start sets no standard.
-		if r := l.recordOf[f.gauge]; r != nil && r.rounds >= startRounds && r.start.local == f.local {
+		if r := l.recordOf[f.gauge]; r != nil && r.start.local == f.local {
 			f.compare(ofStart, min(r.start.at(f.crowd), usualStart), margin)
 		}
 		f.compare(ofNothing, math.SmallestNonzeroFloat64, 1)
 	}
 	return []*loadFigure{usual}
+}
+
+// earlierStart returns the figure from which a gauge has declined in the report that is retested, or 0.
+func (l *loadedRail) earlierStart(g gauge) float64 {
+	for _, f := range l.declines {
+		isRails := g.port == nil && (f.Rail == l.name || f.IsShared && l.run.isCable(l.rail))
+		isPorts := g.port != nil && (slices.Contains(f.Endpoints, g.port.host.name) || slices.Contains(f.Endpoints, g.port.host.name+"/"+g.port.Interface))
+		if f.Load == string(g.pattern) && (isRails || isPorts) {
+			return f.FirstGbps
+		}
+	}
+	return 0
 }
 
 // note adds a figure to the record of its gauge.
@@ -224,9 +262,6 @@ func (l *loadedRail) note(f *loadFigure, began time.Time) {
 	if r == nil {
 		r = &record{start: f}
 		l.recordOf[f.gauge], l.records = r, append(l.records, r)
-	}
-	if r.rounds < startRounds && f.gbps < r.start.gbps {
-		r.start = f
 	}
 	n := cmp.Or(l.noises[f.kind()], new(noise))
 	r.latest, l.noises[f.kind()] = f, n

@@ -47,6 +47,12 @@ func (r *run) newLoadedRail(rail *rail) *loadedRail {
 		}
 	}
 	slices.SortStableFunc(l.ports, func(a, b *port) int { return cmp.Compare(a.leaf, b.leaf) })
+	if pairs := rail.byBandwidth(); len(pairs) > 0 {
+		l.pairGbps = slowerOf(pairs[len(pairs)/2].directions)
+	}
+	if r.Retested != nil {
+		l.declines = slices.DeleteFunc(slices.Clone(r.Retested.Findings), func(f finding.Finding) bool { return f.FirstGbps == 0 })
+	}
 	for _, f := range r.findings {
 		if !f.IsError() {
 			continue
@@ -95,7 +101,7 @@ func (l *loadedRail) endRound(pattern report.Pattern, began time.Time, isWhole b
 	case l.tried != nil:
 		l.judgeTrial(measured)
 	default:
-		l.judgeRound(pattern, began, measured)
+		l.judgeRound(pattern, began, slices.DeleteFunc(measured, func(s *stream) bool { return s.from.isCutOff() || s.to.isCutOff() }))
 	}
 }
 
@@ -128,7 +134,7 @@ func (l *loadedRail) conclude(isStopped bool) {
 	l.reportExcused()
 	if l.broken > 0 && l.outages == nil && !l.hasLostAgent() {
 		f := l.firstBreak
-		f.Cause, f.Cure = finding.Disconnected, congestionCure()
+		f.Cause, f.Cure = finding.Disconnected, l.loadCure()
 		f.Text = fmt.Sprintf("In the rail %s, %s failed under load. %s", l.name, finding.Count(l.broken, "connection"), f.Text)
 		l.findInRail(f)
 	}

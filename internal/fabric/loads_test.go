@@ -3,6 +3,7 @@ package fabric
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -97,6 +98,7 @@ func TestWhatFallsShortUnderLoadIsNamed(t *testing.T) {
 		"slow node02; slow node07":       flat(9).with(0.3, 0, forever, linkOf("node02", "")).with(0.6, late, forever, linkOf("", "node07")),
 		"slow":                           flat(8).with(0.7, late, forever, linkOf("", "")),
 		"slow node01 node02":             flat(2).with(0.5, late, forever, linkOf("node01", "")),
+		"slow node02":                    flat(3).with(0.2, late, forever, linkOf("node02", "")).with(0.2, late, forever, linkOf("", "node02")),
 		"slow node06":                    leafSpine(4, 4, 4).with(0.5, 0, forever, linkOf("", "node06")),
 		"slow leaf2>spine3":              leafSpine(4, 4, 4).with(0.5, 0, forever, linkOf("leaf2", "spine3")),
 		"slow spine1>leaf3":              leafSpine(5, 2, 4).with(0.25, late, forever, linkOf("spine1", "leaf3")),
@@ -106,6 +108,45 @@ func TestWhatFallsShortUnderLoadIsNamed(t *testing.T) {
 	} {
 		testenv.Equal(t, "the findings", placed(underLoad(t, c, Options{Duration: time.Minute})), want)
 	}
+}
+
+func TestTwoHostsAreComparedWithTheirTestAsAPair(t *testing.T) {
+	r := underLoad(t, flat(2).with(0.2, 0, forever, linkOf("", "")), Options{Loads: []report.Pattern{report.Bisection}})
+	testenv.Equal(t, "the findings", placed(r), "slow node01 node02")
+}
+
+func TestADeclineIsMendedOnlyWhenTheFigureIsBack(t *testing.T) {
+	options := Options{Loads: []report.Pattern{report.Bisection}, Duration: 20 * time.Second}
+	for subject, link := range map[string]func(a, b string) bool{"node05": linkOf("", "node05"), "the rail 10.0.0.0/16": linkOf("", "")} {
+		retest := options
+		retest.Retested = underLoad(t, flat(8).with(0.8, 10*time.Second, forever, link), options)
+		testenv.Equal(t, "still slow", changes(underLoad(t, flat(8).with(0.8, 0, forever, link), retest)), "remains slow "+subject)
+		testenv.Equal(t, "repaired", changes(underLoad(t, flat(8), retest)), "mended slow "+subject)
+		retest.Duration = time.Second
+		testenv.Contains(t, changes(underLoad(t, flat(8), retest)), "new not_tested")
+	}
+}
+
+func TestAPortThatStaysDeadDoesNotProlongTheRun(t *testing.T) {
+	for _, at := range []time.Duration{1100 * time.Millisecond, 2300 * time.Millisecond, 4700 * time.Millisecond} {
+		r := underLoad(t, flat(4).with(0, at, forever, linkOf("node04", "")).with(0, at, forever, linkOf("", "node04")),
+			Options{Duration: 6 * time.Second})
+		testenv.Equal(t, "the findings", named(r), "unreachable node04")
+		testenv.Equal(t, fmt.Sprint("it is over soon, after ", r.Seconds), r.Seconds < 20, true)
+	}
+}
+
+func TestTheEndOfARunIsNoFaultOfThePairsThatItCutsShort(t *testing.T) {
+	ctx, stop := context.WithCancelCause(t.Context())
+	defer stop(nil)
+	m := &madeUp{hosts: 6, measure: func(_, _ int, _ Test, f *Figures) error {
+		stop(errors.New("the deadline has come"))
+		*f = Figures{Error: context.Cause(ctx).Error()}
+		return nil
+	}}
+	r, err := m.run(ctx, Options{})
+	testenv.Must(t, err)
+	testenv.Equal(t, "the verdict", r.Verdict, finding.Incomplete)
 }
 
 func TestABoundUnderLoadIsTheRailsIfMostPortsMissIt(t *testing.T) {

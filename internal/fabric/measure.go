@@ -61,7 +61,12 @@ type measurement struct {
 func (r *run) measure(ctx context.Context, p pair, how effort) (m measurement) {
 	p = p.key()
 	m.moment, m.effort = r.begin(p), how
-	defer func() { m.ended = r.clock.Add(1) }()
+	defer func() {
+		m.ended = r.clock.Add(1)
+		if ctx.Err() != nil && !isLoss(m.untested) { // The end of the run has cut it short, so its failures are not the pair's.
+			m.untested = context.Cause(ctx)
+		}
+	}()
 	plan := r.surveyPlan(p[0].rail, how)
 	counts, err := r.cluster.Survey(ctx, p[0].member(), p[1].member(), plan)
 	m.untested = r.applySurvey(&m, p, counts, err)

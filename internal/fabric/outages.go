@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/finding"
-	"github.com/krpingd/krpingd/internal/hostlist"
 	"github.com/krpingd/krpingd/internal/locate"
 )
 
@@ -257,7 +256,7 @@ func (l *loadedRail) reportOutages() {
 			if f.IsShared {
 				f.Text = fmt.Sprintf("%v and %v could not reach each other under load, %s.", o.ports[0], o.ports[1], o.timesInWords())
 			}
-			f.Cure = finding.NewCure(hostlist.Compress(hostNames(endpointsOf(o.ports))), "Look for that time there, and in the log of the switch",
+			f.Cure = finding.NewCure(strings.Join(hostNames(endpointsOf(o.ports)), " and "), "Look for that time there, and in the log of the switch",
 				"sudo dmesg -T | tail -n 50")
 			l.findAt(f, o.ports...)
 			continue

@@ -49,6 +49,13 @@ finds() {
 	report_agrees_with "$status"
 }
 
+# power_off NODE: its processes end before its cable goes down, so they cannot report that.
+power_off() {
+	ip link set "m$1" down
+	ip netns pids "$1" | xargs kill -9
+	ip link set "$1" down
+}
+
 # A cluster has a list of processes of its own. Nobody there may have collected one that has ended.
 nothing_is_left() { ps -eo stat=,comm= | awk '$1 !~ /^Z/ && $2 ~ /^(krpingd|srun|ssh)$/ { left = 1 } END { exit left }'; }
 

@@ -69,9 +69,7 @@ host_dies() {
 	limit_ports 100mbit
 	start --load alltoall --duration 15s
 	local began=$EPOCHSECONDS
-	ip link set node04 down
-	ip link set mnode04 down
-	ip netns pids node04 | xargs kill -9
+	power_off node04
 	ends_with unreachable:node04
 	began_at "$began"
 	holds '.loads[0].seconds > 5 and ([.hosts[] | select(.state == "passed")] | length == 4)'

@@ -51,9 +51,12 @@ lists() {
 
 deadline() {
 	printf '%s\n' '#!/bin/sh' '[ "$1" != node05 ] || exec sleep 600' 'exec on "$@"' | install /dev/stdin "$tmp/rsh"
-	exits 3 timeout 15 "${fabric[@]}" --rsh "$tmp/rsh" --deadline 4s --bad-hosts "$tmp/bad" --json "$tmp/report" >"$tmp/said" 2>&1
-	holds '.seconds < 4 and any(.findings[]; .text | test("the deadline of 4s has come"))'
-	same "$(<"$tmp/bad")" ""
+	exits 3 timeout 30 "${fabric[@]}" --rsh "$tmp/rsh" --deadline 16s --bad-hosts "$tmp/bad" --good-hosts "$tmp/good" >"$tmp/said" 2>&1
+	same "$(<"$tmp/bad") $(wc -l <"$tmp/good")" " 7"
+	for time in 500ms 1s 2s; do
+		exits 3 timeout 30 "${fabric[@]}" --duration 1h --deadline $time --json "$tmp/report" >"$tmp/said" 2>&1
+		holds "any(.findings[]; .text | test(\"the deadline of $time has come\"))"
+	done
 }
 
 drained_after_a_job() {
@@ -95,9 +98,7 @@ node_dies_in_a_job() {
 		--json "$tmp/report" >"$tmp/summary" 2>"$tmp/progress" </dev/null &
 	local run=$! status=0
 	await grep -qs 'seconds under load: [1-9]' "$tmp/progress"
-	ip link set node03 down
-	ip link set mnode03 down
-	ip netns pids node03 | xargs kill -9
+	power_off node03
 	wait "$run" || status=$?
 	found_are unreachable:node03 "$status"
 	holds '(.findings[0] | has("time")) and .loads[0].seconds > 0 and ([.hosts[] | select(.state == "passed")] | length == 3)'

@@ -2,7 +2,10 @@ package report
 
 import (
 	"io"
+	"slices"
 	"strings"
+
+	"github.com/krpingd/krpingd/internal/finding"
 )
 
 // writeBadHosts lists the hosts that are at fault on their own. Of a fault that two hosts share, one end may be healthy.
@@ -16,8 +19,10 @@ func (r *Report) writeBadHosts(to io.Writer) error {
 	return r.writeHosts(to, func(h Host) bool { return isBad[h.Name] })
 }
 
+// writeGoodHosts lists none if an error has no place at all, because any host may then be its cause.
 func (r *Report) writeGoodHosts(to io.Writer) error {
-	return r.writeHosts(to, func(h Host) bool { return h.State == Passed })
+	isUnplaced := slices.ContainsFunc(r.Findings, func(f finding.Finding) bool { return f.IsError() && f.Hosts == nil && f.Place == "" })
+	return r.writeHosts(to, func(h Host) bool { return h.State == Passed && !isUnplaced })
 }
 
 func (r *Report) writeHosts(to io.Writer, isListed func(Host) bool) error {

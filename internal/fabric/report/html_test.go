@@ -241,7 +241,7 @@ func testQuickRun(b browser) {
 func testOverview(b browser) {
 	b.open(withRails(16, 8, "research-cluster-h100-rack-17-node-%03d.datacentre.example.org"))
 	testenv.Equal(b, "the rails at the top", b.value(`document.querySelectorAll("section:first-of-type#rails td a").length`), "8")
-	testenv.Contains(b, b.text("#rails tr.failed"), "1 error, which the last tests")
+	testenv.Contains(b, b.text("#rails tr.failed"), "1 error, though no single one")
 	testenv.Contains(b, b.text("article h3"), "Packets are lost")
 	testenv.Contains(b, b.text(".maps a text"), "researc…k-17-node-015/eth7")
 	testenv.Equal(b, "labels that are cut off", b.value(`[...document.querySelectorAll(".maps a")].filter((a) =>

@@ -112,7 +112,7 @@ func (r *rail) Tally() string {
 		counts[c.State]++
 	}
 	if r.Errors > 0 && counts[Passed] == len(r.cells) { // The fault is one that comes and goes, or that only some flows meet.
-		return fmt.Sprintf("%s, which the last tests of its %d directions did not meet", finding.Count(r.Errors, "error"), len(r.cells))
+		return fmt.Sprintf("%s, though no single one of its %d directions shows a fault", finding.Count(r.Errors, "error"), len(r.cells))
 	}
 	parts := []string{fmt.Sprintf("%d of %d directions passed", counts[Passed], len(r.cells))}
 	for _, state := range []State{Failed, Slow, Unconfirmed, Skipped} {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/fabric"
 	"github.com/krpingd/krpingd/internal/fabric/launch"
@@ -163,8 +164,9 @@ func (f *Fabric) Test(ctx context.Context, device string, progress func(step str
 	if f.deadline > 0 {
 		// The rest of the time is for the agents to end, and for the reports.
 		const mostKept = 5 * time.Second
+		cause := errno.Tag(fmt.Errorf("%w of %v has come", ErrDeadline, f.deadline), context.DeadlineExceeded)
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, f.deadline-min(f.deadline/10, mostKept), fmt.Errorf("%w of %v has come", ErrDeadline, f.deadline))
+		ctx, cancel = context.WithTimeoutCause(ctx, f.deadline-min(f.deadline/10, mostKept), cause)
 		defer cancel()
 	}
 	result, err := fabric.Launch(ctx, fabric.Launcher{Shell: f.shell, Port: f.port}, f.options)
