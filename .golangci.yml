@@ -103,6 +103,7 @@ linters:
           files: ["**/internal/host/**", "!$test"]
           deny: *project
           allow:
+            - github.com/krpingd/krpingd/verbs/gpu$
             - github.com/krpingd/krpingd/verbs$
             - github.com/krpingd/krpingd/verbs/ibverbs$
             - github.com/krpingd/krpingd/internal/base
@@ -113,6 +114,7 @@ linters:
           files: ["**/internal/probe/**", "**/internal/agent/**", "!$test"]
           deny: *project
           allow:
+            - github.com/krpingd/krpingd/verbs/gpu$
             - github.com/krpingd/krpingd/verbs$
             - github.com/krpingd/krpingd/krping$
             - github.com/krpingd/krpingd/internal/base
@@ -148,6 +150,7 @@ linters:
           files: ["**/internal/tool/**", "!$test"]
           deny: *project
           allow:
+            - github.com/krpingd/krpingd/verbs/gpu$
             - github.com/krpingd/krpingd/verbs$
             - github.com/krpingd/krpingd/verbs/fault$
             - github.com/krpingd/krpingd/kdapl
@@ -216,7 +219,7 @@ linters:
       - path: example_test\.go
         linters: [errcheck]
       # This one is in the code that cgo generates.
-      - path: verbs/ibverbs/
+      - path: verbs/(ibverbs|gpu)/
         text: "dupSubExpr:"
 formatters:
   enable: [gofmt, goimports]

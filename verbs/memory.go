@@ -16,6 +16,11 @@ type Buffer interface {
 type PD interface {
 	// Register makes a region over memory, which is all or part of a [Buffer].
 	Register(memory []byte, access Access) (MR, error)
+	// RegisterGPU makes a region over a part of a GPU's buffer. Work never sends such memory inline, and no window
+	// may be bound to it. A software device gives EOPNOTSUPP.
+	RegisterGPU(buffer GPUBuffer, part []byte, access Access, mapping GPUMapping) (MR, error)
+	// TakesDMABuf reports whether the device, its driver and rdma-core can register a dma-buf. It needs no GPU.
+	TakesDMABuf() bool
 	// CreateFastMR makes a slot that [OpFastRegister] fills with up to maxSize bytes.
 	CreateFastMR(maxSize int) (KeySlot, error)
 	// CreateWindow makes a slot that [OpBind] fills with part of an MR. A bound window has no

@@ -29,10 +29,18 @@ type pd struct {
 }
 
 func (p *pd) Register(memory []byte, access verbs.Access) (verbs.MR, error) {
+	return p.register(access, func() (verbs.MR, error) { return p.PD.Register(memory, access) })
+}
+
+func (p *pd) RegisterGPU(buffer verbs.GPUBuffer, part []byte, access verbs.Access, mapping verbs.GPUMapping) (verbs.MR, error) {
+	return p.register(access, func() (verbs.MR, error) { return p.PD.RegisterGPU(buffer, part, access, mapping) })
+}
+
+func (p *pd) register(access verbs.Access, inner func() (verbs.MR, error)) (verbs.MR, error) {
 	if p.in.happens(NoRegister) {
 		return nil, errno.New(unix.EOPNOTSUPP, "memory registration is not implemented")
 	}
-	mr, err := p.PD.Register(memory, access)
+	mr, err := inner()
 	if err == nil && access&(verbs.RemoteRead|verbs.RemoteWrite) != 0 {
 		p.in.mu.Lock()
 		defer p.in.mu.Unlock()

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
 	"github.com/krpingd/krpingd/verbs/internal/seal"
@@ -37,10 +38,7 @@ func preferNode(bytes []byte, node int) {
 	if _, _, code := unix.Syscall6(unix.SYS_GET_MEMPOLICY, uintptr(unsafe.Pointer(&mode)), 0, 0, 0, 0, 0); code != 0 || mode != unix.MPOL_DEFAULT {
 		return
 	}
-	var nodes unix.CPUSet // which is a mask of the same form
-	nodes.Set(node)
-	_, _, _ = unix.Syscall6(unix.SYS_MBIND, provider.AddressOf(bytes), uintptr(len(bytes)), unix.MPOL_PREFERRED,
-		uintptr(unsafe.Pointer(&nodes)), 8*unsafe.Sizeof(nodes), 0) // a node that the process may not use changes nothing
+	_ = sysfs.PlaceOnNode(bytes, node, unix.MPOL_PREFERRED) // A node that the process may not use changes nothing.
 }
 
 func (b *buffer) Bytes() []byte { return b.bytes }

@@ -18,6 +18,15 @@ static inline struct ibv_mr *krp_reg_mr(struct ibv_pd *pd, uintptr_t addr, size_
 	return ibv_reg_mr_iova2(pd, (void *)addr, length, addr, access);
 }
 
+// Before rdma-core 34 there is no dma-buf.
+static inline struct ibv_mr *krp_reg_dmabuf(struct ibv_pd *pd, int fd, uint64_t offset, size_t length, uint64_t addr, unsigned access)
+{
+	if (krp_library.ibv_reg_dmabuf_mr_pointer)
+		return ibv_reg_dmabuf_mr(pd, offset, length, addr, fd, access);
+	errno = EOPNOTSUPP;
+	return NULL;
+}
+
 // The exported function fills the fields up to flags, and no later field is used.
 static inline int krp_query_port(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr)
 {

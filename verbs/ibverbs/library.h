@@ -67,6 +67,7 @@
 // These are NULL if rdma-core is too old for them.
 #define KRP_OPTIONAL_FUNCTIONS(X) \
 	X(ibv_get_device_index, "IBVERBS_1.9") \
+	X(ibv_reg_dmabuf_mr, "IBVERBS_1.12") \
 	X(ibv_reg_mr_iova2, "IBVERBS_1.8") \
 	X(rdma_establish, "RDMACM_1.2") \
 	X(rdma_init_qp_attr, "RDMACM_1.2")
@@ -110,6 +111,7 @@ const char *krp_load_library(void);
 #define ibv_query_device (*krp_library.ibv_query_device_pointer)
 #define ibv_query_gid (*krp_library.ibv_query_gid_pointer)
 #define ibv_query_port (*krp_library.ibv_query_port_pointer)
+#define ibv_reg_dmabuf_mr (*krp_library.ibv_reg_dmabuf_mr_pointer)
 #define ibv_reg_mr (*krp_library.ibv_reg_mr_pointer)
 #define ibv_reg_mr_iova2 (*krp_library.ibv_reg_mr_iova2_pointer)
 #define ibv_resize_cq (*krp_library.ibv_resize_cq_pointer)

@@ -72,7 +72,7 @@ func (l *nativeLoop) buildRequests() error {
 		return nil
 	}
 	count := (max(l.Depth, 1) + distinct - 1) / distinct * distinct // so that a list never meets its own start
-	l.requests = newBatch(count, q.sends.maxSGEs, C.sizeof_struct_ibv_send_wr)
+	l.requests = q.pd.newBatch(count, q.sends.maxSGEs, C.sizeof_struct_ibv_send_wr)
 	for i := range count {
 		request := l.Requests[i%distinct]
 		request.Flags |= verbs.Unsignaled
@@ -100,7 +100,7 @@ func (l *nativeLoop) buildReceives() error {
 		return nil
 	}
 	count := (C.KRP_LOOP_POLL + distinct - 1) / distinct * distinct
-	l.receives = newBatch(count, q.receives.maxSGEs, C.sizeof_struct_ibv_recv_wr)
+	l.receives = q.pd.newBatch(count, q.receives.maxSGEs, C.sizeof_struct_ibv_recv_wr)
 	wrs := unsafe.Slice((*C.struct_ibv_recv_wr)(l.receives.wrs), count)
 	for i := range wrs {
 		list, first := l.Receives[i%distinct].Local, len(l.receives.sges)

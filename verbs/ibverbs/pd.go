@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"sync"
+	"sync/atomic"
 
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/provider"
@@ -23,6 +24,11 @@ type pd struct {
 	mu      sync.RWMutex
 	regions map[verbs.Key]*region
 	windows map[verbs.Key]*window // by the key without its tag
+
+	// shifts has, for the key of each region of a GPU, how far the GPU's memory lies from its staging area.
+	// hasGPU spares all other PDs the look-up.
+	shifts sync.Map
+	hasGPU atomic.Bool
 }
 
 func (d *device) CreatePD() (verbs.PD, error) {

@@ -89,8 +89,8 @@ func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
 		return nil, d.cannot("create a QP", err)
 	}
 	q.alive, q.die = context.WithCancelCause(context.Background())
-	q.sends = newWorkQueue(config.SendDepth, sges, C.sizeof_struct_ibv_send_wr)
-	q.receives = newWorkQueue(config.RecvDepth, sges, C.sizeof_struct_ibv_recv_wr)
+	q.sends = q.pd.newWorkQueue(config.SendDepth, sges, C.sizeof_struct_ibv_send_wr)
+	q.receives = q.pd.newWorkQueue(config.RecvDepth, sges, C.sizeof_struct_ibv_recv_wr)
 	q.setListed(q)
 	if err := context.Cause(d.alive); err != nil {
 		q.end(err)

@@ -42,22 +42,39 @@ type region struct {
 }
 
 func (p *pd) Register(memory []byte, access verbs.Access) (verbs.MR, error) {
+	address := uint64(provider.AddressOf(memory))
+	return p.register(memory, address, access, func() (*C.struct_ibv_mr, error) { return p.registerAddress(address, len(memory), access) })
+}
+
+func (p *pd) registerAddress(address uint64, size int, access verbs.Access) (*C.struct_ibv_mr, error) {
+	c, err := C.krp_reg_mr(p.c, C.uintptr_t(address), C.size_t(size), accessFlags(access))
+	if c == nil {
+		return nil, p.device.cannot(fmt.Sprintf("register %d bytes", size), err)
+	}
+	return c, nil
+}
+
+// register makes a region that the device knows at an address, which for a GPU differs from that of memory.
+func (p *pd) register(memory []byte, address uint64, access verbs.Access, create func() (*C.struct_ibv_mr, error)) (verbs.MR, error) {
 	if err := provider.CheckRegion(memory, access); err != nil {
 		return nil, err
 	}
 	if err := p.usage.Acquire("PD"); err != nil {
 		return nil, err
 	}
-	address := provider.AddressOf(memory)
-	c, err := C.krp_reg_mr(p.c, C.uintptr_t(address), C.size_t(len(memory)), accessFlags(access))
-	if c == nil {
+	c, err := create()
+	if err != nil {
 		p.usage.Release()
-		return nil, p.device.cannot(fmt.Sprintf("register %d bytes", len(memory)), err)
+		return nil, err
 	}
-	r := &region{pd: p, c: c, local: verbs.Key(c.lkey), remote: verbs.Remote{Addr: uint64(address), Key: verbs.Key(c.rkey)}}
+	r := &region{pd: p, c: c, local: verbs.Key(c.lkey), remote: verbs.Remote{Addr: address, Key: verbs.Key(c.rkey)}}
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.regions[r.local] = r
+	if shift := address - uint64(provider.AddressOf(memory)); shift != 0 {
+		p.hasGPU.Store(true)
+		p.shifts.Store(r.local, shift)
+	}
 	return r, nil
 }
 
@@ -76,6 +93,7 @@ func (r *region) Close() error {
 		return errno.Errorf(unix.EBUSY, "a window may still be bound to the region: %v", err)
 	}
 	delete(p.regions, r.local)
+	p.shifts.Delete(r.local)
 	p.usage.Release()
 	return nil
 }

@@ -48,7 +48,7 @@ func (p *pd) CreateSRQ(depth, sges int) (verbs.SRQ, error) {
 		p.usage.Release()
 		return nil, d.cannot("create an SRQ", err)
 	}
-	s := &srq{pd: p, c: c, ids: make([]uint64, depth), batch: newBatch(depth, sges, C.sizeof_struct_ibv_recv_wr)}
+	s := &srq{pd: p, c: c, ids: make([]uint64, depth), batch: p.newBatch(depth, sges, C.sizeof_struct_ibv_recv_wr)}
 	for slot := range uint32(depth) {
 		s.vacant = append(s.vacant, slot)
 	}
@@ -108,7 +108,7 @@ func (s *srq) Grow(depth int) error {
 		s.vacant, s.ids = append(s.vacant, uint32(len(s.ids))), append(s.ids, 0)
 	}
 	s.free()
-	s.batch = newBatch(depth, s.maxSGEs, C.sizeof_struct_ibv_recv_wr)
+	s.batch = s.pd.newBatch(depth, s.maxSGEs, C.sizeof_struct_ibv_recv_wr)
 	return nil
 }
 

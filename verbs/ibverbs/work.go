@@ -61,6 +61,8 @@ type workQueue struct {
 
 // A batch is the requests of one post.
 type batch struct {
+	// domain has the regions of the requests.
+	domain  *pd
 	maxSGEs int
 	work    []C.struct_krp_work
 	// These two are linked by pointers, so they are in C's memory.
@@ -68,17 +70,17 @@ type batch struct {
 	wrs  unsafe.Pointer
 }
 
-func newBatch(depth, sges int, wrSize C.size_t) batch {
+func (p *pd) newBatch(depth, sges int, wrSize C.size_t) batch {
 	depth = max(depth, 1)
 	list := (*C.struct_ibv_sge)(C.malloc(C.size_t(depth*sges) * C.sizeof_struct_ibv_sge))
 	return batch{
-		maxSGEs: sges, work: make([]C.struct_krp_work, 0, depth),
+		domain: p, maxSGEs: sges, work: make([]C.struct_krp_work, 0, depth),
 		sges: unsafe.Slice(list, depth*sges)[:0], wrs: C.malloc(C.size_t(depth) * wrSize),
 	}
 }
 
-func newWorkQueue(depth, sges int, wrSize C.size_t) workQueue {
-	return workQueue{records: provider.NewRing[record](depth), batch: newBatch(depth, sges, wrSize)}
+func (p *pd) newWorkQueue(depth, sges int, wrSize C.size_t) workQueue {
+	return workQueue{records: provider.NewRing[record](depth), batch: p.newBatch(depth, sges, wrSize)}
 }
 
 func (b *batch) free() {
@@ -93,9 +95,8 @@ func (b *batch) add(work C.struct_krp_work, list []verbs.SGE) {
 	for _, sge := range list {
 		if len(sge.Bytes) > 0 {
 			work.sges++
-			b.sges = append(b.sges, C.struct_ibv_sge{
-				addr: C.uint64_t(provider.AddressOf(sge.Bytes)), length: C.uint32_t(len(sge.Bytes)), lkey: C.uint32_t(sge.Key),
-			})
+			address := uint64(provider.AddressOf(sge.Bytes)) + b.domain.shiftOf(sge.Key)
+			b.sges = append(b.sges, C.struct_ibv_sge{addr: C.uint64_t(address), length: C.uint32_t(len(sge.Bytes)), lkey: C.uint32_t(sge.Key)})
 		}
 	}
 	b.work = append(b.work, work)
@@ -206,7 +207,7 @@ func (q *qp) translate(request *verbs.SendRequest) (work C.struct_krp_work, err 
 		work.flags |= C.IBV_SEND_FENCE
 	}
 	length, err := provider.Measure(request.Local, maxSGEs, info.Limits.MessageSize)
-	if op.IsTransfer && !op.HasResponse && length > 0 && length <= q.maxInline {
+	if op.IsTransfer && !op.HasResponse && length > 0 && length <= q.maxInline && !q.pd.isOnGPU(request.Local) {
 		work.flags |= C.IBV_SEND_INLINE
 	}
 	if to := &q.to; to.handle != nil && err == nil {

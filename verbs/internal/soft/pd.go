@@ -178,3 +178,11 @@ func (r *region) revoke() {
 	r.grant = grant{}
 	r.pd.revocations.Add(1)
 }
+
+// RegisterGPU implements [verbs.PD].
+func (*PD) RegisterGPU(verbs.GPUBuffer, []byte, verbs.Access, verbs.GPUMapping) (verbs.MR, error) {
+	return nil, errno.New(unix.EOPNOTSUPP, "iwarp0 and roce0 are software, and cannot reach the memory of a GPU")
+}
+
+// TakesDMABuf implements [verbs.PD].
+func (*PD) TakesDMABuf() bool { return false }
