@@ -1,6 +1,7 @@
 // Regions and windows. Registering moves pages into a file of the process's, each at the offset that
 // is its address, so that other processes can map them.
 #include "model.h"
+#include "gpu/memory.h"
 #include <pthread.h>
 #include <sys/syscall.h>
 
@@ -16,7 +17,7 @@ struct view {
 	size_t size;
 };
 
-static int pages;
+int pages;
 static struct view views[MAX_OBJECTS];
 static pthread_mutex_t mapping = PTHREAD_MUTEX_INITIALIZER;
 
@@ -54,23 +55,56 @@ static void set_view(struct view *view, uint64_t serial, uintptr_t offset, void 
 	view->serial = serial;
 }
 
-struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
+// The memory of a GPU is in the file already, and its own process reaches it through a view, as other processes do.
+static struct ibv_mr *make_region(struct ibv_pd *pd, void *addr, size_t length, unsigned access, int gpu)
 {
 	uint32_t index = claim(REGIONS), serial = ++nic->serial, key = index << TAG_BITS | (uint8_t)serial;
 	if (!index)
 		return fail_with(ENOMEM);
-	trace_numa_policy(addr);
-	pthread_mutex_lock(&mapping);
-	share((uintptr_t)addr, length);
-	set_view(&views[index], serial, 0, NULL, 0);
-	pthread_mutex_unlock(&mapping);
+	if (!gpu) {
+		trace_numa_policy(addr);
+		pthread_mutex_lock(&mapping);
+		share((uintptr_t)addr, length);
+		set_view(&views[index], serial, 0, NULL, 0);
+		pthread_mutex_unlock(&mapping);
+	}
 	if (getenv("MODELNIC_REPORT"))
 		fprintf(stderr, "modelnic: region bytes=%zu relaxed=%d\n", length, !!(access & IBV_ACCESS_RELAXED_ORDERING));
 	nic->regions[index] = (struct region){
 		.pid = getpid(), .fd = pages, .key = key, .pd = pd->handle, .access = access,
-		.addr = (uintptr_t)addr, .length = length, .parent = index, .serial = serial,
+		.addr = (uintptr_t)addr, .length = length, .parent = index, .serial = serial, .gpu = gpu,
 	};
 	return MAKE(struct ibv_mr, .context = pd->context, .pd = pd, .addr = addr, .length = length, .handle = index, .lkey = key, .rkey = key);
+}
+
+static bool has_peer_memory(void)
+{
+	return access("/sys/module/nvidia_peermem/version", F_OK) == 0 || access("/sys/kernel/mm/memory_peers/amdkfd", F_OK) == 0;
+}
+
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
+{
+	int gpu = find_gpu_memory((uintptr_t)addr, length);
+	if (gpu && (!has_peer_memory() || !setting("MODELNIC_GPUDIRECT", 1)))
+		return fail_with(EFAULT);
+	if (gpu)
+		trace("register gpu=%d by=peer-memory", gpu - 1);
+	return make_region(pd, addr, length, access, gpu);
+}
+
+// The model takes only an iova that is the memory's own address.
+struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access)
+{
+	struct dmabuf exported;
+	if (!setting("MODELNIC_DMABUF", 1))
+		return fail_with(EOPNOTSUPP);
+	if (pread(fd, &exported, sizeof exported, 0) != sizeof exported)
+		return fail_with(EBADF);
+	int gpu = find_gpu_memory(iova, length);
+	if (!gpu || offset + length > exported.length || iova != exported.addr + offset)
+		return fail_with(EINVAL);
+	trace("register gpu=%d by=dma-buf", gpu - 1);
+	return make_region(pd, (void *)iova, length, access, gpu);
 }
 
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *addr, size_t length, int access)
@@ -123,6 +157,10 @@ char *reach(uint32_t qp, uint32_t key, uint64_t addr, uint64_t length, uint32_t 
 		return NULL;
 	return (char *)(addr + view->offset);
 }
+
+char *local_view(uint32_t key, uint64_t addr) { return (char *)(addr + views[nic->regions[index_of(key)].parent].offset); }
+
+int gpu_of(uint32_t key) { return nic->regions[nic->regions[index_of(key)].parent].gpu; }
 
 struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 {

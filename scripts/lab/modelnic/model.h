@@ -54,6 +54,7 @@ struct region {
 	bool is_window;
 	uint32_t parent, qp; // of a window, while it is bound
 	uint64_t serial;     // of the MR whose memory it is
+	int gpu;             // This is 1 more than the number of the GPU that has the memory, or 0 for host memory.
 };
 
 struct completion {
@@ -92,6 +93,25 @@ struct port {
 	_Atomic int64_t sent_until, received_until;
 };
 
+// A part is a link inside a host. It takes no time unless it has been made slow.
+struct part {
+	atomic_uint mbps;
+	_Atomic int64_t until;
+};
+
+struct gpu {
+	struct part link;
+	atomic_bool is_busy, garbles;
+};
+
+// Each PCIe switch of a host has two NICs and two GPUs. Its uplink leads to the CPU, and its crossbar joins those four.
+enum { PER_SWITCH = 2 };
+struct inside {
+	atomic_bool has_slow_part;
+	struct part nics[MAX_DEVICES], uplinks[MAX_DEVICES / PER_SWITCH], crossbars[MAX_DEVICES / PER_SWITCH];
+	struct gpu gpus[MAX_DEVICES];
+};
+
 // A path is what a NIC puts in the headers of a packet. An IPv4 address has the form of its GID.
 struct path {
 	int port;
@@ -114,6 +134,7 @@ struct queue_pair {
 	atomic_int state;
 	uint32_t peer, pd, send_cq, recv_cq, receives, retired, async, mtu, qkey;
 	bool is_datagram, shares_receives, connection_open;
+	bool scatters_to_cqe; // The CPU copies its small receives to their place, as with mlx5.
 	struct ibv_qp *owner;
 	struct path path; // A datagram QP uses only the port and the P_Key index.
 	// If the owner is killed, this id of the peer is told that the connection has ended.
@@ -139,6 +160,7 @@ struct shared {
 	int nodes, nics; // Both are 0 on a single host.
 	ino_t namespaces[MAX_NODES];
 	struct port ports[MAX_NODES * MAX_DEVICES];
+	struct inside insides[MAX_NODES];
 	atomic_int owners[TABLES][MAX_OBJECTS]; // Each is a process ID, or 0 for a free entry.
 	struct open_context contexts[MAX_OBJECTS];
 	atomic_int bindings_lock;
@@ -281,10 +303,22 @@ enum ibv_mtu active_mtu(int port);
 // memory.c
 // reach gives this process's view of bytes in any process, or NULL if the key does not allow the QP that access.
 char *reach(uint32_t qp, uint32_t key, uint64_t addr, uint64_t length, uint32_t access);
+// local_view is reach for a key that has been checked already.
+char *local_view(uint32_t key, uint64_t addr);
+// gpu_of gives the field gpu of a key's region.
+int gpu_of(uint32_t key);
 bool bind_window(uint32_t qp, const struct ibv_send_wr *wr);
 bool invalidate(uint32_t qp, uint32_t key);
 struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type);
 int dealloc_mw(struct ibv_mw *mw);
+
+// gpu.c
+// find_gpu_memory gives 1 more than the number of the GPU that has all those bytes, or 0.
+int find_gpu_memory(uint64_t addr, size_t length);
+// pace_inside waits until the slow parts of a host have moved the data between a port and memory.
+void pace_inside(int port, int gpu, uint32_t length, bool counts_nic);
+// This file has the pages of this process that other processes can map, each at the offset that is its address.
+extern int pages;
 
 // cq.c
 void complete(uint32_t cq, struct completion entry);

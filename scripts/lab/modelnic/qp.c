@@ -101,6 +101,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 		.is_datagram = is_datagram, .pd = pd->handle, .send_cq = init->send_cq->handle, .recv_cq = init->recv_cq->handle,
 		.receives = receives, .shares_receives = init->srq, .async = async_mailbox(pd->context), .owner = &qp->public,
 		.path.port = port_of_context(pd->context),
+		.scatters_to_cqe = strcmp(profile.name, "mlx5") == 0 && setting("MLX5_SCATTER_TO_CQE", 1),
 	};
 	return &qp->public;
 }

@@ -1,5 +1,8 @@
 // Send queue work, which is done before its post returns.
 #include "model.h"
+#include <signal.h>
+
+enum { LONGEST_IN_CQE = 32 };
 
 // A job is one request of one QP.
 struct job {
@@ -13,6 +16,21 @@ static int late_microseconds;
 
 __attribute__((constructor)) static void read_settings(void) { late_microseconds = setting("MODELNIC_OUT_OF_ORDER", 0); }
 
+// local gives the bytes of one of a request's elements. The CPU reads inline data at its own address, which for a GPU is a crash.
+static char *local(const struct job *job, const struct ibv_sge *sge)
+{
+	bool is_inline = job->wr->send_flags & IBV_SEND_INLINE && job->wr->opcode != IBV_WR_RDMA_READ;
+	return is_inline ? (char *)sge->addr : local_view(sge->lkey, sge->addr);
+}
+
+// arrived does to data what the host of a QP does on the way to memory.
+static void arrived(uint32_t qp, uint32_t key, char *data, uint32_t length)
+{
+	int gpu = gpu_of(key);
+	if (gpu && length && nic->insides[nic->qps[qp].path.port / MAX_DEVICES].gpus[gpu - 1].garbles)
+		data[length / 2]++; // Unlike a flipped bit, this is not undone if the data comes back.
+}
+
 // violate ends the responder's QP, as a request that it must refuse does.
 static enum ibv_wc_status violate(const struct job *job, enum ibv_wc_status status)
 {
@@ -21,6 +39,18 @@ static enum ibv_wc_status violate(const struct job *job, enum ibv_wc_status stat
 	post(peer->async, &event, sizeof event);
 	fail_qp(job->peer);
 	return status;
+}
+
+// pace_ends takes the time that the slow parts of both hosts need. A port that talks to itself moves the data once in each direction.
+static void pace_ends(const struct job *job, uint32_t far_key, uint32_t length)
+{
+	int near = nic->qps[job->qp].path.port, far = nic->qps[job->peer].path.port;
+	if (!nic->insides[near / MAX_DEVICES].has_slow_part && !nic->insides[far / MAX_DEVICES].has_slow_part)
+		return;
+	bool is_inline = job->wr->send_flags & IBV_SEND_INLINE;
+	pace_inside(near, is_inline ? 0 : gpu_of(job->wr->sg_list->lkey), length, true);
+	if (far != near || gpu_of(far_key))
+		pace_inside(far, gpu_of(far_key), length, far != near);
 }
 
 // scatter leaves the first bytes of the receive as they are.
@@ -40,7 +70,11 @@ static enum ibv_wc_status scatter(const struct job *job, const struct receive *r
 			char *into = reach(job->peer, sink->lkey, sink->addr + written, step, IBV_ACCESS_LOCAL_WRITE);
 			if (!into)
 				return IBV_WC_LOC_PROT_ERR;
-			memcpy(into, (char *)source->addr + read, step);
+			if (job->length <= LONGEST_IN_CQE && nic->qps[job->peer].scatters_to_cqe && gpu_of(sink->lkey))
+				kill(nic->owners[QPS][job->peer], SIGSEGV);
+			memcpy(into, local(job, source) + read, step);
+			arrived(job->peer, sink->lkey, into, step);
+			pace_ends(job, sink->lkey, step);
 		}
 	}
 	return IBV_WC_SUCCESS;
@@ -116,11 +150,16 @@ static enum ibv_wc_status copy(const struct job *job, bool reads)
 		return violate(job, IBV_WC_REM_ACCESS_ERR);
 	for (const struct ibv_sge *sge = wr->sg_list; sge < wr->sg_list + wr->num_sge; sge++) {
 		if (reads)
-			memcpy((char *)sge->addr, remote, sge->length);
+			memcpy(local(job, sge), remote, sge->length);
 		else
-			place(remote, (char *)sge->addr, sge->length);
+			place(remote, local(job, sge), sge->length);
+		if (reads)
+			arrived(job->qp, sge->lkey, local(job, sge), sge->length);
+		else
+			arrived(job->peer, wr->wr.rdma.rkey, remote, sge->length);
 		remote += sge->length;
 	}
+	pace_ends(job, wr->wr.rdma.rkey, job->length);
 	return IBV_WC_SUCCESS;
 }
 
@@ -137,7 +176,7 @@ static enum ibv_wc_status change_word(const struct job *job)
 		original = atomic_fetch_add(word, original);
 	else
 		atomic_compare_exchange_strong(word, &original, wr->wr.atomic.swap);
-	memcpy((char *)wr->sg_list->addr, &original, 8);
+	memcpy(local(job, wr->sg_list), &original, 8);
 	return IBV_WC_SUCCESS;
 }
 

@@ -115,6 +115,42 @@ static bool apply(const char *event)
 	return true;
 }
 
+static bool slow_down(struct part *part, const char *text)
+{
+	double gbps = text ? atof(text) : -1;
+	if (!(gbps >= 0 && gbps <= 1000))
+		return false;
+	part->mbps = gbps * 1000 + 0.5;
+	nic->insides[this_node].has_slow_part = true;
+	return true;
+}
+
+// apply_inside is for the parts inside a host. number may be NULL.
+static bool apply_inside(const char *event, const char *name, const char *number)
+{
+	struct inside *host = &nic->insides[this_node];
+	unsigned n;
+	bool is_gpu = sscanf(name, "gpu%u", &n) == 1 && n < MAX_DEVICES;
+	if (strcmp(event, "slow") == 0) {
+		if (is_gpu)
+			return slow_down(&host->gpus[n].link, number);
+		if (sscanf(name, "uplink%u", &n) == 1 && n < MAX_DEVICES / PER_SWITCH)
+			return slow_down(&host->uplinks[n], number);
+		if (sscanf(name, "switch%u", &n) == 1 && n < MAX_DEVICES / PER_SWITCH)
+			return slow_down(&host->crossbars[n], number);
+		return !in_cluster() && sscanf(name, "model%u", &n) == 1 && n < MAX_DEVICES && slow_down(&host->nics[n], number);
+	}
+	if (is_gpu && strcmp(event, "busy") == 0)
+		host->gpus[n].is_busy = true;
+	else if (is_gpu && strcmp(event, "garble") == 0)
+		host->gpus[n].garbles = true;
+	else if (is_gpu && strcmp(event, "mend") == 0)
+		host->gpus[n] = (struct gpu){};
+	else
+		return false;
+	return true;
+}
+
 static bool apply_with_number(const char *event, const char *text)
 {
 	char *end;
@@ -173,6 +209,8 @@ int main(int count, char **words)
 {
 	if (count == 4 && strcmp(words[1], "start-switch") == 0 && !in_cluster())
 		run_switch(atoi(words[2]), atoi(words[3]));
+	if ((count == 3 || count == 4) && apply_inside(words[1], words[2], words[3]))
+		return 0;
 	int devices = !in_cluster() ? MAX_DEVICES : this_node ? nic->nics : 0;
 	if (count >= 3 && sscanf(words[2], "model%d", &device) == 1 && device >= 0 && device < devices) {
 		port = &nic->ports[port_of(device)];
@@ -182,6 +220,7 @@ int main(int count, char **words)
 			return 0;
 	}
 	fputs("usage: modelnic down|up|remove|add|hide|failover DEVICE\n"
+	      "inside a host: modelnic slow DEVICE|gpuN|uplinkN|switchN GBPS | busy|garble|mend gpuN\n"
 	      "on a node of the cluster: modelnic slow DEVICE GBPS | lose DEVICE N\n"
 	      "on a node with InfiniBand: modelnic init|needs-grh|partition DEVICE | drop-sl DEVICE SL\n", stderr);
 	return 2;
