@@ -154,6 +154,9 @@ func (b *benchmark) swapAdverts() error {
 		for slot := range len(b.offered.local.Bytes) / c.size {
 			fillPayload(b.offered.local.Bytes[slot*c.size:][:c.size], uint64(slot))
 		}
+		if err := b.memory.gpu.CopyIn(b.offered.local.Bytes); err != nil {
+			return err
+		}
 	}
 	b.queueAdvert()
 	if b.config.role == Server && b.config.op == verbs.OpSend { // whose data may come in ahead of the completion

@@ -175,7 +175,9 @@ func (s *stream) advance(now time.Time) error {
 		return s.awaitTurn()
 	}
 	s.work.watch.Arm()
-	s.prepare(allowed)
+	if err := s.prepare(allowed); err != nil {
+		return err
+	}
 	limit := min(s.ready, allowed)
 	if s.op != verbs.OpRead && s.probed == s.arrived {
 		// The window moves only at the answer to a probe, if operations complete early. A probe that follows
@@ -229,7 +231,9 @@ func (s *stream) postProbe(now time.Time) error {
 	if sink := &s.probe[0].Local[0]; s.readsBack() {
 		sink.Bytes = sink.Bytes[:int(s.posted-s.probed)*s.config.size]
 		s.probe[0].Remote = s.Requests[s.slot(s.probed)].Remote
-		poison(sink.Bytes)
+		if err := s.memory.poison(sink.Bytes); err != nil {
+			return err
+		}
 	}
 	s.probed, s.lastProbe = s.posted, now
 	_, err := s.work.qp.PostSend(s.probe[:])
@@ -238,27 +242,29 @@ func (s *stream) postProbe(now time.Time) error {
 
 // prepare moves ready on: by a round with validate, and by what the queue has room for with a fault.
 // A round ends at the last slot, or sooner if the window allows less.
-func (s *stream) prepare(allowed uint64) {
+func (s *stream) prepare(allowed uint64) (err error) {
 	first := s.ready
 	switch {
 	case s.config.validate && s.arrived < s.ready:
-		return
+		return nil
 	case s.config.validate:
 		s.ready = min(allowed, first+uint64(len(s.Requests)-s.slot(first)))
 	case s.faults != nil:
 		s.ready = min(allowed, s.completed+uint64(s.Depth))
 	default:
 		s.ready = s.goal
-		return
+		return nil
 	}
-	for n := first; n < s.ready; n++ {
-		if s.config.validate && s.op == verbs.OpRead {
-			poison(s.source(s.slot(n)).Bytes)
+	for n := first; n < s.ready && err == nil; n++ {
+		if data := s.source(s.slot(n)).Bytes; s.config.validate && s.op == verbs.OpRead {
+			err = s.memory.poison(data)
 		} else if s.config.validate {
-			fillStreamed(s.source(s.slot(n)).Bytes, n)
+			fillStreamed(data, n)
+			err = s.memory.gpu.CopyIn(data)
 		}
 		s.faults.Before(s.iteration(n), nil)
 	}
+	return err
 }
 
 // iteration numbers an operation among those of all connections.
@@ -321,12 +327,14 @@ func (s *stream) confirm() (err error) {
 		slot := s.slot(n)
 		data := s.source(slot).Bytes
 		if s.op == verbs.OpRead {
+			err = s.memory.gpu.CopyOut(data)
 			s.faults.Arrived(s.iteration(n), data)
-			err = s.checkRead(data, slot, s.iteration(n))
+			err = cmp.Or(err, s.checkRead(data, slot, s.iteration(n)))
 		} else if s.readsBack() {
 			back := s.probe[0].Local[0].Bytes[int(n-s.arrived)*len(data):][:len(data)]
+			err = s.memory.gpu.CopyOut(back)
 			s.faults.Arrived(s.iteration(n), back)
-			err = compare(back, data, s.iteration(n))
+			err = cmp.Or(err, compare(back, data, s.iteration(n)))
 		}
 	}
 	if err == nil {

@@ -26,7 +26,7 @@ type config struct {
 	role  Role
 	kinds []Kind // as named; the ping is not
 
-	device                               string
+	device, gpu                          string
 	persist, retry, retriesEarly, steady bool
 
 	// addr is invalid while host is a name that has not been looked up.
@@ -100,6 +100,9 @@ func (c *config) check() error {
 
 // fitToKind checks the options of the test, and drops those that concern another, as the module does.
 func (c *config) fitToKind() error {
+	if err := c.checkGPU(); err != nil {
+		return err
+	}
 	switch kind, known := c.kind(), c.role == Client || len(c.kinds) > 0; {
 	case known && kind != Bandwidth && c.op != 0:
 		return fmt.Errorf("op= is for bw, and this test is %s", kind)

@@ -141,6 +141,10 @@ func (e *endpoint) run(requested context.Context, peer peerKind) (err error) {
 		return err
 	}
 	defer unpin()
+	if e.index == 0 && e.memory.info.Provider == kernelProvider {
+		place := harness.Here(e.group.gpu)
+		e.progress.update(func(s *Status) { s.Place = place })
+	}
 	var scope harness.Scope
 	defer scope.Close(&err)
 	stop := e.ending.watch(requested)

@@ -1,6 +1,7 @@
 package krping
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/internal/base/stack"
 	"github.com/krpingd/krpingd/verbs"
@@ -21,6 +23,8 @@ type group struct {
 	start     barrier
 	// window limits what the streams of a bw have on their way.
 	window *loop.Window
+	// gpu is nil unless the data is in a GPU.
+	gpu verbs.GPU
 	// These count endpoints. The last to finish reports for all.
 	registered, unfinished atomic.Int32
 
@@ -50,13 +54,19 @@ func (r *run) runGroup(connect func(*group) (peerKind, error)) (err error) {
 
 // open makes every endpoint before any connects, so that a device's limit costs the peer nothing. The
 // caller calls close, whatever this returns.
-func (g *group) open(r *run, device verbs.Device, mode MemMode) error {
+func (g *group) open(r *run, device verbs.Device, mode MemMode) (err error) {
 	c := r.config
+	if g.gpu, err = r.openGPU(device.Info()); err != nil {
+		return err
+	}
 	g.unfinished.Store(int32(c.connections()))
 	g.start.members = c.connections()
 	for index := range c.connections() {
 		e := r.newEndpoint(device, mode, index)
 		e.group, g.endpoints = g, append(g.endpoints, e)
+		if g.gpu != nil {
+			e.memory.gpu = &harness.GPUMemory{GPU: g.gpu}
+		}
 		if err := e.open(); err != nil && index > 0 {
 			return fmt.Errorf("cannot do qps=%d: there is room for %d on device %s: %w", c.qps, index, e.memory.info.Name, err)
 		} else if err != nil {
@@ -72,6 +82,9 @@ func (g *group) open(r *run, device verbs.Device, mode MemMode) error {
 func (g *group) close(result *error) {
 	for _, e := range g.endpoints {
 		e.close(result)
+	}
+	if g.gpu != nil {
+		*result = cmp.Or(*result, g.gpu.Close())
 	}
 }
 

@@ -19,6 +19,8 @@ type listening struct {
 	*run
 	local    netip.AddrPort
 	listener verbs.Listener
+	// gpu is held open, so that a wrong one fails at once, and no client waits the seconds that a GPU takes to start.
+	gpu verbs.GPU
 }
 
 func (l *listening) open() error {
@@ -51,6 +53,11 @@ func (l *listening) listen() error {
 	if _, err := c.modeOn(info); err != nil {
 		return err
 	}
+	if l.gpu == nil {
+		if l.gpu, err = l.openGPU(info); err != nil {
+			return err
+		}
+	}
 	l.progress.update(func(s *Status) { s.Device = info.Name })
 	listener, err := device.Listen(l.local, verbs.ListenWithTOS(c.tos))
 	if errors.Is(err, unix.EADDRNOTAVAIL) {
@@ -70,6 +77,12 @@ func (l *listening) listen() error {
 }
 
 func (l *listening) close() { _ = l.listener.Close() }
+
+func (l *listening) closeGPU() {
+	if l.gpu != nil {
+		_ = l.gpu.Close() // It has no buffer.
+	}
+}
 
 func (l *listening) awaitFirst() (verbs.Request, error) {
 	ctx, cancel := l.config.UntilFirstClient(l.stop, l.listener.Addr())

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -21,6 +22,8 @@ var errOutOfTurn = errno.New(unix.EPROTO, "the peer sent a message out of turn")
 // A mailbox sends and receives the messages of one end. Since they come in among the completions of
 // all other work, it also does the waiting for that.
 type mailbox struct {
+	// gpu is set if the inboxes are in a GPU, as those of a server of op=send may be.
+	gpu *harness.GPUMemory
 	// goodbyeFailure is why this end's goodbye may not have arrived.
 	goodbyeFailure error
 
@@ -71,7 +74,7 @@ func (s *stopRequester) sendIfDue(qp verbs.QP) {
 
 func (m *mailbox) open(memory *memory, c *config) error {
 	constant, inboxes := []noticeKind{stopRequest, warmedUp, credit}, c.inboxes()
-	all, err := memory.allocRegistered((1+len(constant)+min(inboxes, creditInboxes))*cacheLine, verbs.LocalWrite)
+	all, err := memory.allocRegistered(memory.allocOnHost, (1+len(constant)+min(inboxes, creditInboxes))*cacheLine, verbs.LocalWrite)
 	if err != nil {
 		return err
 	}
@@ -88,6 +91,7 @@ func (m *mailbox) open(memory *memory, c *config) error {
 	m.stop.request[0] = m.noticeRequest(stopRequest, verbs.Unsignaled)
 	m.takesCredits = c.op == verbs.OpSend && c.role == Client
 	if c.op == verbs.OpSend && c.role == Server {
+		m.gpu = memory.gpu
 		m.inboxes, err = sinkInboxes(memory, c)
 		return err
 	}
@@ -259,6 +263,9 @@ func (m *mailbox) handle(c *verbs.Completion) error {
 func (m *mailbox) take(c *verbs.Completion) error {
 	_, inbox := splitWorkID(c.ID)
 	message := m.inboxes[inbox].Bytes[:c.Length]
+	if err := m.gpu.CopyOut(message); err != nil {
+		return err
+	}
 	switch n := decodeNotice(message); {
 	case n.kind == stopRequest && m.role == Client && m.peer == krpingdPeer && !m.askedToStop:
 		m.askedToStop = true

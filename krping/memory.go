@@ -40,6 +40,9 @@ type memory struct {
 	work *workQueue
 	log  *logger
 
+	// gpu is nil unless the data is in a GPU.
+	gpu *harness.GPUMemory
+
 	pd       verbs.PD
 	scope    harness.Scope
 	reserved []byte
@@ -62,11 +65,19 @@ func (m *memory) reserve(size int) (err error) {
 	return err
 }
 
+// alloc returns memory for the test's data.
 func (m *memory) alloc(size int) ([]byte, error) {
 	if reserved := m.reserved; len(reserved) == size {
 		m.reserved = nil
 		return reserved, nil
 	}
+	if m.gpu != nil {
+		return m.gpu.Alloc(&m.scope, size)
+	}
+	return m.allocOnHost(size)
+}
+
+func (m *memory) allocOnHost(size int) ([]byte, error) {
 	buffer, err := m.device.Alloc(size)
 	if err != nil {
 		return nil, err
@@ -75,9 +86,10 @@ func (m *memory) alloc(size int) ([]byte, error) {
 	return buffer.Bytes(), nil
 }
 
-func (m *memory) allocRegistered(size int, access verbs.Access) (_ verbs.SGE, err error) {
+// allocRegistered takes alloc or allocOnHost.
+func (m *memory) allocRegistered(alloc func(int) ([]byte, error), size int, access verbs.Access) (_ verbs.SGE, err error) {
 	var b dataBuffer
-	if b.local.Bytes, err = m.alloc(size); err == nil {
+	if b.local.Bytes, err = alloc(size); err == nil {
 		err = m.registerTogether(b.local.Bytes, access, &b)
 	}
 	return b.local, err
@@ -129,7 +141,7 @@ func (m *memory) register(all []byte, mode MemMode, buffers ...*dataBuffer) erro
 
 // registerTogether makes one region of all, in which the buffers lie.
 func (m *memory) registerTogether(all []byte, access verbs.Access, buffers ...*dataBuffer) error {
-	mr, err := m.pd.Register(all, access)
+	mr, err := m.gpu.Register(m.pd, all, access)
 	if err != nil {
 		return err
 	}

@@ -23,6 +23,8 @@ type Config struct {
 	// Op is verbs.OpWrite, verbs.OpRead or verbs.OpSend, for a Bandwidth test.
 	Op     verbs.Opcode
 	Device string
+	// GPU is a number, a PCI address or "near".
+	GPU string
 	// Addr is an IP address or a host name.
 	Addr   string
 	Port   uint16
@@ -52,7 +54,7 @@ func New(from Config) (*Test, error) {
 	c := defaults()
 	c.role, c.op, c.device, c.port = from.Role, from.Op, from.Device, int(from.Port)
 	c.source, c.sourcePort, c.tos = from.Source.Unmap(), from.SourcePort, from.TOS
-	c.serviceLevel, c.ackTimeout = from.ServiceLevel, from.AckTimeout
+	c.serviceLevel, c.ackTimeout, c.gpu = from.ServiceLevel, from.AckTimeout, from.GPU
 	c.size, c.sizeGiven = cmp.Or(from.Size, c.size), from.Size != 0
 	c.count, c.txDepth, c.qps, c.memMode = from.Count, cmp.Or(from.TxDepth, c.txDepth), from.QPs, from.MemMode
 	c.duration, c.warmup, c.interval = from.Duration, from.Warmup, from.Interval
@@ -86,6 +88,7 @@ func (c *Config) checkValues() error {
 		{"Kind", slices.Contains(helloKinds, c.Kind)},
 		{"Op", c.Op == 0 || opNames[c.Op] != ""},
 		{"MemMode", slices.Contains([]MemMode{"", FastReg, MR, Window, DMA}, c.MemMode)},
+		{"GPU", c.GPU == "" || gpuName.MatchString(c.GPU)},
 		{"Size", within(c.Size, maxSize)},
 		{"Count", within(c.Count, math.MaxInt32)},
 		{"TxDepth", within(c.TxDepth, maxTxDepth)},

@@ -152,6 +152,11 @@ func options() []option {
 			help: "Keep this end's test on one CPU. By default a benchmark keeps to the NUMA node of its NIC.",
 		},
 		{
+			names: []string{"gpu"}, value: "N", set: setGPU,
+			help: "This end's data is in the memory of that GPU. N is its number, its PCI address, or near for the GPU nearest to the NIC. " +
+				"It needs a NIC, and is for the ping, rlat and bw.",
+		},
+		{
 			names: []string{"poll"}, set: do(func(c *config) { c.poll = true }),
 			help: "Spin for completions, and never sleep.",
 		},

@@ -33,6 +33,9 @@ func (p *pingClient) ping(n, _ uint64) (uint64, error) {
 	source, sink := p.source.local.Bytes, p.sink.local.Bytes
 	fillPayload(source, n)
 	poison(sink)
+	if err := p.memory.gpu.CopyIn(source, sink); err != nil {
+		return 0, err
+	}
 
 	start := time.Now()
 	if err := p.advertise(p.source); err != nil {
@@ -48,6 +51,9 @@ func (p *pingClient) ping(n, _ uint64) (uint64, error) {
 	took := time.Since(start)
 	p.work.watch.Disarm()
 
+	if err := p.memory.gpu.CopyOut(sink); err != nil {
+		return 0, err
+	}
 	if err := compare(sink, source, n); err != nil {
 		return 0, err
 	}

@@ -74,7 +74,9 @@ func (p *pingServer) answer(n uint64, source advert) error {
 	buffer := p.buffer
 	buffer.local.Bytes = buffer.local.Bytes[:source.length]
 	if c.validate {
-		poison(buffer.local.Bytes)
+		if err := p.memory.poison(buffer.local.Bytes); err != nil {
+			return err
+		}
 	}
 
 	p.faults.Before(n, buffer.local.Bytes)
@@ -84,11 +86,8 @@ func (p *pingServer) answer(n uint64, source advert) error {
 		}
 		return atStep(StepRead, p.during(n, "reading the source", err))
 	}
-	p.log.data("server ping data: ", buffer.local.Bytes)
-	if c.validate {
-		if err := checkPayload(buffer.local.Bytes, n, n); err != nil {
-			return err
-		}
+	if err := p.checkSource(buffer.local.Bytes, n); err != nil {
+		return err
 	}
 
 	sink, err := p.awaitSinkAdvert(source)
@@ -104,6 +103,19 @@ func (p *pingServer) answer(n uint64, source advert) error {
 	p.allowPause()
 	p.meter.Add(stats.Work{Iterations: 1, Payload: 2 * uint64(source.length)})
 	return nil
+}
+
+func (p *pingServer) checkSource(data []byte, n uint64) error {
+	if p.config.validate || p.config.verbose {
+		if err := p.memory.gpu.CopyOut(data); err != nil {
+			return err
+		}
+	}
+	p.log.data("server ping data: ", data)
+	if !p.config.validate {
+		return nil
+	}
+	return checkPayload(data, n, n)
 }
 
 func (p *pingServer) awaitAdvert() (advert, error) {

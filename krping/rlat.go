@@ -1,6 +1,8 @@
 package krping
 
 import (
+	"cmp"
+
 	"github.com/krpingd/krpingd/internal/base/loop"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -14,11 +16,17 @@ func (b *benchmark) runReadLatency() error {
 		return err
 	}
 	defer r.loop.Close()
+	var unprepared error
 	prepare := func(n uint64) {
-		poison(sink.Bytes)
+		unprepared = b.memory.poison(sink.Bytes)
 		b.faults.Before(n, sink.Bytes)
 	}
-	check := func(n uint64) error { return b.checkRead(sink.Bytes, 0, n) }
+	check := func(n uint64) error {
+		if err := cmp.Or(unprepared, b.memory.gpu.CopyOut(sink.Bytes)); err != nil {
+			return err
+		}
+		return b.checkRead(sink.Bytes, 0, n)
+	}
 	return b.timed(func() error { return b.iterate(r.clientStep("reading", prepare, check)) })
 }
 

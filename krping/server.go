@@ -11,6 +11,7 @@ import (
 // runServer is the whole life of a server.
 func (r *run) runServer() error {
 	l := &listening{run: r}
+	defer l.closeGPU()
 	if err := l.open(); err != nil {
 		return err
 	}

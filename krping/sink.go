@@ -50,7 +50,7 @@ func sinkInboxes(memory *memory, c *config) ([]verbs.SGE, error) {
 	if c.sharesInbox() {
 		stride = 0
 	}
-	all, err := memory.allocRegistered((len(inboxes)-1)*stride+size, verbs.LocalWrite|c.ordering())
+	all, err := memory.allocRegistered(memory.alloc, (len(inboxes)-1)*stride+size, verbs.LocalWrite|c.ordering())
 	for i := 0; i < len(inboxes) && err == nil; i++ {
 		inboxes[i] = verbs.SGE{Bytes: all.Bytes[i*stride:][:size], Key: all.Key}
 	}
@@ -91,7 +91,7 @@ func (s *sink) receive() error {
 	for i := 0; i < n && err == nil; i++ {
 		c := &s.completions[i]
 		op, inbox := splitWorkID(c.ID)
-		if c.Status != verbs.Success || op != verbs.OpRecv || c.Length == messageSize && decodeNotice(m.inboxes[inbox].Bytes[:messageSize]).kind != 0 {
+		if c.Status != verbs.Success || op != verbs.OpRecv || c.Length == messageSize && s.isNotice(m.inboxes[inbox].Bytes[:messageSize]) {
 			err = s.handleOther(i)
 		} else if err = s.check(m.inboxes[inbox].Bytes[:c.Length]); err == nil {
 			s.received++
@@ -115,6 +115,11 @@ func (s *sink) receive() error {
 	return s.work.postError(err)
 }
 
+// isNotice is also true of a message that cannot be fetched, because the mailbox then reports why.
+func (s *sink) isNotice(message []byte) bool {
+	return s.memory.gpu.CopyOut(message) != nil || decodeNotice(message).kind != 0
+}
+
 // handleOther counts the advert, though its completion may come in a warm-up.
 func (s *sink) handleOther(i int) error {
 	defer func(held bool) { s.meter.Held = held }(s.meter.Held)
@@ -131,9 +136,14 @@ func (s *sink) check(data []byte) error {
 	if !s.config.validate {
 		return nil
 	}
+	if err := s.memory.gpu.CopyOut(data); err != nil {
+		return err
+	}
 	s.faults.Arrived(s.iteration(n), data)
 	want := s.source(0).Bytes
 	fillStreamed(want, n)
-	defer poison(data)
-	return compare(data, want, s.iteration(n))
+	if err := compare(data, want, s.iteration(n)); err != nil {
+		return err
+	}
+	return s.memory.poison(data)
 }

@@ -42,6 +42,8 @@ type Status struct {
 	Local, Peer netip.AddrPort
 	// Path is that of the first connection.
 	Path verbs.Path
+	// Place says which CPUs and which GPU the first connection uses. It is zero on a software device.
+	Place Place
 
 	// Iterations counts the pings that have completed, or the operations of a benchmark. Its passive
 	// end learns the number when a krpingd client ends.
@@ -60,6 +62,8 @@ type Status struct {
 type (
 	// Counters has the bytes and the messages of the Sends, Receives, Writes and Reads that this end has completed.
 	Counters = stats.Counters
+	// Place has the list of CPUs, their NUMANode if they have only one, and the PCI address of the GPU.
+	Place = harness.Place
 	// Clients counts how the tests of a standing server's clients have ended.
 	Clients = stats.Clients
 	// Latency has the Min, P50, P99, P999 and Max of the times of whole iterations. The percentiles are within 1%.

@@ -31,6 +31,9 @@ type Env struct {
 	// name is the one that the command asks for, or empty. A device with another name fails the test.
 	// Package verbs/devices has the choice that krpingd's command line makes.
 	Device func(name string, addr netip.Addr) (verbs.Device, error)
+	// GPU opens the GPU that gpu= names, for a test on that device, as gpu.Choose of package verbs/gpu does.
+	// If it returns nil and no error, the test uses host memory.
+	GPU func(name, device string) (verbs.GPU, error)
 	// Log takes the lines that are always logged. The verdict is not among them.
 	Log func(line string)
 	// Warn, if set, takes in the place of Log the lines about options that do nothing.

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -60,6 +61,7 @@ type Progress struct {
 	QPs      int            `json:"qps,omitempty"`
 	MemMode  string         `json:"mem_mode,omitempty"`
 	Validate bool           `json:"validate"`
+	harness.Place
 
 	Seconds        float64        `json:"seconds"`
 	Iterations     uint64         `json:"iterations"`

@@ -140,7 +140,7 @@ func TestPerftestRefusesByName(t *testing.T) {
 	b := newBench(t)
 	for command, says := range map[string]string{
 		"": "first name the test", "write_bw a b": "one host", "write_bw -c XRC": "-c XRC: krpingd has only RC and UD", "send_bw -g": "multicast",
-		"write_bw --use_cuda=0": "--use_cuda 0: it cannot be honoured", "write_bw --re": "--re may be --recv_post_list or", "write_bw --nosuch": "unknown option",
+		"write_bw --odp": "--odp: it cannot be honoured", "write_bw --re": "--re may be --recv_post_list or", "write_bw --nosuch": "unknown option",
 		"write_bw -c UD": "only for the send tests", "read_lat -b": "-b is only for the bandwidth tests", "write_bw -o 4": "-o is only for",
 		"atomic_bw -s 16": "8 bytes", "write_bw -n 4": "from 5 to", "write_bw -s 2G": "from 1 byte", "write_bw -D 2 -f 1": "leaves nothing",
 		"write_bw --output=latency": "not a figure of write_bw", "write_bw --rate_limit=1 --rate_limit_type=PP": "krpingd has SW",

@@ -80,3 +80,14 @@ on_nic() {
 
 # stand_in UNIT TEST COLUMN FLAGS COUNT: krpingd's program beside the real one, with the same flags.
 stand_in() { compare "ib_$2 $4, $1" "is_ours=1 ib $2 '\$$3' $4 -n $5" "ib $2 '\$$3' $4 -n $5"; }
+
+on_gpu() {
+	ADDR=$1 device=model0 is_ours=1
+	local test large=size=64k,count=200000 small=size=8,inline=0,count=5000000 rate='".iterations / .seconds / 1e6"'
+	heading
+	compare "bw,size=64k, Gb/s" "figure .gbps gpu=0 bw,$large" "figure .gbps '' bw,$large"
+	compare "bw,size=8, million messages/s" "figure $rate gpu=0 bw,$small" "figure $rate '' bw,$small"
+	for test in write_bw read_bw send_bw; do
+		compare "ib_$test, Gb/s" "ib $test '\$4' -n 200000 --use_cuda=0" "ib $test '\$4' -n 200000"
+	done
+}

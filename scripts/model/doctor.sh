@@ -12,15 +12,6 @@ diagnoses() {
 	report_agrees_with "$status"
 }
 
-# with FILE VALUE COMMAND...
-with() {
-	local before
-	before=$(<"$1")
-	echo "$2" >"$1"
-	"${@:3}"
-	echo "$before" >"$1"
-}
-
 krpingd doctor --listen >"$tmp/listener" &
 at_exit="kill $!"
 await grep -qs listening "$tmp/listener"

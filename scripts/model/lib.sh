@@ -25,3 +25,26 @@ pair() {
 }
 
 traced() { has "$MODELNIC_TRACE" "$1"; }
+
+ours() { krpingd perftest "$@" --wait 60; }
+real_perftest() { timeout 60 "ib_$1" -F "${@:2}"; }
+has_port() { [[ $(ss -Hltn "sport = :$port") ]]; }
+
+# both SERVER CLIENT TEST FLAG...: two ends of perftest must pass. Their output is in $tmp/server and $tmp/client.
+both() {
+	port=$((port + 1))
+	: >"$MODELNIC_TRACE"
+	"$1" "${@:3}" -p "$port" >"$tmp/server" 2>&1 &
+	[[ $2 == ours ]] || await has_port
+	"$2" "${@:3}" -p "$port" localhost >"$tmp/client" 2>&1 || fail "$*: $(cat "$tmp"/{client,server})"
+	wait $! || fail "$*: $(cat "$tmp/server")"
+}
+
+# with FILE VALUE COMMAND...: the file has that value while the command runs.
+with() {
+	local before
+	before=$(<"$1")
+	echo "$2" >"$1"
+	"${@:3}"
+	echo "$before" >"$1"
+}

@@ -4,19 +4,6 @@ profiles="default mlx5 irdma"
 # shellcheck source=scripts/model/lib.sh
 . "${0%/*}/lib.sh"
 need ib_write_bw
-ours() { krpingd perftest "$@" --wait 60; }
-real_perftest() { timeout 60 "ib_$1" -F "${@:2}"; }
-has_port() { [[ $(ss -Hltn "sport = :$port") ]]; }
-
-# both SERVER CLIENT TEST FLAG...
-both() {
-	port=$((port + 1))
-	: >"$MODELNIC_TRACE"
-	"$1" "${@:3}" -p "$port" >"$tmp/server" 2>&1 &
-	[[ $2 == ours ]] || await has_port
-	"$2" "${@:3}" -p "$port" localhost >"$tmp/client" 2>&1 || fail "$*: $(cat "$tmp"/{client,server})"
-	wait $! || fail "$*: $(cat "$tmp/server")"
-}
 
 for test in {write,read,send,atomic}_{bw,lat}; do
 	case $MODELNIC_PROFILE:$test in

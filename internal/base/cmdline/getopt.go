@@ -52,7 +52,7 @@ func Number(n *int, least, most int) func(string) error {
 
 func (f Flag) apply(value string) error {
 	if err := f.Set(value); err != nil {
-		return fmt.Errorf("%s %.80s: %w", f.Name, value, err)
+		return fmt.Errorf("%s: %w", strings.TrimSpace(fmt.Sprintf("%s %.80s", f.Name, value)), err)
 	}
 	return nil
 }

@@ -2,12 +2,14 @@ package harness
 
 import (
 	"runtime"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/base/sysfs"
+	"github.com/krpingd/krpingd/verbs"
 )
 
 // Each pinned goroutine takes a thread, and Go ends a process that has 10,000. So the count is the process's.
@@ -69,4 +71,42 @@ func lastCPU(cpus unix.CPUSet) (cpu int) {
 		}
 	}
 	return cpu - 1
+}
+
+// A Place says where a test has run.
+type Place struct {
+	// CPUs lists those on which the test's thread may run. NUMANode is nil unless they are all in one node.
+	CPUs     string `json:"cpus,omitempty"`
+	NUMANode *int   `json:"numa_node,omitempty"`
+	// GPU is the PCI address of the GPU that has the test's buffers.
+	GPU string `json:"gpu,omitempty"`
+}
+
+var cpusOfNodes = sync.OnceValue(func() map[int]unix.CPUSet {
+	all := make(map[int]unix.CPUSet)
+	for _, node := range sysfs.Nodes() {
+		all[node] = sysfs.ParseCPUs(sysfs.NodeCPUs(node))
+	}
+	return all
+})
+
+// Here returns the place of the calling goroutine, and of its buffers. gpu is nil if those are in host memory.
+func Here(gpu verbs.GPU) (p Place) {
+	if gpu != nil {
+		p.GPU = gpu.Info().Address
+	}
+	var allowed unix.CPUSet
+	if unix.SchedGetaffinity(0, &allowed) != nil {
+		return p
+	}
+	p.CPUs = sysfs.FormatCPUs(allowed)
+	for node, cpus := range cpusOfNodes() {
+		for i := range cpus {
+			cpus[i] &= allowed[i]
+		}
+		if cpus == allowed {
+			p.NUMANode = &node
+		}
+	}
+	return p
 }

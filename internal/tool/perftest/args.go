@@ -77,6 +77,7 @@ type args struct {
 	sharesReceives, regionPerQP                      bool
 	linkType                                         string
 	placement
+	gpuFlags
 
 	rate, leastBandwidth, leastRate float64
 	rateUnit                        string
@@ -232,7 +233,7 @@ func (a *args) check() error {
 			return errors.New(rule.why)
 		}
 	}
-	return nil
+	return a.checkGPU()
 }
 
 // dials reports whether this end opens the side channel, and speaks first on it.

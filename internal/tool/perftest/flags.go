@@ -12,6 +12,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/tool/perftest/wire"
+	"github.com/krpingd/krpingd/verbs/gpu"
 )
 
 // A flag with a scope is refused in the other tests, as perftest refuses it. [args.dropUnusedFlags] has those that perftest ignores.
@@ -82,6 +83,12 @@ func (a *args) flags() []flag {
 		row("--use-srq", "", "the QPs share one receive queue, whose depth is -r", on(&a.sharesReceives), sends),
 		row("--mr_per_qp", "", "register one memory region for each QP", on(&a.regionPerQP), nil),
 		row("--use_hugepages", "", "take the buffers from the reserved huge pages", on(&a.hugePages), nil),
+		row("--use_cuda", "N", "keep the buffers in this NVIDIA GPU", a.setNumber(gpu.CUDA), nil),
+		row("--use_cuda_bus_id", "ADDR", "or in the one that has this PCI address", a.setBusID, nil),
+		row("--use_cuda_dmabuf", "", "register those buffers as a dma-buf, and not as peer memory", a.setDMABuf(gpu.CUDA), nil),
+		row("--cuda_mem_type", "0", "use the GPU's own memory, as krpingd always does", oneOf(new(string), "0"), nil),
+		row("--use_rocm", "N", "keep the buffers in this AMD GPU", a.setNumber(gpu.ROCm), nil),
+		row("--use_rocm_dmabuf", "", "register those buffers as a dma-buf", a.setDMABuf(gpu.ROCm), nil),
 		row("--pin_cores", "LIST", "run on these CPUs, such as 5 or 0-3,8", a.setCores, nil),
 		row("--numa_node", "N", "run on this NUMA node, and keep the buffers there (the NIC's)", number(&a.numaNode, 0, maxNUMANode), nil),
 		row("--disable_numa", "", "do not keep to the NIC's NUMA node", on(&a.ignoresNUMA), nil),

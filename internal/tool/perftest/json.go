@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/krpingd/krpingd/internal/base/harness"
+	"github.com/krpingd/krpingd/verbs/gpu"
 )
 
 // saveJSON writes the file of --out_json anew. Scripts count on its having one key to a line, in this order.
@@ -22,6 +23,9 @@ func (t *test) saveJSON(r row, columns []column) {
 	info := []string{member("test", quoted(strings.ReplaceAll(t.title(), " ", "_")))}
 	for _, s := range t.settings() {
 		info = append(info, member(s.key, either(s.isNumber, s.value, quoted(s.value))))
+	}
+	if t.library == gpu.CUDA {
+		info = append(info, member("cuda_device", fmt.Sprint(t.gpu.Info().Index)))
 	}
 	results := []string{member("MsgSize", fmt.Sprint(r.size)), member("n_iterations", fmt.Sprint(r.iterations))}
 	for _, c := range columns {

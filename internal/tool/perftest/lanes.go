@@ -58,9 +58,9 @@ func allocate(scope *harness.Scope, device verbs.Device, size int) ([]byte, erro
 	return buffer.Bytes(), nil
 }
 
-// register makes a region over memory. The scope closes the region.
-func register(scope *harness.Scope, pd verbs.PD, memory []byte, access verbs.Access) (verbs.SGE, verbs.Remote, error) {
-	mr, err := pd.Register(memory, access)
+// register makes a region over memory. The scope closes the region. gpu may be nil.
+func register(scope *harness.Scope, pd verbs.PD, gpu *harness.GPUMemory, memory []byte, access verbs.Access) (verbs.SGE, verbs.Remote, error) {
+	mr, err := gpu.Register(pd, memory, access)
 	if err != nil {
 		return verbs.SGE{}, verbs.Remote{}, fmt.Errorf("cannot register memory: %w", err)
 	}
@@ -74,7 +74,7 @@ func registerNew(scope *harness.Scope, device verbs.Device, pd verbs.PD, size in
 	if err != nil {
 		return verbs.SGE{}, verbs.Remote{}, err
 	}
-	return register(scope, pd, memory, access)
+	return register(scope, pd, nil, memory, access)
 }
 
 // createQueues gives a QP one CQ for all its work.
@@ -205,8 +205,8 @@ func (t *test) openMemory() error {
 	for i, l := range t.lanes {
 		at := i % lanesInRegion * each
 		if at == 0 {
-			if all, remote, err = register(&t.scope, t.pd, memory[i*each:][:lanesInRegion*each], t.access()); err != nil {
-				return err
+			if all, remote, err = register(&t.scope, t.pd, t.gpuMemory, memory[i*each:][:lanesInRegion*each], t.access()); err != nil {
+				return t.explainRegistration(err)
 			}
 		}
 		l.source, l.target, l.readBack = part(all, at, area), part(all, at+area, area), part(all, at+(areas-1)*area, area)
@@ -219,7 +219,7 @@ func (t *test) openMemory() error {
 			l.inboxes = append(l.inboxes, verbs.RecvRequest{Local: []verbs.SGE{part(all, at+areas*area+slot*stride, header+t.size)}})
 		}
 	}
-	return nil
+	return t.gpuMemory.CopyIn(memory)
 }
 
 // receiveDepth has one more than an echo needs, since a receive is posted again after the answer has gone.
@@ -280,7 +280,7 @@ func (t *test) inlineWanted() int {
 	switch {
 	case t.inline != unset:
 		return t.inline
-	case !t.echoes():
+	case !t.echoes() || t.gpu != nil:
 		return 0
 	case t.datagrams:
 		return 188

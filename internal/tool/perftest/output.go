@@ -11,6 +11,7 @@ import (
 	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/tool/perftest/wire"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/gpu"
 )
 
 const rule = "---------------------------------------------------------------------------------------"
@@ -90,6 +91,7 @@ func (t *test) settings() []setting {
 		number(" Max inline data : ", "Max_inline_data", first.qp.MaxInline(), "[B]", !t.hasResponses()),
 		number(" Outstand reads  : ", "Outstand_reads", t.reads, "", t.hasResponses()),
 		text(" rdma_cm QPs\t : ", "rdma_cm_QPs", onOff(t.byCM)),
+		{label: " Use ROCm memory : ", key: "Use_ROCm_memory", value: "ON", isShown: t.library == gpu.ROCm},
 		text(" Data ex. method : ", "Data_ex_method", either(t.sideByCM, "rdma_cm", "Ethernet")),
 		number(" \tTOS    : ", "TOS", t.tos, "", t.tos != unset && t.byCM),
 	}, func(s setting) bool { return !s.isShown })

@@ -22,6 +22,7 @@ import (
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/session"
 	"github.com/krpingd/krpingd/internal/session/guard"
+	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/fault"
 )
 
@@ -65,6 +66,8 @@ type command struct {
 	harness.Options
 	args      args
 	writeJSON func(text []byte) error
+	// gpu is nil for a test on host memory. It is open while the command runs.
+	gpu verbs.GPU
 }
 
 // A job is one session: an end of a test, or a standing server.
@@ -90,7 +93,12 @@ func (j *job) Run(ctx context.Context, s *session.Session) error {
 	return j.run(ctx)
 }
 
-func (j *job) runCommand(ctx context.Context) error {
+func (j *job) runCommand(ctx context.Context) (err error) {
+	var scope harness.Scope
+	defer scope.Close(&err)
+	if err := j.openGPU(&scope); err != nil {
+		return err
+	}
 	j.faults = fault.New(j.Fault)
 	if j.args.persist {
 		j.faults = fault.NewStanding(j.Fault)

@@ -70,6 +70,9 @@ func (t *test) pinWorker() (unpin func()) {
 
 // allocate returns the memory for the test's data, which the test's scope frees.
 func (t *test) allocate(size int) ([]byte, error) {
+	if t.gpu != nil {
+		return t.allocateOnGPU(size)
+	}
 	if t.isDefault() {
 		return allocate(&t.scope, t.device, size)
 	}

@@ -32,6 +32,8 @@ import (
 
 // A test is one end, from its side channel on.
 type test struct {
+	// gpuMemory is nil for a test on host memory.
+	gpuMemory *harness.GPUMemory
 	*job
 	// args is the command's, fitted to the device and the peer.
 	args
@@ -98,6 +100,10 @@ func (t *test) run(data *dispatcher) (err error) {
 		return err
 	}
 	defer unpin()
+	if !t.isSoftware() {
+		place := harness.Here(t.gpu)
+		t.update(func(p *session.Progress) { p.Place = place })
+	}
 	if err := t.negotiate(); err != nil {
 		return err
 	}

@@ -26,9 +26,9 @@ func refusedFlags() (flags []cmdline.Flag) {
 		"krpingd does not pause in a latency test; a krping rlat with interval= does": "--latency_gap=",
 		"krpingd has no encryption or signatures": "--aes_xts --encrypt_on_tx --sig_before --sig_offload --aes_block_size= " +
 			"--data_enc_keys_number= --kek_path= --credentials_path= --data_enc_key_app_path=",
-		"krpingd uses no extension of one vendor's NICs": "--congest_type= --use_ooo --inline_recv= --tph_mem= --cpu_id= --ph=",
-		"krpingd cannot use the memory of a GPU or another device": "--use_cuda= --use_cuda_bus_id= --use_cuda_dmabuf " +
-			"--use_cuda_pcie_mapping --cuda_mem_type= --use_data_direct --gpu_touch= --use_rocm= --use_rocm_dmabuf --use_neuron= " +
+		"krpingd uses no extension of one vendor's NICs":  "--congest_type= --use_ooo --inline_recv= --tph_mem= --cpu_id= --ph=",
+		"krpingd has neither Data Direct nor GPU kernels": "--use_cuda_pcie_mapping --use_data_direct --gpu_touch=",
+		"krpingd uses only host memory and that of NVIDIA and AMD GPUs": "--use_neuron= " +
 			"--use_neuron_dmabuf --use_hl= --use_mlu= --use_mlu_dmabuf --use_musa= --use_musa_bus_id= --use_musa_dmabuf " +
 			"--use_opencl= --opencl_platform_id= --use_ib_dm --use_ib_dm_dmabuf --mmap= --mmap-offset=",
 	} {

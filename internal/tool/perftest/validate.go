@@ -5,6 +5,7 @@ package perftest
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"slices"
@@ -54,6 +55,8 @@ type checker struct {
 	lane   *lane
 	config *loop.Config
 	want   []byte
+	// unprepared is the error of a copy to the GPU, which the next check reports.
+	unprepared error
 }
 
 // addChecks also lets a fault see each message.
@@ -104,11 +107,12 @@ func (c *checker) starting(n uint64) {
 	} else {
 		fill(data, byte(n/c.perMessage+1))
 	}
+	c.unprepared = cmp.Or(c.unprepared, c.gpuMemory.CopyIn(r.Local[0].Bytes))
 }
 
 func (c *checker) completed(n uint64) error {
-	if !c.validates {
-		return nil
+	if !c.validates || c.unprepared != nil {
+		return c.unprepared
 	}
 	switch r := c.request(n); {
 	case c.verb == atomicVerb:
@@ -122,7 +126,7 @@ func (c *checker) completed(n uint64) error {
 	return nil
 }
 
-func (c *checker) arrived(n uint64) error {
+func (c *checker) arrived(n uint64) (err error) {
 	if !c.sends() {
 		c.faults.Before(n, nil)
 	}
@@ -132,7 +136,13 @@ func (c *checker) arrived(n uint64) error {
 	got, seed := c.lane.target.Bytes[:c.size], byte(n+1)
 	if c.verb == sendVerb {
 		got = c.config.Receives[n%uint64(len(c.config.Receives))].Local[0].Bytes[verbs.GRHLen*one(c.datagrams):][:c.size]
-		defer harness.Fill(got, 0xa5)
+		defer func() {
+			harness.Fill(got, 0xa5)
+			err = cmp.Or(err, c.gpuMemory.CopyIn(got))
+		}()
+	}
+	if err := c.gpuMemory.CopyOut(got[:1]); err != nil {
+		return err
 	}
 	if c.datagrams && !c.isLatency {
 		seed = got[0]
@@ -146,6 +156,9 @@ func (c *checker) arrived(n uint64) error {
 }
 
 func (c *checker) compare(n uint64, got, want []byte) error {
+	if err := c.gpuMemory.CopyOut(got); err != nil {
+		return err
+	}
 	if !c.isWarmUp {
 		c.faults.Arrived(n, got)
 	}

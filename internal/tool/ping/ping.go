@@ -13,6 +13,7 @@ import (
 	"github.com/krpingd/krpingd/internal/session/guard"
 	"github.com/krpingd/krpingd/krping"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/gpu"
 )
 
 // Env is what a test needs from the program that runs it.
@@ -48,6 +49,7 @@ type Job struct {
 func (j Job) Run(ctx context.Context, s *session.Session) error {
 	env := krping.Env{
 		Device: func(name string, addr netip.Addr) (verbs.Device, error) { return j.device(s, name, addr) },
+		GPU:    func(name, device string) (verbs.GPU, error) { return j.Guard.WrapGPU(gpu.Choose(name, device)) },
 		Log:    s.Log, Warn: s.Warn, Trace: s.Trace, Tracing: s.Tracing, Ready: s.Ready, Timed: s.Timed,
 		Admit: func(request verbs.Request) verbs.Request { return guard.HandOver(request, s) },
 		RunClient: func(ctx context.Context, client *krping.Test) error {
@@ -73,7 +75,7 @@ func (j Job) Progress() session.Progress {
 	status := j.Test.Status()
 	p := session.Progress{
 		State: session.Connecting, Test: string(status.Kind), Role: string(status.Role),
-		Device: status.Device, Local: status.Local, Peer: status.Peer,
+		Device: status.Device, Local: status.Local, Peer: status.Peer, Place: status.Place,
 		Size: status.Size, Op: status.Op, QPs: status.QPs, MemMode: string(status.MemMode), Validate: status.Validate, Failures: status.Failures,
 	}
 	p.SetFigures(stats.Figures{
