@@ -29,11 +29,12 @@ func newDoctor(shared *sharedFlags) *cobra.Command {
 	command := &cobra.Command{
 		Use:   "doctor [flags] [ADDR]",
 		Short: "Say what is wrong with this host, or with its link to another",
-		Long: `With no ADDR it checks this host. With one it checks the link to that host.
+		Long: `With no ADDR it checks this host, and with --loopback it also measures its NICs and GPUs. With an ADDR it checks the link to that host.
 With --ssh it starts the far end itself. Otherwise "krpingd doctor --listen" should run on that host.
 Against a krping server with persist, or "rping -s -P", it does what one end can. It changes nothing.
 It exits with 1 if it finds an error, with 2 for a bad command, with 3 if something could not be tested, and otherwise with 0.`,
 		Example: `  krpingd doctor
+  krpingd doctor --loopback
   krpingd doctor --ssh 192.0.2.2
   krpingd doctor --listen
   krpingd doctor 192.0.2.2

@@ -19,6 +19,7 @@ import (
 	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/rpc"
+	"github.com/krpingd/krpingd/verbs/gpu"
 )
 
 const (
@@ -43,8 +44,10 @@ type Agent struct {
 	watches lasting[*watch]
 	streams lasting[*stream]
 
-	mu       sync.Mutex
-	servers  []*probe.Server
+	mu      sync.Mutex
+	servers []*probe.Server
+	// releases gives back the GPUs that the servers use.
+	releases []func()
 	links    map[int]*link
 	lastLink int
 }
@@ -76,6 +79,8 @@ func (a *Agent) Methods() rpc.Mux {
 		Measure.Handle(mux, a.measure)
 		Trace.Handle(mux, probe.Trace)
 		Reach.Handle(mux, reach)
+		DescribeInside.Handle(mux, a.describeInside)
+		RunLoops.Handle(mux, a.runLoops)
 		SetWatches.Handle(mux, a.setWatches)
 		SetStreams.Handle(mux, a.setStreams)
 		ReadLoad.Handle(mux, a.readLoad)
@@ -95,6 +100,9 @@ func (a *Agent) Close() {
 		closing.Go(l.close)
 	}
 	closing.Wait()
+	for _, release := range a.releases {
+		release()
+	}
 }
 
 // devicesFor returns the host's devices. The device that the caller's user has named overrides this host's default.
@@ -111,6 +119,13 @@ func (a *Agent) serve(ctx context.Context, r ServeRequest) (probe.Contact, error
 	spec.MaxClients, spec.MaxSize, spec.MaxQPs = maxPartners, MaxProbeSize, MaxProbeQPs
 	if r.IsForLoads {
 		spec.MaxClients, spec.ClientLimit, spec.CountsSends = maxLoadPartners, math.MaxInt64, true
+	}
+	if r.LoadsGPU {
+		spec.GPU = gpu.Near
+		release := holdGPU(gpu.Near, r.At.Device) // Otherwise each round would open it anew.
+		a.mu.Lock()
+		a.releases = append(a.releases, release)
+		a.mu.Unlock()
 	}
 	var server *probe.Server
 	err := timeout.Retry(ctx, portWait, func() (again bool, err error) {
@@ -140,15 +155,22 @@ func (a *Agent) measure(ctx context.Context, s Series) (r SeriesResult, err erro
 	ctx, cancel := context.WithTimeoutCause(ctx, s.Limit, fmt.Errorf("not over in %v", s.Limit))
 	defer cancel()
 	before := host.SignsOfLoss(device, s.Port)
-	for _, stage := range s.Stages {
-		result := a.prober.Run(ctx, probe.Spec{Path: s.Path, Traffic: stage})
+	r = a.runStages(ctx, probe.Spec{Path: s.Path}, s.Stages)
+	r.SignsOfLoss = max(host.SignsOfLoss(device, s.Port), before) - before
+	return r, nil
+}
+
+// runStages stops after the first stage that fails.
+func (a *Agent) runStages(ctx context.Context, spec probe.Spec, stages []probe.Traffic) (r SeriesResult) {
+	for _, stage := range stages {
+		spec.Traffic = stage
+		result := a.prober.Run(ctx, spec)
 		r.Results = append(r.Results, result)
 		if !result.Passed() {
 			break
 		}
 	}
-	r.SignsOfLoss = max(host.SignsOfLoss(device, s.Port), before) - before
-	return r, nil
+	return r
 }
 
 // Forward passes every call on to the agent of a daemon. device is this host's default device, which may be empty.

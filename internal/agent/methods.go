@@ -26,6 +26,9 @@ const (
 	Trace rpc.Method[probe.TraceSpec, []probe.Traced] = "trace"
 	// Reach reports whether the host of that name answers this host.
 	Reach rpc.Method[string, Reachability] = "reach"
+	// DescribeInside loads the libraries of the host's GPUs. RunLoops runs loops one after the other.
+	DescribeInside rpc.Method[InsideRequest, host.Inside] = "inside"
+	RunLoops       rpc.Method[[]Loop, []SeriesResult]     = "loops"
 	// SetWatches and SetStreams start probes that last, in the place of those of the last call. An empty list only stops those.
 	SetWatches rpc.Method[[]probe.Spec, rpc.None] = "watches"
 	SetStreams rpc.Method[[]probe.Spec, rpc.None] = "streams"
@@ -68,6 +71,8 @@ type ServeRequest struct {
 	Port uint16
 	// IsForLoads makes room for many partners at once, who may stay as long as they like.
 	IsForLoads bool `json:",omitempty"`
+	// LoadsGPU has the loads arrive in the memory of the port's nearest GPU.
+	LoadsGPU bool `json:",omitempty"`
 }
 
 // These are the largest message, and the most QPs of one probe, that the servers of a cluster's test take.

@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"maps"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/rpc"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/ibverbs"
 )
@@ -20,8 +22,33 @@ const (
 	enoughMemlock = 1 << 30
 )
 
-// Host returns the report on one host.
-func Host(s host.Snapshot) *Report {
+// Host returns the report on the settings of one host.
+func Host(s host.Snapshot, inside host.Inside) *Report {
+	in := newInspection(s.Name, inside, s.Scope(nil).Endpoints)
+	in.checkGPUs()
+	return hostReport(s, &Loopback{Findings: in.found, Checks: in.checks, LeftOut: in.leftOut})
+}
+
+// HostWithLoopback also measures the inside of the host, through an agent that runs there.
+func HostWithLoopback(ctx context.Context, caller rpc.Caller, s host.Snapshot, withGPUs bool) (*Report, error) {
+	usable := slices.DeleteFunc(s.Scope(nil).Endpoints, func(e host.Endpoint) bool { return RulesOutTests(CheckHost(s.Narrow(e.Addr()))) })
+	measured, err := TestLoopback(ctx, caller, LoopbackPlan{Name: s.Name, Device: s.Named, Endpoints: usable, WithGPUs: withGPUs})
+	if err != nil {
+		return nil, err
+	}
+	if len(measured.Cells) == 0 && !slices.ContainsFunc(CheckHost(s), finding.Finding.IsError) {
+		measured.Findings.Add(finding.New(finding.NotTested, []string{s.Name}, finding.NewCure(s.Name, "", "krpingd devices"),
+			"Nothing was measured, because --loopback needs a device of the kernel that has an active port."))
+	}
+	r := hostReport(s, measured)
+	r.Loopback, r.Coverage.GPUs = measured.Cells, measured.GPUs
+	if slices.ContainsFunc(measured.Cells, func(c Cell) bool { return c.Gbps > 0 }) {
+		r.Coverage.Classes = []finding.CoveredClass{Covered(host.PlannedClass{})}
+	}
+	return r, nil
+}
+
+func hostReport(s host.Snapshot, inside *Loopback) *Report {
 	var checks []string
 	for _, d := range s.Devices {
 		for i, p := range d.Ports {
@@ -34,8 +61,9 @@ func Host(s host.Snapshot) *Report {
 	if len(s.Devices) == 0 {
 		looked = "drivers and subnets"
 	}
-	found, scope := CheckHost(s), s.Scope(nil)
-	coverage := finding.Coverage{Ports: len(scope.Endpoints)}
+	found, scope := slices.Concat(CheckHost(s), inside.Findings), s.Scope(nil)
+	checks = append(checks, inside.Checks...)
+	coverage := finding.Coverage{Ports: len(scope.Endpoints), LeftOut: inside.LeftOut}
 	for _, p := range scope.Unused {
 		coverage.LeftOut = append(coverage.LeftOut, finding.LeftOut{Port: p.PortName(), Hosts: s.Name, Reason: string(p.Reason)})
 		// One host alone cannot tell a cable that has failed from a port that was never meant to have one.

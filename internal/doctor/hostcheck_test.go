@@ -85,8 +85,8 @@ func TestAHostFailsOnlyForWhatItUses(t *testing.T) {
 		addNIC(&beside, verbs.RoCE, "active", "10.0.0.1/24")
 		c.add(&beside)
 		c.add(&alone)
-		testenv.Equal(t, name+", beside a working NIC", levelsOf(Host(beside)), c.beside)
-		testenv.Equal(t, name+", alone", levelsOf(Host(alone)), c.alone)
+		testenv.Equal(t, name+", beside a working NIC", levelsOf(Host(beside, host.Inside{})), c.beside)
+		testenv.Equal(t, name+", alone", levelsOf(Host(alone, host.Inside{})), c.alone)
 	}
 }
 
@@ -99,7 +99,7 @@ func TestTheStandbyOfABondIsNoFault(t *testing.T) {
 		standby.Interface, standby.GIDs = "bond0", []host.GID{{Addr: netip.MustParseAddr("fe80::1"), Type: host.RoCEv2}}
 		s.Interfaces = []host.Interface{{Name: "bond0", Bond: "bond0", Addrs: s.Interfaces[0].Addrs},
 			{Name: "eth0", Bond: "bond0"}, {Name: "eth1", Bond: "bond0"}}
-		r := Host(s)
+		r := Host(s, host.Inside{})
 		testenv.Equal(t, "the findings", levelsOf(r), "")
 		testenv.Contains(t, r.String(), "out of scope: nic1 port 1", string(host.Standby))
 	}
@@ -125,7 +125,7 @@ func TestASlotIsAnErrorIfItHasTrainedDownAndCannotCarryThePort(t *testing.T) {
 		var s host.Snapshot
 		d := addNIC(&s, verbs.RoCE, "active", "10.0.0.1/24")
 		d.PCIe.Speed, d.PCIe.Width, d.Ports[0].Gbps, d.Bridges = c.speed, c.width, c.gbps, []sysfs.PCIe{c.bridge}
-		testenv.Equal(t, name, levelsOf(Host(s)), c.wantFinding)
+		testenv.Equal(t, name, levelsOf(Host(s, host.Inside{})), c.wantFinding)
 	}
 }
 
@@ -133,7 +133,7 @@ func TestNoCureTakesAnInterfaceDownOrStartsASubnetManager(t *testing.T) {
 	var s host.Snapshot
 	addNIC(&s, verbs.InfiniBand, "init", "")
 	addNIC(&s, verbs.RoCE, "active", "10.0.0.1/24").Ports[0].GIDs[0].Type = "RoCE v1"
-	r := Host(s)
+	r := Host(s, host.Inside{})
 	testenv.Equal(t, "the findings", levelsOf(r), "error port_down; error gid_mismatch")
 	for _, f := range r.Findings {
 		words := strings.Fields(f.Cure.Command)

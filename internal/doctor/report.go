@@ -16,6 +16,8 @@ type Report struct {
 	// Checks says, for people, what was examined and what could not be.
 	Checks   []string         `json:"checks"`
 	Coverage finding.Coverage `json:"coverage"`
+	// Loopback has the figures of the check of one host with --loopback.
+	Loopback []Cell `json:"loopback,omitempty"`
 }
 
 func newReport(findings finding.List, checks []string, coverage finding.Coverage) *Report {
@@ -31,6 +33,9 @@ func (r *Report) String() string {
 	var text strings.Builder
 	for _, check := range slices.Concat(r.Checks, r.Coverage.Lines()) {
 		text.WriteString(check + "\n")
+	}
+	if r.Loopback != nil {
+		text.WriteString("\n" + formatMatrix(r.Loopback))
 	}
 	for _, f := range r.Findings {
 		text.WriteString("\n" + f.Format(nil))

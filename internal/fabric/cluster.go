@@ -132,7 +132,8 @@ func (a *agents) Reach(ctx context.Context, name, other string) (agent.Reachabil
 }
 
 func (a *agents) Serve(ctx context.Context, name string, at host.Endpoint) (probe.Contact, error) {
-	return agent.Serve.Call(ctx, a.client(name), agent.ServeRequest{At: at, Port: a.port, IsForLoads: a.options.Loads != nil}, callSlack)
+	request := agent.ServeRequest{At: at, Port: a.port, IsForLoads: a.options.Loads != nil, LoadsGPU: a.options.LoadsGPUs && at.Kind == host.NIC}
+	return agent.Serve.Call(ctx, a.client(name), request, 2*callSlack)
 }
 
 func (a *agents) Measure(ctx context.Context, name string, test Test) (Figures, error) {
@@ -183,4 +184,8 @@ func (a *agents) SetStreams(ctx context.Context, name string, specs []probe.Spec
 
 func (a *agents) ReadLoad(ctx context.Context, name string, queries []agent.PortQuery) (agent.Reading, error) {
 	return agent.ReadLoad.Call(ctx, a.client(name), queries, callSlack)
+}
+
+func (a *agents) TestLoopback(ctx context.Context, plan doctor.LoopbackPlan) (*doctor.Loopback, error) {
+	return doctor.TestLoopback(ctx, a.client(plan.Name), plan)
 }

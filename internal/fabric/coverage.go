@@ -138,7 +138,14 @@ func (r *model) findUnusedSettings(rails []*rail) {
 // findGaps adds the findings for what was in scope and has not been tested, and returns what has been.
 func (r *model) findGaps(hosts []*node) *finding.Coverage {
 	out, rails := make(leftOut), r.testableRails()
+	gpus := 0
 	for _, h := range hosts {
+		if h.inside != nil {
+			gpus += h.inside.GPUs
+			for _, one := range h.inside.LeftOut {
+				out.add(h, one.Port, one.Reason)
+			}
+		}
 		for _, p := range h.Unused {
 			if p.Reason != "" { // Otherwise the port has a finding.
 				out.add(h, p.PortName(), string(p.Reason))
@@ -158,6 +165,7 @@ func (r *model) findGaps(hosts []*node) *finding.Coverage {
 		r.findUnusedSettings(rails)
 	}
 	c := r.covered()
+	c.GPUs = gpus
 	for port, names := range out {
 		port.Hosts = hostlist.Compress(slices.Compact(names))
 		c.LeftOut = append(c.LeftOut, port)

@@ -197,6 +197,8 @@ func (c *comparison) lacking(f finding.Finding) string {
 		return "this run has lower bounds"
 	case f.Cause == finding.Slow && earlier.Settings != nil && earlier.Settings.HasBaseline && !now.Settings.HasBaseline:
 		return "this run has no --baseline"
+	case f.Devices != nil && now.Coverage.GPUs == 0, f.Load != "" && earlier.Settings != nil && earlier.Settings.LoadsGPUs && !now.Settings.LoadsGPUs:
+		return "this run did not test GPU memory"
 	case now.IsQuick && !earlier.IsQuick && (f.Cause == finding.Loss || f.Cause == finding.BadPath || len(f.Hosts) == 2):
 		return "--quick can miss it"
 	}

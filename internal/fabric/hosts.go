@@ -26,6 +26,8 @@ type node struct {
 	Description
 	kernel    *kernel
 	endpoints []*endpoint
+	// inside is nil unless it has GPUs, and they have had their turn.
+	inside *doctor.Loopback
 	// lost is set if it has no agent, and aliasOf if an earlier name in the list has led to the same host.
 	lost       *rpc.LostError
 	aliasOf    *node

@@ -21,16 +21,16 @@ type usual struct {
 	acrossGbps float64
 }
 
-// A tolerance is how much worse than expected a figure may be, as factors.
-type tolerance figures
+// A tolerance is how much worse than expected a figure may be, as factors. A latency may also be higher by noiseUS.
+type tolerance struct{ latencyUS, gbps, noiseUS float64 }
 
 // smallMTUShare is how much bandwidth may be left with packets of 1,024 bytes in the place of 4,096.
 const smallMTUShare = 0.25
 
 // A NIC's figures are steady, and a PCIe link that has trained down halves them. Those of software follow the load of its CPUs.
 var (
-	nicTolerance         = tolerance{latencyUS: 3, gbps: 0.75}
-	nicBaselineTolerance = tolerance{latencyUS: 1.5, gbps: 0.9}
+	nicTolerance         = tolerance{latencyUS: 3, gbps: 0.75, noiseUS: 0.5}
+	nicBaselineTolerance = tolerance{latencyUS: 1.5, gbps: 0.9, noiseUS: 0.5}
 	softwareTolerance    = tolerance{latencyUS: 10, gbps: 1.0 / 3}
 )
 
@@ -146,7 +146,7 @@ func fallsShort(direction Figures, s standard, expected figures, t tolerance) sh
 	switch {
 	case direction.Gbps < t.gbps*expected.gbps:
 		return shortfall{s, false, direction.Gbps, expected.gbps}
-	case expected.latencyUS > 0 && direction.LatencyUS > t.latencyUS*expected.latencyUS:
+	case expected.latencyUS > 0 && direction.LatencyUS > max(t.latencyUS*expected.latencyUS, expected.latencyUS+t.noiseUS):
 		return shortfall{s, true, direction.LatencyUS, expected.latencyUS}
 	}
 	return shortfall{}
@@ -170,7 +170,7 @@ func (r *model) shortfallOf(res *result, i int) shortfall {
 	}
 	others.gbps, others.latencyUS = others.gbps*res.scale, others.latencyUS/res.scale
 	bounds := figures{r.Bounds.MaxLatencyUS, max(r.Bounds.MinGbps, r.Bounds.MinShare*min(from.Gbps, to.Gbps))}
-	if s := fallsShort(direction, ofBounds, bounds, tolerance{1, 1}); s.standard != 0 {
+	if s := fallsShort(direction, ofBounds, bounds, tolerance{latencyUS: 1, gbps: 1}); s.standard != 0 {
 		return s
 	}
 	if s := fallsShort(direction, ofBaseline, r.baseline.expects(from, to), earlier); s.standard != 0 {

@@ -74,6 +74,13 @@ func (l *loadedRail) plan(ctx context.Context, pattern report.Pattern) {
 	case report.AllToAll:
 		l.streams = l.planAllToAll(ports)
 	}
+	for _, s := range l.streams {
+		for _, one := range s.strands {
+			if l.run.LoadsGPUs {
+				one.spec.Memory.GPU = s.from.withGPU().GPU
+			}
+		}
+	}
 	l.rounds[pattern]++
 	l.narrowToTrial(pattern)
 }

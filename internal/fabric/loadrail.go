@@ -40,11 +40,19 @@ func (r *run) newLoadedRail(rail *rail) *loadedRail {
 		rail: rail, run: r, portOf: make(map[*endpoint]*port), random: rand.New(rand.NewPCG(2, uint64(len(rail.endpoints)))),
 		loadPlan: newLoadPlan(), loadJudge: newLoadJudge(), loadSums: newLoadSums(), limited: make(map[*port]string),
 	}
+	var lackGPUs []*endpoint
 	for _, e := range rail.endpoints {
-		if e.isUp() {
+		if e.isUp() && r.LoadsGPUs && e.withGPU().Gbps == 0 {
+			lackGPUs = append(lackGPUs, e)
+		} else if e.isUp() {
 			l.portOf[e] = &port{endpoint: e}
 			l.ports = append(l.ports, l.portOf[e])
 		}
+	}
+	if lackGPUs != nil {
+		text := fmt.Sprintf("%s of %s had no load, because --gpu needs a NIC that works with the memory of its nearest GPU. The first is %v.",
+			finding.Count(len(lackGPUs), "port"), rail.name, lackGPUs[0])
+		r.find(finding.Finding{Cause: finding.NotTested, Cure: finding.NewCure(lackGPUs[0].host.name, "", "krpingd doctor --loopback"), Text: text}, lackGPUs...)
 	}
 	slices.SortStableFunc(l.ports, func(a, b *port) int { return cmp.Compare(a.leaf, b.leaf) })
 	if pairs := rail.byBandwidth(); len(pairs) > 0 {

@@ -341,6 +341,10 @@ func (m *madeUp) Examine(_ context.Context, near, far doctor.Member, class host.
 	return found, nil
 }
 
+func (*madeUp) TestLoopback(context.Context, doctor.LoopbackPlan) (*doctor.Loopback, error) {
+	return nil, errors.New("a made-up host has no GPU")
+}
+
 // named is the findings in short: "CAUSE HOST,HOST; ...", sorted.
 func named(r *report.Report) string {
 	var all []string

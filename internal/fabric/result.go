@@ -55,6 +55,7 @@ func (r *model) report() *report.Report {
 
 func (r *model) settings() *report.Settings {
 	s := &report.Settings{Device: r.Device, Networks: r.Networks, Loads: r.Loads, Seconds: r.Duration.Seconds(), HasBaseline: r.Baseline != nil}
+	s.LoadsGPUs, s.SkipsGPUs = r.LoadsGPUs, r.SkipsGPUs
 	for _, class := range r.Classes {
 		if class.Kind == host.TOS {
 			s.TOS = append(s.TOS, int(class.Value))
@@ -194,6 +195,9 @@ func describeEndpoint(e *endpoint, name string, measured []figures) report.Endpo
 		Transport: escape.Line(string(e.Transport)), Firmware: escape.Line(e.Firmware), GUID: escape.Line(e.portGUID()), PCI: escape.Line(e.PCI),
 		LatencyUS: quantile(latencies, median), Gbps: quantile(rates, median),
 	}
+	if c := e.withGPU(); c.GPU != "" {
+		out.GPU, out.GPUGbps, out.HostGbps = escape.Line(c.GPU), c.Gbps, e.cell(false).Gbps
+	}
 	if measured == nil {
 		out.State = report.Skipped
 	}
@@ -221,7 +225,7 @@ func mergePorts(findings []located, names []string) (merged finding.List) {
 		if f.Hosts == nil && f.rail != nil {
 			f.Rail = escape.Line(f.rail.name)
 		}
-		key := fmt.Sprint(f.Cause, f.Level(), f.Hosts, classOf(f.Finding), f.IsShared, f.Time)
+		key := fmt.Sprint(f.Cause, f.Level(), f.Hosts, classOf(f.Finding), f.IsShared, f.Time, f.Devices)
 		i, isKnown := first[key]
 		if isKnown && own != nil && merged[i].Endpoints != nil && !slices.Contains(merged[i].Endpoints, own[0]) {
 			merged[i].Endpoints, others[i] = append(merged[i].Endpoints, own...), append(others[i], f.endpoints[0].Interface)

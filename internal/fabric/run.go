@@ -32,6 +32,8 @@ type Options struct {
 	// Loads has the patterns that follow the tests of pairs. Duration, unless 0, is the time for all of them together.
 	Loads    []report.Pattern
 	Duration time.Duration
+	// LoadsGPUs has the loads use GPU memory, and SkipsGPUs leaves the GPUs out altogether.
+	LoadsGPUs, SkipsGPUs bool
 	// Baseline and Retested are earlier reports. Each may be nil.
 	Baseline, Retested *report.Report
 	// Command is for the report.
@@ -69,6 +71,8 @@ type Cluster interface {
 	Survey(ctx context.Context, near, far doctor.Member, plan doctor.SurveyPlan) ([2]doctor.Surveyed, error)
 	CountFlows(ctx context.Context, near, far doctor.Member, firstPort uint16, plan doctor.SurveyPlan) (doctor.FlowCounts, error)
 	Examine(ctx context.Context, near, far doctor.Member, class host.Class) ([]finding.Finding, error)
+	// TestLoopback is the doctor's, on the host that the plan names.
+	TestLoopback(ctx context.Context, plan doctor.LoopbackPlan) (*doctor.Loopback, error)
 	// SetWatches, SetStreams and ReadLoad are the agent's.
 	SetWatches(ctx context.Context, name string, specs []probe.Spec) error
 	SetStreams(ctx context.Context, name string, specs []probe.Spec) error
@@ -149,6 +153,7 @@ func Run(ctx context.Context, cluster Cluster, options Options) (*report.Report,
 	}
 	r.compareWithPortRates(ctx)
 	r.testOtherClasses(ctx)
+	r.testGPUs(ctx)
 	r.findRisenLinkErrors(ctx)
 	r.askAboutLostHosts(ctx)
 	r.testUnderLoad(ctx)

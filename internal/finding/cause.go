@@ -29,6 +29,8 @@ const (
 	Disconnected     Cause = "disconnected"
 	Slow             Cause = "slow"
 	DuplicateAddress Cause = "duplicate_address"
+	NoGPUDirect      Cause = "no_gpudirect"
+	SlowGPUDirect    Cause = "slow_gpudirect"
 	Unexplained      Cause = "unexplained"
 )
 
@@ -39,6 +41,7 @@ const (
 	SameSubnet   Cause = "same_subnet"
 	PCIeDegraded Cause = "pcie_degraded"
 	FarNUMA      Cause = "far_numa"
+	FarGPU       Cause = "far_gpu"
 	LinkErrors   Cause = "link_errors"
 	Differs      Cause = "differs"
 	Congestion   Cause = "congestion"
@@ -59,7 +62,7 @@ const (
 )
 
 func (c Cause) usualSeverity() Severity {
-	warnings := []Cause{MTUMismatch, Memlock, SameSubnet, PCIeDegraded, FarNUMA, LinkErrors, Differs, Congestion, Intermittent}
+	warnings := []Cause{MTUMismatch, Memlock, SameSubnet, PCIeDegraded, FarNUMA, FarGPU, LinkErrors, Differs, Congestion, Intermittent}
 	switch {
 	case c == NotTested:
 		return Gap
@@ -81,6 +84,7 @@ func (c Cause) Words() string {
 		MTUMismatch: "The MTUs differ", Memlock: "The limit of locked memory is low", SameSubnet: "Several ports share a subnet",
 		PCIeDegraded: "The PCIe link is degraded", FarNUMA: "The CPUs are far from the NIC", LinkErrors: "The physical link has errors",
 		Differs: "A setting differs from the other hosts", Congestion: "The network is congested", Intermittent: "A fault comes and goes",
+		NoGPUDirect: "A NIC cannot reach GPU memory", SlowGPUDirect: "GPU memory is slow", FarGPU: "A NIC has no GPU near it",
 		NotTested: "Not tested",
 	}[c], string(c))
 }

@@ -23,7 +23,9 @@ type Coverage struct {
 	KnownLinks int `json:"known_links,omitempty"`
 	// UntracedFlows counts the flows between leaves whose path is not fully known.
 	UntracedFlows int `json:"untraced_flows,omitempty"`
-	// LeftOut has the ports that are out of scope.
+	// GPUs counts those whose memory has carried traffic.
+	GPUs int `json:"gpus,omitempty"`
+	// LeftOut has the ports and the GPUs that are out of scope.
 	LeftOut []LeftOut `json:"left_out,omitempty"`
 }
 
@@ -77,6 +79,9 @@ func (c Coverage) Lines() (lines []string) {
 		lines = append(lines, fmt.Sprintf("out of scope: %d more, which the JSON lists", more))
 	}
 	parts := []string{Count(c.Ports, "port")}
+	if c.GPUs > 0 {
+		parts[0] += " and " + Count(c.GPUs, "GPU")
+	}
 	if len(c.Classes) == 0 {
 		return append(lines, "covered: "+parts[0]+"; no traffic was tested")
 	}

@@ -29,6 +29,8 @@ type Finding struct {
 	SL  *uint8 `json:"sl,omitempty"`
 	// Endpoints names the ports at fault, in a test of a cluster.
 	Endpoints []string `json:"endpoints,omitempty"`
+	// Devices names the parts at fault inside a host: a NIC by its name, and a GPU or a PCIe bridge by its address.
+	Devices []string `json:"devices,omitempty"`
 	// Links and Switches name the parts of the network that are at fault, or that the counts cannot tell apart.
 	Links    []Link   `json:"links,omitempty"`
 	Switches []string `json:"switches,omitempty"`

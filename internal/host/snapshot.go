@@ -47,6 +47,8 @@ type Snapshot struct {
 type Machine struct {
 	Kernel, Stack string
 	CPUs          int
+	// GPUs counts those on the PCI bus.
+	GPUs int `json:",omitempty"`
 	// Release is the version of the kernel, as uname -r gives it.
 	Release string `json:",omitempty"`
 	// SlurmLeaf is the host's switch, if Slurm has started this program and knows the topology.
@@ -137,7 +139,7 @@ func Take(set *devices.Set) Snapshot {
 	stack, _ := os.Readlink("/proc/self/ns/net")
 	s.Machine, s.Memlock = Machine{Kernel: string(boot), Stack: stack, CPUs: runtime.NumCPU()}, memlock(set.Memlock)
 	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
-	s.Machine.Release = strings.TrimSpace(string(release))
+	s.Machine.Release, s.Machine.GPUs = strings.TrimSpace(string(release)), len(sysfs.GPUs())
 	s.Machine.SlurmLeaf = slurmLeaf(os.Getenv("SLURM_TOPOLOGY_ADDR"), os.Getenv("SLURM_TOPOLOGY_ADDR_PATTERN"))
 	for i := range s.Devices {
 		s.addHealth(&s.Devices[i])

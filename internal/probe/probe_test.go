@@ -86,7 +86,7 @@ func TestEachFailureHasItsCause(t *testing.T) {
 		}
 		test, err := krping.New(config)
 		testenv.Must(t, err)
-		testenv.Equal(t, string(kind), FailureOf(test.Run(t.Context(), p.env(path.opener(), p.newUser(nil)))).Cause, want)
+		testenv.Equal(t, string(kind), FailureOf(test.Run(t.Context(), p.env(Spec{Path: path}.opener(), p.newUser(nil)))).Cause, want)
 	}
 	testenv.Equal(t, "a bad CRC", FailureOf(verbs.ErrBadCRC).Cause, finding.Corruption)
 	testenv.Contains(t, p.Run(t.Context(), Spec{Path: path, Traffic: Traffic{Kind: "other"}}).Failure.Text, "Kind is out of range")

@@ -8,7 +8,10 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/internal/base/timeout"
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/host"
@@ -16,6 +19,7 @@ import (
 	"github.com/krpingd/krpingd/internal/session/guard"
 	"github.com/krpingd/krpingd/krping"
 	"github.com/krpingd/krpingd/verbs"
+	"github.com/krpingd/krpingd/verbs/gpu"
 )
 
 // A Prober runs probes for one user. It is for any number of goroutines.
@@ -81,14 +85,36 @@ type opener struct {
 	// byLID and onListen are as for [bylid.Wrap]. If byLID is nil, the device's own connection manager is used.
 	byLID    *bylid.Route
 	onListen func(mailbox verbs.QPAddress)
+	// node, unless nil, is the NUMA node of all buffers.
+	node *int
 }
 
-func (p Path) opener() opener { return opener{name: p.Device, byLID: p.ByLID} }
+// onNode is a NIC whose buffers come from one NUMA node.
+type onNode struct {
+	verbs.Device
+	node int
+}
+
+func (d onNode) Alloc(size int) (verbs.Buffer, error) {
+	buffer, err := d.Device.Alloc(size)
+	if err != nil {
+		return nil, err
+	}
+	if err := sysfs.PlaceOnNode(buffer.Bytes(), d.node, unix.MPOL_BIND); err != nil {
+		return nil, errors.Join(errno.Wrap(unix.ENOMEM, err), buffer.Close())
+	}
+	return buffer, nil
+}
+
+func (s Spec) opener() opener { return opener{name: s.Device, byLID: s.ByLID, node: s.Memory.Node} }
 
 func (p *Prober) open(o opener, u *user) (verbs.Device, error) {
 	device, err := p.Devices.Named(o.name)
 	if err != nil {
 		return nil, err
+	}
+	if o.node != nil {
+		device = onNode{device, *o.node}
 	}
 	if o.byLID != nil {
 		device = bylid.Wrap(device, *o.byLID, o.onListen)
@@ -98,7 +124,10 @@ func (p *Prober) open(o opener, u *user) (verbs.Device, error) {
 
 // env runs a test on one device, and logs nothing.
 func (p *Prober) env(o opener, u *user) krping.Env {
-	return krping.Env{Log: func(string) {}, Device: func(string, netip.Addr) (verbs.Device, error) { return p.open(o, u) }}
+	return krping.Env{
+		Log: func(string) {}, Device: func(string, netip.Addr) (verbs.Device, error) { return p.open(o, u) },
+		GPU: func(name, device string) (verbs.GPU, error) { return p.guard.WrapGPU(gpu.Choose(name, device)) },
+	}
 }
 
 // runGuarded runs a test until it returns, or until the driver is stuck. A test that is stuck keeps its goroutine and its
@@ -128,7 +157,7 @@ func (p *Prober) config(s Spec) krping.Config {
 		TOS: s.Class.Get(host.TOS), ServiceLevel: s.Class.Get(host.SL), AckTimeout: s.AckTimeout,
 		Kind: s.Kind, Op: s.Op, Size: s.Size, Count: s.Count, QPs: s.QPs, TxDepth: s.Depth, Validate: s.Validate,
 		Warmup: s.Warmup, Duration: s.Duration, Interval: s.Interval, Timeout: cmp.Or(s.Timeout, defaultTimeout),
-		MemMode: krping.MR, Wait: new(time.Duration(0)),
+		GPU: s.Memory.GPU, MemMode: krping.MR, Wait: new(time.Duration(0)),
 	}
 	if device, err := p.Devices.Named(s.Device); err == nil && s.Kind == krping.Ping && s.Validate {
 		c.CRC = device.Info().Features.Has(verbs.MPACRC) // A bad CRC blames the path, where a mismatch could also be a host's fault.

@@ -73,7 +73,7 @@ func (r *Running) Progress() (result Result) {
 	}
 	s := r.test.Status()
 	result.IsConnected, result.Iterations = s.Connected, s.Iterations
-	result.Bytes = s.PayloadBytes
+	result.Bytes, result.CPUs = s.PayloadBytes, s.Place.CPUs
 	if s.Elapsed > 0 && s.Kind == krping.Bandwidth {
 		result.Gbps = 8 * float64(s.PayloadBytes) / float64(s.Elapsed.Nanoseconds())
 	}

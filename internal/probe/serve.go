@@ -32,6 +32,8 @@ type ServerSpec struct {
 	ClientLimit time.Duration
 	// CountsSends makes the server keep the counts of [Server.Received].
 	CountsSends bool
+	// GPU, unless empty, has the buffers that those Sends go to. It is as in [Memory].
+	GPU string
 	// Admits, unless nil, reports whether a client's address is welcome.
 	Admits func(client netip.Addr) bool
 	// OnCorruption, unless nil, is told of each client whose data arrived changed.
@@ -75,6 +77,7 @@ type Server struct {
 func (p *Prober) Serve(ctx context.Context, spec ServerSpec) (*Server, error) {
 	test, err := krping.New(krping.Config{
 		Role: krping.Server, Persist: true, Addr: spec.Addr.Addr().String(), Port: spec.Addr.Port(), MemMode: krping.MR, Timeout: serverTimeout,
+		GPU: spec.GPU,
 	})
 	if err != nil {
 		return nil, err
@@ -128,6 +131,9 @@ func (s *Server) runClient(ctx context.Context, client *krping.Test) error {
 	}
 	err := s.prober.runGuarded(ctx, client, opener{name: s.spec.Device, byLID: s.spec.ByLID}, func(env *krping.Env, u *user) {
 		env.Admit = func(request verbs.Request) verbs.Request { return guard.HandOver(request, u) }
+		if asked.Op != "send" {
+			env.GPU = func(string, string) (verbs.GPU, error) { return nil, nil }
+		}
 	})
 	if err != nil && causeOf(err) == finding.Corruption && s.spec.OnCorruption != nil {
 		s.spec.OnCorruption(asked.Peer.Addr())

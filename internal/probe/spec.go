@@ -26,8 +26,17 @@ import (
 type Spec struct {
 	Path
 	Traffic
+	Memory Memory `json:",omitzero"`
 	// StartAt, unless zero, is when the probe begins to connect, by the clock of the host that runs it.
 	StartAt time.Time `json:",omitzero"`
+}
+
+// Memory says where a probe has its data. The zero value is host memory near the NIC.
+type Memory struct {
+	// GPU is a PCI address, or "near".
+	GPU string `json:",omitempty"`
+	// Node is a NUMA node.
+	Node *int `json:",omitempty"`
 }
 
 // A Path says where a probe's packets go.
@@ -89,6 +98,8 @@ type Result struct {
 	// Took is the time of the whole probe, with its handshake. Latency is the median time of one iteration.
 	Took, Latency time.Duration `json:",omitempty"`
 	Gbps          float64       `json:",omitempty"`
+	// CPUs lists those on which a probe of a NIC may have run.
+	CPUs string `json:",omitempty"`
 	// Packets is nil unless the device counts the packets of each connection.
 	Packets *Packets `json:",omitempty"`
 	// UsedSourcePort and UsedTOS say that the device has applied the Spec's SourcePort and its type of service.
@@ -162,6 +173,8 @@ func causeOf(err error) finding.Cause {
 	switch code := errno.Of(err); {
 	case errors.Is(err, errStuck): // The fault is in this host, whatever the errno says.
 		return finding.Unexplained
+	case errors.Is(err, verbs.ErrNoGPUDirect):
+		return finding.NoGPUDirect
 	case errors.Is(err, unix.EBADMSG) || errors.Is(err, verbs.ErrBadCRC):
 		return finding.Corruption
 	case code == unix.ETIMEDOUT || code == unix.EHOSTUNREACH || code == unix.ENETUNREACH:

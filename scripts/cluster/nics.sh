@@ -9,6 +9,7 @@ if [[ ! ${CLUSTER_DIR:-} ]]; then
 	set -e
 	on_profile default without_ip doctor_without_ip lost_address virtual_functions service_level lossy_port memlock
 	on_profile mlx5 routed one_subnet unused_ports lost_nic classes evenly_slow slow_majority damaged_slot
+	MODELNIC_GPUS=2 AT_ONCE=1 on_profile mlx5 gpus gpu_loads
 	on_profile bnxt_re link_errors
 	on_profile irdma routed classes
 	exit
@@ -199,6 +200,33 @@ link_errors() {
 	start_listener
 	finds link_errors+link_errors 198.18.1.2
 	holds '.verdict == "failed"'
+}
+
+# The NICs get a limit that the CPU can keep up with, so that the figures do not depend on the machine.
+limit_nics() { everywhere "for nic in model0 model1; do modelnic slow \$nic 2; echo '2.5 Gb/sec (1X SDR)' >$sys/\$nic/ports/1/rate; done"; }
+
+gpus() {
+	limit_nics
+	fabric_finds none "${fabric[@]}"
+	holds '.coverage.gpus == 8 and (.endpoints | all(.gpu_gbps > 0 and .host_gbps > 0) and (map(.gpu) | unique | length == 2))'
+	on node03 modelnic slow gpu1 0.2
+	on node02 modelnic busy gpu0
+	on node04 rm /sys/bus/pci/devices/0000:a1:00.0
+	fabric_finds differs:node04+not_tested:node02+slow_gpudirect:node03 "${fabric[@]}"
+	holds 'any(.findings[]; .devices == ["0000:a1:00.0"] and .hosts == ["node03"])'
+	fabric_finds none "${fabric[@]}" --quick --no-gpu
+	holds '.coverage | .gpus == null and (.left_out | tostring | test("GPUs"))'
+}
+
+gpu_loads() {
+	limit_nics
+	export MODELNIC_TRACE=$tmp/trace
+	local flags=(--quick --load bisection --duration 2s --gpu)
+	fabric_finds none "${fabric[@]}" "${flags[@]}"
+	holds '.loads | length == 2 and all(.gbps > 0)'
+	(($(grep -c 'register gpu=' "$MODELNIC_TRACE") > 32)) || fail "the loads have not used the GPUs"
+	on node02 modelnic busy gpu0
+	fabric_finds not_tested:node02 "${fabric[@]}" "${flags[@]}"
 }
 
 $1

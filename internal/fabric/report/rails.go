@@ -203,6 +203,9 @@ func (r *Report) Covered() []string {
 	if patterns != nil {
 		lines[len(lines)-1] += "; under load: " + strings.Join(patterns, ", ")
 	}
+	if patterns != nil && r.Settings != nil && r.Settings.LoadsGPUs {
+		lines[len(lines)-1] += ", in GPU memory"
+	}
 	return lines
 }
 

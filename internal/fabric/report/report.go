@@ -51,6 +51,8 @@ type Settings struct {
 	// Seconds is the value of --duration.
 	Seconds     float64 `json:"duration_seconds,omitempty"`
 	HasBaseline bool    `json:"baseline,omitempty"`
+	LoadsGPUs   bool    `json:"gpu,omitempty"`
+	SkipsGPUs   bool    `json:"no_gpu,omitempty"`
 }
 
 // Bounds are the user's. One that was not given is 0.
@@ -101,6 +103,10 @@ type Endpoint struct {
 	PCI       string     `json:"pci,omitempty"`
 	LatencyUS float64    `json:"latency_us,omitempty"`
 	Gbps      float64    `json:"gbps,omitempty"`
+	// GPU is the address of the NIC's nearest GPU. The two figures are those of the NIC with itself, in that GPU's memory and in host memory.
+	GPU      string  `json:"gpu,omitempty"`
+	GPUGbps  float64 `json:"gpu_gbps,omitempty"`
+	HostGbps float64 `json:"host_gbps,omitempty"`
 }
 
 // A Network is the switches of one rail. Each of its Cables has the indexes of two switches.

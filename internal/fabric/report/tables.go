@@ -93,6 +93,9 @@ func hardwareOf(e Endpoint, kernel string) string {
 			parts = append(parts, part[0]+" "+part[1])
 		}
 	}
+	if e.GPU != "" {
+		parts = append(parts, fmt.Sprintf("%s Gb/s with GPU %s and %s Gb/s with host memory", figure(e.GPUGbps), e.GPU, figure(e.HostGbps)))
+	}
 	return strings.TrimPrefix(strings.Join(parts, ", "), ", ")
 }
 

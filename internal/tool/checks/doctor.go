@@ -36,6 +36,7 @@ type Doctor struct {
 	port              uint16
 	addr, source, via string
 	classes           []host.Class
+	loops, skipsGPUs  bool
 	// usesSSH, user and rsh say how to start the far end. Accept makes shell of them.
 	usesSSH   bool
 	user, rsh string
@@ -47,6 +48,8 @@ func (d *Doctor) Declare(flags *pflag.FlagSet) {
 	flags.BoolVar(&d.Listens, "listen", false, "answer other hosts' checks until stopped, at ADDR or at every address")
 	flags.BoolVar(&d.AsJSON, "json", false, "print the findings as one line of JSON")
 	flags.BoolVar(&d.IsStrict, "strict", false, strictUsage)
+	flags.BoolVar(&d.loops, "loopback", false, "measure each NIC of this host with each NUMA node, each GPU and each other NIC, and name the slow part")
+	flags.BoolVar(&d.skipsGPUs, "no-gpu", false, noGPUUsage)
 	DeclareClasses(flags, &d.classes)
 	flags.Uint16Var(&d.port, "port", 0,
 		fmt.Sprintf("the `PORT` of the listener (default %d), or of a plain server (default 9999, or 7174)", doctor.DefaultPort))
@@ -64,6 +67,8 @@ func (d *Doctor) Accept(flags *pflag.FlagSet, args []string) error {
 	switch hasPort := flags.Changed("port"); {
 	case len(args) > 1:
 		return fmt.Errorf("the doctor takes at most one address, and was given %d", len(args))
+	case (d.loops || d.skipsGPUs) && (isLink || d.Listens):
+		return errors.New("--loopback and --no-gpu are for the check of this host, which takes no ADDR and no --listen")
 	case !isLink && (d.source+d.via != "" || d.classes != nil || d.usesSSH):
 		return errors.New("--src, --via, --ssh, --rsh, --tos and --sl are for the check of a link, which needs ADDR and no --listen")
 	case d.Listens && (d.AsJSON || d.IsStrict):
@@ -123,13 +128,17 @@ func (d *Doctor) Target(ctx context.Context) (t doctor.Target, err error) {
 // Examine checks the link to a target, or this host if the target has no address. near is an agent on this host, or nil
 // for an agent in this process.
 func (d *Doctor) Examine(ctx context.Context, prober *probe.Prober, near rpc.Caller, target doctor.Target) (*doctor.Report, error) {
-	if !target.Addr.IsValid() {
-		return doctor.Host(host.Take(prober.Devices.WithDefault(target.Device))), nil
+	set := prober.Devices.WithDefault(target.Device)
+	if !target.Addr.IsValid() && !d.loops {
+		return doctor.Host(host.Take(set), host.TakeInside(set, !d.skipsGPUs)), nil
 	}
 	if near == nil {
 		own := agent.New(prober.WithDevice(target.Device))
 		defer own.Close()
 		near = own.Methods()
+	}
+	if d.loops {
+		return doctor.HostWithLoopback(ctx, near, host.Take(set), !d.skipsGPUs)
 	}
 	if d.usesSSH {
 		return d.launchAndExamine(ctx, near, target)

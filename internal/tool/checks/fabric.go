@@ -48,6 +48,8 @@ func (f *Fabric) Declare(flags *pflag.FlagSet) {
 	flags.BoolVar(&f.options.IsQuick, "quick", false, "test each endpoint with a few partners, and suspects with more")
 	flags.Var((*loadsFlag)(&f.options.Loads), "load", "then load all hosts at once with `PATTERN`: bisection, incast or alltoall; it may be repeated")
 	flags.Var((*timeFlag)(&f.options.Duration), "duration", "run the loads for `TIME` in all, such as 30s, 8h or 2d; without --load, run all three in turn")
+	flags.BoolVar(&f.options.LoadsGPUs, "gpu", false, "the loads use the memory of each NIC's nearest GPU")
+	flags.BoolVar(&f.options.SkipsGPUs, "no-gpu", false, noGPUUsage)
 	flags.Var((*timeFlag)(&f.deadline), "deadline", "end within `TIME`, with the findings so far")
 	flags.BoolVar(&f.IsQuiet, "quiet", false, "print nothing for a pass, and otherwise only the findings")
 	flags.IntVar(&f.options.Parallel, "parallel", 0, "test at most `N` pairs at once (default all that share no endpoint)")
@@ -92,7 +94,13 @@ func (f *Fabric) Accept(flags *pflag.FlagSet, words []string) error {
 	if err := f.checkLauncher(allocation); err != nil {
 		return err
 	}
-	return f.chooseHosts(flags, allocation)
+	if err := f.chooseHosts(flags, allocation); err != nil {
+		return err
+	}
+	if f.options.LoadsGPUs && (f.options.Loads == nil || f.options.SkipsGPUs) {
+		return errors.New("--gpu is for the loads, so it needs --load or --duration, and does not go with --no-gpu")
+	}
+	return nil
 }
 
 // commandLine leaves out the arguments of the remote shell, because they may hold a password, and a report is passed on.

@@ -88,6 +88,9 @@ func (f *Fabric) readRetested(flags *pflag.FlagSet) (err error) {
 	if !flags.Changed("device") {
 		f.options.Device = s.Device
 	}
+	if !flags.Changed("gpu") && !flags.Changed("no-gpu") {
+		f.options.LoadsGPUs, f.options.SkipsGPUs = s.LoadsGPUs, s.SkipsGPUs
+	}
 	values := map[string][]string{"network": texts(s.Networks), "tos": texts(s.TOS), "sl": texts(s.SL), "load": texts(s.Loads)}
 	for name, number := range map[string]float64{"min-gbps": earlier.Bounds.MinGbps, "max-latency-us": earlier.Bounds.MaxLatencyUS, "duration": s.Seconds} {
 		if number > 0 {

@@ -52,7 +52,7 @@ func (f classFlag) Set(value string) error {
 	return nil
 }
 
-const strictUsage = "exit with 1 for a warning too"
+const strictUsage, noGPUUsage = "exit with 1 for a warning too", "leave the GPUs out, and load none of their libraries"
 
 // minGbpsFlag is the value of --min-gbps, which is a number of Gb/s or a percentage.
 type minGbpsFlag report.Bounds
