@@ -76,7 +76,7 @@ func (in *inspection) checkGPUs() {
 		}
 	}
 	if hidden != nil {
-		in.find(finding.NotTested, finding.Gap, hidden, in.cure("To leave the GPUs out, give --no-gpu", "nvidia-smi -L || rocm-smi"),
+		in.find(finding.NotTested, finding.Gap, hidden, in.cure("To leave the GPUs out, give --no-gpu", listingOf(in.GPUAt(hidden[0]))),
 			"GPU %s of %s could not be tested: %s.", strings.Join(hidden, ", "), in.name, in.GPUAt(hidden[0]).Hidden)
 	}
 	if small != nil {
@@ -86,6 +86,14 @@ func (in *inspection) checkGPUs() {
 			strings.Join(small, ", "), in.name, in.GPUAt(small[0]).BAR>>20)
 	}
 	in.checkPairs()
+}
+
+// listingOf returns the vendor's command that shows a GPU and its jobs.
+func listingOf(g *host.GPU) string {
+	if g.IsNVIDIA {
+		return "nvidia-smi"
+	}
+	return "rocm-smi"
 }
 
 // smallBAR is what a GPU gets from a BIOS that has no large BARs.
@@ -135,7 +143,7 @@ func (in *inspection) checkPairs() {
 			in.name, strings.Join(translated, ", "))
 	}
 	if far != nil {
-		in.find(finding.FarGPU, finding.Warning, far, in.cure("It shows the PCI tree. Move the NIC to a slot beside a GPU", "lspci -t"),
+		in.find(finding.FarGPU, finding.Warning, far, in.cure("It shows the PCI tree. Move the NIC to a slot below the PCIe switch of a GPU", "lspci -t"),
 			"No GPU of %s shares a PCIe switch with %s. NCCL then goes through host memory, and says nothing.", in.name, strings.Join(far, ", "))
 	}
 	if !isACSKnown {
@@ -159,7 +167,7 @@ func (in *inspection) findUnmapped(nics []string) {
 	if nic.TakesDMABuf {
 		why = "the GPU has no dma-buf: " + g.Info.NoDMABuf
 	}
-	severity, cure := finding.Error, in.cure("It loads only beside NVIDIA's RDMA drivers", "sudo modprobe nvidia_peermem")
+	severity, cure := finding.Error, in.cure("It loads only together with NVIDIA's RDMA drivers", "sudo modprobe nvidia_peermem")
 	if !g.IsNVIDIA { // Not every amdgpu driver shows its peer memory in sysfs.
 		severity, cure = finding.Warning, in.cure("It tries to register the memory", "krpingd doctor --loopback")
 	}

@@ -31,6 +31,8 @@ type Cell struct {
 	// Distance is set for a GPU, and CPUs lists those that the test could run on.
 	Distance sysfs.Distance `json:"distance,omitempty"`
 	CPUs     string         `json:"cpus,omitempty"`
+	// IsNearest marks the NIC's nearest GPU.
+	IsNearest bool `json:"nearest,omitempty"`
 	// The NIC reads the memory under test for a Write, and writes that memory for a Read. Gbps is the lower of the two figures.
 	Gbps      float64 `json:"gbps,omitempty"`
 	WriteGbps float64 `json:"write_gbps,omitempty"`
@@ -62,7 +64,7 @@ type LoopbackPlan struct {
 	Name, Device string
 	Endpoints    []host.Endpoint
 	WithGPUs     bool
-	// IsNearestOnly tests each NIC only with its nearest GPU and with host memory, and judges only the GPU.
+	// IsNearestOnly tests each NIC only with host memory and its nearest GPU, and each GPU with its nearest NIC. It judges only the GPUs.
 	IsNearestOnly bool
 }
 
@@ -74,6 +76,8 @@ type Loopback struct {
 	LeftOut  []finding.LeftOut
 	// GPUs counts those whose memory has carried traffic.
 	GPUs int
+	// NoLibrary, unless empty, says why the library of the host's GPUs cannot be loaded.
+	NoLibrary string
 }
 
 // loopRetests is how often a slow cell is measured again. Its best figures count, since other work can only lower them.
@@ -104,6 +108,9 @@ func TestLoopback(ctx context.Context, caller rpc.Caller, plan LoopbackPlan) (*L
 		out.Cells = append(out.Cells, *c)
 	}
 	out.GPUs = len(used)
+	if i := slices.IndexFunc(inside.GPUs, func(g host.GPU) bool { return g.LacksLibrary }); i >= 0 {
+		out.NoLibrary = inside.GPUs[i].Hidden
+	}
 	return out, nil
 }
 
@@ -142,11 +149,10 @@ func (m *matrix) plan() {
 	}
 	m.planHostMemory(ports)
 	for _, g := range m.GPUs {
-		for _, e := range ports {
+		partners := m.partnersOf(g, ports)
+		for _, e := range partners {
 			nic := m.NIC(e.Device)
-			if isTestable(&g) && e.Kind == host.NIC && (!m.isNearestOnly || nic.Nearest == g.Address) {
-				m.add(Cell{GPU: g.Address, Distance: nic.DistanceTo(g.Slot)}, e, e, probe.Memory{GPU: g.Address})
-			}
+			m.add(Cell{GPU: g.Address, Distance: nic.DistanceTo(g.Slot), IsNearest: nic.Nearest == g.Address}, e, e, probe.Memory{GPU: g.Address})
 		}
 	}
 	for i, to := range ports {
@@ -156,6 +162,19 @@ func (m *matrix) plan() {
 			}
 		}
 	}
+}
+
+// partnersOf returns the NICs that a GPU is tested with.
+func (m *matrix) partnersOf(g host.GPU, ports []host.Endpoint) []host.Endpoint {
+	nics := slices.DeleteFunc(slices.Clone(ports), func(e host.Endpoint) bool { return e.Kind != host.NIC || !isTestable(&g) })
+	if !m.isNearestOnly || len(nics) == 0 {
+		return nics
+	}
+	if own := slices.DeleteFunc(slices.Clone(nics), func(e host.Endpoint) bool { return m.NIC(e.Device).Nearest != g.Address }); len(own) > 0 {
+		return own
+	}
+	rank := func(e host.Endpoint) int { return m.NIC(e.Device).DistanceTo(g.Slot).Rank() }
+	return []host.Endpoint{slices.MinFunc(nics, func(a, b host.Endpoint) int { return rank(a) - rank(b) })}
 }
 
 func (m *matrix) planHostMemory(ports []host.Endpoint) {

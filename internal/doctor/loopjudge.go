@@ -67,13 +67,22 @@ func (m *matrix) expectedFor(c *Cell) float64 {
 		return own
 	case c.GPU != "" && c.Distance == sysfs.SameSwitch, c.GPU == nic.Nearest && c.Distance == sysfs.UnknownDistance:
 		g := m.GPUAt(c.GPU)
+		own = max(own, bestOf(m.equallyFar(c))) // A slow link to the CPU lowers only the figure for host memory.
 		return min(own, cmp.Or(pcieEfficiency*sysfs.PCIe{Speed: g.MaxSpeed, Width: g.MaxWidth}.Gbps(), own))
-	case c.GPU != "" && c.Distance == sysfs.SameCPU: // Such a GPU is compared with the others that are as far from this NIC.
-		if nearest := m.GPUAt(nic.Nearest); nic.DistanceTo(nearest.Slot) == sysfs.SameCPU {
-			return min(own, bestOf(m.where(func(other *Cell) bool { return other.NIC == c.NIC && other.Distance == c.Distance })))
-		}
+	case c.GPU != "" && m.isShortestPath(c):
+		return min(own, bestOf(m.equallyFar(c)))
 	}
 	return 0
+}
+
+// equallyFar returns the cells of the same NIC with the GPUs that have the same distance.
+func (m *matrix) equallyFar(c *Cell) []*Cell {
+	return m.where(func(other *Cell) bool { return other.NIC == c.NIC && other.Distance == c.Distance })
+}
+
+// isShortestPath reports whether no NIC is nearer to the cell's GPU.
+func (m *matrix) isShortestPath(c *Cell) bool {
+	return !slices.ContainsFunc(m.cells, func(other *Cell) bool { return other.GPU == c.GPU && other.Distance.Rank() < c.Distance.Rank() })
 }
 
 func (m *matrix) isSlow(c *Cell) bool { return c.Gbps > 0 && c.Gbps < slowShare*m.expectedFor(c) }
@@ -116,7 +125,7 @@ func (m *matrix) judgeFailures() {
 			byCause[finding.Corruption] = append(byCause[finding.Corruption], c)
 		case c.Peer != "": // They may be in different rails.
 			m.leftOut = append(m.leftOut, finding.LeftOut{Port: c.NIC + " with " + c.Peer, Hosts: m.name, Reason: "they cannot reach each other"})
-		case c.GPU != "" && m.expectedFor(c) == 0 && c.GPU != m.NIC(c.NIC).Nearest && len(m.hostCells(c.NIC)) > 0:
+		case c.GPU != "" && !m.isShortestPath(c) && !c.IsNearest && len(m.hostCells(c.NIC)) > 0:
 			m.leftOut = append(m.leftOut, finding.LeftOut{Port: c.NIC + " with GPU " + c.GPU, Hosts: m.name, Reason: "that GPU is far, and out of its reach"})
 		case c.GPU != "" && len(m.hostCells(c.NIC)) > 0:
 			byCause[finding.NoGPUDirect] = append(byCause[finding.NoGPUDirect], c)
@@ -147,9 +156,12 @@ func (m *matrix) findFailure(cause finding.Cause, cells []*Cell) {
 		severity, lead, cure = finding.Gap, "could not be run", LimitsCure(m.name)
 	}
 	if cause == finding.NotTested && first.GPU != "" {
-		cure = m.cure("Test again when the GPU is idle, or give --no-gpu", "nvidia-smi || rocm-smi")
+		cure = m.cure("Test again when the GPU is idle, or give --no-gpu", listingOf(m.GPUAt(first.GPU)))
 	}
-	m.find(cause, severity, devices, cure, "On %s, %s %s, with %s. The first is %s with %s: %s.",
+	if cause == finding.Corruption && first.GPU != "" {
+		cure = m.cure("Look for ECC and PCIe errors. Run no job on that GPU until this test passes", "sudo dmesg | grep -iE 'xid|amdgpu|aer|dmar'")
+	}
+	m.find(cause, severity, devices, cure, "On %s, %s %s. The parts concerned are %s. The first test is that of %s with %s: %s.",
 		m.name, finding.Count(len(cells), "loopback test"), lead, strings.Join(devices, ", "), first.NIC, first.column(), first.Error)
 }
 
@@ -166,14 +178,23 @@ func (m *matrix) judgeNICs() {
 		siblings := slices.DeleteFunc(slices.Clone(m.ports), func(other host.Endpoint) bool { return m.NIC(other.Device).Switch() != above })
 		withGPUs := m.where(func(c *Cell) bool { return c.NIC == e.Device && c.Distance == sysfs.SameSwitch })
 		areAllSlow := len(siblings) > 1 && len(siblings) < len(m.ports) && !slices.ContainsFunc(siblings, func(e host.Endpoint) bool { return !m.isSlowNIC(e) })
+		// Traffic from another switch to a GPU below this switch crosses the link to the CPU, and so does a sibling's traffic.
+		isLinkFast := bestOf(m.where(func(c *Cell) bool {
+			isBelow := m.NIC(c.NIC).Switch() == above
+			return isBelow && c.isHostMemory() || !isBelow && c.GPU != "" && m.GPUAt(c.GPU).Switch() == above
+		})) >= slowShare*expected
 		against := fmt.Sprintf("the best NIC of its kind has %.3g Gb/s", m.expectedOf(e))
 		if bestOf(cells) >= slowShare*m.expectedOf(e) {
 			against = fmt.Sprintf("its port and its PCIe link allow %.3g Gb/s", e.LimitGbps)
 		}
 		switch {
-		case above == "" || !areAllSlow && bestOf(withGPUs) < slowShare*expected:
+		case above == "" || isLinkFast:
 			m.find(finding.Slow, finding.Error, []string{e.Device}, m.linkCure(e.PCI),
 				"The NIC %s of %s is slow. It has %.3g Gb/s with host memory, where %s.", e.Device, m.name, bestOf(cells), against)
+		case !areAllSlow && bestOf(withGPUs) < slowShare*expected:
+			m.find(finding.Slow, finding.Error, []string{e.Device, above}, m.linkCure(e.PCI),
+				"The NIC %s of %s is slow, or the link from its PCIe switch %s to the CPU is slow. The NIC has %.3g Gb/s with host memory, where %s.",
+				e.Device, m.name, above, bestOf(cells), against)
 		case !slices.ContainsFunc(m.found, func(f finding.Finding) bool { return f.Cause == finding.Slow && slices.Contains(f.Devices, above) }):
 			m.find(finding.Slow, finding.Error, []string{above}, m.linkCure(above),
 				"The link from the PCIe switch %s of %s to the CPU is slow. %s below it has %.3g Gb/s with host memory, where %s.",
@@ -186,7 +207,8 @@ func (m *matrix) linkCure(address string) finding.Cure {
 	return m.cure("Run it under load, and compare LnkSta with LnkCap", "sudo lspci -vv -s %s | grep Lnk", cmp.Or(address, "ADDRESS"))
 }
 
-// judgeGPUs blames the switch if a GPU is faster with a NIC that is further away, or if all of several GPUs below it are slow.
+// judgeGPUs blames a GPU if another GPU below its switch is fast, and the switch if the GPU is faster with a NIC that is further away.
+// Otherwise it names both, because ACS makes a near NIC as slow as a far NIC.
 func (m *matrix) judgeGPUs() {
 	slowCellsOf := func(g host.GPU) []*Cell {
 		return m.where(func(c *Cell) bool { return c.GPU == g.Address && m.isSlow(c) })
@@ -194,16 +216,18 @@ func (m *matrix) judgeGPUs() {
 	for _, g := range m.GPUs {
 		slow := slowCellsOf(g)
 		if len(slow) == 0 {
+			m.noteIfFar(g)
 			continue
 		}
 		for _, c := range slow {
 			c.IsSlow = true
 		}
 		first, above := slow[0], g.Switch()
-		figures := fmt.Sprintf("%s has %.3g Gb/s with the memory of GPU %s, and %.3g Gb/s with host memory.",
-			first.NIC, first.Gbps, g.Address, bestOf(m.hostCells(first.NIC)))
+		figures := fmt.Sprintf("%s has %.3g Gb/s with the memory of GPU %s, where it should have %.3g Gb/s. With host memory it has %.3g Gb/s.",
+			first.NIC, first.Gbps, g.Address, m.expectedFor(first), bestOf(m.hostCells(first.NIC)))
 		siblings := slices.DeleteFunc(slices.Clone(m.GPUs), func(other host.GPU) bool { return other.Switch() != above || !isTestable(&other) })
-		areAllSlow := len(siblings) > 1 && !slices.ContainsFunc(siblings, func(other host.GPU) bool { return len(slowCellsOf(other)) == 0 })
+		areAllSlow := !slices.ContainsFunc(siblings, func(other host.GPU) bool { return len(slowCellsOf(other)) == 0 })
+		acsCure := m.cure("A plus after ReqRedir means that ACS sends the traffic round by the CPU", "sudo lspci -vv | grep ACSCtl")
 		isCleared := bestOf(slow) < slowShare*bestOf(m.where(func(c *Cell) bool { return c.GPU == g.Address }))
 		switch {
 		case first.Distance == sysfs.UnknownDistance:
@@ -211,10 +235,30 @@ func (m *matrix) judgeGPUs() {
 				"On %s, %s The PCI tree does not show whether the two are near each other.", m.name, figures)
 		case first.Distance != sysfs.SameSwitch || !areAllSlow && !isCleared:
 			m.find(finding.SlowGPUDirect, finding.Error, []string{g.Address}, m.linkCure(g.Address), "GPU %s of %s is slow. %s", g.Address, m.name, figures)
-		case !slices.ContainsFunc(m.found, func(f finding.Finding) bool { return f.IsError() && slices.Contains(f.Devices, above) }):
-			m.find(finding.SlowGPUDirect, finding.Error, []string{above},
-				m.cure("A plus after ReqRedir means that ACS sends the traffic round by the CPU", "sudo lspci -vv | grep ACSCtl"),
+		case slices.ContainsFunc(m.found, func(f finding.Finding) bool {
+			return f.Cause == finding.SlowGPUDirect && f.IsError() && slices.Contains(f.Devices, above)
+		}):
+		case isCleared:
+			m.find(finding.SlowGPUDirect, finding.Error, []string{above}, acsCure,
 				"The PCIe switch %s of %s is slow between its NICs and its GPUs. %s", above, m.name, figures)
+		default:
+			var gpus []string
+			for _, other := range siblings {
+				gpus = append(gpus, other.Address)
+			}
+			acsCure.Note += ". If ACS is off, check the link of each GPU under load"
+			m.find(finding.SlowGPUDirect, finding.Error, append(gpus, above), acsCure, "On %s, either the PCIe switch %s is slow, or every GPU below it is slow: %s. %s",
+				m.name, above, strings.Join(gpus, ", "), figures)
 		}
+	}
+}
+
+// noteIfFar says so if a GPU has only far NICs, because its figures then have no firm standard.
+func (m *matrix) noteIfFar(g host.GPU) {
+	cells := m.where(func(c *Cell) bool { return c.GPU == g.Address && m.isShortestPath(c) })
+	if len(cells) > 0 && cells[0].Distance.Rank() >= sysfs.SameCPU.Rank() {
+		m.leftOut = append(m.leftOut, finding.LeftOut{
+			Port: "the full speed of GPU " + g.Address, Hosts: m.name, Reason: "it shares no PCIe switch with a NIC, and was compared only with equally far GPUs",
+		})
 	}
 }

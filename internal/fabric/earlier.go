@@ -133,7 +133,7 @@ func compareFindings(now, earlier *report.Report, isRetest bool) {
 			now.Mended = append(now.Mended, gone)
 		} else if isRetest && f.IsError() {
 			text := fmt.Sprintf("The earlier error %s of %s was not tested again, because %s.", f.Cause, report.Subject(gone), lacking)
-			findings = append(findings, finding.New(finding.NotTested, gone.Hosts, runAgain("Give it the flags of the earlier run"), text))
+			findings = append(findings, finding.New(finding.NotTested, gone.Hosts, runAgain("Give it the flags of the earlier run, and no flag that narrows the test, such as --quick"), text))
 		}
 	}
 	if undecided != nil {
@@ -197,12 +197,25 @@ func (c *comparison) lacking(f finding.Finding) string {
 		return "this run has lower bounds"
 	case f.Cause == finding.Slow && earlier.Settings != nil && earlier.Settings.HasBaseline && !now.Settings.HasBaseline:
 		return "this run has no --baseline"
-	case f.Devices != nil && now.Coverage.GPUs == 0, f.Load != "" && earlier.Settings != nil && earlier.Settings.LoadsGPUs && !now.Settings.LoadsGPUs:
+	case f.Devices != nil && slices.ContainsFunc(f.Hosts, c.lacksGPUs):
+		return "this run did not test all the GPUs of that host"
+	case f.Load != "" && earlier.Settings != nil && earlier.Settings.LoadsGPUs && !now.Settings.LoadsGPUs:
 		return "this run did not test GPU memory"
 	case now.IsQuick && !earlier.IsQuick && (f.Cause == finding.Loss || f.Cause == finding.BadPath || len(f.Hosts) == 2):
 		return "--quick can miss it"
 	}
 	return cmp.Or(c.lackingPort(f), c.lackingSwitch(f))
+}
+
+// lacksGPUs reports whether this run has tested no GPU of a host, or fewer than the earlier run.
+func (c *comparison) lacksGPUs(name string) bool {
+	tested := func(r *report.Report) int {
+		if i := slices.IndexFunc(r.Hosts, func(h report.Host) bool { return h.Name == name }); i >= 0 {
+			return r.Hosts[i].GPUs
+		}
+		return 0
+	}
+	return tested(c.now) < max(tested(c.earlier), 1)
 }
 
 func classOfCovered(c finding.CoveredClass) host.Class {

@@ -1,6 +1,6 @@
 package fabric
 
-// Each NIC is tested with its nearest GPU inside its own host. No partner takes part, so a slow figure is that host's.
+// Each NIC is tested with its nearest GPU, and each GPU with its nearest NIC, inside their own host. No partner takes part, so a slow figure is that host's.
 
 import (
 	"context"
@@ -54,6 +54,7 @@ func (r *run) testGPUs(ctx context.Context) {
 	}
 	r.addGPUFindings(hosts)
 	r.findMissingGPUs()
+	r.findMissingLibraries(hosts)
 }
 
 func (r *model) addGPUFindings(hosts []*node) {
@@ -66,7 +67,8 @@ func (r *model) addGPUFindings(hosts []*node) {
 		for _, f := range h.inside.Findings {
 			l := located{Finding: f}
 			l.endpoints = slices.DeleteFunc(slices.Clone(h.endpoints), func(e *endpoint) bool {
-				return !f.IsError() || !slices.Contains(f.Devices, e.Device) && !slices.Contains(f.Devices, e.withGPU().GPU)
+				// A faulty GPU is no fault of the rail, but it spoils the loads that use its memory.
+				return !r.LoadsGPUs || !f.IsError() || !slices.Contains(f.Devices, e.Device) && !slices.Contains(f.Devices, e.withGPU().GPU)
 			})
 			key := string(f.Cause) + string(f.Level()) + f.Cure.Note
 			if alike[key] == nil {
@@ -81,18 +83,71 @@ func (r *model) addGPUFindings(hosts []*node) {
 }
 
 // findMissingGPUs is for a GPU that has fallen off the bus. Its NIC would pass with another GPU.
+// A host that has half of the usual number, or fewer, may be of another kind, and gets only a warning.
 func (r *model) findMissingGPUs() {
 	present := r.presentHosts()
 	usual, count := commonest(present, func(h *node) int { return h.GPUs })
 	var alike []located
 	for _, h := range present {
-		if 2*count > len(present) && h.GPUs < usual {
+		usual := usual
+		if 2*count <= len(present) {
+			usual = 0
+		}
+		if usual = max(usual, r.earlierGPUs(h)); h.GPUs < usual {
 			cure := finding.NewCure(h.name, "Look for a GPU that has fallen off the bus", "sudo dmesg | grep -iE 'xid|amdgpu'")
 			text := fmt.Sprintf("%s has %s on its PCI bus, and most hosts have %d.", h.name, finding.Count(h.GPUs, "GPU"), usual)
-			alike = append(alike, located{Finding: finding.New(finding.Differs, []string{h.name}, cure, text)})
+			f := finding.New(finding.Differs, []string{h.name}, cure, text)
+			f.Devices = []string{anyGPU}
+			if 2*h.GPUs > usual {
+				r.findings = append(r.findings, located{Finding: f.As(finding.Error)})
+			} else {
+				alike = append(alike, located{Finding: f})
+			}
 		}
 	}
 	r.findAlike(alike, len(present))
+}
+
+// earlierGPUs returns how many GPUs other hosts had in the retested report, if this host lacked some. A retest has too few hosts to show that.
+func (r *model) earlierGPUs(h *node) (most int) {
+	if r.Retested != nil && slices.ContainsFunc(r.Retested.Findings, func(f finding.Finding) bool { return isMissingGPU(f) && slices.Contains(f.Hosts, h.name) }) {
+		for _, other := range r.Retested.Hosts {
+			most = max(most, other.GPUs)
+		}
+	}
+	return most
+}
+
+// anyGPU takes the place of an address in a finding about a GPU that is missing.
+const anyGPU = "GPU"
+
+func isMissingGPU(f finding.Finding) bool { return slices.Contains(f.Devices, anyGPU) }
+
+// findMissingLibraries keeps a host from passing without its GPUs, if other hosts have the library for theirs.
+func (r *model) findMissingLibraries(hosts []*node) {
+	if !slices.ContainsFunc(hosts, func(h *node) bool { return h.triedGPUs() > 0 }) {
+		return
+	}
+	var alike []located
+	for _, h := range hosts {
+		if h.inside != nil && h.inside.NoLibrary != "" {
+			cure := finding.NewCure(h.name, "Install the GPU's driver, or give --no-gpu", "ldconfig -p | grep -E 'libcuda|libamdhip64'")
+			text := fmt.Sprintf("The GPUs of %s were not tested, although those of other hosts were: %s.", h.name, h.inside.NoLibrary)
+			alike = append(alike, located{Finding: finding.New(finding.NotTested, []string{h.name}, cure, text)})
+		}
+	}
+	r.findAlike(alike, len(hosts))
+}
+
+func (h *node) triedGPUs() int {
+	tried := make(map[string]bool)
+	if h.inside != nil {
+		for _, c := range h.inside.Cells {
+			tried[c.GPU] = true
+		}
+	}
+	delete(tried, "")
+	return len(tried)
 }
 
 // withGPU returns the cell of the endpoint's NIC with its nearest GPU. It is zero if there is none.
@@ -100,7 +155,8 @@ func (e *endpoint) withGPU() doctor.Cell { return e.cell(true) }
 
 func (e *endpoint) cell(isGPU bool) doctor.Cell {
 	if inside := e.host.inside; inside != nil {
-		if i := slices.IndexFunc(inside.Cells, func(c doctor.Cell) bool { return c.NIC == e.Device && (c.GPU != "") == isGPU }); i >= 0 {
+		isWanted := func(c doctor.Cell) bool { return c.NIC == e.Device && (isGPU && c.IsNearest || !isGPU && c.GPU == "") }
+		if i := slices.IndexFunc(inside.Cells, isWanted); i >= 0 {
 			return inside.Cells[i]
 		}
 	}

@@ -41,7 +41,8 @@ func (r *model) report() *report.Report {
 		r.addRail(out, rail, names, classFailures)
 	}
 	for _, name := range r.Hosts {
-		out.Hosts = append(out.Hosts, report.Host{Name: name, Version: r.hosts[name].version, Kernel: escape.Line(r.hosts[name].Release)})
+		h := r.hosts[name]
+		out.Hosts = append(out.Hosts, report.Host{Name: name, Version: h.version, Kernel: escape.Line(h.Release), GPUs: h.triedGPUs()})
 	}
 	for _, check := range r.checks {
 		out.Checks = append(out.Checks, escape.Line(check))
@@ -207,7 +208,7 @@ func describeEndpoint(e *endpoint, name string, measured []figures) report.Endpo
 // checkSomethingWasTested keeps a run from passing in which no two hosts had a rail in common.
 func (r *model) checkSomethingWasTested() {
 	if len(r.results) == 0 && !slices.ContainsFunc(r.findings, func(f located) bool { return f.Level() != finding.Warning }) {
-		cure := finding.NewCure("each host", "Then give a --network that holds an address of each", "ip -br addr")
+		cure := finding.NewCure("each host", "Then give a --network that contains an address of each host", "ip -br addr")
 		r.find(finding.New(finding.NotTested, r.Hosts, cure, "Nothing was tested, since no two hosts have a port in the same rail."))
 	}
 }

@@ -90,6 +90,11 @@ func (p *Prober) Serve(ctx context.Context, spec ServerSpec) (*Server, error) {
 		defer close(s.done)
 		err = p.runGuarded(life, test, device, func(env *krping.Env, _ *user) {
 			env.Ready, env.RunClient = func() { close(ready) }, s.runClient
+			open := env.GPU
+			env.GPU = func(name, device string) (verbs.GPU, error) {
+				opened, _ := open(name, device) // If the GPU fails, only the clients that need it fail, and they say why.
+				return opened, nil
+			}
 		})
 	}()
 	select {

@@ -10,6 +10,7 @@ if [[ ! ${CLUSTER_DIR:-} ]]; then
 	on_profile default without_ip doctor_without_ip lost_address virtual_functions service_level lossy_port memlock
 	on_profile mlx5 routed one_subnet unused_ports lost_nic classes evenly_slow slow_majority damaged_slot
 	MODELNIC_GPUS=2 AT_ONCE=1 on_profile mlx5 gpus gpu_loads
+	echo more_gpus | MODELNIC_GPUS=2 MODELNIC_PROFILE=mlx5 each_in_a_cluster --nics 1 4
 	on_profile bnxt_re link_errors
 	on_profile irdma routed classes
 	exit
@@ -203,7 +204,9 @@ link_errors() {
 }
 
 # The NICs get a limit that the CPU can keep up with, so that the figures do not depend on the machine.
-limit_nics() { everywhere "for nic in model0 model1; do modelnic slow \$nic 2; echo '2.5 Gb/sec (1X SDR)' >$sys/\$nic/ports/1/rate; done"; }
+limit_nics() {
+	for nic in ${1:-model0 model1}; do everywhere "modelnic slow $nic 2; echo '2.5 Gb/sec (1X SDR)' >$sys/$nic/ports/1/rate"; done
+}
 
 gpus() {
 	limit_nics
@@ -214,6 +217,11 @@ gpus() {
 	on node04 rm /sys/bus/pci/devices/0000:a1:00.0
 	fabric_finds differs:node04+not_tested:node02+slow_gpudirect:node03 "${fabric[@]}"
 	holds 'any(.findings[]; .devices == ["0000:a1:00.0"] and .hosts == ["node03"])'
+	cp "$tmp/report" "$tmp/earlier"
+	on node03 rm /sys/bus/pci/devices/0000:a1:00.0 # The slow GPU is gone, and that is no repair.
+	exits 3 "${fabric[@]}" --retest "$tmp/earlier" --exclude node02 --json "$tmp/report" >"$tmp/summary" 2>&1
+	holds 'any(.findings[]; .cause == "differs" and .hosts == ["node04"])'
+	holds '.mended == [] and any(.findings[].text; test("slow_gpudirect of node03 was not tested again"))'
 	fabric_finds none "${fabric[@]}" --quick --no-gpu
 	holds '.coverage | .gpus == null and (.left_out | tostring | test("GPUs"))'
 }
@@ -226,7 +234,18 @@ gpu_loads() {
 	holds '.loads | length == 2 and all(.gbps > 0)'
 	(($(grep -c 'register gpu=' "$MODELNIC_TRACE") > 32)) || fail "the loads have not used the GPUs"
 	on node02 modelnic busy gpu0
-	fabric_finds not_tested:node02 "${fabric[@]}" "${flags[@]}"
+	on node03 rm '/sys/bus/pci/devices/0000:a*'
+	fabric_finds differs:node03+not_tested:node02+not_tested:node02,node03+not_tested:node03 "${fabric[@]}" "${flags[@]}"
+}
+
+# Each host has one NIC and two GPUs, and node03 has no CUDA.
+more_gpus() {
+	limit_nics model0
+	on node02 modelnic garble gpu1
+	printf '%s\n' '#!/bin/sh' '[ "$1" != node03 ] || LD_LIBRARY_PATH=' 'exec on "$@"' >"$tmp/rsh"
+	chmod +x "$tmp/rsh"
+	fabric_finds corruption:node02+not_tested:node03 "${fabric[@]}" --rsh "$tmp/rsh"
+	holds '[.hosts[].gpus] == [2, 2, null, 2]'
 }
 
 $1

@@ -40,13 +40,27 @@ names none --loopback
 holds '.loopback | length == 26 and all(.gbps > 0) and (map(.gpu // empty) | unique | length == 4)'
 MODELNIC_GPUDIRECT=0 names none --loopback
 holds '.coverage | tostring | test("by design")'
-for fault in model2=slow:model2 gpu1=slow_gpudirect:0000:a1:00.0 uplink1=slow:0000:11:00.0 switch0=slow_gpudirect:0000:10:00.0; do
-	limit 0.2 "${fault%=*}"
-	names "${fault#*=}" --loopback
+while read -r parts finding; do
+	IFS=, read -ra slow <<<"$parts"
+	limit 0.2 "${slow[@]}"
+	names "$finding" --loopback
 	holds '.verdict == "failed"'
-	limit 1000 "${fault%=*}"
-	limit 2 model2
-done
+	limit 1000 "${slow[@]}"
+	limit 2 model{0..3}
+done <<'END'
+model2 slow:model2
+model0,model1 slow:model0+slow:model1
+gpu1 slow_gpudirect:0000:a1:00.0
+uplink1 slow:0000:11:00.0
+uplink0,gpu0 slow:0000:10:00.0+slow_gpudirect:0000:a0:00.0
+switch0 slow_gpudirect:0000:10:00.0
+gpu0,gpu1 slow_gpudirect:0000:a0:00.0,0000:a1:00.0,0000:10:00.0
+END
+# These GPUs have no NIC below their switch, so they are compared with each other.
+limit 0.2 gpu2
+names slow_gpudirect:0000:a2:00.0 --loopback --device model0
+holds '.coverage.left_out | tostring | test("full speed of GPU 0000:a3")'
+limit 1000 gpu2
 modelnic garble gpu3
 names corruption:0000:a3:00.0 --loopback
 modelnic mend gpu3

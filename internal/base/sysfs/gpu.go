@@ -65,6 +65,11 @@ const (
 	OtherCPU        Distance = "far"
 )
 
+// Rank is lower for a shorter distance.
+func (d Distance) Rank() int {
+	return slices.Index([]Distance{SameSwitch, UnknownDistance, SameCPU, OtherCPU}, d)
+}
+
 // DistanceTo returns the distance of another device.
 func (s Slot) DistanceTo(other Slot) Distance {
 	switch {

@@ -66,7 +66,7 @@ type Bounds struct {
 // State is how a host, an endpoint or one direction of a pair has fared.
 type State string
 
-// The states. Only a pair is Slow, or Unconfirmed: slow beside others, and not tested alone.
+// The states. Only a pair is Slow, or Unconfirmed: slow while others ran, and not tested alone.
 const (
 	Passed      State = "passed"
 	Failed      State = "failed"
@@ -81,6 +81,8 @@ type Host struct {
 	State   State  `json:"state"`
 	Version string `json:"version,omitempty"`
 	Kernel  string `json:"kernel,omitempty"`
+	// GPUs counts those that were tested, whether they passed or not.
+	GPUs int `json:"gpus,omitempty"`
 }
 
 // An Endpoint is one port of one host. Its figures are the medians of its pairs.
