@@ -33,16 +33,16 @@ func options() []option {
 		},
 		{
 			names: []string{"addr"}, value: "ADDR", trace: "ipaddr (%s)", set: address(false),
-			help: "The address to listen on or to reach: IPv4, IPv6 or a host name. 0.0.0.0 and :: each cover their own family. A client tries both families of a name, IPv4 first.",
+			help: "The address to listen on or to reach: IPv4, IPv6 or a host name. 0.0.0.0 is every IPv4 address, and :: is every IPv6 address. If a name has both kinds, a client tries IPv4 first.",
 		},
 		{
 			names: []string{"addr6"}, value: "ADDR", trace: "ipv6addr (%s)", set: address(true),
-			help: "The same, for IPv6 only. A link-local address takes %INTERFACE.",
+			help: "An address, as for addr=, that must be IPv6. A link-local address takes %INTERFACE.",
 		},
 		{
 			names: []string{"port"}, value: "N", trace: "port %s",
 			set:  integer("port", 0, math.MaxUint16, func(c *config) *int { return &c.port }),
-			help: "The port. A client needs one. A server with none, or 0, picks one and logs it.",
+			help: "The server's port. A client must give it. If a server gives no port, or 0, it picks a free port and logs it.",
 		},
 		{
 			names: []string{"src"}, value: "ADDR", set: setSource,
@@ -58,7 +58,7 @@ func options() []option {
 		},
 		{
 			names: []string{"background"}, set: do(func(c *config) { c.Background = true }),
-			help: "The write returns once a server listens, or a client has connected. The session's ctl file waits for the rest.",
+			help: "The write returns once a server listens, or a client has connected. To wait for the verdict, write wait to the session's ctl file.",
 		},
 		{
 			names: []string{"persist"}, set: do(func(c *config) { c.persist = true }),
@@ -66,12 +66,12 @@ func options() []option {
 		},
 		{
 			names: []string{"retry"}, set: do(func(c *config) { c.retry = true }),
-			help: "A client connects again after a failure, counts it, and goes on to its count or duration. It then ends as failed. With background, the write returns after the first attempt to connect.",
+			help: "After a failure, a client connects again and continues until its count or duration. A client that has had a failure ends as failed. With background, the write returns after the first attempt to connect.",
 		},
 		{
 			names: []string{"count"}, value: "N", trace: "count %s",
 			set:  integer("count", 0, math.MaxInt32, func(c *config) *int { return &c.count }),
-			help: "How many pings, or operations of a benchmark; 0, the default, is endless. A server fails if its client leaves after fewer.",
+			help: "The number of pings, or of a benchmark's operations. The default is 0, which means no limit. A server fails if its client leaves after fewer.",
 		},
 		{
 			names: []string{"duration"}, value: "SECONDS",
@@ -81,7 +81,7 @@ func options() []option {
 		{
 			names: []string{"warmup"}, value: "SECONDS",
 			set:  seconds(func(c *config, d time.Duration) { c.warmup = d }),
-			help: "A client runs this long before the figures of both ends start, and with them count, duration and a fault's iterations.",
+			help: "A client first runs for this long without measuring. The figures, count, duration and a fault's iterations all start after the warm-up.",
 		},
 		{
 			names: []string{"interval"}, value: "SECONDS",
@@ -90,7 +90,7 @@ func options() []option {
 		},
 		{
 			names: []string{"size"}, value: "BYTES", trace: "size %s", set: setSize,
-			help: "Bytes in a ping, from 1 to 64M; k and M, or KiB and MiB, are powers of 1024. The default is 64, or on a server that of its client. A server's must be at least its client's, and in a benchmark the same.",
+			help: "The size of a message, from 1 to 64M. The suffixes k, M, KiB and MiB are powers of 1024. The default is 64, and a server's default is its client's size. A server's size must be at least its client's size, and in a benchmark the two must be equal.",
 		},
 		{
 			names: []string{"validate"}, trace: "validate data", set: do(func(c *config) { c.validate = true }),
@@ -107,8 +107,7 @@ func options() []option {
 		},
 		{
 			names: []string{"mem_mode"}, value: "MODE", set: setMemMode,
-			help: "How buffers are opened to the peer. fastreg (or reg): registered under a new key each time that one is offered; the default on a device that can do so. mr: each registered once; the default on other devices. " +
-				"mw (or window): a memory window is bound each time that one is offered. dma: one key covers all of the session's buffers.",
+			help: "How the peer gets access to the buffers. With fastreg (or reg), a buffer is registered under a new key each time it is offered. With mr, each buffer is registered once. With mw (or window), a memory window is bound each time. With dma, one key covers all the session's buffers. The default is fastreg on a device that has it, and otherwise mr.",
 		},
 		{
 			names: []string{"dmamr"}, set: do(func(c *config) { c.memMode = DMA }),
@@ -116,7 +115,7 @@ func options() []option {
 		},
 		{
 			names: []string{"server_inv", "server_invalidate"}, set: do(func(c *config) { c.serverInv = true }),
-			help: "The server invalidates the client's keys, by Send with Invalidate. A client with it checks that the server does. It implies fastreg or, on a device without that, mw.",
+			help: "The server invalidates the client's keys, by Send with Invalidate. The client checks that its keys were invalidated. The option implies mem_mode=fastreg, or mem_mode=mw on a device that has no fast registration.",
 		},
 		{
 			names: []string{"read_inv", "read-inv"}, set: do(func(c *config) { c.readInv = true }),
@@ -130,12 +129,12 @@ func options() []option {
 			names: []string{"txdepth", "tx-depth"}, value: "N", trace: "txdepth %s",
 			set: integer("txdepth", 1, maxTxDepth, func(c *config) *int { return &c.txDepth }),
 			help: "The depth of the send queue, 64 by default. bw keeps that many operations in flight on each connection, " +
-				"within 64 MiB, and fr half as many registrations. On a software device, the other tests have a shorter queue by default.",
+				"up to 64 MiB. fr keeps half as many registrations in flight. On a software device, the other tests have a shorter queue by default.",
 		},
 		{
 			names: []string{"tos"}, value: "N",
 			set:  setTOS,
-			help: "The IP type of service of this end's packets. Without it, a server on a RoCE NIC takes its client's.",
+			help: "The IP type of service of this end's packets. By default, a server on a RoCE NIC uses its client's value.",
 		},
 		{
 			names: []string{"mtu"}, value: "BYTES", set: setMTU,
@@ -144,7 +143,7 @@ func options() []option {
 		{
 			names: []string{"inline"}, value: "BYTES",
 			set:  integer("inline", 0, math.MaxInt16, func(c *config) *int { return &c.inline }),
-			help: "The largest payload that a NIC gets within the request, which saves it a trip to memory. By default that is the data of wlat up to 220 bytes and of bw up to 60, and messages of 16.",
+			help: "The largest payload that a NIC gets within the request, which saves it a trip to memory. The default is 220 bytes for wlat, 60 for bw, and 16 for the other tests.",
 		},
 		{
 			names: []string{"cpu"}, value: "N",
@@ -167,12 +166,12 @@ func options() []option {
 		{
 			names: []string{"wait"}, value: "SECONDS",
 			set:  seconds(func(c *config, d time.Duration) { c.Wait = &d }),
-			help: "How long a server waits for its first client (default, and 0: forever), or a client retries a refused connect (default 2; 0: one try).",
+			help: "How long a server waits for its first client. By default, or with 0, it waits for ever. For a client, how long it retries a refused connection. A client's default is 2, and 0 means one try.",
 		},
 		{
 			names: []string{"timeout"}, value: "SECONDS",
 			set:  seconds(func(c *config, d time.Duration) { c.Timeout = d }),
-			help: "How long to wait for an answer from the peer (default 30; 0: forever). It does not limit a server's wait for the next ping, or for the end of a benchmark in which it only lends its memory.",
+			help: "How long to wait for an answer from the peer. The default is 30, and 0 means for ever. The timeout does not limit a server's wait for the next ping, or a passive server's wait for the end of a benchmark.",
 		},
 		{
 			names: []string{"steady"}, set: do(func(c *config) { c.steady = true }),
@@ -184,15 +183,15 @@ func options() []option {
 		},
 		{
 			names: []string{"max_p50_us"}, value: "X", set: bound("max_p50_us", func(c *config) *float64 { return &c.maxP50 }),
-			help: "The same if its median round trip takes more microseconds than this. It is for the ping, rlat and wlat.",
+			help: "A client fails with ERANGE if its median round trip takes more microseconds than this. It is for the ping, rlat and wlat.",
 		},
 		{
 			names: []string{"max_p99_us"}, value: "X", set: bound("max_p99_us", func(c *config) *float64 { return &c.maxP99 }),
-			help: "The same for the 99th percentile.",
+			help: "A client fails with ERANGE if the 99th percentile of its round trips takes more microseconds than this.",
 		},
 		{
 			names: []string{"max_retransmits"}, value: "N", set: setMaxRetransmits,
-			help: "The same if it has sent more than N packets again. Only roce0 counts those for a connection, so other devices refuse it.",
+			help: "A client fails with ERANGE if it has retransmitted more than N packets. Only roce0 counts retransmissions for each connection, so other devices refuse the option.",
 		},
 		{
 			names: []string{"fault"}, value: "KIND[@N]",
@@ -218,7 +217,7 @@ func options() []option {
 		{
 			names: []string{"qps"}, value: "N",
 			set:  integer("qps", 1, maxQPs, func(c *config) *int { return &c.qps }),
-			help: "Run bw over N connections at once, up to 1024, on as many cores as are free. They share count, and have one result. It needs a krpingd server.",
+			help: "Run bw over N connections at once, up to 1024, on as many cores as are free. count is their total, and they have one result. The server must be krpingd.",
 		},
 		{
 			names: []string{"duplex"}, set: do(func(c *config) { c.duplex = true }),
@@ -226,7 +225,7 @@ func options() []option {
 		},
 		{
 			names: []string{"fr"}, value: "N", optional: true, set: setFR,
-			help: "A client registers and invalidates memory over and over, and sends nothing. Without fast registration it binds a window. N has no effect. A server needs fr only for the module's client, which it passes when that leaves.",
+			help: "A client registers and invalidates memory over and over, and sends nothing. Without fast registration it binds a window. N has no effect. A server needs fr only if its client is the kernel module. That server passes when the client disconnects.",
 		},
 	}
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"encoding/json"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
@@ -22,21 +23,23 @@ func newDevices(shared *sharedFlags) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			out, forPeople := command.OutOrStdout(), term.IsTerminal(int(os.Stdout.Fd()))
-			switch {
-			case asJSON:
-				err = json.NewEncoder(out).Encode(host.Devices(adapters.Set))
-			case forPeople && all:
-				_, err = out.Write(append(host.LongListing(adapters.Set), adapters.Listing()...))
-			case forPeople:
-				_, err = out.Write(append(host.LongListing(adapters.Set), adapters.BriefListing()...))
-			default:
-				_, err = out.Write(append(host.Listing(adapters.Set), adapters.Listing()...))
+			if asJSON {
+				return json.NewEncoder(command.OutOrStdout()).Encode(host.Devices(adapters.Set))
 			}
+			lines, absent := adapters.BriefListing()
+			if all {
+				lines, absent = adapters.Listing(), ""
+			}
+			if term.IsTerminal(int(os.Stdout.Fd())) {
+				lines = slices.Concat(host.LongListing(adapters.Set), lines, []byte(absent))
+			} else {
+				lines = append(host.Listing(adapters.Set), lines...)
+			}
+			_, err = command.OutOrStdout().Write(lines)
 			return err
 		}),
 	}
-	command.Flags().BoolVar(&all, "all", false, "give each absent adapter a line on a terminal too")
+	command.Flags().BoolVar(&all, "all", false, "also list the adapters of dat.conf whose devices are absent")
 	command.Flags().BoolVar(&asJSON, "json", false, "print the devices as a JSON array")
 	return command
 }

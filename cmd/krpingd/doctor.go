@@ -24,15 +24,18 @@ import (
 	"github.com/krpingd/krpingd/internal/tool/checks"
 )
 
+const verdictStatuses = "The exit status is 0 for a pass, 1 for a fault, 2 for a bad command, and 3 if something could not be tested."
+
 func newDoctor(shared *sharedFlags) *cobra.Command {
 	var d checks.Doctor
 	command := &cobra.Command{
 		Use:   "doctor [flags] [ADDR]",
-		Short: "Say what is wrong with this host, or with its link to another",
-		Long: `With no ADDR it checks this host, and with --loopback it also measures its NICs and GPUs. With an ADDR it checks the link to that host.
-With --ssh it starts the far end itself. Otherwise "krpingd doctor --listen" should run on that host.
-Against a krping server with persist, or "rping -s -P", it does what one end can. It changes nothing.
-It exits with 1 if it finds an error, with 2 for a bad command, with 3 if something could not be tested, and otherwise with 0.`,
+		Short: "Say what is wrong with this host, or with its link to another host",
+		Long: `Without ADDR, the doctor checks the settings of this host. With --loopback it also measures the NICs and the GPUs.
+With ADDR, it checks the link to that host. Give --ssh to start the far end, or run "krpingd doctor --listen" there.
+It can do some of its checks against a krping server with persist, or against "rping -s -P". It changes nothing.
+
+` + verdictStatuses,
 		Example: `  krpingd doctor
   krpingd doctor --loopback
   krpingd doctor --ssh 192.0.2.2

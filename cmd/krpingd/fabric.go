@@ -18,12 +18,12 @@ func newFabric(shared *sharedFlags) *cobra.Command {
 	var f checks.Fabric
 	command := &cobra.Command{
 		Use:   "fabric [flags]",
-		Short: "Test every pair of a cluster, and name the hosts at fault",
-		Long: `It starts itself on each host, by Slurm or ssh, and sends a temporary copy to any host that lacks this build.
-It tests loss, data, latency and bandwidth between every two ports, in both directions.
-What fails or is slow is tested again alone, traced to a host, a port or a link, and examined as by "krpingd doctor".
-With --load or --duration, all hosts then send at once, and it names the hosts and links that fall short or have an outage.
-It exits with 1 if it finds an error, with 2 for a bad command, with 3 if something could not be tested, and otherwise with 0.`,
+		Short: "Test every pair of a cluster, and name the hosts, links or switches at fault",
+		Long: `Tests loss, data, latency and bandwidth between every two ports of a cluster, in both directions.
+It names the host, the link or the switch that is at fault. With --load or --duration, all hosts then send at once.
+It starts krpingd on each host by Slurm or ssh, and sends a temporary copy to any host that lacks this build.
+
+` + verdictStatuses,
 		Example: `  krpingd fabric --hosts 'node[01-64]' --html fabric.html
   salloc -N 64 --exclusive krpingd fabric --quick --tos 106 --min-gbps 90%
   krpingd fabric --hosts @hosts.txt --network 192.0.2.0/24 --baseline last.json --json new.json

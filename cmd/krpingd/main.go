@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/escape"
@@ -85,7 +86,9 @@ func newRoot() *cobra.Command {
 	root.Flags().Bool("version", false, "show the version, and the providers that are built in") // or cobra would add a -v
 	shared.declare(root.PersistentFlags())
 	_ = root.RegisterFlagCompletionFunc("device", shared.completeDevices) // the flag is there
-	root.AddCommand(newServe(&shared), newExec(&shared), newDevices(&shared), newDoctor(&shared), newFabric(&shared), newFabricAgent(&shared), newStatus())
+	root.AddCommand(newServe(&shared), newExec(&shared), newFabricAgent(&shared))
+	root.AddCommand(showingOnly(newDoctor(&shared), "device"), showingOnly(newFabric(&shared), "device"))
+	root.AddCommand(showingOnly(newDevices(&shared), "dat-conf"), showingOnly(newStatus()))
 	for _, program := range tool.Programs() {
 		if !program.IsCheck {
 			root.AddCommand(newProgram(&shared, program))
@@ -106,6 +109,15 @@ func newRoot() *cobra.Command {
 		completion.RunE = func(command *cobra.Command, _ []string) error { return command.Help() }
 	}
 	return root
+}
+
+// showingOnly keeps the daemon's flags out of a command's help, except for those that are named. The command still accepts them all.
+func showingOnly(command *cobra.Command, names ...string) *cobra.Command {
+	command.SetHelpFunc(func(command *cobra.Command, args []string) {
+		command.InheritedFlags().VisitAll(func(flag *pflag.Flag) { flag.Hidden = !slices.Contains(names, flag.Name) })
+		command.Root().HelpFunc()(command, args)
+	})
+	return command
 }
 
 // stuckAfterSignal is longer than any orderly end takes.

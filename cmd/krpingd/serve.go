@@ -39,10 +39,10 @@ func newServe(shared *sharedFlags) *cobra.Command {
 	command := &cobra.Command{
 		Use:   "serve",
 		Short: "Mount the tree and serve it (the default)",
-		Long: "Mounts a tree with the krping module's control file, and serves it until SIGINT, SIGTERM or an\n" +
-			"unmount. A write to krping runs a test, and fails if the test does. 'krpingd run --help'\n" +
-			"lists its options. The packages have the manual in /usr/share/doc/krpingd, and the settings of\n" +
-			"krpingd.service in /etc/krpingd.",
+		Long: "Mounts a folder of files, the tree, and serves it until a signal or an unmount. The file krping works like\n" +
+			"/proc/krping of the krping kernel module: a write runs a test, and fails if the test fails.\n" +
+			"'krpingd run --help' lists the options of a test. The packages put the manual in /usr/share/doc/krpingd,\n" +
+			"and the settings of krpingd.service in /etc/krpingd.",
 		Example: `  krpingd --mount /mnt/proc --detach
   echo "server,addr=127.0.0.1,port=9999" > /mnt/proc/krping &
   echo "client,addr=127.0.0.1,port=9999,count=100,validate" > /mnt/proc/krping

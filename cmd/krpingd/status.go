@@ -18,7 +18,7 @@ func newStatus() *cobra.Command {
 	command := &cobra.Command{
 		Use:   "status [flags]",
 		Short: "Show the daemon's live sessions, and its mesh",
-		Long:  "It prints tables for people, or with --json the same facts for scripts. It exits with 1 if there is no daemon to ask.",
+		Long:  "Shows the live sessions and the mesh of a running daemon. The exit status is 1 if there is no daemon to ask.",
 		Args:  cobra.NoArgs,
 		RunE: action(func(command *cobra.Command, _ []string) error {
 			ctx := command.Context()

@@ -44,7 +44,7 @@ func (s *Stranger) restrict(r LinkRequest, set *devices.Set) (LinkRequest, error
 		return r, err
 	}
 	if allowed.Addr != s.At && len(route.Owners(allowed.Addr)) == 0 {
-		return r, errors.New("the listener's host does not have that address: is there a NAT on the way?")
+		return r, errors.New("the listener's host does not have that address: is there a NAT on the path?")
 	}
 	if set.Default == "" && set.IsSoftware(r.Device) && !isTakenByNIC(set, r.Device, allowed) {
 		allowed.Device = r.Device

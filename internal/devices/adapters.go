@@ -112,15 +112,15 @@ func Field(name string) string {
 // Listing has one line for each adapter, its name first.
 func (a *Adapters) Listing() []byte { return listing(a.Adapters()) }
 
-// BriefListing has one line for all that are absent, as most of a stock dat.conf are.
-func (a *Adapters) BriefListing() []byte {
+// BriefListing leaves out the absent adapters if there are several, as there are in a stock dat.conf. note is then a line that counts them.
+func (a *Adapters) BriefListing() (lines []byte, note string) {
 	all := a.Adapters()
 	present := slices.DeleteFunc(slices.Clone(all), func(adapter kdapl.Adapter) bool { return adapter.Err != nil && adapter.Origin != "" })
 	absent := len(all) - len(present)
 	if absent < 2 {
-		return listing(all)
+		return listing(all), ""
 	}
-	return fmt.Appendf(listing(present), "%d more adapters of %s are absent: --all lists them, and says why\n", absent, Field(a.conf.Path))
+	return listing(present), fmt.Sprintf("%d more adapters of %s are absent: --all lists them, and says why\n", absent, Field(a.conf.Path))
 }
 
 func listing(adapters []kdapl.Adapter) (text []byte) {

@@ -124,7 +124,7 @@ func (d *diagnosis) compareEnds() {
 	case smaller.PathMTU < min(smaller.MTU, probe.LargestPacket):
 		cure := finding.NewCure(d.here.Host.Name, "It shows the hop that lowers the MTU", "tracepath -n %s", d.target.Addr.String())
 		d.blameLink(finding.MTUMismatch, cure,
-			"Both interfaces have an MTU of %d, but a route or a router on the way allows only %d.", smaller.MTU, smaller.PathMTU)
+			"Both interfaces have an MTU of %d, but a route or a router on the path allows only %d.", smaller.MTU, smaller.PathMTU)
 	}
 }
 

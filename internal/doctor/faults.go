@@ -80,7 +80,7 @@ func (d *diagnosis) checkBlocked() {
 		case d.lastFlows().count(pingResult.Passed) > 0:
 			d.blameLink(finding.NotTested, d.firewallCure(), "Connections work, but the loss could not be counted with datagrams: %s.", lost)
 		case !d.here.ByLID:
-			d.blameLink(finding.Blocked, d.firewallCure(), "IP gets through both ways, but %s.", lost)
+			d.blameLink(finding.Blocked, d.firewallCure(), "IP works in both directions, but %s.", lost)
 		case d.class().Kind == host.SL:
 			d.blameLink(finding.Blocked, d.firewallCure(), "%s and its peer are both active, but %s.", d.here.PortName(), lost)
 		default:
@@ -90,7 +90,7 @@ func (d *diagnosis) checkBlocked() {
 	}
 	if d.connectionsAreBlocked() {
 		d.blameLink(finding.Blocked, d.firewallCure(),
-			"IP gets through both ways, but none of %d %s connection requests got to the server on port %d of %v.",
+			"IP works in both directions, but none of %d %s connection requests got to the server on port %d of %v.",
 			len(slices.Concat(d.flows...)), d.here.Transport, d.serverPort, d.target.Addr)
 	}
 }
@@ -172,10 +172,10 @@ func (d *diagnosis) checkSizes() {
 	if tos := d.class().Get(host.TOS); tos != nil {
 		ping += fmt.Sprint(" -Q ", *tos)
 	}
-	cure := finding.NewCure(d.here.Host.Name, fmt.Sprintf("It fails until each switch port on the way has an MTU of %d. Raise it there", mtu),
+	cure := finding.NewCure(d.here.Host.Name, fmt.Sprintf("It fails until each switch port on the path has an MTU of %d. Raise it there", mtu),
 		ping+" -M do -s %s %s", strconv.Itoa(mtu-mostHeaders), d.target.Addr.String())
 	if d.here.Transport == verbs.InfiniBand {
-		cure = finding.NewCure(finding.BothHosts, "Compare it with the MTU of each switch port on the way", "ibv_devinfo | grep mtu")
+		cure = finding.NewCure(finding.BothHosts, "Compare it with the MTU of each switch port on the path", "ibv_devinfo | grep mtu")
 	}
 	f := d.ofLink(finding.MTUBlackHole, cure, "%s", strings.Join(signs, " "))
 	f.LargestPacket = largest

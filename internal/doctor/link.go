@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -68,7 +69,7 @@ func WithoutFarEnd(lost *rpc.LostError) *Report {
 	if lost.NeedsProgram {
 		cure = InstallCure(lost.Server)
 	}
-	text := fmt.Sprintf("The link to %s could not be tested: %s.", lost.Server, lost.Reason)
+	text := fmt.Sprintf("The link to %s could not be tested: %s.", lost.Server, strings.TrimSuffix(lost.Reason, "."))
 	return newReport(finding.List{finding.New(finding.NotTested, []string{lost.Server}, cure, text)}, nil, finding.Coverage{})
 }
 

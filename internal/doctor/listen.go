@@ -39,7 +39,7 @@ const (
 )
 
 var (
-	errBusy    = errno.New(unix.EAGAIN, "it has as many checks under way as it takes: try again")
+	errBusy    = errno.New(unix.EAGAIN, "it has reached its limit of checks at one time: try again")
 	errTooMany = errno.New(unix.EAGAIN, "that is more calls than one check may make")
 )
 

@@ -43,7 +43,7 @@ func (d *diagnosis) summarize() {
 		if len(d.retransmissions) > 0 {
 			line += "; " + summarizeLoss(d.retransmissions[len(d.retransmissions)-1].counts)
 			if d.isPlain && d.here.Transport == verbs.IWARP {
-				line += " on the way there (this end cannot count the way back)"
+				line += " towards the far end (this end cannot count the other direction)"
 			}
 		} else if d.rdma == nil && d.ipRounds() == nil {
 			line += "; loss was not measured"
@@ -56,7 +56,7 @@ func (s *lossTest) summary() string {
 	if s.lossTooHigh {
 		return summarizeLoss(s.rounds[1]) + ", which is too many to try anything else"
 	}
-	line := fmt.Sprintf("%d of %d flows work both ways", s.good().Count(), probe.FlowCount)
+	line := fmt.Sprintf("%d of %d flows work in both directions", s.good().Count(), probe.FlowCount)
 	if s.good() != 0 {
 		line += fmt.Sprintf(", up to %d bytes", s.largest())
 	}

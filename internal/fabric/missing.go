@@ -20,7 +20,7 @@ func (r *model) findAliases() {
 			cure := finding.NewCure(finding.Here, "It shows where the two names lead",
 				"getent hosts %s %s", h.machineName(), h.aliasOf.machineName())
 			r.find(finding.Finding{Cause: finding.Differs, Hosts: []string{name}, Cure: cure, Text: fmt.Sprintf(
-				"The name %s leads to the same host as %s. If another host was meant, that one was not tested.", name, h.aliasOf.name)})
+				"The name %s leads to the same host as %s. If another host was meant, that host was not tested.", name, h.aliasOf.name)})
 		}
 	}
 }

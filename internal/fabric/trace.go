@@ -66,7 +66,7 @@ func (r *run) trace(ctx context.Context, rail *rail) {
 	t := &tracer{run: r, rail: rail}
 	for _, res := range r.suspectPairs(rail) {
 		if ctx.Err() == nil && res.isOpen() && t.inconclusive < maxInconclusive {
-			r.Progress("retesting the pairs in doubt in "+rail.name, 0, 0)
+			r.Progress("retesting the suspect pairs in "+rail.name, 0, 0)
 			t.tracePair(ctx, res)
 		}
 	}

@@ -43,10 +43,10 @@ func advise(err error, r Result, quiet time.Duration, tos uint8) error {
 	switch {
 	case isSilence && quiet > 0 && onlySmallPacketsPassed(r):
 		until := map[bool]string{true: ", when the connection was closed"}[code == unix.ECONNRESET]
-		err = errno.Errorf(code, "small packets got through, but no message of %d bytes did in %v%s: suspect the MTU of a switch port or router on the way%s",
+		err = errno.Errorf(code, "small packets got through, but no message of %d bytes did in %v%s: suspect the MTU of a switch port or router on the path%s",
 			r.Size, quiet.Round(100*time.Millisecond), until, smallerMTU(r))
 	case code == unix.ETIMEDOUT && len(r.Sizes) > 0 && r.Size > safeSize && r.Size <= 8*safeSize:
-		err = fmt.Errorf("%w; smaller messages got through, so suspect the MTU of a switch port or router on the way%s", err, smallerMTU(r))
+		err = fmt.Errorf("%w; smaller messages got through, so suspect the MTU of a switch port or router on the path%s", err, smallerMTU(r))
 	case code != unix.ETIMEDOUT && code != unix.EHOSTUNREACH && code != unix.ENETDOWN && code != unix.EMSGSIZE && code != unix.EBADMSG:
 		return err
 	}

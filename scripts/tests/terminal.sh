@@ -13,10 +13,12 @@ server=$!
 has "$tmp/screen" "^--- $ip:9999 ping statistics"
 wait "$server"
 
-# There, too, absent adapters take one line between them.
+# On a terminal, one line counts the absent adapters. A pipe gets no line about them.
 for n in 1 2 3; do echo "absent$n u2.0 nonthreadsafe default libdaplofa.so.2 dapl.2.0 \"gone$n 0\" \"\""; done >"$tmp/dat.conf"
 export DAT_OVERRIDE="$tmp/dat.conf"
 on_terminal() { SHELL=/bin/sh /usr/bin/script -qefc "$*" /dev/null </dev/null; }
 same "$(on_terminal krpingd devices | grep absent | cut -d ' ' -f 1-3)" "3 more adapters"
 same "$(on_terminal krpingd devices --all | grep -c '^absent')" 3
-same "$(krpingd devices | grep -c '^absent')" 3
+same "$(krpingd devices --all | grep -c '^absent')" 3
+krpingd devices >"$tmp/listed"
+lacks "$tmp/listed" absent

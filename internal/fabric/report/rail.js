@@ -4,7 +4,7 @@
 const FROM = 0, TO = 1, WORD = { latency: 2, gbps: 3 }, OUTCOME = 4, WORDS = 5;
 // A block of directions shows the one whose state comes first here.
 const STATES = ["failed", "slow", "unconfirmed", "skipped", "passed"];
-const STATE_WORDS = { unconfirmed: "slow beside others", skipped: "not tested" };
+const STATE_WORDS = { unconfirmed: "slow while others ran", skipped: "not tested" };
 
 const round = (value) => Number(value.toPrecision(3));
 const unpack = (word) => (word & 1023) * 10 ** ((word >> 10) - 12);

@@ -103,9 +103,9 @@ func (t Terminal) matrix(r *rail) string {
 		nameWidth = max(nameWidth, len(e.Name))
 	}
 	numberWidth := len(strconv.Itoa(n))
-	margin, width, legend := numberWidth+nameWidth+2, figureWidth, "Gb/s from each row to each column (! slow, ? slow beside others, - skipped):"
+	margin, width, legend := numberWidth+nameWidth+2, figureWidth, "Gb/s from each row to each column (! slow, ? slow while others ran, - skipped):"
 	if margin+n*width > t.Columns {
-		width, legend = 1, "from each row to each column (. passed, X failed, ! slow, ? slow beside others, - skipped):"
+		width, legend = 1, "from each row to each column (. passed, X failed, ! slow, ? slow while others ran, - skipped):"
 	}
 	if margin+n*width > t.Columns {
 		return ""
