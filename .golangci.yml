@@ -32,7 +32,7 @@ linters:
         base:
           list-mode: lax
           files: ["**/internal/base/**", "!$test"]
-          deny: &project [{pkg: github.com/krpingd/krpingd, desc: docs/architecture.md has the layers}]
+          deny: &project [{pkg: github.com/krpingd/krpingd, desc: docs/contributing/architecture.md has the layers}]
           allow:
             - github.com/krpingd/krpingd/internal/base
             - github.com/krpingd/krpingd/verbs$

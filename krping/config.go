@@ -109,7 +109,7 @@ func (c *config) fitToKind() error {
 	case known && kind != Bandwidth && c.qps > 1:
 		return fmt.Errorf("qps= is for bw, and this test is %s", kind)
 	case c.op == verbs.OpSend && c.duplex:
-		return errors.New("op=send goes one way, so it takes no duplex")
+		return errors.New("op=send works in one direction, so it takes no duplex")
 	case kind == Ping:
 		return c.checkKeys()
 	case c.role == Client && c.interval > 0 && kind == Bandwidth && !c.retry:

@@ -10,10 +10,10 @@ import (
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
-var update = flag.Bool("update", false, "rewrite the table in docs/options.md")
+var update = flag.Bool("update", false, "rewrite the table in docs/reference/options.md")
 
 func TestReferenceListsTheOptions(t *testing.T) {
-	const path, mark = "../docs/options.md", "-update -->\n"
+	const path, mark = "../docs/reference/options.md", "-update -->\n"
 	page, err := os.ReadFile(path)
 	testenv.Must(t, err)
 	prose, got, _ := strings.Cut(string(page), mark)

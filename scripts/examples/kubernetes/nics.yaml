@@ -1,4 +1,4 @@
-# The mesh on the nodes' own NICs. It needs their network, and a device plugin that hands out /dev/infiniband. See docs/mesh.md.
+# The mesh on the nodes' own NICs. It needs their network, and a device plugin that hands out /dev/infiniband. See docs/guides/mesh.md.
 apiVersion: v1
 kind: Namespace
 metadata:

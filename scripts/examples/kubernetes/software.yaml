@@ -1,4 +1,4 @@
-# The mesh over the pod network, in software. It tests the network and no NIC, and needs no privilege. See docs/mesh.md.
+# The mesh over the pod network, in software. It tests the network and no NIC, and needs no privilege. See docs/guides/mesh.md.
 apiVersion: v1
 kind: Namespace
 metadata:
