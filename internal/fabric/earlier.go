@@ -101,6 +101,14 @@ func subjectsOfAll(findings finding.List) map[string]bool {
 	return all
 }
 
+// notRetested is the finding about an earlier error that this run could not have found.
+func notRetested(cause finding.Cause, hosts []string, text string) finding.Finding {
+	cure := finding.NewCure(finding.Here, "Give it the report that has that error, and no flag that narrows the test", "krpingd fabric --retest REPORT")
+	f := finding.New(finding.NotTested, hosts, cure, escape.Line(text))
+	f.EarlierCause = cause
+	return f
+}
+
 // compareFindings sets the changes and the mended findings. In a retest, an earlier error that this run could not have
 // met again is not tested, so that it cannot pass unseen.
 func compareFindings(now, earlier *report.Report, isRetest bool) {
@@ -121,6 +129,12 @@ func compareFindings(now, earlier *report.Report, isRetest bool) {
 	now.Mended = finding.List{}
 	var undecided []string
 	for _, f := range earlier.Findings {
+		if f.EarlierCause != "" { // Only the report that has the error says what it takes to find that error again.
+			if isRetest {
+				findings = append(findings, notRetested(f.EarlierCause, f.Hosts, f.Text))
+			}
+			continue
+		}
 		gone, isGone := c.gonePart(f, present)
 		if !isGone {
 			if f.IsError() && !slices.ContainsFunc(subjects(f), func(key string) bool { return present[key] }) {
@@ -133,7 +147,7 @@ func compareFindings(now, earlier *report.Report, isRetest bool) {
 			now.Mended = append(now.Mended, gone)
 		} else if isRetest && f.IsError() {
 			text := fmt.Sprintf("The earlier error %s of %s was not tested again, because %s.", f.Cause, report.Subject(gone), lacking)
-			findings = append(findings, finding.New(finding.NotTested, gone.Hosts, runAgain("Give it the flags of the earlier run, and no flag that narrows the test, such as --quick"), text))
+			findings = append(findings, notRetested(f.Cause, gone.Hosts, text))
 		}
 	}
 	if undecided != nil {
@@ -143,7 +157,8 @@ func compareFindings(now, earlier *report.Report, isRetest bool) {
 	known := subjectsOfAll(earlier.Findings)
 	for i, f := range findings {
 		findings[i].Change = finding.IsNew
-		if slices.ContainsFunc(subjects(f), func(key string) bool { return known[key] }) {
+		isAlike := f.EarlierCause == "" || slices.ContainsFunc(earlier.Findings, func(old finding.Finding) bool { return old.Text == f.Text })
+		if isAlike && slices.ContainsFunc(subjects(f), func(key string) bool { return known[key] }) {
 			findings[i].Change = finding.Remains
 		}
 	}
@@ -194,7 +209,7 @@ func (c *comparison) lacking(f finding.Finding) string {
 		return "this run's --duration is shorter"
 	case f.Cause == finding.Slow && (now.Bounds.MinGbps < earlier.Bounds.MinGbps || now.Bounds.MinShare < earlier.Bounds.MinShare ||
 		isLooser(now.Bounds.MaxLatencyUS, earlier.Bounds.MaxLatencyUS)):
-		return "this run has lower bounds"
+		return "this run has looser bounds"
 	case f.Cause == finding.Slow && earlier.Settings != nil && earlier.Settings.HasBaseline && !now.Settings.HasBaseline:
 		return "this run has no --baseline"
 	case f.Devices != nil && slices.ContainsFunc(f.Hosts, c.lacksGPUs):

@@ -86,14 +86,13 @@ func (r *model) addGPUFindings(hosts []*node) {
 // A host that has half of the usual number, or fewer, may be of another kind, and gets only a warning.
 func (r *model) findMissingGPUs() {
 	present := r.presentHosts()
-	usual, count := commonest(present, func(h *node) int { return h.GPUs })
+	common, count := commonest(present, func(h *node) int { return h.GPUs })
+	if 2*count <= len(present) {
+		common = 0
+	}
 	var alike []located
 	for _, h := range present {
-		usual := usual
-		if 2*count <= len(present) {
-			usual = 0
-		}
-		if usual = max(usual, r.earlierGPUs(h)); h.GPUs < usual {
+		if usual := max(common, r.earlierGPUs(h)); h.GPUs < usual {
 			cure := finding.NewCure(h.name, "Look for a GPU that has fallen off the bus", "sudo dmesg | grep -iE 'xid|amdgpu'")
 			text := fmt.Sprintf("%s has %s on its PCI bus, and most hosts have %d.", h.name, finding.Count(h.GPUs, "GPU"), usual)
 			f := finding.New(finding.Differs, []string{h.name}, cure, text)

@@ -123,7 +123,9 @@ func TestADeclineIsMendedOnlyWhenTheFigureIsBack(t *testing.T) {
 		testenv.Equal(t, "still slow", changes(underLoad(t, flat(8).with(0.8, 0, forever, link), retest)), "remains slow "+subject)
 		testenv.Equal(t, "repaired", changes(underLoad(t, flat(8), retest)), "mended slow "+subject)
 		retest.Duration = time.Second
-		testenv.Contains(t, changes(underLoad(t, flat(8), retest)), "new not_tested")
+		retest.Retested = underLoad(t, flat(8), retest)
+		testenv.Contains(t, changes(retest.Retested), "new not_tested")
+		testenv.Contains(t, changes(underLoad(t, flat(8), retest)), "remains not_tested") // A retest of that retest is no way round.
 	}
 }
 

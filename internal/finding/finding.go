@@ -44,6 +44,8 @@ type Finding struct {
 	// Load is the traffic pattern under which the fault was seen, and Time is when it was first seen. Only a load test sets them.
 	Load string    `json:"load,omitempty"`
 	Time time.Time `json:"time,omitzero"`
+	// EarlierCause is set if a retest could not have found an earlier error again. It is the cause of that error.
+	EarlierCause Cause `json:"earlier_cause,omitempty"`
 	// FirstGbps is set for a decline under load. It is the figure before the decline, which a retest must reach again.
 	FirstGbps float64 `json:"first_gbps,omitempty"`
 	// Change is set if the findings were compared with those of an earlier report.

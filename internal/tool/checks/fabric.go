@@ -53,7 +53,7 @@ func (f *Fabric) Declare(flags *pflag.FlagSet) {
 	flags.Var((*timeFlag)(&f.deadline), "deadline", "end within `TIME`, with the findings so far")
 	flags.BoolVar(&f.IsQuiet, "quiet", false, "print nothing for a pass, and otherwise only the findings")
 	flags.IntVar(&f.options.Parallel, "parallel", 0, "test at most `N` pairs at once (default all that share no endpoint)")
-	flags.Uint16Var(&f.port, "port", 0, "the servers listen on `PORT`, and the doctor on the next too (default any that is free)")
+	flags.Uint16Var(&f.port, "port", 0, "the agents use `PORT` and the next port, as a firewall may require (default any free ports)")
 	flags.Var((*minGbpsFlag)(&f.options.Bounds), "min-gbps", "each direction must reach `X` Gb/s or, as in 90%, that share of its ports' rate")
 	flags.Float64Var(&f.options.Bounds.MaxLatencyUS, "max-latency-us", 0, "each median round trip must be within `X` microseconds")
 	flags.StringArrayVar(&f.topologies, "topology", nil, "read switches from `FILE`: Slurm's topology, or the output of ibnetdiscover or dump_fts")
