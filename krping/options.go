@@ -175,7 +175,7 @@ func options() []option {
 		},
 		{
 			names: []string{"steady"}, set: do(func(c *config) { c.steady = true }),
-			help: "The timeout of a ping or wlat server also limits its wait for the next iteration. Use it for clients that have no interval.",
+			help: "Makes the timeout of a ping or wlat server apply to its wait for the next iteration too. Use it for clients that have no interval.",
 		},
 		{
 			names: []string{"min_gbps"}, value: "X", set: bound("min_gbps", func(c *config) *float64 { return &c.minGbps }),

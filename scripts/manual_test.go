@@ -90,19 +90,17 @@ func parseSample(comments, block string) sample {
 const sampleMark = "== the next command ==\n"
 
 func (s sample) script() string {
-	script := `. scripts/cluster/lib.sh; [[ ${CLUSTER_DIR:-} ]] || . scripts/tests/lib.sh; unset KRPINGD_DEVICE; cd "$tmp"` + "\n"
-	script += fmt.Sprintf("{ %s\n} >setup.log\nset +e +o pipefail\n", cmp.Or(s.comments["setup"], ":"))
-	for _, command := range s.commands {
-		script += fmt.Sprintf("printf '%s'\n%s\n", sampleMark, command)
-	}
-	return script + "printf '" + sampleMark + "'\n"
+	const start = `. scripts/cluster/lib.sh; [[ ${CLUSTER_DIR:-} ]] || . scripts/tests/lib.sh; unset KRPINGD_DEVICE; cd "$tmp"`
+	setup := fmt.Sprintf("%s\n{ %s\n} >setup.log\nset +e +o pipefail", start, cmp.Or(s.comments["setup"], ":"))
+	return strings.Join(slices.Concat([]string{setup}, s.commands, []string{""}), "\nprintf '"+sampleMark+"'\n")
 }
 
 // shapeOf replaces each number with #, and drops blank lines. If keepsDecimals is set, the shape has the number of decimals too.
 func shapeOf(lines []string, keepsDecimals bool) (shape string) {
 	number := regexp.MustCompile(`0x[0-9a-f]+|\d+(\.\d+)*`)
 	for _, line := range lines {
-		if line = strings.Join(strings.Fields(line), " "); line != "" {
+		line = strings.Join(strings.Fields(line), " ")
+		if line != "" {
 			shape += number.ReplaceAllStringFunc(line, func(digits string) string {
 				if _, decimals, _ := strings.Cut(digits, "."); keepsDecimals && !strings.Contains(decimals, ".") {
 					return "#" + strings.Repeat("d", len(decimals))

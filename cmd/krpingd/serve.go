@@ -65,7 +65,7 @@ func newServe(shared *sharedFlags) *cobra.Command {
 	flags.StringVar(&f.User, "user", "", "become `USER` once the tree is mounted, and let that user's group in")
 	flags.StringVar(&f.Start, "start", "", "start a session for each command in `FILE`")
 	flags.StringVar(&f.MetricsAddr, "metrics-addr", "", "serve Prometheus metrics over HTTP at `HOST:PORT`")
-	flags.BoolVar(&f.detach, "detach", false, "serve in the background, and return once the tree is mounted")
+	flags.BoolVar(&f.detach, "detach", false, "serve in the background, and return once the daemon is ready")
 	flags.StringVar(&f.logFile, "log-file", "", "append the log to `FILE` instead of standard error")
 	flags.Var(&f.logFormat, "log-format", "the format of that log")
 	return command
