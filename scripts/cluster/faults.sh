@@ -66,7 +66,7 @@ loss() {
 	rule "$node" "numgen random mod 100 == 0 drop"
 	rate_is 0.003 0.03
 	if [[ "$device $peer $node" == "iwarp0 server node01" ]]; then # TCP counts only what it sends again itself
-		causes=none check='any(.checks[]; test("cannot count the way back"))'
+		causes=none check='any(.checks[]; test("cannot count the other direction"))'
 	fi
 }
 rare_loss() { rule "$node" "numgen inc mod 1000 == 999 drop" && rate_is 0.0003 0.003; }
