@@ -62,7 +62,10 @@ for end in client server; do
 	[[ $tool:$end != kdapltest:server ]] || continue
 	cp "$tmp/$end" "$tmp/report"
 	holds ".gbps <= $most and (.gbps > $most / 20 or .iterations == 0)"
-	row=$(awk '/#bytes/ { getline; print $3, $4 } /^Total (Send|RDMA Write)/ { print $(NF - 1) * 8 / 1000 }' "$tmp/$end.log")
+	row=$(awk '/#bytes/ { getline; print $4 } /^Total (Send|RDMA Write)/ { print $(NF - 1) * 8 / 1000 }' "$tmp/$end.log")
 	for figure in $row; do holds "$figure <= $most"; done
+	# A peak may cover a single message. With its burst, the link really does carry one message of 64 KiB 18.5% faster than its rate.
+	read -r size peak <<<"$(awk '/#bytes/ { getline; print $1, $3 }' "$tmp/$end.log")"
+	[[ ! $peak ]] || holds "$peak <= if $size == 65536 then $mbps / 1000 * 65536 / (65536 - 10240) else $most end"
 done
 echo "ok - $case_name: $(jq -s -c "map(.gbps * 1e5 / $mbps | round)" "$tmp"/{client,server})% of the link, in $((SECONDS - start)) s"
