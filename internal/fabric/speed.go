@@ -100,7 +100,10 @@ func (r *run) compareWithPortRates(ctx context.Context) {
 
 // reportNarrowCore gives only a warning, because no test can tell a design from uplinks that have all come up at a low speed.
 func (r *model) reportNarrowCore(rail *rail) {
-	if rail.usual.acrossGbps == 0 {
+	// Software that passes through software switches pays for each hop with its CPU, so it needs a far wider gap.
+	const softwareShare = 0.1
+	usual := rail.usual
+	if usual.acrossGbps == 0 || rail.endpoints[0].Kind != host.NIC && usual.acrossGbps > softwareShare*usual.gbps {
 		return
 	}
 	text := fmt.Sprintf("In the rail %s, a pair alone has at most %v Gb/s between two leaves, and %v Gb/s within a leaf. "+
