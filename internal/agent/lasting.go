@@ -72,7 +72,7 @@ func (a *Agent) setWatches(_ context.Context, specs []probe.Spec) (rpc.None, err
 type StreamReading struct {
 	// Bytes is the payload that the receiver has acknowledged.
 	Bytes uint64 `json:",omitempty"`
-	// Failure is the latest, if there has been one. The stream connects again after each failure.
+	// Failure is the latest failure, or nil. The stream connects again after each failure.
 	Failure *probe.Failure `json:",omitempty"`
 	// Breaks counts the connections that have failed after they had carried data.
 	Breaks int `json:",omitempty"`
@@ -121,7 +121,7 @@ type WatchReading struct {
 	// Answers counts the answers, and Latency is the median of their times.
 	Answers int           `json:",omitempty"`
 	Latency time.Duration `json:",omitempty"`
-	// Silences has those that have ended, and then the one that lasts, if there is one.
+	// Silences has the silences that have ended, and then the current silence, if any.
 	Silences []Silence `json:",omitempty"`
 	// Failure is the latest failure, unless an earlier one was corruption.
 	Failure *probe.Failure `json:",omitempty"`

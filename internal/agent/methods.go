@@ -29,7 +29,7 @@ const (
 	// DescribeInside loads the libraries of the host's GPUs. RunLoops runs loops one after the other.
 	DescribeInside rpc.Method[InsideRequest, host.Inside] = "inside"
 	RunLoops       rpc.Method[[]Loop, []SeriesResult]     = "loops"
-	// SetWatches and SetStreams start probes that last, in the place of those of the last call. An empty list only stops those.
+	// SetWatches and SetStreams start probes that last, and stop the probes of the previous call. An empty list starts no probe.
 	SetWatches rpc.Method[[]probe.Spec, rpc.None] = "watches"
 	SetStreams rpc.Method[[]probe.Spec, rpc.None] = "streams"
 	// ReadLoad says how those probes are doing, and what the servers have received.

@@ -28,7 +28,7 @@ type Cell struct {
 	NUMANode *int   `json:"numa_node,omitempty"`
 	GPU      string `json:"gpu,omitempty"`
 	Peer     string `json:"peer,omitempty"`
-	// Distance is set for a GPU, and CPUs lists those that the test could run on.
+	// Distance is set for a GPU, and CPUs lists the CPUs that the test could run on.
 	Distance sysfs.Distance `json:"distance,omitempty"`
 	CPUs     string         `json:"cpus,omitempty"`
 	// IsNearest marks the NIC's nearest GPU.
@@ -74,7 +74,7 @@ type Loopback struct {
 	Findings finding.List
 	Checks   []string
 	LeftOut  []finding.LeftOut
-	// GPUs counts those whose memory has carried traffic.
+	// GPUs counts the GPUs whose memory has carried traffic.
 	GPUs int
 	// NoLibrary, unless empty, says why the library of the host's GPUs cannot be loaded.
 	NoLibrary string

@@ -60,7 +60,7 @@ func (r *run) testUnderLoad(ctx context.Context) {
 	}
 }
 
-// settleSuspects runs further rounds for the gauges that fell short in the last ones. It gives up if those rounds tell nothing.
+// settleSuspects runs further rounds for the gauges that fell short in the last rounds. It gives up if those rounds tell nothing.
 func (t *loadTest) settleSuspects(ctx context.Context) {
 	const mostInVain = 3
 	t.began = time.Time{}

@@ -40,7 +40,7 @@ type loadFigure struct {
 	local int
 	// crowd is the most streams with which one of the port's streams shares the uplinks of a leaf.
 	crowd int
-	// partner is set if the port had only one. flows has those that cross a link.
+	// partner is set if the port had only one partner. flows has the flows that cross a link.
 	partner *port
 	flows   []*strand
 	// short is zero if the figure is good enough. Otherwise least is the figure that would have been.

@@ -142,7 +142,7 @@ func (l *loadedRail) receiverFigures(fresh []*loadFigure) []*loadFigure {
 	return all
 }
 
-// suspectReceivers includes those whose turn came before there were any others to compare them with.
+// suspectReceivers includes the receivers whose turn came before there were other receivers to compare them with.
 func (l *loadedRail) suspectReceivers() map[*port]bool {
 	suspects := make(map[*port]bool)
 	for _, f := range l.receiverFigures(nil) {

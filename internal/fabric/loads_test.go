@@ -125,7 +125,7 @@ func TestADeclineIsMendedOnlyWhenTheFigureIsBack(t *testing.T) {
 		retest.Duration = time.Second
 		retest.Retested = underLoad(t, flat(8), retest)
 		testenv.Contains(t, changes(retest.Retested), "new not_tested")
-		testenv.Contains(t, changes(underLoad(t, flat(8), retest)), "remains not_tested") // A retest of that retest is no way round.
+		testenv.Contains(t, changes(underLoad(t, flat(8), retest)), "remains not_tested") // A retest of that retest must not pass either.
 	}
 }
 

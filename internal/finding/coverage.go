@@ -23,7 +23,7 @@ type Coverage struct {
 	KnownLinks int `json:"known_links,omitempty"`
 	// UntracedFlows counts the flows between leaves whose path is not fully known.
 	UntracedFlows int `json:"untraced_flows,omitempty"`
-	// GPUs counts those whose memory has carried traffic.
+	// GPUs counts the GPUs whose memory has carried traffic.
 	GPUs int `json:"gpus,omitempty"`
 	// LeftOut has the ports and the GPUs that are out of scope.
 	LeftOut []LeftOut `json:"left_out,omitempty"`

@@ -98,7 +98,7 @@ type Result struct {
 	// Took is the time of the whole probe, with its handshake. Latency is the median time of one iteration.
 	Took, Latency time.Duration `json:",omitempty"`
 	Gbps          float64       `json:",omitempty"`
-	// CPUs lists those on which a probe of a NIC may have run.
+	// CPUs lists the CPUs on which a probe of a NIC may have run.
 	CPUs string `json:",omitempty"`
 	// Packets is nil unless the device counts the packets of each connection.
 	Packets *Packets `json:",omitempty"`

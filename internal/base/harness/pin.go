@@ -75,7 +75,7 @@ func lastCPU(cpus unix.CPUSet) (cpu int) {
 
 // A Place says where a test has run.
 type Place struct {
-	// CPUs lists those on which the test's thread may run. NUMANode is nil unless they are all in one node.
+	// CPUs lists the CPUs on which the test's thread may run. NUMANode is nil unless those CPUs are all in one node.
 	CPUs     string `json:"cpus,omitempty"`
 	NUMANode *int   `json:"numa_node,omitempty"`
 	// GPU is the PCI address of the GPU that has the test's buffers.

@@ -50,7 +50,7 @@ type endpointData struct {
 	Gbps     float64    `json:"gbps,omitempty"`
 }
 
-// hostData is what search.js reads. Findings has the places of those that name the host.
+// hostData is what search.js reads. Findings has the indexes of the findings that name the host.
 type hostData struct {
 	Name     string `json:"name"`
 	State    State  `json:"state"`

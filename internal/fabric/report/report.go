@@ -81,7 +81,7 @@ type Host struct {
 	State   State  `json:"state"`
 	Version string `json:"version,omitempty"`
 	Kernel  string `json:"kernel,omitempty"`
-	// GPUs counts those that were tested, whether they passed or not.
+	// GPUs counts the GPUs that were tested, whether they passed or not.
 	GPUs int `json:"gpus,omitempty"`
 }
 
@@ -105,7 +105,7 @@ type Endpoint struct {
 	PCI       string     `json:"pci,omitempty"`
 	LatencyUS float64    `json:"latency_us,omitempty"`
 	Gbps      float64    `json:"gbps,omitempty"`
-	// GPU is the address of the NIC's nearest GPU. The two figures are those of the NIC with itself, in that GPU's memory and in host memory.
+	// GPU is the address of the NIC's nearest GPU. The two figures are the NIC's loopback rates with that GPU and with host memory.
 	GPU      string  `json:"gpu,omitempty"`
 	GPUGbps  float64 `json:"gpu_gbps,omitempty"`
 	HostGbps float64 `json:"host_gbps,omitempty"`

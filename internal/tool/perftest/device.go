@@ -54,7 +54,7 @@ func (c *command) checkDevice(info verbs.DeviceInfo) error {
 		what, why string
 	}{
 		{a.verb == atomicVerb && lacks(verbs.Atomics), a.name, "has no atomics, which roce0 has"},
-		{a.library != "" && c.Devices.IsSoftware(info.Name), "--use_" + strings.ToLower(string(a.library)), "is software, and cannot reach the memory of a GPU"},
+		{a.library != "" && c.Devices.IsSoftware(info.Name), flagOf(a.library), "is software, and cannot reach the memory of a GPU"},
 		{a.datagrams && lacks(verbs.Datagrams), "-c UD", "has no datagrams, which roce0 has"},
 		{a.immediate && lacks(verbs.ImmediateData), a.immediateFlag(), "has no immediate data, which roce0 has"},
 		{a.sharesReceives && lacks(verbs.SharedReceiveQueue), "--use-srq", "has no shared receive queues"},

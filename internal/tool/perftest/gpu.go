@@ -28,6 +28,9 @@ type gpuFlags struct {
 	usesDMABuf bool
 }
 
+// flagOf returns the flag that chooses a GPU of that library.
+func flagOf(library gpu.Library) string { return "--use_" + strings.ToLower(string(library)) }
+
 func (g *gpuFlags) setNumber(library gpu.Library) func(string) error {
 	return func(text string) error {
 		var number int
@@ -49,7 +52,7 @@ func (g *gpuFlags) setBusID(text string) error {
 func (g *gpuFlags) setDMABuf(library gpu.Library) func(string) error {
 	return func(string) error {
 		if g.library != library {
-			return fmt.Errorf("%s DMA-BUF cannot be used without %[1]s: give --use_%s=N before it", library, strings.ToLower(string(library)))
+			return fmt.Errorf("%s DMA-BUF cannot be used without %[1]s: give %s=N before it", library, flagOf(library))
 		}
 		g.usesDMABuf = true
 		return nil
@@ -76,7 +79,7 @@ func (j *job) openGPU(scope *harness.Scope) (err error) {
 		return nil
 	}
 	if j.gpu, err = j.Guard.WrapGPU(gpu.Open(a.library, a.gpuName)); err != nil {
-		return fmt.Errorf("cannot do --use_%s with GPU %s: %w", strings.ToLower(string(a.library)), a.gpuName, err)
+		return fmt.Errorf("cannot do %s with GPU %s: %w", flagOf(a.library), a.gpuName, err)
 	}
 	info := j.gpu.Info()
 	scope.Add(func() error {
@@ -157,7 +160,7 @@ func (t *test) explainRegistration(err error) error {
 		return err
 	}
 	t.session.Warn(fmt.Sprint("Couldn't allocate MR with error=", int(errno.Of(err))))
-	flag := "--use_" + strings.ToLower(string(t.library)) + "_dmabuf"
+	flag := flagOf(t.library) + "_dmabuf"
 	switch {
 	case t.usesDMABuf && !t.pd.TakesDMABuf():
 		t.session.Warn("OFED stack does not support DMA-BUF")
