@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/agent"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/base/sysfs"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
@@ -104,7 +105,7 @@ func TestLoopback(ctx context.Context, caller rpc.Caller, plan LoopbackPlan) (*L
 		if c.GPU != "" && c.Gbps > 0 {
 			used[c.GPU] = true
 		}
-		c.Gbps, c.WriteGbps, c.ReadGbps = threeDigits(c.Gbps), threeDigits(c.WriteGbps), threeDigits(c.ReadGbps)
+		c.Gbps, c.WriteGbps, c.ReadGbps = stats.Round(c.Gbps), stats.Round(c.WriteGbps), stats.Round(c.ReadGbps)
 		out.Cells = append(out.Cells, *c)
 	}
 	out.GPUs = len(used)
@@ -112,11 +113,6 @@ func TestLoopback(ctx context.Context, caller rpc.Caller, plan LoopbackPlan) (*L
 		out.NoLibrary = inside.GPUs[i].Hidden
 	}
 	return out, nil
-}
-
-func threeDigits(figure float64) (rounded float64) {
-	_, _ = fmt.Sscan(fmt.Sprintf("%.3g", figure), &rounded) // It has just been printed.
-	return rounded
 }
 
 // A matrix is the cells of one host.

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
@@ -90,7 +91,7 @@ func (c *chart) slowCulprit(fault locate.Fault, usualGbps float64) culprit {
 		}
 	}
 	one.evidence = fmt.Sprintf("Tested alone, %d of %d connections through it are slow. They have %v Gb/s, where other paths have %v Gb/s.",
-		len(rates), tested, report.Round(quantile(rates, median)), report.Round(usualGbps))
+		len(rates), tested, stats.Round(quantile(rates, median)), stats.Round(usualGbps))
 	return one
 }
 

@@ -5,6 +5,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/testenv"
@@ -28,7 +29,7 @@ func TestEndpointsTakeAsManyRounds(t *testing.T) {
 	for parallel, rounds := range map[int]int{0: 31, 4: 31 * 4, 1: 31 * 16} {
 		synctest.Test(t, func(t *testing.T) {
 			r := timed(&madeUp{hosts: 32}).mustRun(t, Options{Parallel: parallel})
-			testenv.Equal(t, "seconds", r.Seconds, report.Round((time.Duration(rounds) * 2 * wayTime).Seconds()))
+			testenv.Equal(t, "seconds", r.Seconds, stats.Round((time.Duration(rounds) * 2 * wayTime).Seconds()))
 		})
 	}
 }

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/verbs"
 )
@@ -126,9 +126,9 @@ type shortfall struct {
 }
 
 func (s shortfall) String() string {
-	got, unit := fmt.Sprintf("%v Gb/s", report.Round(s.got)), "Gb/s"
+	got, unit := fmt.Sprintf("%v Gb/s", stats.Round(s.got)), "Gb/s"
 	if s.isLatency {
-		got, unit = fmt.Sprintf("a round trip of %v us", report.Round(s.got)), "us"
+		got, unit = fmt.Sprintf("a round trip of %v us", stats.Round(s.got)), "us"
 	}
 	if s.standard == ofNothing {
 		return "no data"
@@ -136,7 +136,7 @@ func (s shortfall) String() string {
 	against := map[standard]string{
 		ofBounds: "the bound is", ofBaseline: "the baseline has", ofOthers: "the others have", ofStart: "it began with", ofPairs: "a pair alone has",
 	}[s.standard]
-	return fmt.Sprintf("%s, where %s %v %s", got, against, report.Round(s.expected), unit)
+	return fmt.Sprintf("%s, where %s %v %s", got, against, stats.Round(s.expected), unit)
 }
 
 // share is lower the further it falls short.

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/topology"
@@ -19,7 +20,7 @@ func (r *record) finding(lead, subject string) finding.Finding {
 		lead, f.pattern, subject, verb, f.short, r.streak, timeInWords(r.since))
 	out := finding.Finding{Cause: finding.Slow, Text: text, Load: string(f.pattern), Time: reportTime(r.since)}
 	if f.short.standard == ofStart {
-		out.FirstGbps = report.Round(f.short.expected)
+		out.FirstGbps = stats.Round(f.short.expected)
 	}
 	return out
 }

@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
@@ -85,7 +86,7 @@ func TestHealthyFabricsPassUnderLoad(t *testing.T) {
 
 func TestABisectionFillsTheUplinksAndGivesTheRatio(t *testing.T) {
 	l := underLoad(t, leafSpine(4, 2, 6), Options{Loads: []report.Pattern{report.Bisection}}).Loads[0]
-	testenv.Equal(t, "Gb/s", l.Gbps, report.Round(4*2*392))
+	testenv.Equal(t, "Gb/s", l.Gbps, stats.Round(4*2*392))
 	testenv.Equal(t, "the ratio", math.Round(l.Oversubscription), 3)
 	testenv.Equal(t, "the senders", len(l.Senders), 24)
 }

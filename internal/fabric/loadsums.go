@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/host"
 )
@@ -146,7 +147,7 @@ func (l *loadedRail) addLoads(out *report.Report, names []string) {
 	for _, pattern := range l.run.Loads {
 		if h := l.histories[pattern]; h != nil {
 			for i, p := range h.points {
-				h.points[i].Seconds, h.points[i].Gbps, h.points[i].LowestGbps = float64(int(p.Seconds)), report.Round(p.Gbps), report.Round(p.LowestGbps)
+				h.points[i].Seconds, h.points[i].Gbps, h.points[i].LowestGbps = float64(int(p.Seconds)), stats.Round(p.Gbps), stats.Round(p.LowestGbps)
 			}
 			out.History = append(out.History, report.History{Pattern: pattern, Rail: escape.Line(l.name), Points: h.points})
 		}
@@ -155,13 +156,13 @@ func (l *loadedRail) addLoads(out *report.Report, names []string) {
 
 func (l *loadedRail) describeSum(sum *loadSum, names []string) report.Load {
 	load := report.Load{
-		Pattern: sum.pattern, Rail: escape.Line(l.name), Seconds: report.Round(sum.total.seconds), Gbps: report.Round(sum.total.value()),
+		Pattern: sum.pattern, Rail: escape.Line(l.name), Seconds: stats.Round(sum.total.seconds), Gbps: stats.Round(sum.total.value()),
 		Counters: sum.counters,
 	}
 	for _, p := range slices.SortedFunc(maps.Keys(sum.senders), func(a, b *port) int { return cmp.Or(a.host.index-b.host.index, a.id-b.id) }) {
-		sender := report.Sender{Name: names[p.id], Gbps: report.Round(sum.senders[p].value())}
+		sender := report.Sender{Name: names[p.id], Gbps: stats.Round(sum.senders[p].value())}
 		if sum.port != nil && sum.total.sum > 0 {
-			sender.Share = report.Round(sum.senders[p].sum / sum.total.sum)
+			sender.Share = stats.Round(sum.senders[p].sum / sum.total.sum)
 		}
 		load.Senders = append(load.Senders, sender)
 	}
@@ -169,10 +170,10 @@ func (l *loadedRail) describeSum(sum *loadSum, names []string) report.Load {
 		load.Receiver = names[sum.port.id]
 	}
 	if across := sum.acrossLeaves.value(); sum.pattern == report.Bisection && across > 0 && l.usual.gbps > 0 {
-		load.Oversubscription = report.Round(max(l.usual.gbps/across, 1))
+		load.Oversubscription = stats.Round(max(l.usual.gbps/across, 1))
 	}
 	if w := sum.bystander; sum.loaded.seconds > 0 {
-		load.Bystander = &report.Bystander{From: names[w.from.id], To: names[w.to.id], IdleUS: report.Round(w.idle), LoadedUS: report.Round(sum.loaded.value())}
+		load.Bystander = &report.Bystander{From: names[w.from.id], To: names[w.to.id], IdleUS: stats.Round(w.idle), LoadedUS: stats.Round(sum.loaded.value())}
 	}
 	return load
 }

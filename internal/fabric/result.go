@@ -9,6 +9,7 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/build"
 	"github.com/krpingd/krpingd/internal/base/escape"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
@@ -34,7 +35,7 @@ func (r *model) report() *report.Report {
 	r.noteLimits(present)
 
 	out := &report.Report{Format: report.Format, Version: build.Version, Started: r.Started.UTC().Truncate(time.Second),
-		Seconds: report.Round(time.Since(r.Started).Seconds()), IsQuick: r.IsQuick, Bounds: r.Bounds, Coverage: coverage,
+		Seconds: stats.Round(time.Since(r.Started).Seconds()), IsQuick: r.IsQuick, Bounds: r.Bounds, Coverage: coverage,
 		Command: escape.Line(r.Command), Settings: r.settings(), Endpoints: []report.Endpoint{}, Pairs: []report.Pair{}}
 	names, classFailures := r.endpointNames(rails), r.classFailures()
 	for _, rail := range rails {
@@ -168,7 +169,7 @@ func (r *model) addRail(out *report.Report, rail *rail, names []string, classFai
 func (r *model) describeDirection(res *result, i int, names []string) report.Pair {
 	direction := res.directions[i]
 	p := report.Pair{From: names[res.pair[i].id], To: names[res.pair[1-i].id], State: report.Passed,
-		LatencyUS: report.Round(direction.LatencyUS), Gbps: report.Round(direction.Gbps), Error: escape.Line(direction.problem()),
+		LatencyUS: stats.Round(direction.LatencyUS), Gbps: stats.Round(direction.Gbps), Error: escape.Line(direction.problem()),
 		IsRetested: res.isRetested, Packets: direction.survey.Sent, Lost: direction.survey.Lost}
 	switch {
 	case direction == Figures{}:

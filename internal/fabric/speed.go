@@ -9,7 +9,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/krpingd/krpingd/internal/fabric/report"
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
 )
@@ -84,7 +84,7 @@ func (r *run) compareWithPortRates(ctx context.Context) {
 			continue
 		}
 		text := fmt.Sprintf("All of %s is slow. Its best pair, %v with %v, reaches %v Gb/s alone. That is %.0f%% of the %v Gb/s that "+
-			"their ports and PCIe links allow.", rail.name, p[0], p[1], report.Round(gbps), 100*gbps/limit, report.Round(limit))
+			"their ports and PCIe links allow.", rail.name, p[0], p[1], stats.Round(gbps), 100*gbps/limit, stats.Round(limit))
 		f := finding.New(finding.Slow, nil, slowCure(p[0]), text)
 		if isVirtual := p[0].IsVirtual || p[1].IsVirtual; gbps >= errorShare*limit || isVirtual {
 			f.Severity = finding.Warning
@@ -108,7 +108,7 @@ func (r *model) reportNarrowCore(rail *rail) {
 	}
 	text := fmt.Sprintf("In the rail %s, a pair alone has at most %v Gb/s between two leaves, and %v Gb/s within a leaf. "+
 		"All uplinks are slower than the ports of the hosts. That is a fault only if they were built to be faster.",
-		rail.name, report.Round(rail.usual.acrossGbps), report.Round(rail.usual.gbps))
+		rail.name, stats.Round(rail.usual.acrossGbps), stats.Round(rail.usual.gbps))
 	cure := finding.NewCure(finding.Here, "Give the bandwidth that the design promises", "krpingd fabric --hosts HOSTS --min-gbps X")
 	r.findings = append(r.findings, located{Finding: finding.New(finding.Congestion, nil, cure, text), rail: rail})
 }

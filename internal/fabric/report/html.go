@@ -10,6 +10,8 @@ import (
 	"io"
 	"math"
 	"net/netip"
+
+	"github.com/krpingd/krpingd/internal/base/stats"
 )
 
 var (
@@ -118,7 +120,7 @@ func (r *Report) WriteHTML(to io.Writer) error {
 	hardware := func(e Endpoint) string { return hardwareOf(e, kernels[e.Host]) }
 	page, err := template.New("page").Funcs(template.FuncMap{
 		"figure": figure, "subject": Subject, "drawing": r.drawingOf, "charts": r.chartsOf, "hardware": hardware,
-		"percent": func(share float64) string { return figure(Round(100*share)) + "%" },
+		"percent": func(share float64) string { return figure(stats.Round(100*share)) + "%" },
 		"data":    func(rail *rail) railData { return rail.data(hardware) },
 		"loads": func(rail *rail) []Load {
 			loads, _ := r.loadsOf(rail.Name, len(r.Loads))

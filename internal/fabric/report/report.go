@@ -2,7 +2,6 @@
 package report
 
 import (
-	"math"
 	"net/netip"
 	"time"
 
@@ -136,18 +135,6 @@ type Pair struct {
 	// Packets is how many full-size packets the last count of loss has sent, and Lost is how many of those did not arrive.
 	Packets uint32 `json:"packets,omitempty"`
 	Lost    uint32 `json:"lost,omitempty"`
-}
-
-// Round keeps three digits of a figure, which is more than a short test can vouch for.
-func Round(figure float64) float64 {
-	if figure <= 0 {
-		return 0
-	}
-	decimals := 2 - int(math.Floor(math.Log10(figure)))
-	if decimals < 0 { // a negative power of ten is not exact
-		return math.Round(figure/math.Pow10(-decimals)) * math.Pow10(-decimals)
-	}
-	return math.Round(figure*math.Pow10(decimals)) / math.Pow10(decimals)
 }
 
 // SetFindings puts the errors first. It sets the verdict, and the states of the hosts and endpoints that are at fault.

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/krpingd/krpingd/internal/base/stats"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
@@ -58,7 +59,7 @@ func TestAReportAsPeopleSaveIt(t *testing.T) {
 
 func TestFiguresKeepThreeDigits(t *testing.T) {
 	for value, want := range map[float64]string{0: "-", 0.0012345: "0.00123", 0.9996: "1", 2.3: "2.3", 391.5: "392", 123456: "123000"} {
-		testenv.Equal(t, "figure", figure(Round(value)), want)
+		testenv.Equal(t, "figure", figure(stats.Round(value)), want)
 	}
 }
 
