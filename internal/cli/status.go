@@ -30,7 +30,11 @@ func WriteStatus(to io.Writer, status *attach.Status) error {
 		clients[r.Parent]++
 	}
 	table := tabwriter.NewWriter(to, 0, 0, 2, ' ', 0) // whose Flush has any error
-	_, _ = fmt.Fprintf(table, "process %d has %s\n", status.PID, count(len(status.Sessions), "live session"))
+	heading := fmt.Sprintf("process %d has %s", status.PID, count(clients[0], "live session"))
+	if served := len(status.Sessions) - clients[0]; served > 0 {
+		heading += ", and its servers have " + count(served, "connected client")
+	}
+	_, _ = fmt.Fprintln(table, heading)
 	if len(status.Sessions) > 0 {
 		_, _ = fmt.Fprintln(table, "ID\tNAME\tTOOL\tTEST\tSTATE\tDEVICE\tADDRESS\tAGE\tITERATIONS\tP50 US\tFAILURES")
 	}

@@ -163,6 +163,9 @@ func (r *model) blameRail(all []*endpoint, reference pair, found []finding.Findi
 	res := r.results[reference.key()]
 	if s, _ := r.shortfall(res); (res.isBroken() || found != nil || s.standard == ofOthers) && !r.isCable(rail) {
 		named = nil
+	} else if len(all) > 2 && !r.isCable(rail) {
+		lead = fmt.Sprintf("No pair of %s meets the bound in %s, so all of these hosts fail. Check the bound, and the switches that they share.",
+			hostlist.Compress(hostNames(all)), rail.name)
 	}
 	for _, f := range r.explain(reference, found) {
 		f.Text, f.IsShared = lead+" "+f.Text, named != nil
@@ -175,11 +178,6 @@ func (r *model) blameRail(all []*endpoint, reference pair, found []finding.Findi
 
 // isCable reports whether only two hosts are meant to be in a rail. A fault of the rail is then that of one of them, or of their link.
 func (r *model) isCable(rail *rail) bool { return rail.isCable || len(r.Hosts) == 2 }
-
-func oneAtATime() finding.Cure {
-	return finding.NewCure(finding.Here, "Run it with the same flags, once the other findings are mended",
-		"krpingd fabric --hosts HOSTS --parallel 1")
-}
 
 // reportPutOff owns up to the bad pairs that were not traced. It names no host, since none has been shown to be at fault.
 func (r *model) reportPutOff(results []*result) {
@@ -209,7 +207,8 @@ func (r *model) reportPutOff(results []*result) {
 	}
 	for _, cause := range slices.Sorted(maps.Keys(byCause)) {
 		first := byCause[cause][0].pair
-		r.findIn(first, finding.New(cause, nil, oneAtATime(), fmt.Sprintf(texts[cause], len(byCause[cause]), first[0].rail.name)))
+		cure := r.rerun("Run it with the same flags, once the other findings are mended", "--parallel 1")
+		r.findIn(first, finding.New(cause, nil, cure, fmt.Sprintf(texts[cause], len(byCause[cause]), first[0].rail.name)))
 	}
 }
 

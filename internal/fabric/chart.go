@@ -25,7 +25,8 @@ import (
 // A chart is the switches of a rail, with flows between its leaves.
 type chart struct {
 	*topology.Graph
-	rail *rail
+	rail    *rail
+	options *Options
 	// ends has the endpoints in the order in which the graph knows them.
 	ends     []*endpoint
 	index    map[*endpoint]int
@@ -200,7 +201,7 @@ func (c *chart) isCovered() bool {
 
 // chartOf returns nil unless the rail's healthy endpoints are known to have several leaves.
 func (r *run) chartOf(ctx context.Context, rail *rail) *chart {
-	c := &chart{rail: rail, index: make(map[*endpoint]int), isPaired: make(map[pair]bool)}
+	c := &chart{rail: rail, options: &r.Options, index: make(map[*endpoint]int), isPaired: make(map[pair]bool)}
 	c.random = rand.New(rand.NewPCG(1, uint64(rail.surveys)))
 	var slurmLeaves []string
 	for _, e := range rail.endpoints {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/finding"
@@ -15,8 +16,22 @@ import (
 	"github.com/krpingd/krpingd/internal/hostlist"
 )
 
-func runAgain(note string) finding.Cure {
-	return finding.NewCure(finding.Here, note, "krpingd fabric --hosts HOSTS")
+// rerun returns a cure that tests the same hosts again, with further flags.
+// A list of hosts that would not fit on a line is left for the user to fill in.
+func (o *Options) rerun(note, flags string) finding.Cure {
+	const longestList = 80
+	hosts := hostlist.Compress(o.Hosts)
+	if len(hosts) > longestList {
+		hosts = "HOSTS"
+	}
+	cure := finding.NewCure(finding.Here, note, "krpingd fabric --hosts %s", hosts)
+	cure.Command = strings.TrimSpace(cure.Command + " " + flags)
+	return cure
+}
+
+// rerunAfter returns the cure for a fault in the switches, where krpingd has no command to offer.
+func (o *Options) rerunAfter(repair string) finding.Cure {
+	return o.rerun("First "+repair+". Then run this again, with the same flags", "")
 }
 
 // findUntestedPairs reports the scheduled pairs that have no result, unless another finding says why.
@@ -66,8 +81,7 @@ func (r *model) findThinSamples(rail *rail) {
 	}
 	filtered := endsOf(func(res *result) bool { return res.directions[0].survey.IsDead() || res.directions[1].survey.IsDead() })
 	if filtered != nil {
-		cure := finding.NewCure(finding.Here, "Open that UDP port in the firewalls, and that TCP port and the next",
-			"krpingd fabric --hosts HOSTS --port PORT")
+		cure := r.rerun("Open that UDP port in the firewalls, and that TCP port and the next", "--port PORT")
 		text := fmt.Sprintf("Connections work for %s in %s, but UDP does not. iWARP has no datagrams, "+
 			"so its flows and its loss are tested with UDP.",
 			hostlist.Compress(hostNames(filtered)), rail.name)
@@ -130,7 +144,7 @@ func (r *model) findUnusedSettings(rails []*rail) {
 		if len(unrated) > 1 {
 			text += fmt.Sprintf(" Nor is that of %d other ports.", len(unrated)-1)
 		}
-		cure := finding.NewCure(finding.Here, "Give the bound in Gb/s", "krpingd fabric --hosts HOSTS --min-gbps X")
+		cure := r.rerun("Give the bound in Gb/s", "--min-gbps X")
 		r.find(finding.Finding{Cause: finding.NotTested, Cure: cure, Text: text}, unrated...)
 	}
 }
@@ -154,7 +168,7 @@ func (r *model) findGaps(hosts []*node) *finding.Coverage {
 	}
 	if r.stopped != nil {
 		named := slices.DeleteFunc(slices.Clone(r.Hosts), func(name string) bool { return r.hosts[name].aliasOf != nil })
-		r.find(finding.New(finding.NotTested, named, runAgain("Run it again, with the same flags"),
+		r.find(finding.New(finding.NotTested, named, r.rerun("Run it again, with the same flags", ""),
 			fmt.Sprintf("The run was stopped before the test was over: %v.", r.stopped)))
 	} else {
 		for _, rail := range rails {

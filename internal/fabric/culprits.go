@@ -223,14 +223,23 @@ func (c *chart) cureFor(cause finding.Cause) finding.Cure {
 	advice := map[finding.Cause]string{
 		finding.Loss:         "read the error counters of the switch ports, and change the cable or the optics where they rise",
 		finding.BadPath:      "check the state, the routes and the ACLs of the switch ports",
-		finding.MTUBlackHole: "give the switch ports the MTU of the hosts",
+		finding.MTUBlackHole: "give the switch ports the MTU of the hosts" + c.mtuInWords(),
 		finding.Slow:         "check the speed and the width of the switch ports",
 		finding.Corruption:   "swap the switches on that path in turn",
 	}[cause]
 	if c.isInfiniBand() && cause != finding.Corruption {
 		return finding.NewCure("a host of that subnet", "With its output, "+advice, "sudo iblinkinfo; sudo ibqueryerrors")
 	}
-	return runAgain("First " + advice + ". Then run this again, with the same flags")
+	return c.options.rerunAfter(advice)
+}
+
+// mtuInWords is empty if the endpoints have no IP interface.
+func (c *chart) mtuInWords() string {
+	mtu := slices.MaxFunc(c.ends, func(a, b *endpoint) int { return a.MTU - b.MTU }).MTU
+	if mtu == 0 || c.isInfiniBand() {
+		return ""
+	}
+	return fmt.Sprint(", which is ", mtu)
 }
 
 func drawingOf(g *topology.Graph) *report.Network {

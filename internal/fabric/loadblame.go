@@ -128,7 +128,7 @@ func (l *loadedRail) blameLoadedLeaf(r *record, members []*port) {
 	}
 	f := r.finding(fmt.Sprintf("In the rail %s, the fault is in %s, because all hosts of the leaf fall short.", l.name, place), r.latest.port.host.name)
 	f.Switches, f.Place = leaves, place
-	f.Cure = runAgain("First check that all uplinks are up, and have their full speed. Then run this again, with the same flags")
+	f.Cure = l.run.rerunAfter("check that all uplinks are up, and have their full speed")
 	l.findInRail(f)
 	l.isUneven = true
 	for _, p := range members {
@@ -151,7 +151,7 @@ func (l *loadedRail) reportUnsettled() {
 			continue
 		}
 		f := r.finding(fmt.Sprintf("%v may be slow, but the further rounds could not settle that.", r.latest.port), "it")
-		f.Cause, f.Cure = finding.NotTested, runAgain("Run it again with a longer --duration")
+		f.Cause, f.Cure = finding.NotTested, l.run.rerun("Run it again with a longer --duration", "")
 		l.findAt(f, r.latest.port)
 	}
 }

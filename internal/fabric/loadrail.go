@@ -181,7 +181,7 @@ func (l *loadedRail) reportUnloaded() {
 	}
 	cure := doctor.LimitsCure("those hosts")
 	if reason == "" {
-		reason, cure = "there was no partner that answered", runAgain("Run it with the same flags, once the other findings are mended")
+		reason, cure = "there was no partner that answered", l.run.rerun("Run it with the same flags, once the other findings are mended", "")
 	}
 	text := fmt.Sprintf("%s of %s could not be tested under every load: %s.", finding.Count(len(missed), "port"), l.name, reason)
 	l.run.find(finding.Finding{Cause: finding.NotTested, Cure: cure, Text: text}, missed...)

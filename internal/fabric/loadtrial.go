@@ -85,6 +85,6 @@ func (l *loadedRail) reportExcused() {
 		l.run.note("%s", f.Text)
 		return
 	}
-	f.Cure = runAgain("First check the routes and the speeds of the uplinks. Then run this again, with the same flags")
+	f.Cure = l.run.rerunAfter("check the routes and the speeds of the uplinks")
 	l.findInRail(f.As(finding.Error))
 }

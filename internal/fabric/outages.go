@@ -249,7 +249,7 @@ func (l *loadedRail) reportOutages() {
 		if _, _, hasEnded := spanOf(o.latest); !hasEnded {
 			f.Cause = finding.Unreachable
 		}
-		f.Cure = runAgain("First look in the logs of the switches for that time. Then run this again, with the same flags")
+		f.Cure = l.run.rerunAfter("look in the logs of the switches for that time")
 		switch {
 		case o.ports != nil:
 			f.Text = fmt.Sprintf("%v had an outage under load. None of its partners could reach it %s.", o.ports[0], o.timesInWords())
