@@ -113,7 +113,7 @@ func (c *config) fitToKind() error {
 	case kind == Ping:
 		return c.checkKeys()
 	case c.role == Client && c.interval > 0 && kind == Bandwidth && !c.retry:
-		return errors.New("bw has no pauses, so it takes no interval= without retry, with which it runs in bursts")
+		return errors.New("bw has no pauses, so interval= needs retry too. bw then runs in bursts")
 	case c.role == Client && c.interval > 0 && kind == FastRegLoop:
 		return fmt.Errorf("%s has no pauses, so it takes no interval=", kind)
 	case c.role == Client && kind == FastRegLoop && (c.memMode == MR || c.memMode == DMA):

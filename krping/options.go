@@ -33,7 +33,8 @@ func options() []option {
 		},
 		{
 			names: []string{"addr"}, value: "ADDR", trace: "ipaddr (%s)", set: address(false),
-			help: "The address to listen on or to reach: IPv4, IPv6 or a host name. 0.0.0.0 is every IPv4 address, and :: is every IPv6 address. If a name has both kinds, a client tries IPv4 first.",
+			help: "The address to listen on or to reach: IPv4, IPv6 or a host name. " +
+				"0.0.0.0 is every IPv4 address, and :: is every IPv6 address. If a name has both kinds, a client tries IPv4 first.",
 		},
 		{
 			names: []string{"addr6"}, value: "ADDR", trace: "ipv6addr (%s)", set: address(true),
@@ -58,7 +59,8 @@ func options() []option {
 		},
 		{
 			names: []string{"background"}, set: do(func(c *config) { c.Background = true }),
-			help: "The write returns once a server listens, or a client has connected. To wait for the verdict, write wait to the session's ctl file.",
+			help: "The write returns once a server listens, or a client has connected. " +
+				"To wait for the verdict, write wait to the session's ctl file.",
 		},
 		{
 			names: []string{"persist"}, set: do(func(c *config) { c.persist = true }),
@@ -66,12 +68,15 @@ func options() []option {
 		},
 		{
 			names: []string{"retry"}, set: do(func(c *config) { c.retry = true }),
-			help: "After a failure, a client connects again and continues until its count or duration. A client that has had a failure ends as failed. With background, the write returns after the first attempt to connect.",
+			help: "After a failure, a client connects again and continues until its count or duration. " +
+				"A client that has had a failure ends as failed. " +
+				"With background, the write returns after the first attempt to connect.",
 		},
 		{
 			names: []string{"count"}, value: "N", trace: "count %s",
-			set:  integer("count", 0, math.MaxInt32, func(c *config) *int { return &c.count }),
-			help: "The number of pings, or of a benchmark's operations. The default is 0, which means no limit. A server fails if its client leaves after fewer.",
+			set: integer("count", 0, math.MaxInt32, func(c *config) *int { return &c.count }),
+			help: "The number of pings, or of a benchmark's operations. The default is 0, which means no limit. " +
+				"A server that has a count fails if its client leaves before that count.",
 		},
 		{
 			names: []string{"duration"}, value: "SECONDS",
@@ -80,17 +85,21 @@ func options() []option {
 		},
 		{
 			names: []string{"warmup"}, value: "SECONDS",
-			set:  seconds(func(c *config, d time.Duration) { c.warmup = d }),
-			help: "A client first runs for this long without measuring. The figures, count, duration and a fault's iterations all start after the warm-up.",
+			set: seconds(func(c *config, d time.Duration) { c.warmup = d }),
+			help: "A client first runs for this long without measuring. " +
+				"The figures, count, duration and a fault's iterations all start after the warm-up.",
 		},
 		{
 			names: []string{"interval"}, value: "SECONDS",
-			set:  seconds(func(c *config, d time.Duration) { c.interval = d }),
-			help: "A client's pause between pings, or between the operations of rlat and wlat. With retry, bw streams for 0.1 seconds after each pause, on a new connection, so its server needs persist.",
+			set: seconds(func(c *config, d time.Duration) { c.interval = d }),
+			help: "A client's pause between pings, or between the operations of rlat and wlat. " +
+				"With retry, bw streams for 0.1 seconds after each pause, on a new connection, so its server needs persist.",
 		},
 		{
 			names: []string{"size"}, value: "BYTES", trace: "size %s", set: setSize,
-			help: "The size of a message, from 1 to 64M. The suffixes k, M, KiB and MiB are powers of 1024. The default is 64, and a server's default is its client's size. A server's size must be at least its client's size, and in a benchmark the two must be equal.",
+			help: "The size of a message, from 1 to 64M. The suffixes k, M, KiB and MiB are powers of 1024. " +
+				"The default is 64, and a server's default is its client's size. " +
+				"A server's size must be at least its client's size, and in a benchmark the two must be equal.",
 		},
 		{
 			names: []string{"validate"}, trace: "validate data", set: do(func(c *config) { c.validate = true }),
@@ -107,7 +116,11 @@ func options() []option {
 		},
 		{
 			names: []string{"mem_mode"}, value: "MODE", set: setMemMode,
-			help: "How the peer gets access to the buffers. With fastreg (or reg), a buffer is registered under a new key each time it is offered. With mr, each buffer is registered once. With mw (or window), a memory window is bound each time. With dma, one key covers all the session's buffers. The default is fastreg on a device that has it, and otherwise mr.",
+			help: "How the peer gets access to the buffers. " +
+				"With fastreg (or reg), a buffer is registered under a new key each time it is offered. " +
+				"With mr, each buffer is registered once. With mw (or window), a memory window is bound each time. " +
+				"With dma, one key covers all the session's buffers. " +
+				"The default is fastreg on a device that has it, and otherwise mr.",
 		},
 		{
 			names: []string{"dmamr"}, set: do(func(c *config) { c.memMode = DMA }),
@@ -115,7 +128,9 @@ func options() []option {
 		},
 		{
 			names: []string{"server_inv", "server_invalidate"}, set: do(func(c *config) { c.serverInv = true }),
-			help: "The server invalidates the client's keys, by Send with Invalidate. The client checks that its keys were invalidated. The option implies mem_mode=fastreg, or mem_mode=mw on a device that has no fast registration.",
+			help: "The server invalidates the client's keys, by Send with Invalidate. " +
+				"The client checks that its keys were invalidated. " +
+				"The option implies mem_mode=fastreg, or mem_mode=mw on a device that has no fast registration.",
 		},
 		{
 			names: []string{"read_inv", "read-inv"}, set: do(func(c *config) { c.readInv = true }),
@@ -142,8 +157,9 @@ func options() []option {
 		},
 		{
 			names: []string{"inline"}, value: "BYTES",
-			set:  integer("inline", 0, math.MaxInt16, func(c *config) *int { return &c.inline }),
-			help: "The largest payload that a NIC gets within the request, which saves it a trip to memory. The default is 220 bytes for wlat, 60 for bw, and 16 for the other tests.",
+			set: integer("inline", 0, math.MaxInt16, func(c *config) *int { return &c.inline }),
+			help: "The largest payload that a NIC gets within the request, which saves it a trip to memory. " +
+				"The default is 220 bytes for wlat, 60 for bw, and 16 for the other tests.",
 		},
 		{
 			names: []string{"cpu"}, value: "N",
@@ -165,17 +181,20 @@ func options() []option {
 		},
 		{
 			names: []string{"wait"}, value: "SECONDS",
-			set:  seconds(func(c *config, d time.Duration) { c.Wait = &d }),
-			help: "How long a server waits for its first client. By default, or with 0, it waits for ever. For a client, how long it retries a refused connection. A client's default is 2, and 0 means one try.",
+			set: seconds(func(c *config, d time.Duration) { c.Wait = &d }),
+			help: "For a client, how long it retries a refused connection. The default is 2, and 0 means one try. " +
+				"For a server, how long it waits for its first client. A server has no limit by default, or with 0.",
 		},
 		{
 			names: []string{"timeout"}, value: "SECONDS",
-			set:  seconds(func(c *config, d time.Duration) { c.Timeout = d }),
-			help: "How long to wait for an answer from the peer. The default is 30, and 0 means for ever. The timeout does not limit a server's wait for the next ping, or a passive server's wait for the end of a benchmark.",
+			set: seconds(func(c *config, d time.Duration) { c.Timeout = d }),
+			help: "How long to wait for an answer from the peer. The default is 30, and 0 means for ever. " +
+				"The timeout does not limit a server's wait for the next ping, or a passive server's wait for the end of a benchmark.",
 		},
 		{
 			names: []string{"steady"}, set: do(func(c *config) { c.steady = true }),
-			help: "Makes the timeout of a ping or wlat server apply to its wait for the next iteration too. Use it for clients that have no interval.",
+			help: "In a ping or in wlat, the server's timeout also limits its wait for the next iteration. " +
+				"Use it for clients that have no interval.",
 		},
 		{
 			names: []string{"min_gbps"}, value: "X", set: bound("min_gbps", func(c *config) *float64 { return &c.minGbps }),
@@ -183,7 +202,8 @@ func options() []option {
 		},
 		{
 			names: []string{"max_p50_us"}, value: "X", set: bound("max_p50_us", func(c *config) *float64 { return &c.maxP50 }),
-			help: "A client fails with ERANGE if its median round trip takes more microseconds than this. It is for the ping, rlat and wlat.",
+			help: "A client fails with ERANGE if its median round trip takes more microseconds than this. " +
+				"It is for the ping, rlat and wlat.",
 		},
 		{
 			names: []string{"max_p99_us"}, value: "X", set: bound("max_p99_us", func(c *config) *float64 { return &c.maxP99 }),
@@ -191,7 +211,8 @@ func options() []option {
 		},
 		{
 			names: []string{"max_retransmits"}, value: "N", set: setMaxRetransmits,
-			help: "A client fails with ERANGE if it has retransmitted more than N packets. Only roce0 counts retransmissions for each connection, so other devices refuse the option.",
+			help: "A client fails with ERANGE if it has retransmitted more than N packets. " +
+				"Only roce0 counts retransmissions for each connection, so other devices refuse the option.",
 		},
 		{
 			names: []string{"fault"}, value: "KIND[@N]",
@@ -216,8 +237,9 @@ func options() []option {
 		},
 		{
 			names: []string{"qps"}, value: "N",
-			set:  integer("qps", 1, maxQPs, func(c *config) *int { return &c.qps }),
-			help: "Run bw over N connections at once, up to 1024, on as many cores as are free. count is their total, and they have one result. The server must be krpingd.",
+			set: integer("qps", 1, maxQPs, func(c *config) *int { return &c.qps }),
+			help: "Run bw over N connections at once, up to 1024, on as many cores as are free. " +
+				"count is their total, and they have one result. The server must be krpingd.",
 		},
 		{
 			names: []string{"duplex"}, set: do(func(c *config) { c.duplex = true }),
@@ -225,7 +247,9 @@ func options() []option {
 		},
 		{
 			names: []string{"fr"}, value: "N", optional: true, set: setFR,
-			help: "A client registers and invalidates memory over and over, and sends nothing. Without fast registration it binds a window. N has no effect. A server needs fr only if its client is the kernel module. That server passes when the client disconnects.",
+			help: "A client registers and invalidates memory over and over, and sends nothing. " +
+				"Without fast registration it binds a window. N is accepted as in the module, and has no effect. " +
+				"A server needs fr only if its client is the kernel module. That server passes when the client disconnects.",
 		},
 	}
 }

@@ -16,7 +16,7 @@ func (g *group) reserveBuffers(peer peerKind) error {
 		}
 		e.messages.peer = peer
 		if err := e.memory.reserve((&benchmark{endpoint: e}).layout().total); err != nil && i > 0 {
-			return fmt.Errorf("cannot do qps=%d: there is room for the buffers of %d: %w", len(g.endpoints), i, err)
+			return fmt.Errorf("cannot do qps=%d: there is room for the buffers of only %d of them: %w", len(g.endpoints), i, err)
 		} else if err != nil {
 			return fmt.Errorf("cannot allocate the buffers: %w", err)
 		}

@@ -58,7 +58,7 @@ func newServe(shared *sharedFlags) *cobra.Command {
 	flags.StringVar(&f.Mesh.Source, "mesh", "", "probe the hosts of `SOURCE` all the time: a hosts file, or dns:NAME")
 	flags.Uint16Var(&f.Mesh.Port, "mesh-port", mesh.DefaultPort, "the `PORT` of the mesh's servers")
 	flags.Var((*secondsFlag)(&f.Mesh.Interval), "mesh-interval", "the pause between the probes of one peer")
-	flags.Var((*secondsFlag)(&f.Mesh.BandwidthEvery), "mesh-bandwidth", "measure the bandwidth to the next peer about this often (default never)")
+	flags.Var((*secondsFlag)(&f.Mesh.BandwidthEvery), "mesh-bandwidth", "measure the bandwidth about this often, to each peer in turn (default never)")
 	flags.Var((*checks.NetworksFlag)(&f.Mesh.Networks), "network", "the mesh uses only the addresses in `CIDR`; it may be repeated")
 	checks.DeclareClasses(flags, &f.Mesh.Classes)
 	flags.StringVar(&f.Group, "group", "", "let the members of `GROUP` run tests too")
@@ -112,7 +112,7 @@ func (f *serveFlags) serve() error {
 	if f.detach && !daemon.IsDetached() {
 		pid, err := daemon.Detach()
 		if err == nil {
-			fmt.Printf("krpingd: serving %s as process %d\n", cmp.Or(f.Mount, "with no tree"), pid)
+			fmt.Printf("krpingd: serving %s as process %d\n", cmp.Or(f.Mount, "with no mount"), pid)
 		}
 		return err
 	}

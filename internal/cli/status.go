@@ -30,11 +30,7 @@ func WriteStatus(to io.Writer, status *attach.Status) error {
 		clients[r.Parent]++
 	}
 	table := tabwriter.NewWriter(to, 0, 0, 2, ' ', 0) // whose Flush has any error
-	heading := fmt.Sprintf("process %d has %s", status.PID, count(clients[0], "live session"))
-	if served := len(status.Sessions) - clients[0]; served > 0 {
-		heading += ", and its servers have " + count(served, "connected client")
-	}
-	_, _ = fmt.Fprintln(table, heading)
+	_, _ = fmt.Fprintf(table, "process %d has %s\n", status.PID, count(clients[0], "live session"))
 	if len(status.Sessions) > 0 {
 		_, _ = fmt.Fprintln(table, "ID\tNAME\tTOOL\tTEST\tSTATE\tDEVICE\tADDRESS\tAGE\tITERATIONS\tP50 US\tFAILURES")
 	}
@@ -71,7 +67,8 @@ func writeMesh(table io.Writer, m *attach.Mesh) {
 			up++
 		}
 	}
-	_, _ = fmt.Fprintln(table, "\n"+escape.Line(fmt.Sprintf("mesh of %s from %s: %d of %s up from %s", count(m.Hosts, "host"), m.Source, up, count(len(m.Probes), "probe"), m.Self)))
+	_, _ = fmt.Fprintln(table, "\n"+escape.Line(fmt.Sprintf("mesh of %s from %s: %d of %s up; this node is %s",
+		count(m.Hosts, "host"), m.Source, up, count(len(m.Probes), "probe"), m.Self)))
 	if m.SourceError != "" {
 		_, _ = fmt.Fprintln(table, "the last good list is in use:", escape.Line(m.SourceError))
 	}
@@ -131,11 +128,11 @@ func writeCoverage(table io.Writer, m *attach.Mesh) {
 		}
 	}
 	for _, class := range slices.Sorted(maps.Keys(all)) {
-		say("class %s is answered in %d of %s", class, answered[class], count(all[class], "probe"))
+		say("class %s: %d of %s up", class, answered[class], count(all[class], "probe"))
 	}
 	for _, p := range m.ClassProbes {
 		if p.Cause != "" {
-			say("class %s fails to %s on %s: %s", p.Class, p.Peer, p.Device, p.Cause)
+			say("class %s: the probe of %s on %s fails: %s", p.Class, p.Peer, p.Device, p.Cause)
 		}
 	}
 }

@@ -124,7 +124,7 @@ func (d *Daemon) begin(ctx context.Context) error {
 		d.log("the doctor and fabric cannot work through this daemon: %v", err)
 	}
 	if d.options.Mount == "" {
-		d.log("serving with no tree as process %d", os.Getpid())
+		d.log("serving with no mount as process %d", os.Getpid())
 	} else if d.server, err = d.mount(group); err != nil {
 		return err
 	} else {

@@ -33,7 +33,7 @@ func Covered(class host.PlannedClass) finding.CoveredClass {
 // InClass returns a finding as the fault of one class. It leaves a finding as it is if the class is the default one.
 func InClass(f finding.Finding, class host.Class) finding.Finding {
 	if class.Kind != "" && f.TOS == nil && f.SL == nil {
-		f.TOS, f.SL, f.Text = class.Get(host.TOS), class.Get(host.SL), fmt.Sprintf("%s The traffic was in %v.", f.Text, class)
+		f.TOS, f.SL, f.Text = class.Get(host.TOS), class.Get(host.SL), fmt.Sprintf("%s This was found in %v, and other classes may have the fault too.", f.Text, class)
 	}
 	return f
 }

@@ -115,7 +115,7 @@ func (d *diagnosis) compareEnds() {
 		cure := finding.NewCure(smallerHost, "Check first that the switches carry that MTU",
 			"sudo ip link set dev %s mtu %s", smaller.Interface, strconv.Itoa(max(near.MTU, far.MTU)))
 		d.blameLink(finding.MTUMismatch, cure,
-			"%s of %s has an MTU of %d, and %s of %s has %d. A connection must use the smaller, and one that is set up by hand may not.",
+			"%s of %s has an MTU of %d, and %s of %s has %d. A connection fails if its program chooses the larger MTU.",
 			near.Interface, here.Host.Name, near.MTU, far.Interface, there.Host.Name, far.MTU)
 	case near.RDMAMTU != far.RDMAMTU && near.RDMAMTU > 0 && far.RDMAMTU > 0 && near.PathMTU == far.PathMTU:
 		d.blameLink(finding.MTUMismatch, finding.NewCure(finding.BothHosts, "", "krpingd devices"),

@@ -172,7 +172,7 @@ func (d *diagnosis) checkSizes() {
 	if tos := d.class().Get(host.TOS); tos != nil {
 		ping += fmt.Sprint(" -Q ", *tos)
 	}
-	cure := finding.NewCure(d.here.Host.Name, fmt.Sprintf("It fails until each switch port on the path has an MTU of %d. Raise it there", mtu),
+	cure := finding.NewCure(d.here.Host.Name, fmt.Sprintf("Raise the MTU of each switch port on the path to %d, until this ping passes", mtu),
 		ping+" -M do -s %s %s", strconv.Itoa(mtu-mostHeaders), d.target.Addr.String())
 	if d.here.Transport == verbs.InfiniBand {
 		cure = finding.NewCure(finding.BothHosts, "Compare it with the MTU of each switch port on the path", "ibv_devinfo | grep mtu")

@@ -95,7 +95,8 @@ func (p *pathComparison) lines(between string) (lines []string) {
 		slices.Sort(texts)
 		for _, text := range slices.Compact(slices.Clone(texts)) {
 			count := len(slices.DeleteFunc(slices.Clone(texts), func(other string) bool { return other != text }))
-			lines = append(lines, fmt.Sprintf("path of a sample of %s %s: %s", finding.Count(count, []string{"failing flow", "working flow"}[i]), between, text))
+			flows := finding.Count(count, []string{"failing flow", "working flow"}[i])
+			lines = append(lines, fmt.Sprintf("traced path of %s %s: %s", flows, between, text))
 		}
 	}
 	return lines

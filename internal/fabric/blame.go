@@ -207,7 +207,7 @@ func (r *model) reportPutOff(results []*result) {
 	}
 	for _, cause := range slices.Sorted(maps.Keys(byCause)) {
 		first := byCause[cause][0].pair
-		cure := r.rerun("Run it with the same flags, once the other findings are mended", "--parallel 1")
+		cure := r.rerun("Run this after the other findings are mended", "--parallel", "1")
 		r.findIn(first, finding.New(cause, nil, cure, fmt.Sprintf(texts[cause], len(byCause[cause]), first[0].rail.name)))
 	}
 }

@@ -14,7 +14,7 @@ import (
 
 // fork returns a run that has the same hosts and no results, and that measures no speed.
 func (r *run) fork(sweepName string) *run {
-	m := newModel(Options{Hosts: r.Hosts, IsQuick: r.IsQuick, Parallel: r.Parallel, Topology: r.Topology, Progress: r.Progress})
+	m := newModel(Options{Hosts: r.Hosts, Args: r.Args, IsQuick: r.IsQuick, Parallel: r.Parallel, Topology: r.Topology, Progress: r.Progress})
 	m.hosts, m.clock, m.isSurveyOnly, m.sweepName = r.hosts, r.clock, true, sweepName
 	return &run{model: m, cluster: r.cluster}
 }
@@ -89,7 +89,7 @@ func (r *run) mergeClass(ctx context.Context, fork *model) {
 			if class.IsOptional {
 				f.Finding = doctor.InOptionalClass(f.Finding, class.Class)
 			} else if class.Kind == "" {
-				f.Text += " The traffic was in the default class."
+				f.Text += " This was found in the default class."
 			}
 		} else {
 			f.TOS, f.SL = nil, nil

@@ -8,31 +8,12 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
 	"github.com/krpingd/krpingd/internal/hostlist"
 )
-
-// rerun returns a cure that tests the same hosts again, with further flags.
-// A list of hosts that would not fit on a line is left for the user to fill in.
-func (o *Options) rerun(note, flags string) finding.Cure {
-	const longestList = 80
-	hosts := hostlist.Compress(o.Hosts)
-	if len(hosts) > longestList {
-		hosts = "HOSTS"
-	}
-	cure := finding.NewCure(finding.Here, note, "krpingd fabric --hosts %s", hosts)
-	cure.Command = strings.TrimSpace(cure.Command + " " + flags)
-	return cure
-}
-
-// rerunAfter returns the cure for a fault in the switches, where krpingd has no command to offer.
-func (o *Options) rerunAfter(repair string) finding.Cure {
-	return o.rerun("First "+repair+". Then run this again, with the same flags", "")
-}
 
 // findUntestedPairs reports the scheduled pairs that have no result, unless another finding says why.
 func (r *model) findUntestedPairs(rail *rail) {
@@ -81,7 +62,7 @@ func (r *model) findThinSamples(rail *rail) {
 	}
 	filtered := endsOf(func(res *result) bool { return res.directions[0].survey.IsDead() || res.directions[1].survey.IsDead() })
 	if filtered != nil {
-		cure := r.rerun("Open that UDP port in the firewalls, and that TCP port and the next", "--port PORT")
+		cure := r.rerun("Open that UDP port in the firewalls, and that TCP port and the next", "--port", "PORT")
 		text := fmt.Sprintf("Connections work for %s in %s, but UDP does not. iWARP has no datagrams, "+
 			"so its flows and its loss are tested with UDP.",
 			hostlist.Compress(hostNames(filtered)), rail.name)
@@ -140,11 +121,11 @@ func (r *model) findUnusedSettings(rails []*rail) {
 	}
 	unrated := slices.DeleteFunc(slices.Clone(r.endpoints), func(e *endpoint) bool { return !e.isUp() || e.Gbps > 0 })
 	if r.Bounds.MinShare > 0 && len(unrated) > 0 {
-		text := fmt.Sprintf("The bound is a share of each port's rate, and the rate of %v is not known.", unrated[0])
+		text := fmt.Sprintf("--min-gbps is a percentage of each port's rate, and the rate of %v is not known.", unrated[0])
 		if len(unrated) > 1 {
 			text += fmt.Sprintf(" Nor is that of %d other ports.", len(unrated)-1)
 		}
-		cure := r.rerun("Give the bound in Gb/s", "--min-gbps X")
+		cure := r.rerun("Give the bound in Gb/s", "--min-gbps", "X")
 		r.find(finding.Finding{Cause: finding.NotTested, Cure: cure, Text: text}, unrated...)
 	}
 }
@@ -168,7 +149,7 @@ func (r *model) findGaps(hosts []*node) *finding.Coverage {
 	}
 	if r.stopped != nil {
 		named := slices.DeleteFunc(slices.Clone(r.Hosts), func(name string) bool { return r.hosts[name].aliasOf != nil })
-		r.find(finding.New(finding.NotTested, named, r.rerun("Run it again, with the same flags", ""),
+		r.find(finding.New(finding.NotTested, named, r.rerun("Let this run to its end"),
 			fmt.Sprintf("The run was stopped before the test was over: %v.", r.stopped)))
 	} else {
 		for _, rail := range rails {

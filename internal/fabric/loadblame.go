@@ -151,7 +151,7 @@ func (l *loadedRail) reportUnsettled() {
 			continue
 		}
 		f := r.finding(fmt.Sprintf("%v may be slow, but the further rounds could not settle that.", r.latest.port), "it")
-		f.Cause, f.Cure = finding.NotTested, l.run.rerun("Run it again with a longer --duration", "")
+		f.Cause, f.Cure = finding.NotTested, l.run.rerun("Give a longer time", "--duration", "TIME")
 		l.findAt(f, r.latest.port)
 	}
 }

@@ -150,7 +150,7 @@ func (l *loadedRail) conclude(isStopped bool) {
 		l.run.note("%s: the figures under load were not judged, because the network has a fault", l.name)
 	}
 	if l.wasCPUBound {
-		l.run.note("%s: the software device used up the CPUs, so the figures under load are those of the CPUs", l.name)
+		l.run.note("%s: the CPUs limited the software device, so the figures under load do not show the speed of the network", l.name)
 	}
 	if !isStopped {
 		l.reportUnsettled()
@@ -181,7 +181,7 @@ func (l *loadedRail) reportUnloaded() {
 	}
 	cure := doctor.LimitsCure("those hosts")
 	if reason == "" {
-		reason, cure = "there was no partner that answered", l.run.rerun("Run it with the same flags, once the other findings are mended", "")
+		reason, cure = "there was no partner that answered", l.run.rerun("Run this after the other findings are mended")
 	}
 	text := fmt.Sprintf("%s of %s could not be tested under every load: %s.", finding.Count(len(missed), "port"), l.name, reason)
 	l.run.find(finding.Finding{Cause: finding.NotTested, Cure: cure, Text: text}, missed...)

@@ -8,7 +8,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/doctor"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
@@ -113,7 +112,7 @@ func (r *model) explainLack(h *node, l lack, present int) (found []finding.Findi
 	case found != nil:
 		return found
 	case slices.ContainsFunc(h.endpoints, isOwn):
-		cure := r.rerun("Give that network a run of its own", "--network "+escape.Word(l.name))
+		cure := r.rerun("Give that network a run of its own", "--network", l.name)
 		return []finding.Finding{finding.New(finding.NotTested, []string{h.name}, cure,
 			fmt.Sprintf("%s was not tested in %s, because an interface is tested at only one of its addresses.", h.name, l.name))}
 	case h.hasError(finding.NoDriver):

@@ -36,7 +36,7 @@ func (r *model) report() *report.Report {
 
 	out := &report.Report{Format: report.Format, Version: build.Version, Started: r.Started.UTC().Truncate(time.Second),
 		Seconds: stats.Round(time.Since(r.Started).Seconds()), IsQuick: r.IsQuick, Bounds: r.Bounds, Coverage: coverage,
-		Command: escape.Line(r.Command), Settings: r.settings(), Endpoints: []report.Endpoint{}, Pairs: []report.Pair{}}
+		Command: escape.Line(commandLine(r.Args)), Settings: r.settings(), Endpoints: []report.Endpoint{}, Pairs: []report.Pair{}}
 	names, classFailures := r.endpointNames(rails), r.classFailures()
 	for _, rail := range rails {
 		r.addRail(out, rail, names, classFailures)
@@ -125,7 +125,7 @@ func (r *model) noteLimits(hosts []*node) {
 	}
 	sharing := slices.DeleteFunc(slices.Clone(hosts), func(h *node) bool { return len(h.kernel.stacks) == 1 })
 	if len(sharing) > 0 {
-		r.note("%d hosts share their CPUs with others, so their figures vary with the pairs that run at once", len(sharing))
+		r.note("%d hosts run on the same machine as another host, so their figures fall when several pairs are tested at once", len(sharing))
 	}
 }
 

@@ -36,8 +36,8 @@ type Options struct {
 	LoadsGPUs, SkipsGPUs bool
 	// Baseline and Retested are earlier reports. Each may be nil.
 	Baseline, Retested *report.Report
-	// Command is for the report.
-	Command string
+	// Args is the command line after the program's name, for the report and for cures.
+	Args []string
 	// Topology has what the user's files say about the switches.
 	Topology topology.Files
 	// Started is when the launch began.

@@ -109,6 +109,6 @@ func (r *model) reportNarrowCore(rail *rail) {
 	text := fmt.Sprintf("In the rail %s, a pair alone has at most %v Gb/s between two leaves, and %v Gb/s within a leaf. "+
 		"All uplinks are slower than the ports of the hosts. That is a fault only if they were built to be faster.",
 		rail.name, stats.Round(rail.usual.acrossGbps), stats.Round(rail.usual.gbps))
-	cure := r.rerun("Give the bandwidth that the design promises", "--min-gbps X")
+	cure := r.rerun("Give the bandwidth that the design promises", "--min-gbps", "X")
 	r.findings = append(r.findings, located{Finding: finding.New(finding.Congestion, nil, cure, text), rail: rail})
 }

@@ -83,16 +83,16 @@ func (c Coverage) Lines() (lines []string) {
 		parts[0] += " and " + Count(c.GPUs, "GPU")
 	}
 	if len(c.Classes) == 0 {
-		return append(lines, "covered: "+parts[0]+"; no traffic was tested")
+		return append(lines, "covered: "+parts[0]+"; no RDMA traffic was tested")
 	}
 	var names []string
 	for _, class := range c.Classes {
 		if class.IsOptional {
-			class.Name += " briefly"
+			class.Name = "a short test of " + class.Name
 		}
 		names = append(names, class.Name)
 	}
-	parts = append(parts, strings.Join(names, ", "))
+	parts = append(parts, strings.Join(names, " and "))
 	if c.FlowsPerPair > 0 {
 		parts = append(parts, Count(c.FlowsPerPair, "flow")+" for each pair")
 	}
@@ -103,7 +103,7 @@ func (c Coverage) Lines() (lines []string) {
 		parts = append(parts, Count(c.UntracedFlows, "flow")+" could not be traced")
 	}
 	if c.SmallestLossRate > 0 {
-		parts = append(parts, fmt.Sprintf("loss of full-size packets down to %g%%", TwoDigits(100*c.SmallestLossRate)))
+		parts = append(parts, fmt.Sprintf("could detect a loss of full-size packets as low as %g%%", TwoDigits(100*c.SmallestLossRate)))
 	} else {
 		parts = append(parts, "loss of full-size packets was not counted")
 	}

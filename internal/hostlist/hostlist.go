@@ -96,7 +96,7 @@ func checkEntry(entry string) error {
 	case !isAddr && strings.Trim(host, "0123456789.") == "":
 		return errors.New("is neither a name nor a whole address")
 	case !isAddr && !plainName.MatchString(host), hasUser && !plainName.MatchString(user):
-		return errors.New("is no host name: those have only letters, digits, dots, dashes and underscores")
+		return errors.New("is no host name, which may have only letters, digits, dots, dashes and underscores")
 	}
 	return nil
 }

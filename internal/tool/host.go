@@ -28,7 +28,7 @@ import (
 var (
 	errTooLong      = errno.Errorf(unix.E2BIG, "a command must be shorter than %d bytes", procfs.MaxCommand)
 	errCut          = errno.Errorf(unix.E2BIG, "the command may have been cut in two: a write of %d bytes or more must end with a newline", procfs.MaxCommand)
-	errNoBackground = errno.New(unix.EINVAL, "background needs a daemon to leave the session with: use the shell's & here")
+	errNoBackground = errno.New(unix.EINVAL, "background needs a daemon: use the shell's & here")
 )
 
 // A Host is where sessions run.

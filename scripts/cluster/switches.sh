@@ -112,7 +112,7 @@ plain_udp() {
 doctor() {
 	fault spine1 leaf1 loss 5
 	finds loss --device roce0 --rsh on --via node02 198.18.2.1
-	holds 'any(.checks[]; . == "path of a sample of 6 failing flows from 198.18.2.1 to 198.18.1.1: leaf2 > spine1 > leaf1")'
+	holds 'any(.checks[]; . == "traced path of 6 failing flows from 198.18.2.1 to 198.18.1.1: leaf2 > spine1 > leaf1")'
 	holds '.findings[0].text | test("differ at hop 2: the failing flows pass spine1 there, and a working flow passes spine2")'
 	fault spine1 leaf1 clear
 	fault leaf1 spine2 blackhole

@@ -80,8 +80,7 @@ func (d *device) acquire(addr netip.Addr, mayShadow bool) (*socket, error) {
 	s.quiet.L = &d.mu
 	if err := s.open(overlapped, mayShadow); errors.Is(err, unix.EADDRINUSE) {
 		err = fmt.Errorf("UDP port %d of %v is taken (%w), perhaps by another krpingd or by the rdma_rxe module; "+
-			"two processes can both use roce0 only if each has its own source address (src= in an option string), "+
-			"and neither listens on a wildcard address (0.0.0.0 or ::)", wire.Port, addr, err)
+			"each process that uses roce0 needs its own source address (src=), and must not listen on 0.0.0.0 or ::", wire.Port, addr, err)
 		return nil, errno.Tag(err, verbs.ErrRoCEPortTaken)
 	} else if err != nil {
 		return nil, fmt.Errorf("cannot bind UDP port %d of %v: %w", wire.Port, addr, err)

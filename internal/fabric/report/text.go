@@ -90,7 +90,7 @@ func (r *Report) writeRail(text *strings.Builder, t Terminal, rail *rail) {
 		fmt.Fprintf(text, "%s: %s\n", l.Title(), l.Summary())
 	}
 	if omitted > 0 {
-		fmt.Fprintf(text, "incast: the reports have %s, and none is slower\n", finding.Count(omitted, "more receiver"))
+		fmt.Fprintf(text, "incast: the JSON and HTML reports also list %s, no slower than these\n", finding.Count(omitted, "other receiver"))
 	}
 	text.WriteString("\n")
 }
@@ -109,6 +109,9 @@ func (t Terminal) matrix(r *rail) string {
 	}
 	if margin+n*width > t.Columns {
 		return ""
+	}
+	if len(r.cells) < n*(n-1) {
+		legend = strings.TrimSuffix(legend, "):") + ", blank not paired):"
 	}
 	cells := make([]string, n*n)
 	for _, c := range r.cells {

@@ -70,7 +70,7 @@ func (g *Guard) admit(size int64, place headroom.Place) (giveBack, allocated fun
 	giveBack = g.memory.take(size)
 	if giveBack == nil {
 		allocated()
-		return nil, nil, errno.Errorf(unix.EAGAIN, "%d bytes more would pass the limit of %d for buffers and queues (--max-memory), "+
+		return nil, nil, errno.Errorf(unix.EAGAIN, "%d bytes more would exceed the limit of %d for buffers and queues (--max-memory), "+
 			"of which %d are in use", size, g.memory.most, inUse)
 	}
 	return giveBack, allocated, nil

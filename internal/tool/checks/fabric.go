@@ -14,7 +14,6 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
-	"github.com/krpingd/krpingd/internal/base/escape"
 	"github.com/krpingd/krpingd/internal/fabric"
 	"github.com/krpingd/krpingd/internal/fabric/launch"
 	"github.com/krpingd/krpingd/internal/fabric/report"
@@ -68,7 +67,7 @@ func (f *Fabric) Declare(flags *pflag.FlagSet) {
 
 // Accept checks the whole command line, and reads the hosts. words is the command line after the program's name.
 func (f *Fabric) Accept(flags *pflag.FlagSet, words []string) error {
-	f.options.Command = commandLine(words)
+	f.options.Args = withoutShellArgs(words)
 	if args := flags.Args(); len(args) > 0 {
 		return fmt.Errorf("fabric takes no argument such as %q: give the hosts with --hosts", args[0])
 	}
@@ -97,22 +96,24 @@ func (f *Fabric) Accept(flags *pflag.FlagSet, words []string) error {
 	if err := f.chooseHosts(flags, allocation); err != nil {
 		return err
 	}
-	if f.options.LoadsGPUs && (f.options.Loads == nil || f.options.SkipsGPUs) {
-		return errors.New("--gpu is for the loads, so it needs --load or --duration, and does not go with --no-gpu")
+	switch {
+	case f.options.LoadsGPUs && f.options.SkipsGPUs:
+		return errors.New("give either --gpu or --no-gpu")
+	case f.options.LoadsGPUs && f.options.Loads == nil:
+		return errors.New("--gpu is for the loads, so it needs --load or --duration")
 	}
 	return nil
 }
 
-// commandLine leaves out the arguments of the remote shell, because they may hold a password, and a report is passed on.
-func commandLine(words []string) string {
-	line := []string{"krpingd"}
+// withoutShellArgs leaves out the arguments of the remote shell, because they may hold a password, and a report is passed on.
+func withoutShellArgs(words []string) (line []string) {
 	for i, word := range words {
 		if program, _, hasMore := strings.Cut(word, " "); hasMore && (strings.HasPrefix(word, "--rsh=") || i > 0 && words[i-1] == "--rsh") {
 			word = program + " ..."
 		}
-		line = append(line, escape.Word(word))
+		line = append(line, word)
 	}
-	return strings.Join(line, " ")
+	return line
 }
 
 func (f *Fabric) checkLauncher(allocation string) (err error) {

@@ -2,7 +2,7 @@
 # Under a resource limit a test that is too large is refused, its client is told why, and the daemon goes on.
 # shellcheck source=scripts/tests/lib.sh
 . "${0%/*}/../lib.sh"
-why='bytes more would pass .*\(--max-memory\|ulimit -[dv]\)'
+why='bytes more would exceed .*\(--max-memory\|ulimit -[dv]\)'
 
 refuses() {
 	if krpingd "$@" >"$tmp/said" 2>&1; then fail "$* passed"; fi
