@@ -27,14 +27,19 @@ const (
 // A batch is FPDUs on their way to one system call. Headers, trailers and small payloads are in
 // staging, and large payloads stay where they are.
 type batch struct {
-	crc bool
-	// urgent says that some message lacks the More flag.
-	urgent  bool
+	crc     bool
 	staging []byte
 	iovecs  []unix.Iovec
-	listed  int // bytes of staging that iovecs cover
 	marks   []mark
 	refs    []regionRef
+	batchCounts
+}
+
+// batchCounts is zero in an empty batch.
+type batchCounts struct {
+	// urgent says that some message lacks the More flag.
+	urgent bool
+	listed int // bytes of staging that iovecs cover
 
 	sum         uint32 // of the FPDU so far
 	segmentRoom int    // left in the TCP segment that is being filled
@@ -68,11 +73,18 @@ func newBatch(crc bool) *batch {
 	return b
 }
 
+// reset empties the batch for the same connection.
+func (b *batch) reset() {
+	b.staging, b.iovecs, b.marks, b.refs = b.staging[:0], b.iovecs[:0], b.marks[:0], b.refs[:0]
+	b.batchCounts = batchCounts{}
+}
+
+// release also drops the pointers to the connection's memory, which would keep that memory from being freed.
 func (b *batch) release() {
 	clear(b.iovecs)
 	clear(b.marks)
 	clear(b.refs)
-	*b = batch{staging: b.staging[:0], iovecs: b.iovecs[:0], marks: b.marks[:0], refs: b.refs[:0]}
+	b.reset()
 	batches.Put(b)
 }
 
@@ -132,6 +144,12 @@ func (b *batch) stage(staging []byte) {
 	b.staging = staging
 }
 
+// stageWithoutCRC is a quicker stage.
+func (b *batch) stageWithoutCRC(staging []byte) {
+	b.length += len(staging) - len(b.staging)
+	b.staging = staging
+}
+
 func (b *batch) count(added []byte) {
 	b.length += len(added)
 	if b.crc {
@@ -183,7 +201,7 @@ func (b *batch) unwritten() []unix.Iovec {
 // advance records that n more bytes are written, and returns the marks that they passed.
 func (b *batch) advance(n int) []mark {
 	b.written += n
-	for n > 0 {
+	for n > 0 && !b.empty() {
 		rest := bytesOf(b.iovecs[b.nextIovec])
 		if n < len(rest) {
 			b.iovecs[b.nextIovec] = iovecOf(rest[n:])

@@ -80,9 +80,9 @@ func (q *qp) end(cause error, pendingTerminate []byte) {
 	q.closing.linger = q.afterFunc(lingerLimit, q.closeSocket) // first, for Close waits on it whatever follows
 	q.opening.stopTimer()
 	if q.tx.batch != nil {
-		q.tx.batch.release()
-		q.tx.batch = nil
+		q.closeBatch()
 	}
+	q.tx.spare = nil // It still points to the connection's memory, so it does not go back to the pool.
 	q.Detach(q.polled)
 	q.polled.GiveBack()
 	q.polled.WantWrite(len(pendingTerminate) > 0)

@@ -51,7 +51,9 @@ func (in *inbound) makeRoom() {
 		in.needsLarge = true
 		in.moveToNewBuffer(old[in.start:in.end])
 		release(old)
-	case in.start == in.end || len(old)-in.start < wire.MaxFrameLen:
+	case in.start == in.end:
+		in.start, in.end = 0, 0
+	case len(old)-in.start < wire.MaxFrameLen:
 		in.start, in.end = 0, copy(old, old[in.start:in.end])
 	}
 }

@@ -158,6 +158,10 @@ func (q *qp) endReadResponse() *violation {
 		q.opening.rtrResponseDue = false
 		return nil
 	}
+	return q.finishRead()
+}
+
+func (q *qp) finishRead() *violation {
 	if err := q.FinishRead(); err != nil {
 		return &violation{err: err, message: wire.Terminate{Cause: wire.CauseLocalFailure}}
 	}

@@ -25,13 +25,15 @@ type qp struct {
 	holdsPD bool
 
 	// The rest is set once the QP is connected.
-	socket  socket
-	polled  *soft.PolledSocket
-	crc     bool
-	opening opening
-	tx      transmitter
-	rx      receiver
-	closing closing
+	socket socket
+	polled *soft.PolledSocket
+	crc    bool
+	// keepsBuffers is set if the QP is one of the [soft.MostKeepers].
+	keepsBuffers bool
+	opening      opening
+	tx           transmitter
+	rx           receiver
+	closing      closing
 }
 
 func (d *device) CreateQP(config verbs.QPConfig) (verbs.QP, error) {
@@ -92,7 +94,7 @@ func (q *qp) establish(conn *net.TCPConn, t negotiated) (verbs.ConnInfo, error) 
 		return verbs.ConnInfo{}, err
 	}
 	s.limitUnsent(q.device.Reactor.Sockets())
-	q.socket, q.crc = s, t.CRC
+	q.socket, q.crc, q.keepsBuffers = s, t.CRC, q.device.Reactor.Sockets() <= soft.MostKeepers
 	q.tx, q.closing = newTransmitter(s.mss(), t.IRD), closing{closed: make(chan struct{}), remote: !t.Remote.Addr().IsLoopback()}
 	q.Establish(t.ORD)
 	q.Attach(q.polled)
@@ -140,8 +142,8 @@ func (q *qp) progress() bool {
 		return false
 	}
 	received := q.receive()
-	if !received && !q.tx.socketFull {
-		return false // whoever posted has transmitted
+	if !q.tx.socketFull && (!received || q.tx.batch == nil && !q.mayHaveMessage()) {
+		return received // Whoever has posted work has also transmitted it.
 	}
 	return q.transmit() || received
 }

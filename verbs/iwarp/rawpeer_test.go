@@ -39,10 +39,15 @@ func newSubjectOf(t *testing.T, config Config, size int) *subject {
 	testenv.Must(t, err)
 	s.mr, err = s.pd.Register(s.memory, verbs.LocalWrite|verbs.RemoteRead|verbs.RemoteWrite)
 	testenv.Must(t, err)
-	s.qp, err = s.device.CreateQP(verbs.QPConfig{PD: s.pd, SendCQ: s.cq, RecvCQ: s.cq, SendDepth: subjectDepth, RecvDepth: 8, MaxSGEs: 2})
-	testenv.Must(t, err)
-	testenv.CloseLater(t, s.qp)
+	s.createQP()
 	return s
+}
+
+func (s *subject) createQP() {
+	var err error
+	s.qp, err = s.device.CreateQP(verbs.QPConfig{PD: s.pd, SendCQ: s.cq, RecvCQ: s.cq, SendDepth: subjectDepth, RecvDepth: 8, MaxSGEs: 2})
+	testenv.Must(s, err)
+	testenv.CloseLater(s, s.qp)
 }
 
 func (s *subject) first(length int) []verbs.SGE {

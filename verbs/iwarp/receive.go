@@ -6,7 +6,7 @@ package iwarp
 //  2. read takes them into a buffer or, in a large payload, straight into their place.
 //  3. parse steps through the FPDUs, wherever TCP has cut them.
 //  4. place.go checks each header, says where its payload goes, and completes the message.
-//     control.go takes Read Requests and Terminates.
+//     control.go takes Read Requests and Terminates. small.go has a short cut for small messages.
 
 import (
 	"syscall"
@@ -15,7 +15,6 @@ import (
 
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/verbs"
-	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/iwarp/internal/wire"
 )
 
@@ -66,7 +65,9 @@ func (q *qp) receive() (moved bool) {
 			break
 		}
 	}
-	rx.returnBuffer(!q.connected())
+	if !q.keepsBuffers || !q.connected() {
+		rx.returnBuffer(!q.connected())
+	}
 	return moved
 }
 
@@ -136,8 +137,9 @@ func (q *qp) parse() {
 		var used int
 		var bad *violation
 		switch data := rx.buffer[rx.start:rx.end]; {
+		case !rx.inFrame && len(data) == 0:
 		case !rx.inFrame:
-			used = q.placeWrites(data)
+			used, bad = q.placeSmall(data)
 			if used == 0 {
 				used, bad = q.parseHeader(data)
 			}
@@ -155,33 +157,6 @@ func (q *qp) parse() {
 		}
 		rx.start += used
 	}
-}
-
-// placeWrites takes the small, whole Writes that data starts with, under one hold of the PD, and returns their
-// length. It stops at any that is not in order, for the other steps to say why.
-func (q *qp) placeWrites(data []byte) (used int) {
-	if _, _, _, frameLen := wire.ParseWrite(data); frameLen == 0 || frameLen > directLimit || q.rx.inWrite || q.crc {
-		return 0
-	}
-	q.holdPD()
-	for {
-		stag, offset, payload, frameLen := wire.ParseWrite(data[used:])
-		if frameLen == 0 || frameLen > directLimit {
-			break
-		}
-		target, denial := q.Remote(verbs.Remote{Addr: offset, Key: verbs.Key(stag)}, len(payload), verbs.RemoteWrite)
-		if denial != soft.Allowed {
-			break
-		}
-		copy(target, payload)
-		used += frameLen
-	}
-	q.releasePD()
-	if used > 0 {
-		q.rx.expectLarge = false
-		q.opening.noteReceived()
-	}
-	return used
 }
 
 func (q *qp) parseHeader(data []byte) (int, *violation) {

@@ -9,8 +9,6 @@ package iwarp
 //  4. flush hands the batch to TCP in one system call, and completes the work that TCP has taken.
 
 import (
-	"slices"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
@@ -40,6 +38,7 @@ type transmitter struct {
 
 	message    message
 	batch      *batch // only while there is something to write
+	spare      *batch // only if the QP keeps its buffers
 	socketFull bool
 }
 
@@ -63,7 +62,7 @@ func newTransmitter(mss, ird int) transmitter {
 func (q *qp) transmit() (moved bool) {
 	tx := &q.tx
 	for range batchesPerTurn {
-		if tx.batch == nil && !q.fill() {
+		if tx.batch == nil && (!q.mayHaveMessage() || !q.fill()) {
 			q.setSocketFull(false)
 			return moved
 		}
@@ -78,10 +77,16 @@ func (q *qp) transmit() (moved bool) {
 
 // setSocketFull asks to be called again when the socket has room.
 func (q *qp) setSocketFull(full bool) {
-	if q.connected() && q.tx.socketFull != full {
+	if q.tx.socketFull != full && q.connected() {
 		q.tx.socketFull = full
 		q.polled.WantWrite(full)
 	}
+}
+
+// mayHaveMessage is a quick check, which is true whenever nextMessage would be.
+func (q *qp) mayHaveMessage() bool {
+	tx := &q.tx
+	return q.HasUnstarted() || tx.responses.Len() > 0 || tx.message.active || tx.emptyWriteDue || tx.emptyReadDue
 }
 
 // nextMessage reports whether there is a message to frame, starting one if need be.
@@ -129,10 +134,7 @@ func (q *qp) beginStarted(work *soft.Work, err error) bool {
 	q.tx.responseWasLast = false
 	switch work.Op {
 	case verbs.OpRead, verbs.OpReadInvalidate:
-		q.beginRead(wire.ReadRequest{
-			SinkSTag: sinkSTag(work), SinkOffset: work.Sink.Addr, Length: uint32(work.Length),
-			SourceSTag: uint32(work.Remote.Key), SourceOffset: work.Remote.Addr,
-		})
+		q.beginRead(requestOf(work))
 		return true // its response finishes it
 	case verbs.OpWrite:
 		q.begin(wire.OpWrite, work.Remote, work.Length)
@@ -150,6 +152,13 @@ func (q *qp) beginStarted(work *soft.Work, err error) bool {
 	}
 	q.tx.message.work = work
 	return true
+}
+
+func requestOf(read *soft.Work) wire.ReadRequest {
+	return wire.ReadRequest{
+		SinkSTag: sinkSTag(read), SinkOffset: read.Sink.Addr, Length: uint32(read.Length),
+		SourceSTag: uint32(read.Remote.Key), SourceOffset: read.Remote.Addr,
+	}
 }
 
 func sinkSTag(read *soft.Work) uint32 { return max(uint32(read.Sink.Key), emptySTag) }
@@ -173,16 +182,51 @@ func (q *qp) begin(opcode wire.Opcode, at verbs.Remote, length int) {
 
 // fill gathers a batch, and reports whether there was anything to put in it.
 func (q *qp) fill() bool {
-	if !q.nextMessage() {
+	if !q.connected() {
 		return false
 	}
 	tx := &q.tx
-	b, m := newBatch(q.crc), &tx.message
-	tx.batch = b
+	b := q.openBatch()
 	tx.batches++
-	for fresh := false; q.nextMessage(); {
-		if !fresh && (m.length > m.header.Opcode.MaxPayload(tx.mss) || tx.batches%batchesPerMSS == 0) {
-			tx.mss, fresh = q.socket.mss(), true // it grows with the peer's window, and shrinks with the path
+	if tx.batches%batchesPerMSS == 0 {
+		tx.mss = q.socket.mss() // It grows with the peer's window, and shrinks with the path.
+	}
+	q.frameSmall(b)
+	if q.mayHaveMessage() {
+		q.frameAny(b)
+	}
+	if tx.batch != nil && b.empty() {
+		q.closeBatch()
+	}
+	return tx.batch != nil
+}
+
+func (q *qp) openBatch() *batch {
+	tx := &q.tx
+	tx.batch = tx.spare
+	if tx.batch == nil {
+		tx.batch = newBatch(q.crc)
+	}
+	return tx.batch
+}
+
+func (q *qp) closeBatch() {
+	tx := &q.tx
+	if q.keepsBuffers {
+		tx.batch.reset()
+		tx.spare = tx.batch
+	} else {
+		tx.batch.release()
+	}
+	tx.batch = nil
+}
+
+// frameAny adds messages of every kind and size, for as long as b has room.
+func (q *qp) frameAny(b *batch) {
+	tx, m := &q.tx, &q.tx.message
+	for fresh := false; q.mayHaveMessage() && q.nextMessage(); {
+		if !fresh && m.length > m.header.Opcode.MaxPayload(tx.mss) {
+			tx.mss, fresh = q.socket.mss(), true
 		}
 		left := m.length - m.framed
 		m.header.PayloadLen = min(left, m.header.Opcode.MaxPayload(b.roomFor(tx.mss)))
@@ -196,30 +240,8 @@ func (q *qp) fill() bool {
 		m.active = !m.header.Last
 		if m.header.Last && m.work != nil {
 			b.finishes(m.work)
-			q.frameWrites(b)
+			q.frameSmall(b)
 		}
-	}
-	return q.connected()
-}
-
-// frameWrites adds the small Writes that are next, in a quarter of the time that the general steps take.
-// It begins any other work that it meets, for those to go on with.
-func (q *qp) frameWrites(b *batch) {
-	if b.crc || q.tx.responses.Len() > 0 {
-		return
-	}
-	limit := min(copyLimit, wire.OpWrite.MaxPayload(q.tx.mss))
-	longestFrame := wire.MaxHeaderLen + limit + wire.MaxTrailerLen
-	for b.hasRoom(longestFrame) {
-		work, err := q.StartNext()
-		if work == nil || work.Op != verbs.OpWrite || len(work.Local) != 1 || work.Length > limit {
-			q.beginStarted(work, err)
-			return
-		}
-		staging := slices.Grow(b.staging, longestFrame) // AppendWrite needs the capacity to be there.
-		b.stage(wire.AppendWrite(staging, uint32(work.Remote.Key), work.Remote.Addr, work.Local[0].Bytes))
-		b.urgent = b.urgent || work.Flags&verbs.More == 0
-		b.finishes(work)
 	}
 }
 
@@ -266,11 +288,13 @@ func sourceOf(request wire.ReadRequest) verbs.Remote {
 // flush writes the batch, or as much as TCP takes, and reports whether that was anything.
 func (q *qp) flush() bool {
 	b := q.tx.batch
-	q.holdPD()
-	if !q.refsValid(b) {
-		q.releasePD()
-		q.end(errRevoked, nil) // in mid-FPDU, perhaps, where no Terminate can follow
-		return false
+	if len(b.refs) > 0 {
+		q.holdPD()
+		if !q.refsValid(b) {
+			q.releasePD()
+			q.end(errRevoked, nil) // The stream may be in the middle of an FPDU, where no Terminate can follow.
+			return false
+		}
 	}
 	n, code := q.socket.gather(b.unwritten(), b.flags())
 	q.releasePD()
@@ -284,13 +308,14 @@ func (q *qp) flush() bool {
 		return false
 	}
 	q.noteSent()
-	for _, finished := range b.advance(n) {
-		finished.work.Finish()
+	if marks := b.advance(n); len(marks) > 0 {
+		for _, finished := range marks {
+			finished.work.Finish()
+		}
+		q.Retire()
 	}
-	q.Retire()
 	if b.empty() {
-		b.release()
-		q.tx.batch = nil
+		q.closeBatch()
 	}
 	return true
 }

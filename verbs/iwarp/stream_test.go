@@ -233,8 +233,19 @@ func TestCQOverflow(t *testing.T) {
 	testenv.Fails(t, err, unix.EOVERFLOW)
 }
 
-func TestIdleConnectionHoldsNoBuffer(t *testing.T) {
+// newSubjectInCrowd returns a subject whose device has too many connections for it to keep its buffers.
+func newSubjectInCrowd(t *testing.T) *subject {
 	s := newSubject(t, Config{})
+	for range 8 {
+		other := *s
+		other.createQP()
+		other.accept(usualRequest(), verbs.ConnParams{})
+	}
+	return s
+}
+
+func TestIdleConnectionHoldsNoBuffer(t *testing.T) {
+	s := newSubjectInCrowd(t)
 	p, _ := s.accept(usualRequest(), verbs.ConnParams{})
 	s.postRecv(8)
 	s.post(verbs.SendRequest{Op: verbs.OpSend, Flags: verbs.Unsignaled})
@@ -243,11 +254,11 @@ func TestIdleConnectionHoldsNoBuffer(t *testing.T) {
 	q, _ := s.qp.(*qp)
 	q.Mu.Lock()
 	defer q.Mu.Unlock()
-	testenv.Equal(t, "holding a buffer", q.rx.buffer != nil || q.tx.batch != nil, false)
+	testenv.Equal(t, "holding a buffer", q.rx.buffer != nil || q.tx.batch != nil || q.tx.spare != nil, false)
 }
 
 func TestHalfAHeaderHoldsNoBuffer(t *testing.T) {
-	s := newSubject(t, Config{})
+	s := newSubjectInCrowd(t)
 	p, _ := s.accept(usualRequest(), verbs.ConnParams{})
 	s.postRecv(8)
 	frame := wire.AppendFrame(nil, untagged(wire.OpSend, 1), []byte("whole"), false)

@@ -2,6 +2,7 @@ package roce
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"time"
 
@@ -87,7 +88,7 @@ func (q *qp) fail(cause error) {
 func (q *qp) disconnect(cause error) {
 	ack := q.conn.FinalAck()
 	if q.conn.Err() == nil && q.counters.Received > 0 {
-		out := newSendBatch(q.path)
+		out := newSendBatch(&q.path)
 		out.Add(&ack, nil)
 		_ = q.socket.send(out) // in case the first was lost
 		out.release()
@@ -120,9 +121,9 @@ func (q *qp) finish(cause error) {
 }
 
 func (q *qp) stopTransport() {
-	if q.unsent != nil {
-		q.unsent.release()
-		q.unsent = nil
+	if out := cmp.Or(q.unsent, q.spare); out != nil {
+		out.release()
+		q.unsent, q.spare = nil, nil
 	}
 	q.path.closeSender()
 	q.updateWindow(0, nil)

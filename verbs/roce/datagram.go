@@ -32,7 +32,7 @@ func (q *qp) fillDatagrams() bool {
 			break
 		}
 		if q.unsent == nil {
-			q.unsent = newSendBatch(q.path)
+			q.openBatch()
 		}
 		h := wire.Header{Opcode: wire.Datagram, QPN: q.rcConfig.PeerQPN, PSN: q.rcConfig.SendPSN, QKey: q.peerQKey, SourceQPN: q.qpn, Immediate: work.Immediate}
 		if work.Op == verbs.OpSendImmediate {

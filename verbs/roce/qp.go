@@ -37,7 +37,9 @@ type qp struct {
 	// timerDue is when the timer fires, or 0.
 	timerDue time.Duration
 
-	unsent                  *sendBatch
+	// spare is set only if the QP is one of the [soft.MostKeepers]. unsent is then spare or nil.
+	unsent, spare           *sendBatch
+	keepsBatch              bool
 	held                    int // of the window
 	awaitsWindow, inBacklog bool
 	hasGSO                  bool
@@ -104,6 +106,7 @@ func (q *qp) join(s *socket) {
 		q.qpn = uint32(soft.Unpredictable() >> 40)
 	}
 	d.qps[q.qpn] = q
+	q.keepsBatch = len(d.qps) <= soft.MostKeepers
 }
 
 // setPath follows join.

@@ -36,7 +36,7 @@ func (q *qp) transmit(hasTurn bool) {
 	}
 	more := true
 	for batches := 0; more && batches < batchesPerTurn; batches++ {
-		more = q.unsent != nil || q.fill(hasTurn && batches == 0)
+		more = q.unsent != nil || q.mayHavePackets() && q.fill(hasTurn && batches == 0)
 		if more && !q.flush() {
 			break
 		}
@@ -48,6 +48,9 @@ func (q *qp) transmit(hasTurn bool) {
 		return
 	}
 	if q.conn != nil {
+		if q.conn.InFlight() != q.held || q.conn.HasFeedback() {
+			q.updateWindow(q.conn.InFlight(), nil)
+		}
 		q.setTimer(q.conn.Deadline())
 	}
 	if q.unsent != nil && q.path.sender != nil {
@@ -58,6 +61,10 @@ func (q *qp) transmit(hasTurn bool) {
 	}
 }
 
+func (q *qp) mayHavePackets() bool {
+	return q.isDatagram || q.conn.MayHaveRequests() || q.conn.HasAnswers()
+}
+
 // fill reports whether there was anything to send.
 func (q *qp) fill(hasTurn bool) bool {
 	if q.phase != established {
@@ -66,7 +73,7 @@ func (q *qp) fill(hasTurn bool) bool {
 	if q.isDatagram {
 		return q.fillDatagrams()
 	}
-	hasRequests, probing := q.conn.HasRequests(), q.conn.IsProbing()
+	hasRequests, probing := q.conn.MayHaveRequests() && q.conn.HasRequests(), q.conn.IsProbing()
 	allowance, asked := 0, hasRequests && !probing && !q.awaitsWindow
 	if asked {
 		allowance = q.window.take(hasTurn)
@@ -75,15 +82,40 @@ func (q *qp) fill(hasTurn bool) bool {
 	if allowance > 0 || hasRequests && probing || q.conn.HasAnswers() {
 		// A NIC that cuts up a datagram may not number the IPv4 IDs as the ICRCs assume. A roce0 takes any.
 		q.path.gso = q.hasGSO && (q.path.gso || q.window.peerIsRoce0.Load())
-		q.unsent = newSendBatch(q.path)
-		q.conn.Transmit(&q.unsent.Batch, allowance, q.device.now())
+		q.openBatch()
+		now := q.heardAt
+		if hasRequests || probing {
+			now = q.device.now()
+		}
+		q.conn.Transmit(&q.unsent.Batch, allowance, now)
 	}
-	var waiter *qp
-	if asked && allowance == 0 {
-		waiter, q.awaitsWindow = q, true
+	if asked {
+		var waiter *qp
+		if allowance == 0 {
+			waiter, q.awaitsWindow = q, true
+		}
+		q.updateWindow(q.conn.InFlight(), waiter)
 	}
-	q.updateWindow(q.conn.InFlight(), waiter)
 	return q.unsent != nil
+}
+
+// openBatch sets unsent to an empty batch. A QP that keeps its batch works out the headers of its path only once.
+func (q *qp) openBatch() {
+	if q.spare == nil {
+		q.unsent = newSendBatch(&q.path)
+		return
+	}
+	q.unsent, q.spare.sent = q.spare, 0
+	q.spare.Empty(q.path.gso)
+}
+
+func (q *qp) closeBatch() {
+	if q.keepsBatch {
+		q.spare = q.unsent
+	} else {
+		q.unsent.release()
+	}
+	q.unsent = nil
 }
 
 // updateWindow leaves the QP holding inFlight of the window, and none of the allowance that it took.
@@ -112,10 +144,10 @@ func (q *qp) flush() bool {
 	if code == unix.EAGAIN {
 		return false
 	}
-	q.unsent.release()
-	q.unsent, q.sendFailure = nil, code
+	q.closeBatch()
+	q.sendFailure = code
 	switch {
-	case code == 0 || code == unix.EPERM || code == unix.ENOBUFS:
+	case code == 0 || isDropped(code):
 	case q.path.gso:
 		q.path.gso, q.hasGSO = false, false // not every interface can do it
 	case code == unix.EMSGSIZE:

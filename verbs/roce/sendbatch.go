@@ -29,9 +29,10 @@ type sendBatch struct {
 // Connections share sendBatches, so that an idle one holds none.
 var sendBatches = sync.Pool{New: func() any { return new(sendBatch) }}
 
-func newSendBatch(p path) *sendBatch {
+func newSendBatch(p *path) *sendBatch {
 	out, _ := sendBatches.Get().(*sendBatch)
-	out.path, out.sent = p, 0
+	out.path, out.sent = *p, 0
+	out.name.set(p.remote, p.link, wire.Port)
 	out.Reset(netip.AddrPortFrom(p.local, p.sourcePort()), p.remote, p.gso)
 	return out
 }
@@ -70,19 +71,37 @@ func (out *sendBatch) describe(c *control, run wire.Run, namesSource bool) (at i
 
 // send hands over what is left of out. With EAGAIN some is still left. After another error, the
 // run that met it is lost, as a network might have lost it.
-func (s *socket) send(out *sendBatch) (failure syscall.Errno) {
+func (s *socket) send(out *sendBatch) syscall.Errno {
 	runs, fd := out.Runs(), s.fd
 	if own := out.path.sender; own != nil {
 		fd = own.fd
 	}
-	out.name.set(out.path.remote, out.path.link, wire.Port)
+	namesSource := fd == s.fd && s.addr.IsUnspecified()
+	if len(runs) == 1 && !namesSource && out.path.tos == 0 && runs[0].Size == len(runs[0].Bytes) && !runs[0].IsCNP() {
+		code := sendPlain(fd, runs[0].Bytes, &out.name)
+		if code == 0 || code == unix.EAGAIN {
+			return code
+		}
+		s.hasErrors.Store(true)
+		if isDropped(code) {
+			return code
+		}
+	}
+	return s.sendRuns(out, fd, namesSource)
+}
+
+// isDropped reports whether a firewall or a full queue has dropped the packet, as a network might.
+func isDropped(code syscall.Errno) bool { return code == unix.EPERM || code == unix.ENOBUFS }
+
+func (s *socket) sendRuns(out *sendBatch, fd int, namesSource bool) (failure syscall.Errno) {
+	runs := out.Runs()
 	for i := out.sent; i < len(runs); i++ {
 		h := &out.headers[i]
 		out.iovecs[i].Base = &runs[i].Bytes[0]
 		out.iovecs[i].SetLen(len(runs[i].Bytes))
 		h.Name, h.Namelen, h.Iov, h.Control = &out.name[0], uint32(len(out.name)), &out.iovecs[i], &out.controls[i].bytes()[0]
 		h.SetIovlen(1)
-		h.SetControllen(out.describe(&out.controls[i], runs[i], fd == s.fd && s.addr.IsUnspecified()))
+		h.SetControllen(out.describe(&out.controls[i], runs[i], namesSource))
 	}
 	// A call also fails, once, for each ICMP error that any other connection has drawn.
 	const tries = 4
@@ -100,7 +119,7 @@ func (s *socket) send(out *sendBatch) (failure syscall.Errno) {
 		default:
 			s.hasErrors.Store(true)
 			failed++
-			if failed == tries || code == unix.EPERM || code == unix.ENOBUFS {
+			if failed == tries || isDropped(code) {
 				out.sent, failed, failure = out.sent+1, 0, code
 			}
 		}
@@ -108,12 +127,14 @@ func (s *socket) send(out *sendBatch) (failure syscall.Errno) {
 	return failure
 }
 
-// sendSome never blocks, so it goes round the scheduler. The plainest call is the quickest.
+// sendPlain is the quickest call, for one packet that needs no control message. It never blocks, so it bypasses the scheduler.
+func sendPlain(fd int, packet []byte, to *sockaddr) syscall.Errno {
+	_, _, code := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(&packet[0])), uintptr(len(packet)), 0,
+		uintptr(unsafe.Pointer(to)), uintptr(len(to)))
+	return code
+}
+
 func sendSome(fd int, headers []mmsghdr) (int, syscall.Errno) {
-	if h := &headers[0]; len(headers) == 1 && h.Controllen == 0 {
-		_, _, code := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(fd), uintptr(unsafe.Pointer(h.Iov.Base)), uintptr(h.Iov.Len), 0, uintptr(unsafe.Pointer(h.Name)), uintptr(h.Namelen))
-		return 1, code
-	}
 	n, _, code := syscall.RawSyscall6(unix.SYS_SENDMMSG, uintptr(fd), uintptr(unsafe.Pointer(&headers[0])), uintptr(len(headers)), 0, 0, 0)
 	return int(n), code
 }
@@ -122,7 +143,7 @@ func sendSome(fd int, headers []mmsghdr) (int, syscall.Errno) {
 // port 4791, whose socket hears of ICMP errors.
 func (s *socket) sendMessage(p path, m *wire.Message) syscall.Errno {
 	p.sender = nil
-	out := newSendBatch(p)
+	out := newSendBatch(&p)
 	defer out.release()
 	out.AddMessage(m)
 	return s.send(out)

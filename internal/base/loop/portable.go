@@ -24,10 +24,11 @@ const (
 type portable struct {
 	Config
 	Progress
-	qp      verbs.QP
-	list    []verbs.SendRequest
-	polled  []verbs.Completion
-	yielder Yielder
+	qp       verbs.QP
+	qpNumber uint32
+	list     []verbs.SendRequest
+	polled   []verbs.Completion
+	yielder  Yielder
 	// unsignaled counts the requests of a stream since the last that will give a completion.
 	unsignaled int
 	// receiveList is for the next post of receives, and receivesPosted counts those before.
@@ -40,7 +41,7 @@ type portable struct {
 
 // NewPortable is for a provider that does without its own loop on some device.
 func NewPortable(qp verbs.QP, config Config) (Loop, error) {
-	l := &portable{Config: config, qp: qp, epoch: cmp.Or(config.Epoch, time.Now())}
+	l := &portable{Config: config, qp: qp, qpNumber: qp.Number(), epoch: cmp.Or(config.Epoch, time.Now())}
 	if config.Depth > 0 {
 		l.list, l.polled = make([]verbs.SendRequest, config.Depth), make([]verbs.Completion, min(config.Depth+len(config.Receives)*64, 64))
 	} else {
@@ -228,10 +229,11 @@ func (l *portable) post(list []verbs.SendRequest, repetitions uint64) error {
 	start := l.stamp(profiles)
 	_, err := l.qp.PostSend(list)
 	l.Profile.Posting += l.stamp(profiles) - start
-	if err == nil {
-		l.Started += repetitions
+	if err != nil {
+		return l.refused(err)
 	}
-	return l.refused(err)
+	l.Started += repetitions
+	return nil
 }
 
 func (l *portable) postReceives(count int) error {
@@ -280,8 +282,9 @@ func (l *portable) poll(ctx context.Context) (n int, err error) {
 func (l *portable) reap(ctx context.Context) error {
 	completed, received := l.Completed, l.Received
 	n, err := l.poll(ctx)
-	for _, c := range l.polled[:n] {
-		switch isOwn := c.ID&OwnID != 0 && c.QP == l.qp.Number(); {
+	for i := range n {
+		c := &l.polled[i]
+		switch isOwn := c.ID&OwnID != 0 && c.QP == l.qpNumber; {
 		case isOwn && c.Status == verbs.Success && c.ID == ReceiveID:
 			l.Received, l.ReceivedBytes = l.Received+1, l.ReceivedBytes+uint64(c.Length)
 			continue
@@ -291,16 +294,27 @@ func (l *portable) reap(ctx context.Context) error {
 		case isOwn:
 			c.ID = l.FailureID()
 		}
-		l.Others = append(l.Others, c)
+		l.Others = append(l.Others, *c)
 	}
 	if l.Depth > 0 {
 		l.Done = l.Completed
 	}
-	for ; l.Hooks != nil && completed < l.Completed && err == nil; completed++ {
+	if l.Hooks != nil && err == nil {
+		err = l.callHooks(completed, received)
+	}
+	if l.Received > received {
+		err = cmp.Or(err, l.postReceives(int(l.Received-received)))
+	}
+	return err
+}
+
+// callHooks reports the repetitions that have completed, and the receives that have arrived, since there were so many.
+func (l *portable) callHooks(completed, received uint64) (err error) {
+	for ; completed < l.Completed && err == nil; completed++ {
 		err = l.Hooks.Completed(completed)
 	}
-	for n := received; l.Hooks != nil && n < l.Received && err == nil; n++ {
-		err = l.Hooks.Arrived(n)
+	for ; received < l.Received && err == nil; received++ {
+		err = l.Hooks.Arrived(received)
 	}
-	return cmp.Or(err, l.postReceives(int(l.Received-received)))
+	return err
 }

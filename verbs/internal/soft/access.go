@@ -102,22 +102,28 @@ func (pd *PD) CheckLocal(sge verbs.SGE, need verbs.Access) (uint64, Denial) {
 	case r.access&need != need:
 		return 0, NoRight
 	}
-	offset := provider.AddressOf(sge.Bytes) - provider.AddressOf(r.memory) // huge if the element starts too early
-	if size := uintptr(len(r.memory)); offset > size || uintptr(len(sge.Bytes)) > size-offset {
+	offset, isInside := r.offsetOf(sge.Bytes)
+	if !isInside {
 		return 0, OutOfBounds
 	}
-	return r.addr + uint64(offset), Allowed
+	return r.addr + offset, Allowed
+}
+
+func (g *grant) offsetOf(bytes []byte) (offset uint64, isInside bool) {
+	offset = uint64(provider.AddressOf(bytes) - provider.AddressOf(g.memory)) // It is huge if the bytes start too early.
+	size := uint64(len(g.memory))
+	return offset, offset <= size && uint64(len(bytes)) <= size-offset
 }
 
 // Piece returns the element of list that holds byte offset of a message, cut to start at that
 // byte and to have at most limit bytes.
 func Piece(list []verbs.SGE, offset, limit int) verbs.SGE {
-	for _, sge := range list {
-		if offset < len(sge.Bytes) {
-			sge.Bytes = sge.Bytes[offset:min(offset+limit, len(sge.Bytes))]
-			return sge
+	for i := range list {
+		bytes := list[i].Bytes
+		if offset < len(bytes) {
+			return verbs.SGE{Bytes: bytes[offset:min(offset+limit, len(bytes))], Key: list[i].Key}
 		}
-		offset -= len(sge.Bytes)
+		offset -= len(bytes)
 	}
 	return verbs.SGE{}
 }
@@ -133,12 +139,13 @@ func Gather(into []byte, list []verbs.SGE, offset int) {
 func (pd *PD) Scatter(list []verbs.SGE, offset int, from []byte) Denial {
 	pd.Hold()
 	defer pd.Release()
-	for done := 0; done < len(from); {
-		piece := Piece(list, offset+done, len(from)-done)
+	for len(from) > 0 {
+		piece := Piece(list, offset, len(from))
 		if _, denial := pd.CheckLocal(piece, verbs.LocalWrite); denial != Allowed {
 			return denial
 		}
-		done += copy(piece.Bytes, from[done:])
+		copied := copy(piece.Bytes, from)
+		from, offset = from[copied:], offset+copied
 	}
 	return Allowed
 }

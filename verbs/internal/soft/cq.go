@@ -127,12 +127,14 @@ func (c *cq) takeReady(out []verbs.Completion) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.ring.Len() == 0 {
-		c.mayBeReady.Store(c.err != nil)
 		return 0, c.err
 	}
 	n := min(len(out), c.ring.Len())
 	for i := range n {
 		out[i] = *c.ring.Pop()
+	}
+	if !c.ready() {
+		c.mayBeReady.Store(false)
 	}
 	return n, nil
 }
@@ -147,10 +149,9 @@ func (c *cq) drive() bool {
 }
 
 func (c *cq) Poll(out []verbs.Completion) (int, error) {
-	if n, err := c.take(out); n > 0 || err != nil {
-		return n, err
+	if !c.mayBeReady.Load() {
+		c.drive()
 	}
-	c.drive()
 	return c.take(out)
 }
 

@@ -10,6 +10,10 @@ import (
 	"github.com/krpingd/krpingd/verbs/internal/spin"
 )
 
+// MostKeepers is how many connections of a device may keep their buffers between messages. Further connections share
+// buffers through pools. That costs each message some time, but an idle connection then holds no buffer.
+const MostKeepers = 8
+
 // State is how far a QP has come. It only moves forward.
 type State uint8
 
@@ -43,7 +47,7 @@ type QP struct {
 	sends   provider.Ring[Work]
 	started int                  // how many of sends have been handed to the transport
 	reads   provider.Ring[*Work] // in flight; its capacity is the ORD
-	checked checkedSource
+	checked checkedRegion
 
 	receives       *receiveQueue
 	sharesReceives bool

@@ -90,12 +90,17 @@ func (q *QP) StartNext() (*Work, error) {
 		if work.Flags&verbs.Fence != 0 && q.reads.Len() > 0 || op.HasResponse && q.reads.Full() {
 			break
 		}
-		if op.IsTransfer && op.LocalAccess == 0 && q.checked.covers(work, q.PD) {
+		if op.IsTransfer {
+			if !q.checked.admits(work, op.LocalAccess, q.PD) {
+				if key, denial := q.checkKeys(work, op.LocalAccess); denial != Allowed {
+					return nil, q.refuse(work, verbs.LocalProtectionError, key, denial)
+				}
+			}
+			if op.HasResponse {
+				*q.reads.Push() = work
+			}
 			q.started++
 			return work, nil
-		}
-		if op.IsTransfer {
-			return q.startTransfer(work, op)
 		}
 		if denial := q.changeKey(&work.SendRequest); denial != Allowed {
 			return nil, q.refuse(work, verbs.BindError, work.Remote.Key, denial)
@@ -107,44 +112,48 @@ func (q *QP) StartNext() (*Work, error) {
 	return nil, nil
 }
 
-func (q *QP) startTransfer(work *Work, op *provider.OpInfo) (*Work, error) {
+// HasUnstarted reports whether there is work that [QP.StartNext] has not yet returned.
+func (q *QP) HasUnstarted() bool { return q.started < q.sends.Len() }
+
+// checkKeys checks the local memory of work, and sets its Sink. It returns the first key that is at fault.
+func (q *QP) checkKeys(work *Work, need verbs.Access) (verbs.Key, Denial) {
 	q.PD.Hold()
 	defer q.PD.Release()
 	for i, sge := range work.Local {
-		addr, denial := q.PD.CheckLocal(sge, op.LocalAccess)
+		addr, denial := q.PD.CheckLocal(sge, need)
 		if denial != Allowed {
-			return nil, q.refuse(work, verbs.LocalProtectionError, sge.Key, denial)
+			return sge.Key, denial
 		}
 		if i == 0 {
 			work.Sink = verbs.Remote{Addr: addr, Key: sge.Key}
 		}
 	}
-	if op.HasResponse {
-		*q.reads.Push() = work
-	} else if len(work.Local) == 1 {
-		q.checked = checkedSource{sge: work.Local[0], revocations: q.PD.revocations.Load()}
-		if r := q.PD.lookup(q.checked.sge.Key); r != nil && len(q.checked.sge.Bytes) > 0 { // an empty element is not checked
-			q.checked.sge.Bytes = r.memory
-		}
+	if r := q.PD.lookup(work.Sink.Key); r != nil && r.kind != kindWindow {
+		q.checked = checkedRegion{grant: r.grant, revocations: q.PD.revocations.Load()}
 	}
-	q.started++
-	return work, nil
+	return 0, Allowed
 }
 
-// A checkedSource is the region of the last Send or Write. A stream of small ones would otherwise
-// spend a fifth of its time on the PD's lock.
-type checkedSource struct {
-	sge         verbs.SGE
+// A checkedRegion is a copy of the region that the QP has checked last. It stays true until any key of the PD is revoked.
+// A test that repeats one request therefore takes the PD's lock for only the first.
+type checkedRegion struct {
+	grant
 	revocations uint64
 }
 
-func (c *checkedSource) covers(work *Work, pd *PD) bool {
+// admits is a quicker [QP.checkKeys]. A false result proves nothing.
+func (c *checkedRegion) admits(work *Work, need verbs.Access, pd *PD) bool {
 	if len(work.Local) != 1 {
 		return false
 	}
 	sge := &work.Local[0]
-	offset, size := provider.AddressOf(sge.Bytes)-provider.AddressOf(c.sge.Bytes), uintptr(len(c.sge.Bytes))
-	return sge.Key == c.sge.Key && offset <= size && uintptr(len(sge.Bytes)) <= size-offset && c.revocations == pd.revocations.Load()
+	if sge.Key == localDMAKey {
+		work.Sink.Key = localDMAKey
+		return true
+	}
+	offset, isInside := c.offsetOf(sge.Bytes)
+	work.Sink = verbs.Remote{Addr: c.addr + offset, Key: sge.Key}
+	return isInside && c.valid && sge.Key == c.key && c.access&need == need && c.revocations == pd.revocations.Load()
 }
 
 // refuse fails work, but only once the good work ahead of it has completed.
@@ -200,7 +209,6 @@ func (q *QP) FinishRead() error {
 func (q *QP) Retire() {
 	q.sendCQ.mu.Lock()
 	defer q.sendCQ.mu.Unlock()
-	defer q.sendCQ.wakeOne()
 	for q.started > 0 && q.sends.At(0).finished {
 		work := q.sends.Pop()
 		q.started--
@@ -208,6 +216,7 @@ func (q *QP) Retire() {
 			q.sendCQ.add(verbs.Completion{ID: work.ID, QP: q.number, Op: work.Op, Length: work.Length})
 		}
 	}
+	q.sendCQ.wakeOne()
 }
 
 func (q *QP) flushSends() {

@@ -27,9 +27,10 @@ const (
 	ddpVersion   = 0x01
 	rdmapVersion = 0x40
 
-	writeHeaderLen = lengthLen + taggedLen
-	// endsWrite is the two control bytes of the last FPDU of a Write.
-	endsWrite = (ddpTagged|ddpLast|ddpVersion)<<8 | rdmapVersion | uint16(OpWrite)
+	taggedHeaderLen = lengthLen + taggedLen
+	// These are the two control bytes of the last FPDU of a message, without the opcode.
+	endsUntagged = (ddpLast|ddpVersion)<<8 | rdmapVersion
+	endsTagged   = ddpTagged<<8 | endsUntagged
 )
 
 // Opcode is an RDMAP message type.
@@ -163,28 +164,6 @@ func ParseHeader(b []byte) (Header, Cause) {
 	return h, NoCause
 }
 
-// ParseWrite is a quicker [ParseHeader] for a whole FPDU that ends a Write. Its frameLen is 0 if b starts with anything else.
-func ParseWrite(b []byte) (stag uint32, offset uint64, payload []byte, frameLen int) {
-	if len(b) < writeHeaderLen || binary.BigEndian.Uint16(b[2:]) != endsWrite {
-		return 0, 0, nil, 0
-	}
-	end := lengthLen + int(binary.BigEndian.Uint16(b))
-	if end < writeHeaderLen || len(b) < FrameLen(b) {
-		return 0, 0, nil, 0
-	}
-	return binary.BigEndian.Uint32(b[4:]), binary.BigEndian.Uint64(b[8:]), b[writeHeaderLen:end], FrameLen(b)
-}
-
-// AppendWrite is a quicker [AppendFrame] for a Write in one FPDU, with no CRC. b must have the capacity.
-func AppendWrite(b []byte, stag uint32, offset uint64, payload []byte) []byte {
-	frame := b[len(b):][:writeHeaderLen+len(payload)+TrailerLen(len(payload))]
-	binary.BigEndian.PutUint64(frame[len(frame)-8:], 0) // first, since it covers more than the trailer
-	binary.BigEndian.PutUint64(frame, uint64(taggedLen+len(payload))<<48|uint64(endsWrite)<<32|uint64(stag))
-	binary.BigEndian.PutUint64(frame[8:], offset)
-	copy(frame[writeHeaderLen:], payload)
-	return b[:len(b)+len(frame)]
-}
-
 // TrailerLen is the length of the padding and the CRC after a payload. Both kinds of header are a
 // multiple of 4 long, so nothing else matters.
 func TrailerLen(payloadLen int) int { return -payloadLen&3 + crcLen }
@@ -228,11 +207,17 @@ type ReadRequest struct {
 
 // Append adds the payload to b.
 func (r ReadRequest) Append(b []byte) []byte {
-	b = binary.BigEndian.AppendUint32(b, r.SinkSTag)
-	b = binary.BigEndian.AppendUint64(b, r.SinkOffset)
-	b = binary.BigEndian.AppendUint32(b, r.Length)
-	b = binary.BigEndian.AppendUint32(b, r.SourceSTag)
-	return binary.BigEndian.AppendUint64(b, r.SourceOffset)
+	var payload [ReadRequestLen]byte
+	r.put(&payload)
+	return append(b, payload[:]...)
+}
+
+func (r ReadRequest) put(b *[ReadRequestLen]byte) {
+	binary.BigEndian.PutUint32(b[:], r.SinkSTag)
+	binary.BigEndian.PutUint64(b[4:], r.SinkOffset)
+	binary.BigEndian.PutUint32(b[12:], r.Length)
+	binary.BigEndian.PutUint32(b[16:], r.SourceSTag)
+	binary.BigEndian.PutUint64(b[20:], r.SourceOffset)
 }
 
 // ParseReadRequest decodes ReadRequestLen bytes.

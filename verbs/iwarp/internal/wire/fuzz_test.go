@@ -25,17 +25,26 @@ func FuzzDDP(f *testing.F) {
 	request := ReadRequest{SinkSTag: 1, SourceSTag: 2, Length: 3}.Append(nil)
 	f.Add(AppendFrame(nil, Header{Opcode: OpWrite, STag: 7, Offset: 1 << 40}, []byte("abc"), true))
 	f.Add(AppendFrame(nil, Header{Opcode: OpWrite, Last: true, STag: 7, Offset: 1 << 40}, []byte("abc"), false))
+	f.Add(AppendFrame(nil, Header{Opcode: OpReadResponse, Last: true, STag: 7, Offset: 1 << 40}, []byte("abc"), false))
 	f.Add(AppendFrame(nil, Header{Opcode: OpReadRequest, Last: true, MSN: 1}, request, false))
 	f.Add(AppendFrame(nil, Header{Opcode: OpTerminate}, Terminate{Cause: CauseSourceSTag, Siw: true, HasRequest: true, Echo: request}.Append(nil), true))
 	f.Fuzz(func(t *testing.T, frame []byte) {
-		stag, offset, written, frameLen := ParseWrite(frame)
+		var quick Header
+		var frameLen int
+		for _, opcode := range []Opcode{OpWrite, OpReadResponse} {
+			if EndsTagged(frame, opcode) {
+				var payload []byte
+				quick.STag, quick.Offset, payload, frameLen = ParseTagged(frame)
+				quick.Opcode, quick.Last, quick.PayloadLen = opcode, true, len(payload)
+			}
+		}
 		if len(frame) < MinFrameLen || len(frame) < FrameLen(frame) {
-			testenv.Equal(t, "the length of a Write that is not whole", frameLen, 0)
+			testenv.Equal(t, "the length of an FPDU that is not whole", frameLen, 0)
 			return
 		}
 		h, cause := ParseHeader(frame[:HeaderLen(frame)])
 		if frameLen > 0 {
-			testenv.Equal(t, "the Write", Header{Opcode: OpWrite, Last: true, STag: stag, Offset: offset, PayloadLen: len(written)}, h)
+			testenv.Equal(t, "the header that ParseTagged gives", quick, h)
 		}
 		if cause != NoCause {
 			testenv.Equal(t, "whether the cause has no meaning", cause.meaning() == "", false)

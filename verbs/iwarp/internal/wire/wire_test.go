@@ -104,13 +104,20 @@ func TestHandshakeRoundTrip(t *testing.T) {
 	})
 }
 
-func TestAppendWriteAgreesWithAppendFrame(t *testing.T) {
-	h := Header{Opcode: OpWrite, Last: true, STag: 0x81828384, Offset: 0x9192939495969798}
-	for length := range 10 {
-		payload, used := []byte("123456789")[:length], []byte(strings.Repeat("x", 64))
-		got, want := AppendWrite(used[:3], h.STag, h.Offset, payload), AppendFrame([]byte("xxx"), h, payload, false)
-		testenv.Equal(t, "the frame", hex.EncodeToString(got), hex.EncodeToString(want))
+func TestQuickFramesAgreeWithAppendFrame(t *testing.T) {
+	used := func() []byte { return []byte(strings.Repeat("x", 64))[:3] }
+	check := func(got []byte, h Header, payload []byte) {
+		testenv.Equal(t, "the frame", hex.EncodeToString(got), hex.EncodeToString(AppendFrame([]byte("xxx"), h, payload, false)))
 	}
+	for _, opcode := range []Opcode{OpWrite, OpReadResponse} {
+		h := Header{Opcode: opcode, Last: true, STag: 0x81828384, Offset: 0x9192939495969798}
+		for length := range 10 {
+			payload := []byte("123456789")[:length]
+			check(AppendTagged(used(), opcode, h.STag, h.Offset, payload), h, payload)
+		}
+	}
+	request := ReadRequest{SinkSTag: 0x81828384, SourceSTag: 0x85868788, SinkOffset: 1<<63 + 1, SourceOffset: 1<<63 + 2, Length: 1<<31 + 3}
+	check(request.AppendFrame(used(), 0xa1a2a3a4), Header{Opcode: OpReadRequest, Last: true, MSN: 0xa1a2a3a4}, request.Append(nil))
 }
 
 func TestLongestFrameFitsItsSegment(t *testing.T) {

@@ -23,7 +23,7 @@ func (c *Conn) handleResponse(h *wire.Header, payload []byte, now time.Duration)
 	case h.PSN.Sub(c.unacked) < 0 && isData:
 		c.counters.Duplicates++
 	case h.PSN.Sub(c.unacked) < 0 || h.PSN.Sub(c.frontier) >= 0:
-	case isData && c.acknowledge(h.PSN, now):
+	case isData && (h.PSN == c.unacked || c.acknowledge(h.PSN, now)):
 		c.placeResponse(h, payload, now)
 	case isData:
 		c.counters.OutOfSequence++
@@ -39,9 +39,7 @@ func (c *Conn) handleResponse(h *wire.Header, payload []byte, now time.Duration)
 
 // acknowledge moves unacked on to end, and reports whether it got there. Only its data moves it past a Read.
 func (c *Conn) acknowledge(end wire.PSN, now time.Duration) bool {
-	if c.unacked != end {
-		defer c.qp.Retire()
-	}
+	defer c.qp.Retire()
 	for c.unacked != end {
 		t := c.transfers.At(0)
 		if t.work.HasResponse() {

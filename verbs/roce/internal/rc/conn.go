@@ -87,11 +87,17 @@ func (c *Conn) Receive(h *wire.Header, payload []byte, congested bool, now time.
 }
 
 // Transmit adds packets to b for as long as it has room. It adds requests only until their
-// cost has reached allowance, but for a probe.
+// cost has reached allowance, except for a probe. Only requests need the time.
 func (c *Conn) Transmit(b *wire.Batch, allowance int, now time.Duration) {
-	c.sendResponses(b)
-	c.sendRequests(b, allowance, now)
-	c.sendAcknowledgement(b) // last, where its short packet can end a run
+	if c.responses.Len() > 0 {
+		c.sendResponses(b)
+	}
+	if allowance > 0 || c.IsProbing() {
+		c.sendRequests(b, allowance, now)
+	}
+	if c.owed != 0 || c.owesCNP {
+		c.sendAcknowledgement(b) // This comes last, where its short packet can end a run.
+	}
 }
 
 func (c *Conn) packetsFor(length int) int { return max((length+c.MTU-1)/c.MTU, 1) }

@@ -51,6 +51,9 @@ type recovery struct {
 	keepalive soft.Work
 }
 
+// HasFeedback reports whether TakeFeedback has anything to return.
+func (c *Conn) HasFeedback() bool { return c.feedback != Feedback{} }
+
 // TakeFeedback returns what is new since the last call.
 func (c *Conn) TakeFeedback() (f Feedback) {
 	f, c.feedback = c.feedback, Feedback{}
@@ -139,5 +142,7 @@ func (c *Conn) noteProgress(packets int, now time.Duration) {
 		c.isTiming, c.roundTrip = false, now-c.timedAt
 		c.feedback.RoundTrip = c.roundTrip
 	}
-	c.startWait(now)
+	if c.next != c.unacked { // Otherwise the next request starts the wait.
+		c.startWait(now)
+	}
 }

@@ -69,6 +69,9 @@ func (c *Conn) room() int {
 	return c.congestionWindow - c.next.Sub(c.unacked)
 }
 
+// MayHaveRequests is a quick check, which is true whenever HasRequests would be.
+func (c *Conn) MayHaveRequests() bool { return c.next != c.assigned || c.qp.HasUnstarted() }
+
 // HasRequests reports whether Transmit would send a request, given an allowance.
 func (c *Conn) HasRequests() bool {
 	if c.err != nil || c.refusal != nil {
@@ -108,7 +111,7 @@ func (c *Conn) bytesIn(t *transfer, from, packets int) int {
 
 func (c *Conn) sendRequests(b *wire.Batch, allowance int, now time.Duration) {
 	frontier := c.frontier
-	for (allowance > 0 || c.IsProbing()) && b.HasRoom(1) && c.HasRequests() {
+	for (allowance > 0 || c.IsProbing()) && c.MayHaveRequests() && b.HasRoom(1) && c.HasRequests() {
 		t := c.transfers.At(c.current)
 		index, packets := c.next.Sub(t.first), 1
 		if t.work.HasResponse() {

@@ -32,11 +32,14 @@ type Batch struct {
 	buffer  [batchBytes]byte
 }
 
-// Reset empties the batch. Unless join is set, each packet is a run of its own.
+// Reset empties the batch, and says where its packets go. Unless join is set, each packet is a run of its own.
 func (b *Batch) Reset(source netip.AddrPort, dest netip.Addr, join bool) {
 	b.flow.Set(source, dest)
-	b.join, b.count, b.used = join, 0, 0
+	b.Empty(join)
 }
+
+// Empty is Reset for more packets between the same addresses.
+func (b *Batch) Empty(join bool) { b.join, b.count, b.used = join, 0, 0 }
 
 // Runs returns what has been added.
 func (b *Batch) Runs() []Run { return b.runs[:b.count] }

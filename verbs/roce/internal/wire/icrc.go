@@ -25,9 +25,12 @@ const (
 
 // Set says where the packets come from, and where they go.
 func (f *Flow) Set(source netip.AddrPort, dest netip.Addr) {
-	if source == f.source && dest == f.dest {
-		return
+	if source != f.source || dest != f.dest {
+		f.rebuild(source, dest)
 	}
+}
+
+func (f *Flow) rebuild(source netip.AddrPort, dest netip.Addr) {
 	f.source, f.dest = source, dest
 	const udp, dontFragment = 17, 0x40
 	b := be.AppendUint64(f.masked[:0], 1<<64-1)
@@ -57,7 +60,11 @@ func (f *Flow) sum(packet []byte, id uint16) uint32 {
 	start := f.udpAt + udpLen
 	copied := copy(f.masked[start:shortPacket], packet)
 	f.masked[start+4] = 0xff
-	return crc32.Update(crc32.ChecksumIEEE(f.masked[:start+copied]), crc32.IEEETable, packet[copied:])
+	sum := crc32.ChecksumIEEE(f.masked[:start+copied])
+	if copied == len(packet) {
+		return sum
+	}
+	return crc32.Update(sum, crc32.IEEETable, packet[copied:])
 }
 
 func (f *Flow) seal(packet []byte, id uint16) {
