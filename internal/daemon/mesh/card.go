@@ -41,8 +41,14 @@ const (
 	maxCardBytes = 64 << 10
 )
 
-// plainName matches the names that are safe in a label and in a command that a user pastes.
-var plainName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.:-]{0,252}$`)
+// plainName has no limit of length, because compiling that repeat would add 0.4 ms to the start of every command.
+var plainName = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.:-]*$`)
+
+// isPlainName reports whether a name is safe in a label and in a command that a user pastes.
+func isPlainName(name string) bool {
+	const longestHostName = 253
+	return len(name) <= longestHostName && plainName.MatchString(name)
+}
 
 var errBadCard = errors.New("its description of its ports is not valid")
 
@@ -51,7 +57,7 @@ func (c *card) check() error {
 	isBadAddr := func(addr netip.Addr) bool { return !inet.IsUnicast(addr) || addr.IsLoopback() || addr.Zone() != "" }
 	isBadPort := func(p cardPort) bool {
 		hasZone := p.ByLID.Addr.Addr().Zone() != "" || p.ByLID.Mailbox.GID.Zone() != ""
-		return !plainName.MatchString(p.Device) || len(p.Addrs) > maxPortAddrs || slices.ContainsFunc(p.Addrs, isBadAddr) || hasZone
+		return !isPlainName(p.Device) || len(p.Addrs) > maxPortAddrs || slices.ContainsFunc(p.Addrs, isBadAddr) || hasZone
 	}
 	if len(c.Ports) > maxCardPorts || len(c.Entries) > maxCardPorts || slices.ContainsFunc(c.Ports, isBadPort) {
 		return errBadCard
@@ -61,7 +67,7 @@ func (c *card) check() error {
 
 // hostName returns the name of the host behind an entry. The card may be nil. The entry is used if the host has no useful name.
 func (c *card) hostName(entry string) string {
-	if c == nil || !plainName.MatchString(c.Host) || c.Host == "localhost" || c.Host == "localhost.localdomain" {
+	if c == nil || !isPlainName(c.Host) || c.Host == "localhost" || c.Host == "localhost.localdomain" {
 		return hostOf(entry)
 	}
 	return c.Host
