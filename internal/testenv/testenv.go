@@ -156,8 +156,8 @@ func Main(m *testing.M) {
 		status = 1
 	}
 	for fd, open := range osutil.OpenDescriptors() {
-		// librdmacm keeps its contexts for the life of the process.
-		if before[fd] != open && !strings.Contains(open, "infiniband") {
+		// librdmacm keeps its contexts for the life of the process, and package testing keeps the file of a CPU profile.
+		if before[fd] != open && !strings.Contains(open, "infiniband") && open != flag.Lookup("test.cpuprofile").Value.String() {
 			fmt.Fprintln(os.Stderr, "the tests left a descriptor open:", open)
 			status = 1
 		}

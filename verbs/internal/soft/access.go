@@ -139,13 +139,17 @@ func Gather(into []byte, list []verbs.SGE, offset int) {
 func (pd *PD) Scatter(list []verbs.SGE, offset int, from []byte) Denial {
 	pd.Hold()
 	defer pd.Release()
-	for len(from) > 0 {
-		piece := Piece(list, offset, len(from))
-		if _, denial := pd.CheckLocal(piece, verbs.LocalWrite); denial != Allowed {
+	for i := 0; len(from) > 0; i++ {
+		if skipped := len(list[i].Bytes); offset >= skipped {
+			offset -= skipped
+			continue
+		}
+		into := list[i].Bytes[offset:]
+		into = into[:min(len(into), len(from))]
+		if _, denial := pd.CheckLocal(verbs.SGE{Bytes: into, Key: list[i].Key}, verbs.LocalWrite); denial != Allowed {
 			return denial
 		}
-		copied := copy(piece.Bytes, from)
-		from, offset = from[copied:], offset+copied
+		from, offset = from[copy(into, from):], 0
 	}
 	return Allowed
 }
