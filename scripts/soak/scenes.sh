@@ -4,9 +4,9 @@
 common_scenes=(ping ping ping benchmark faulty_ping bad_command transaction perftest_pair)
 rare_scenes=(standing_server killed_writer "killed_${DEVICE:-iwarp0}_peer" "${DEVICE:-iwarp0}_garbage" faulty_dapl phases stalled
 	rping_pair stop_after_silence stop_after_failure stop_after_pass stop_in_a_pause stop_with_an_old_answer signalled_writer
-	faulty_perftest standing_perftest attached_client)
+	faulty_perftest standing_perftest attached_client many_connections asked_status fabric_without_agents stopped_fabric)
 # These take a second or more.
-long_scenes=(examined_server)
+long_scenes=(examined_server examined_listener)
 
 # become N: each worker has an address, an adapter and session names of its own.
 become() {
@@ -35,6 +35,8 @@ passes() { "$@" || fail "$* failed in scene ${FUNCNAME[1]}: $(cat "$mnt/sessions
 fails() { if "$@" 2>/dev/null; then fail "$* passed"; fi; }
 client() { krping "client,$at,name=${me}c,$1"; }
 rping_file() { echo "-a $ip $*" >"$mnt/rping"; }
+doctor_file() { echo "$*" >"$mnt/doctor"; }
+fabric_file() { echo "$*" >"$mnt/fabric"; }
 dapl_server() { kdapltest -T S -D "$me" --background --name "${me}s"; }
 dapl_client() { kdapltest -T "$1" -D "$me" -s "$ip" --name "${me}c" "${@:2}"; }
 
@@ -68,7 +70,7 @@ faulty_ping() {
 }
 
 bad_command() {
-	one_of size=0:EINVAL wait=0:ECONNREFUSED fault=no_device:ENODEV fault=no_register:EOPNOTSUPP dev=none:ENODEV
+	one_of size=0:EINVAL wait=0:ECONNREFUSED fault=no_device:ENODEV fault=no_register:EOPNOTSUPP dev=none:ENODEV gpu=0:EOPNOTSUPP
 	fails client "${choice%:*}"
 	ends c "${choice#*:}"
 }
@@ -231,6 +233,39 @@ examined_server() {
 	krpingd doctor --port 9999 "$ip" >"$tmp/$me.said" || fail "$(cat "$tmp/$me.said")"
 	ctl "${me}s" stop
 	ends s passed
+}
+
+examined_listener() {
+	echo "--listen --device $DEVICE --port 9000 --background --name ${me}s $ip" >"$mnt/doctor"
+	passes doctor_file --device "$DEVICE" --port 9000 --name "${me}c" "$ip"
+	ctl "${me}s" stop
+	ends s stopped
+}
+
+many_connections() {
+	one_of write read send
+	server
+	passes client "bw,op=$choice,qps=$((RANDOM % 12 + 1)),tos=$((RANDOM % 64 * 4)),validate,count=40,size=$((RANDOM % 9000 + 1))"
+	ends s passed
+}
+
+asked_status() {
+	server
+	krpingd status --mount "$mnt" >"$tmp/$me.said"
+	has "$tmp/$me.said" " ${me}s .* listening"
+	passes client count=1
+	ends s passed
+}
+
+fabric_without_agents() {
+	fails fabric_file --name "${me}c" --hosts 'n[1-3]' --rsh false --load incast --json "$tmp/$me.json" --html "$tmp/$me.html"
+	ends c ENODATA
+}
+
+stopped_fabric() {
+	fabric_file --name "${me}c" --background --hosts a,b --rsh "'sh -c \"cat >/dev/null\"'"
+	ctl "${me}c" stop
+	ends c stopped
 }
 
 # endless_pair starts a server, and a client process that goes on for ever. $peer is its ID.
