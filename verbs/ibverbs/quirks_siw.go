@@ -151,7 +151,7 @@ func (q *qp) Unacknowledged() int {
 	}
 	state, _ := tcpInfo(q.keepalive.local, q.keepalive.remote)
 	queued := max(state.unacknowledged-p.sent*provider.EmptyWriteLen, 0)
-	if queued > 0 && p.sent < provider.AckPrompts && q.sends.records.Len() == 0 && q.held.timer == nil {
+	if queued > 0 && state.Notsent_bytes == 0 && p.sent < provider.AckPrompts && q.sends.records.Len() == 0 && q.held.timer == nil {
 		C.krp_post_empty_write(q.c, idNudge, 0) // If this fails, the QP is about to fail too.
 		p.sent++
 	}

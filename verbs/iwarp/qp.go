@@ -120,9 +120,8 @@ func (q *qp) Unacknowledged() int {
 		return 0
 	}
 	tx := &q.tx
-	queued, _ := unix.IoctlGetInt(int(q.socket), unix.SIOCOUTQ) // It cannot fail on a connected socket.
-	queued = max(queued-tx.ackPrompts*provider.EmptyWriteLen, 0)
-	if queued > 0 && tx.ackPrompts < provider.AckPrompts && !tx.socketFull {
+	queued := max(q.socket.queued(unix.SIOCOUTQ)-tx.ackPrompts*provider.EmptyWriteLen, 0)
+	if queued > 0 && tx.ackPrompts < provider.AckPrompts && !tx.socketFull && q.socket.queued(unix.SIOCOUTQNSD) == 0 {
 		tx.emptyWriteDue = true
 		tx.ackPrompts++
 		q.transmit()

@@ -21,7 +21,9 @@ func (q *qp) frameSmall(b *batch) {
 	longestFrame := wire.MaxHeaderLen + limit + wire.MaxTrailerLen
 	// If both work and responses are waiting, the general steps make them take turns.
 	for more := true; more && q.HasUnstarted() != (tx.responses.Len() > 0) && b.hasRoom(longestFrame); {
-		b.staging = slices.Grow(b.staging, longestFrame)
+		if cap(b.staging)-len(b.staging) < longestFrame {
+			b.staging = slices.Grow(b.staging, longestFrame)
+		}
 		if q.HasUnstarted() {
 			more = q.frameSmallWork(b, limit)
 		} else {

@@ -131,6 +131,12 @@ func (s socket) mss() int {
 	return max(mss, leastMSS)
 }
 
+// queued returns the bytes that are not yet acknowledged (SIOCOUTQ), or not yet sent (SIOCOUTQNSD).
+func (s socket) queued(which uint) int {
+	bytes, _ := unix.IoctlGetInt(int(s), which) // It cannot fail on a connected socket.
+	return bytes
+}
+
 func wouldBlock(code syscall.Errno) bool { return code == unix.EAGAIN || code == unix.EINTR }
 
 func iovecOf(b []byte) unix.Iovec {

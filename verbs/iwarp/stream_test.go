@@ -272,3 +272,22 @@ func TestHalfAHeaderHoldsNoBuffer(t *testing.T) {
 	p.write(frame[3:])
 	testenv.Equal(t, "the length received", s.wait().Length, len("whole"))
 }
+
+// A prompt that TCP joined to waiting work would draw no acknowledgement, and a short test would then include 40 ms of delay.
+func TestAckPromptsWaitUntilTheWorkIsSent(t *testing.T) {
+	s := newSubject(t, Config{})
+	s.accept(usualRequest(), verbs.ConnParams{})
+	q, _ := s.qp.(*qp)
+	// The peer reads nothing, so its window closes. The loop ends long before this end's socket is full.
+	for range 1000 {
+		if q.socket.queued(unix.SIOCOUTQNSD) > 64<<10 {
+			break
+		}
+		s.post(verbs.SendRequest{Op: verbs.OpWrite, Flags: verbs.Unsignaled, Local: s.first(8 << 10)})
+	}
+	testenv.Equal(t, "whether bytes are unacknowledged", s.qp.Unacknowledged() > 0, true)
+	q.Mu.Lock()
+	defer q.Mu.Unlock()
+	testenv.Equal(t, "whether the socket is full", q.tx.socketFull, false)
+	testenv.Equal(t, "the prompts", q.tx.ackPrompts, 0)
+}

@@ -17,6 +17,7 @@ const (
 
 // A TCP receiver may delay an acknowledgement by 40 ms. Linux sends it at once after two short segments in a row.
 // So [verbs.QP.Unacknowledged] sends up to AckPrompts empty Writes, each of EmptyWriteLen bytes, behind the last work.
+// It must wait until TCP has sent that work. TCP would otherwise join the empty Writes to the last segment of the work.
 const (
 	AckPrompts    = 2
 	EmptyWriteLen = 20

@@ -123,20 +123,19 @@ func (c *cq) take(out []verbs.Completion) (int, error) {
 	return c.takeReady(out)
 }
 
-func (c *cq) takeReady(out []verbs.Completion) (int, error) {
+func (c *cq) takeReady(out []verbs.Completion) (n int, err error) {
 	c.mu.Lock()
-	defer c.mu.Unlock()
 	if c.ring.Len() == 0 {
-		return 0, c.err
+		err = c.err
 	}
-	n := min(len(out), c.ring.Len())
-	for i := range n {
-		out[i] = *c.ring.Pop()
+	for ; n < len(out) && c.ring.Len() > 0; n++ {
+		out[n] = *c.ring.Pop()
 	}
 	if !c.ready() {
 		c.mayBeReady.Store(false)
 	}
-	return n, nil
+	c.mu.Unlock()
+	return n, err
 }
 
 // drive does the I/O of the connections behind the queue, and reports whether any bytes moved.
