@@ -86,7 +86,7 @@ func (c *config) check() error {
 	case c.count > 0 && c.role == Client && c.Fault.Iteration >= uint64(c.count):
 		return fmt.Errorf("fault=%v would come after the last of count=%d, since iterations count from 0", c.Fault, c.count)
 	case c.count > 0 && c.role == Client && c.count < c.qps:
-		return fmt.Errorf("count=%d is for all connections together, and so is too few for qps=%d", c.count, c.qps)
+		return fmt.Errorf("count=%d is the total of all connections, so it must be at least qps=%d", c.count, c.qps)
 	case c.role == Client && c.Fault.Kind == fault.LoseDisconnect:
 		return errors.New("fault=lose_disconnect is for a server, since a client waits for none")
 	}

@@ -139,7 +139,7 @@ func TestAStandingServerTellsItsClientsConnectionsApart(t *testing.T) {
 func TestNewOptionsThatCannotBeHad(t *testing.T) {
 	for options, says := range map[string]string{
 		"rlat,op=read": "op= is for bw", "qps=2": "qps= is for bw", "bw,op=atomic": "use write, read or send", "bw,qps=1025": "1 to 1024",
-		"bw,qps=4,count=3": "too few for qps=4", "bw,op=send,duplex": "takes no duplex", "mtu=1500": "1024 (for Ethernet's 1500)",
+		"bw,qps=4,count=3": "at least qps=4", "bw,op=send,duplex": "takes no duplex", "mtu=1500": "1024 (for Ethernet's 1500)",
 	} {
 		_, err := Parse(someClient + options)
 		testenv.Fails(t, err, unix.EINVAL, says)

@@ -114,7 +114,7 @@ func totals(r session.Result) string {
 		what += fmt.Sprintf(" over %d connections", r.QPs)
 	}
 	what += fmt.Sprintf(" in %.3f s", r.Seconds)
-	if r.Test == "fr" {
+	if r.Test == "fr" || r.BytesPerSecond == 0 { // A test that has confirmed no data has no rate.
 		return what
 	}
 	return fmt.Sprintf("%s, %.2f MB/s", what, float64(r.BytesPerSecond)/1e6)

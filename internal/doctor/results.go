@@ -174,7 +174,7 @@ func (r *results) badFlows() string {
 			}
 		}
 		if signs != nil {
-			return fmt.Sprintf("Some %s flows, which differ only in a port, fail while the others work: %s.", t.name, strings.Join(signs, ", and "))
+			return fmt.Sprintf("Some %s flows fail while the others work: %s. The flows differ only in their source port.", t.name, strings.Join(signs, ", and "))
 		}
 	}
 	return ""

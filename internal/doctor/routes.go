@@ -83,7 +83,7 @@ func (d *diagnosis) checkRoutes() {
 			d.blameHost(name, finding.Unreachable, s.netmaskCure(), "%s has no route from %v to %v, because its netmask is too long.%s",
 				name, s.Addr, s.peer, s.describeNetmasks())
 		case s.route.IsMissing && s.route.Interface == "":
-			d.blameHost(name, finding.NoAddress, look, "%s does not have the address %v. Check that --via names the host that has it.", name, s.Addr)
+			d.blameHost(name, finding.NotTested, look, "%s does not have the address %v. Check that --via names the host that has it.", name, s.Addr)
 		case s.route.IsMissing:
 			d.blameHost(name, finding.Unreachable, look, "%s has no route from %v to %v through %s.", name, s.Addr, s.peer, s.route.Interface)
 		case s.hasShortNetmask() && s.route.Detour == "":

@@ -62,6 +62,9 @@ func (s *lossTest) summary() string {
 	}
 	if len(s.rounds) > 0 {
 		line += "; " + summarizeLoss(s.rounds[len(s.rounds)-1])
+		if s.good() != probe.AllFlows {
+			line += " on the working flows"
+		}
 	}
 	if len(s.rounds) > 1 && !isConfirmedLoss(s.rounds) {
 		line += ", after " + summarizeLoss(s.rounds[0]) + " in larger bursts"

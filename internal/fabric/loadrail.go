@@ -150,7 +150,7 @@ func (l *loadedRail) conclude(isStopped bool) {
 		l.run.note("%s: the figures under load were not judged, because the network has a fault", l.name)
 	}
 	if l.wasCPUBound {
-		l.run.note("%s: the CPUs limited the software device, so the figures under load do not show the speed of the network", l.name)
+		l.run.note("%s: the hosts' CPUs were the bottleneck, so the figures under load do not show the speed of the network", l.name)
 	}
 	if !isStopped {
 		l.reportUnsettled()

@@ -125,7 +125,7 @@ func (r *model) noteLimits(hosts []*node) {
 	}
 	sharing := slices.DeleteFunc(slices.Clone(hosts), func(h *node) bool { return len(h.kernel.stacks) == 1 })
 	if len(sharing) > 0 {
-		r.note("%d hosts run on the same machine as another host, so their figures fall when several pairs are tested at once", len(sharing))
+		r.note("%d hosts share a machine, so their figures fall when several pairs are tested at once", len(sharing))
 	}
 }
 

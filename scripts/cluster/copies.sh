@@ -121,6 +121,7 @@ doctor() {
 	rule node02 drop
 	finds one_way --device iwarp0 --ssh "${net}2" --via node02
 	finds not_tested --device iwarp0 --ssh "${net}2" --via no-such-host
+	finds not_tested --device roce0 --ssh "${net}2" --via node01
 	nodes_are_clean
 }
 

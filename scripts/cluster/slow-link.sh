@@ -17,6 +17,7 @@ roce0,iwarp0 20  perftest  write_bw -R -s 16 -q 4 -D 4
 roce0,iwarp0 20  perftest  send_bw -R -q 32 -D 4
 roce0,iwarp0 20  perftest  read_bw -R -q 64 -D 2 --reversed
 roce0,iwarp0 20  perftest  write_bw -R -q 16 -D 2 --validate
+iwarp0       20  perftest  write_bw -R -n 20 --validate
 roce0        20  perftest  send_bw -c UD -n 100
 roce0        20  perftest  send_bw -c UD -D 2
 roce0,iwarp0 100 run       bw,size=64k,qps=64,duration=2

@@ -30,7 +30,7 @@ ends() {
 	[[ $2 == passed && $status == 0 || $2 != passed && $status != 0 ]] || fail "status $status for $result"
 }
 
-server() { krping "server,$at,background,name=${me}s,${1:-}"; }
+server() { krping "server,$at,background,name=${me}s,${1:-}" || fail "no server in scene ${FUNCNAME[1]}: $(cat "$mnt/sessions/${me}s/result")"; }
 passes() { "$@" || fail "$* failed in scene ${FUNCNAME[1]}: $(cat "$mnt/sessions/${me}c/result")"; }
 fails() { if "$@" 2>/dev/null; then fail "$* passed"; fi; }
 client() { krping "client,$at,name=${me}c,$1"; }

@@ -65,11 +65,11 @@ func (s *Standing) Wait(stop context.Context, ending error) error {
 	all := c.Passed + c.Failed + c.Stopped
 	switch {
 	case c.Failed > 0:
-		return fmt.Errorf("%d of %d clients failed, the first so: %w", c.Failed, all, s.firstFailure)
+		return fmt.Errorf("%d of %d clients failed. The first: %w", c.Failed, all, s.firstFailure)
 	case ending != nil && !errors.Is(ending, context.Cause(stop)):
 		return ending
 	case c.Stopped > 0:
-		return fmt.Errorf("%d of %d clients %w, the first so: %w", c.Stopped, all, errCutShort, s.firstStop)
+		return fmt.Errorf("%d of %d clients %w. The first: %w", c.Stopped, all, errCutShort, s.firstStop)
 	}
 	return nil
 }

@@ -132,8 +132,9 @@ func (m *measurement) completesEarly() bool {
 
 // marksArrivals reports whether the peak can be found from the times of the completions.
 // Where a completion does not show that the message has arrived, the peak is the average.
+// That includes a Write on iWARP that is read back, because the marks count the Write's own completion too.
 func (m *measurement) marksArrivals() bool {
-	return m.seeksPeak() && !m.completesEarly() && !m.datagrams
+	return m.seeksPeak() && (m.info.Transport != verbs.IWARP || m.hasResponses()) && !m.datagrams
 }
 
 // open builds the requests, and posts the first receives.
