@@ -67,7 +67,7 @@ func Listen(ctx context.Context, prober *probe.Prober, addr netip.Addr, port uin
 	if addr.IsValid() {
 		local = netip.AddrPortFrom(addr, port).String()
 	}
-	tcp, err := listenTCP(ctx, local, hardened(""))
+	tcp, err := inet.Bind(ctx, func() (*net.TCPListener, error) { return listenTCP(ctx, local, hardened("")) })
 	if err != nil {
 		return nil, fmt.Errorf("cannot listen on TCP port %d: %w (--port sets this)", port, inet.Bare(err))
 	}

@@ -12,11 +12,11 @@ import (
 
 // commandLine returns the command that has these arguments, ready for a shell.
 func commandLine(args []string) string {
-	line := "krpingd"
+	words := []string{"krpingd"}
 	for _, arg := range args {
-		line += " " + escape.Word(arg)
+		words = append(words, escape.Word(arg))
 	}
-	return line
+	return strings.Join(words, " ")
 }
 
 // withoutFlags leaves out the named flags, each of which takes a value.

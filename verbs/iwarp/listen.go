@@ -57,7 +57,9 @@ func (d *device) Listen(local netip.AddrPort, options ...verbs.ListenOption) (ve
 	}
 	config := net.ListenConfig{KeepAliveConfig: keepAlive()}
 	config.SetMultipathTCP(false)
-	generic, err := config.Listen(context.Background(), network, local.String())
+	generic, err := inet.Bind(context.Background(), func() (net.Listener, error) {
+		return config.Listen(context.Background(), network, local.String())
+	})
 	if err != nil {
 		return nil, inet.ExplainZone(soft.SocketError(context.Background(), "cannot listen on "+local.String(), err), local.Addr())
 	}

@@ -1,6 +1,7 @@
 package roce
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -10,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/krpingd/krpingd/internal/base/errno"
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/verbs"
 	"github.com/krpingd/krpingd/verbs/internal/soft"
 	"github.com/krpingd/krpingd/verbs/roce/internal/wire"
@@ -78,9 +80,10 @@ func (d *device) acquire(addr netip.Addr, mayShadow bool) (*socket, error) {
 
 	s = &socket{device: d, addr: addr, own: path{local: addr.WithZone(""), link: linkInKey(addr)}, users: 1, windows: make(map[netip.Addr]*window)}
 	s.quiet.L = &d.mu
-	if err := s.open(overlapped, mayShadow); errors.Is(err, unix.EADDRINUSE) {
+	_, err := inet.Bind(context.Background(), func() (*socket, error) { return s, s.open(overlapped, mayShadow) })
+	if errors.Is(err, unix.EADDRINUSE) {
 		err = fmt.Errorf("UDP port %d of %v is taken (%w), perhaps by another krpingd or by the rdma_rxe module; "+
-			"each process that uses roce0 needs its own source address (src=), and must not listen on 0.0.0.0 or ::", wire.Port, addr, err)
+			"each process that uses roce0 needs its own source address (src=), and must not listen on a wildcard address", wire.Port, addr, err)
 		return nil, errno.Tag(err, verbs.ErrRoCEPortTaken)
 	} else if err != nil {
 		return nil, fmt.Errorf("cannot bind UDP port %d of %v: %w", wire.Port, addr, err)

@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/rpc"
 )
 
@@ -94,6 +95,7 @@ func startProcess(owner *sync.WaitGroup, hosts, words, env []string) (p *process
 	defer func() { _ = input.Close() }()
 	p.command.Stdin, p.stdin, p.frames = input, stdin, newGate(stdin)
 	if p.stdout, err = p.command.StdoutPipe(); err == nil {
+		inet.NoteChild()
 		err = p.command.Start()
 	}
 	if err != nil {

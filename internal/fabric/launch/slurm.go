@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/hostlist"
 	"github.com/krpingd/krpingd/internal/rpc"
 )
@@ -173,6 +174,7 @@ func unavailable(ctx context.Context, hosts []string) (lost []*rpc.LostError) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, startLimit)
 	defer cancel()
+	inet.NoteChild()
 	text, _ := exec.CommandContext(ctx, locate("sinfo"), "--noheader", "--Node", "--states=down,drain,fail", "--format=%N %T: %E",
 		"--nodes="+hostlist.Compress(hosts)).Output() // srun says what is wrong
 	for line := range strings.Lines(string(text)) {

@@ -80,7 +80,7 @@ type sideServer struct {
 
 func listenSideChannel(addr netip.Addr) (*sideServer, error) {
 	local := &net.TCPAddr{IP: addr.AsSlice(), Port: sidePort}
-	listener, err := net.ListenTCP("tcp", local)
+	listener, err := inet.Bind(context.Background(), func() (*net.TCPListener, error) { return net.ListenTCP("tcp", local) })
 	if err != nil {
 		return nil, fmt.Errorf("cannot listen for the side channel on %v: %w", local, inet.Bare(err))
 	}

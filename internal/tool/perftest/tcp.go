@@ -92,7 +92,9 @@ func (j *job) listenTCP(local netip.AddrPort) (*tcpListener, error) {
 	if local.Addr().Is4() {
 		network = "tcp4"
 	}
-	listener, err := net.ListenTCP(network, net.TCPAddrFromAddrPort(local))
+	listener, err := inet.Bind(context.Background(), func() (*net.TCPListener, error) {
+		return net.ListenTCP(network, net.TCPAddrFromAddrPort(local))
+	})
 	if err != nil {
 		giveBack()
 		return nil, fmt.Errorf("cannot listen on TCP port %d of %v (-p sets it): %w", local.Port(), local.Addr(), inet.Bare(err))
