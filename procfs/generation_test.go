@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -49,6 +50,20 @@ func testPassingNames(t *testing.T, list func() []string) {
 	})
 }
 
+// reserveGoroutines makes the runtime allocate its records of so many goroutines. It never frees such records, and the
+// kernel's burst of FORGET requests needs a number of them that varies from run to run.
+func reserveGoroutines(count int) {
+	var started, ended sync.WaitGroup
+	started.Add(count)
+	for range count {
+		ended.Go(func() {
+			started.Done()
+			started.Wait()
+		})
+	}
+	ended.Wait()
+}
+
 // The kernel keeps the old inode of a directory in which a file was open.
 func TestAnOpenFileKeepsNoRoomForNamesThatAreGone(t *testing.T) {
 	testenv.NeedFUSE(t)
@@ -79,6 +94,7 @@ func TestAnOpenFileKeepsNoRoomForNamesThatAreGone(t *testing.T) {
 	testenv.Must(t, err)
 	testenv.CloseLater(t, file)
 
+	reserveGoroutines(names)
 	before := heap()
 	for name := range names {
 		visit(fmt.Sprint(name))

@@ -263,7 +263,7 @@ fabric_without_agents() {
 }
 
 stopped_fabric() {
-	fabric_file --name "${me}c" --background --hosts a,b --rsh "'sh -c \"cat >/dev/null\"'"
+	fabric_file --name "${me}c" --background --hosts a,b --rsh "'sh -c \"cat >/dev/null; exit\"'"
 	ctl "${me}c" stop
 	ends c stopped
 }

@@ -33,7 +33,7 @@ last_line_has "is not a plain file"
 gives "No data available" "$mnt/fabric" "--name down --hosts a,b --rsh 'sh -c \"exit 3\"'"
 holds "$mnt/sessions/down/result" '[.report.findings[] | select(.cause == "not_tested") | .hosts[]] | sort == ["a", "b"]'
 
-# A stop ends a run that is still waiting for its hosts.
-echo "--name waiting --background --hosts a,b --rsh 'sh -c \"cat >/dev/null\"'" >"$mnt/fabric"
+# A stop ends a run that is still waiting for its hosts. Without the exit, a shell may close its output before it runs cat.
+echo "--name waiting --background --hosts a,b --rsh 'sh -c \"cat >/dev/null; exit\"'" >"$mnt/fabric"
 ctl waiting stop
 result_has waiting '"state":"stopped"'

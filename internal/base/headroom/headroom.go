@@ -54,7 +54,7 @@ func (h *Headroom) Admit(size, inUse int64, place Place) (allocated func(), err 
 		return func() {}, nil
 	}
 	if most := h.bytes - h.margin(); size > most-inUse {
-		return nil, errno.Errorf(unix.ENOMEM, "%d bytes more would pass the %d that %s leaves for tests, of which %d are in use",
+		return nil, errno.Errorf(unix.ENOMEM, "%d bytes more would exceed the %d that %s leaves for tests, of which %d are in use",
 			size, most, h.source, inUse)
 	}
 	h.mu.Lock()

@@ -26,7 +26,7 @@ type limit struct {
 }
 
 func (l limit) errTooLittleLeft(size, left int64) error {
-	return errno.Errorf(unix.ENOMEM, "%d bytes more would pass %s, which leaves %d now", size, l.source, max(left, 0))
+	return errno.Errorf(unix.ENOMEM, "%d bytes more would exceed %s, which leaves %d now", size, l.source, max(left, 0))
 }
 
 const machineSource = "the machine's memory"
