@@ -62,7 +62,8 @@ type regionRef struct {
 	end    int
 }
 
-// Connections share batches, so that an idle one holds none. A batch starts empty and keeps the capacity that it has
+// Connections share batches, so that an idle connection holds none. The [soft.MostKeepers] are the exception.
+// A batch starts empty and keeps the capacity that it has
 // needed. A full-sized batch takes 180 KiB, and the garbage collector makes a goroutine wait for so large an allocation.
 // Meanwhile the next connection would find the pool empty too, and hundreds would allocate at once.
 var batches = sync.Pool{New: func() any { return new(batch) }}

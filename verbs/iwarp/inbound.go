@@ -10,7 +10,7 @@ import (
 // small tests never needs a crowd of large buffers.
 const smallBufferSize, largeBufferSize = 4 << 10, 256 << 10
 
-// Connections share buffers, so that an idle one holds none.
+// Connections share buffers, so that an idle connection holds none. The [soft.MostKeepers] are the exception.
 var (
 	smallBuffers = sync.Pool{New: func() any { return new([smallBufferSize]byte) }}
 	largeBuffers = sync.Pool{New: func() any { return new([largeBufferSize]byte) }}
@@ -18,7 +18,7 @@ var (
 
 // An inbound holds the bytes that have been read from a socket and are not yet parsed.
 type inbound struct {
-	// buffer is nil between reads, unless the bytes do not fit in stub.
+	// buffer is nil between reads, unless the QP keeps its buffers or the bytes do not fit in stub.
 	buffer     []byte
 	start, end int
 	// stub has room for any header that TCP has cut in two.

@@ -6,6 +6,7 @@ package iwarp
 //  2. nextMessage picks a Read Response, posted work, or an empty message of the opening. One
 //     message is finished before the next starts, as siw requires.
 //  3. fill cuts messages into FPDUs that each fit a TCP segment, and gathers them in a batch.
+//     small.go has a short cut through steps 2 and 3 for small messages.
 //  4. flush hands the batch to TCP in one system call, and completes the work that TCP has taken.
 
 import (

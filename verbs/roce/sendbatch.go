@@ -26,7 +26,7 @@ type sendBatch struct {
 	wire.Batch
 }
 
-// Connections share sendBatches, so that an idle one holds none.
+// Connections share sendBatches, so that an idle connection holds none. The [soft.MostKeepers] are the exception.
 var sendBatches = sync.Pool{New: func() any { return new(sendBatch) }}
 
 func newSendBatch(p *path) *sendBatch {
