@@ -19,7 +19,8 @@ type Sample struct {
 	// Failure is nil for an answer.
 	Failure *Failure
 	Latency time.Duration
-	// Retransmitted counts the packets that were sent again before this answer came.
+	// Retransmitted counts the packets that were sent again before this answer came. It is 0 for the first answer on a connection.
+	// That request may have waited for the end of an outage, and a link that has recovered must not look as if it lost packets.
 	Retransmitted uint64
 }
 
@@ -84,8 +85,12 @@ func (w *watch) newRetransmissions() (count uint64) {
 }
 
 func (w *watch) answered(took time.Duration) {
+	sample := Sample{Latency: took, Retransmitted: w.newRetransmissions()}
+	if !w.isAnswered {
+		sample.Retransmitted = 0
+	}
 	w.isAnswered = true
-	w.report(Sample{Latency: took, Retransmitted: w.newRetransmissions()})
+	w.report(sample)
 }
 
 // failed tries a small Read if a connection was made and carried nothing, to tell an MTU black hole from a dead path.
@@ -99,7 +104,6 @@ func (w *watch) failed(ctx context.Context, err error) {
 		}
 	}
 	w.isAnswered = false
-	w.newRetransmissions() // They belong to the failure, and not to the next answer.
 	if ctx.Err() == nil {
 		w.report(Sample{Failure: failure})
 	}

@@ -11,7 +11,9 @@ each_in_a_cluster() {
 
 # shellcheck source=scripts/tests/lib.sh
 . "${BASH_SOURCE[0]%/*}/../tests/lib.sh"
-set -o pipefail
+set -o pipefail -o errtrace
+# Many checks are plain commands, which would otherwise end the script without a word.
+trap '((BASH_SUBSHELL > 0)) || echo "FAIL: ${0##*/} $case_name: \"$BASH_COMMAND\" gave status $?, by way of the lines $LINENO ${BASH_LINENO[*]}" >&2' ERR
 unset KRPINGD_DEVICE
 
 # use_family 4|6 gives the nodes addresses of that family alone.

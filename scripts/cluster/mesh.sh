@@ -35,6 +35,7 @@ alerts() {
 		scrape_configs: [{job_name: krpingd, static_configs: [{targets: [$(printf 'node0%d:9791,' {1..9})]}]}]
 	END
 	prometheus --config.file "$tmp/prometheus.yml" --storage.tsdb.path "$tmp/tsdb" --web.listen-address 127.0.0.1:9090 2>"$tmp/prometheus" &
+	at_exit='((status == 0)) || query ALERTS ".data.result[].metric | tojson" >&2'
 	await is 'sum(krpingd_mesh_up)' 56
 	scrape node01 | promtool check metrics
 	before=$(failures 1)
@@ -54,6 +55,7 @@ alerts() {
 	((took < 120)) || fail "the alert took $took s"
 	failed_with 1 mtu_black_hole "${net}4"
 	ip link set node04 mtu 9000
+	await is 'sum(krpingd_mesh_up)' 56
 	await is 'count(ALERTS{alertname!="RDMAHostSlow"})' null # a node that is alone on a busy core can be pending as slow
 	same "$(fired)" "RDMAHostUnreachable ${net}4"
 
@@ -82,8 +84,12 @@ causes() {
 	await failed_with 1 mtu_black_hole "${net}2"
 	on node01 krpingd status >"$tmp/status"
 	has "$tmp/status" "^${net}2  *$1 .* mtu_black_hole: "
+	# The outage ends while the probe is sending its Read again. Those packets belong to the outage, and must not count as loss.
+	rule node01 "udp length gt 4000 meter flows { udp sport quota until 10000 bytes } drop"
 	ip link set node02 mtu 9000
 	await has_up 1 1
+	shows node01 '^krpingd_mesh_retransmits_total{.*} \([2-9]\|..\)' 0
+	on node01 nft delete table inet fault
 	kill "${pids[2]}"
 	await failed_with 1 disconnected "${net}2"
 	shows node01 '^krpingd_mesh_port_up{.*interface="eth0"} 1'

@@ -6,8 +6,10 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/krpingd/krpingd/internal/host"
+	"github.com/krpingd/krpingd/internal/probe"
 	"github.com/krpingd/krpingd/internal/testenv"
 )
 
@@ -71,4 +73,12 @@ func TestEachPortProbesThePeersAddressInItsRail(t *testing.T) {
 		}
 		testenv.Equal(t, addrs, strings.Join(got, ", "), want)
 	}
+}
+
+func TestAnAnswerThatWaitedForTheEndOfAnOutageIsNotTheMedian(t *testing.T) {
+	w := newWatch(&Mesh{}, labels{})
+	w.record(t.Context(), probe.Sample{Latency: 2 * time.Second})
+	testenv.Equal(t, "the median of one answer", w.snapshot().medianLatency(), 0)
+	w.record(t.Context(), probe.Sample{Latency: time.Millisecond})
+	testenv.Equal(t, "the median of two answers", w.snapshot().medianLatency(), time.Millisecond)
 }

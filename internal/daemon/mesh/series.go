@@ -79,7 +79,7 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 func collectProbes(define definer, watches []*watch, out chan<- prometheus.Metric) {
 	info := define("probe_info", "1. The labels describe the peer's port, and how krpingd doctor checks the link from this node.",
 		"peer", "device", "host", "peer_device", "address", "rail", "doctor", "cause")
-	median := define("median_latency_seconds", "The median of the last 31 round trips. Absent while the probe is down.", "peer", "device")
+	median := define("median_latency_seconds", "The median of the last 31 round trips. Absent until the second answer.", "peer", "device")
 	up := define("up", "1 if the last probe was answered lately, with the right data.", "peer", "device")
 	failures := define("failures_total", "Connections of a probe that have failed, or could not be made.", "peer", "device", "cause")
 	retransmits := define("retransmits_total", "Packets that a probe has sent again before its answer came. Only roce0 counts them.", "peer", "device")
@@ -95,8 +95,8 @@ func collectProbes(define definer, watches []*watch, out chan<- prometheus.Metri
 		}
 		t := s.target
 		info(1, p.peer, p.device, t.host, t.peerDevice, t.address(), t.rail, t.doctorArgs(), s.cause())
-		if s.isUp() {
-			median(s.medianLatency().Seconds(), p.peer, p.device)
+		if typical := s.medianLatency(); typical > 0 {
+			median(typical.Seconds(), p.peer, p.device)
 		}
 		for _, cause := range probe.Causes() {
 			failures(float64(s.failures[cause]), p.peer, p.device, string(cause))

@@ -68,14 +68,15 @@ type watchState struct {
 	answers uint64
 }
 
-// medianLatency is exact, where the buckets of the histogram are too coarse to compare links. It is 0 if the probe is down.
+// medianLatency is exact, where the buckets of the histogram are too coarse to compare links. It is 0 until the second answer,
+// because the first may have waited for the end of an outage. For the same reason it is the lower of the two middle values.
 func (s watchState) medianLatency() time.Duration {
-	if s.answers == 0 {
+	if s.answers < 2 {
 		return 0
 	}
 	recent := s.recent[:min(s.answers, recentAnswers)]
 	slices.Sort(recent)
-	return recent[len(recent)/2]
+	return recent[(len(recent)-1)/2]
 }
 
 func (s watchState) isUp() bool { return !s.answeredAt.IsZero() }
