@@ -14,6 +14,7 @@ import (
 	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/kmsg"
 	"github.com/krpingd/krpingd/internal/probe"
+	"github.com/krpingd/krpingd/internal/tool/checks"
 )
 
 // sharedFlags are those that every command takes.
@@ -25,7 +26,7 @@ type sharedFlags struct {
 }
 
 func (f *sharedFlags) declare(flags *pflag.FlagSet) {
-	flags.StringVar(&f.device, "device", os.Getenv(devices.DefaultVariable), "the device `NAME` for tests that name none (or set KRPINGD_DEVICE)")
+	checks.DeclareDevice(flags, &f.device, os.Getenv(devices.DefaultVariable))
 	flags.StringVar(&f.datConf, "dat-conf", "", "read more DAT adapters from `FILE` (default $DAT_OVERRIDE, or else /etc/dat.conf or /etc/rdma/dat.conf)")
 	flags.BoolVar(&f.debug, "debug", false, "log the debug trace of every test")
 	f.limits.declare(flags)

@@ -132,6 +132,9 @@ refusals() {
 	done <<-'END'
 		give the hosts|
 		two hosts or more|--hosts node01,node01
+		in one list|--hosts a,b --hosts c,d
+		in one list|--hosts a,b,c,d --exclude a --exclude b
+		already has "roce0"|--hosts a,b --device roce0 --device iwarp0
 		more than 65536|--hosts 'n[1-9999999]'
 		taken for an option|--hosts node01,-oProxyCommand=id
 		no host name|--hosts 'node01,a;id'

@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/krpingd/krpingd/internal/agent"
+	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/base/harness"
 	"github.com/krpingd/krpingd/internal/base/inet"
 	"github.com/krpingd/krpingd/internal/doctor"
@@ -54,6 +55,7 @@ func (d *Doctor) Declare(flags *pflag.FlagSet) {
 	flags.Uint16Var(&d.port, "port", 0,
 		fmt.Sprintf("the `PORT` of the listener (default %d), or of a plain server (default 9999, or 7174)", doctor.DefaultPort))
 	flags.StringVar(&d.source, "src", "", "check the link from this host's address `ADDR`")
+	cmdline.AllowOnce(flags, "src", "Run the doctor once for each address")
 	flags.StringVar(&d.via, "via", "",
 		"the other host's management address `ADDR`: ssh logs in there, or its listener is asked there which direction fails")
 	flags.BoolVar(&d.usesSSH, "ssh", false, "start the far end by ssh, so that the other host needs no listener and no krpingd")

@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/krpingd/krpingd/internal/base/cmdline"
 	"github.com/krpingd/krpingd/internal/base/errno"
 	"github.com/krpingd/krpingd/internal/fabric"
 	"github.com/krpingd/krpingd/internal/fabric/launch"
@@ -35,10 +36,14 @@ type Fabric struct {
 	shell   []string
 }
 
+const oneListAdvice = "Give all the hosts in one list, with commas between them"
+
 // Declare adds the flags of fabric to a set.
 func (f *Fabric) Declare(flags *pflag.FlagSet) {
 	flags.StringVar(&f.hosts, "hosts", "", "the `LIST` of hosts, as in node[01-64],gpu7, or @FILE (default those of the Slurm allocation)")
 	flags.StringVar(&f.excluded, "exclude", "", "leave out the hosts of `LIST`, which is written as for --hosts")
+	cmdline.AllowOnce(flags, "hosts", oneListAdvice)
+	cmdline.AllowOnce(flags, "exclude", oneListAdvice)
 	flags.StringVar(&f.launcher, "launcher", "", "what starts the agents, `slurm|ssh` (default slurm in an allocation, and else ssh)")
 	flags.StringVar(&f.rsh, "rsh", "", rshUsage)
 	flags.Var((*NetworksFlag)(&f.options.Networks), "network", "test only the addresses in `CIDR`; give it once for each rail")

@@ -31,6 +31,12 @@ type Env struct {
 	CheckOutput func(path string) error
 }
 
+// DeclareDevice adds --device to a set.
+func DeclareDevice(flags *pflag.FlagSet, device *string, byDefault string) {
+	flags.StringVar(device, "device", byDefault, "the device `NAME` for tests that name none (or set KRPINGD_DEVICE)")
+	cmdline.AllowOnce(flags, "device", "Without --device, doctor, fabric and the mesh use every NIC")
+}
+
 // parseLine reads the words of a write to a check's file. declare adds the check's own flags.
 // It returns the options that it understood even of a bad line.
 func parseLine(words []string, device *string, declare func(*pflag.FlagSet)) (*pflag.FlagSet, harness.Options, error) {
@@ -40,7 +46,7 @@ func parseLine(words []string, device *string, declare func(*pflag.FlagSet)) (*p
 		return nil, options, err
 	}
 	flags.SetOutput(io.Discard)
-	flags.StringVar(device, "device", *device, "")
+	DeclareDevice(flags, device, *device)
 	declare(flags)
 	err = flags.Parse(words)
 	if errors.Is(err, pflag.ErrHelp) {
