@@ -19,6 +19,8 @@ type Description struct {
 	Unused []UnusedPort
 	// Driverless has the NICs that lack an RDMA device.
 	Driverless []devices.NIC
+	// LacksNamedDevice says that the user has named a device that the host does not have.
+	LacksNamedDevice bool
 	// Classes has the traffic classes that the host is set up to use.
 	Classes []host.Class
 	// Findings are those of the host's own checks.
@@ -42,6 +44,7 @@ type UnusedPort struct {
 // describe checks a host, and each of its endpoints. With networks, it checks nothing that lies outside them.
 func describe(s host.Snapshot, networks []netip.Prefix) Description {
 	d, scope := Description{Machine: s.Machine, Classes: s.Classes, Driverless: s.Driverless}, s.Scope(networks)
+	d.LacksNamedDevice = s.Named != "" && len(s.Devices) == 0 && s.SoftwareTransport == ""
 	if networks == nil || scope.Endpoints == nil { // This also finds the NICs that have no address.
 		d.Findings = doctor.CheckHost(s)
 	}

@@ -27,7 +27,7 @@ func (r *model) findAliases() {
 
 // isExpected reports whether every host should be in a rail: the user has named it, or half of the hosts are in it.
 func (r *model) isExpected(rail *rail, present int) bool {
-	if rail.isCable || rail.isLeftOut {
+	if rail.isCable || rail.isLeftOut || rail.endpoints == nil {
 		return false
 	}
 	return r.Networks != nil || 2*len(rail.hosts) >= present && (len(rail.hosts) > 1 || rail.transport() != "")
@@ -62,11 +62,45 @@ func (r *model) lacksOf(hosts []*node) map[*node][]lack {
 	return lacks
 }
 
+// findUnknownDevice reports whether no host has the device that the user has named. That is more likely a mistake in the command
+// than a fault of every host, so the error names no host, and a script drains none. A NIC that has no driver would explain it.
+func (r *model) findUnknownDevice(hosts []*node) bool {
+	if len(hosts) == 0 || slices.ContainsFunc(hosts, func(h *node) bool { return !h.LacksNamedDevice || h.Driverless != nil }) {
+		return false
+	}
+	cure := finding.NewCure(hosts[0].name, "It lists the names that --device can take", "krpingd devices")
+	r.find(finding.New(finding.NoDriver, nil, cure, fmt.Sprintf("No host has a device named %s.", r.Device)))
+	return true
+}
+
+// findUnknownNetworks does the same for each of the user's networks. It leaves out the hosts whose own errors explain the lack.
+func (r *model) findUnknownNetworks(hosts []*node) {
+	first := slices.IndexFunc(hosts, func(h *node) bool { return !h.hasReasonForNoPort() })
+	for _, rail := range r.rails {
+		if first >= 0 && r.Networks != nil && rail.endpoints == nil {
+			cure := finding.NewCure(hosts[first].name, "Compare its addresses with --network", "ip -br addr; krpingd devices")
+			f := finding.New(finding.NoAddress, nil, cure, fmt.Sprintf("No host has a port with an address in %s.", rail.name))
+			if r.Device != "" {
+				f.Text = fmt.Sprintf("No host has an address in %s on the device %s.", rail.name, r.Device)
+			}
+			r.findings = append(r.findings, located{Finding: f, rail: rail})
+		}
+	}
+}
+
+func (h *node) hasReasonForNoPort() bool {
+	return h.endpoints == nil && h.hasError(finding.NoDriver, finding.SoftwareOnly, finding.NoAddress, finding.PortDown)
+}
+
 // findMissingPorts comes before the hosts' own findings are added, because it can make an error of one of their warnings.
 func (r *model) findMissingPorts(hosts []*node) {
+	r.findUnknownNetworks(hosts)
+	if r.Networks != nil && r.endpoints == nil {
+		return
+	}
 	lacks, alike := r.lacksOf(hosts), make(map[string][]located)
 	for _, h := range hosts {
-		if h.endpoints == nil && h.hasError(finding.NoDriver, finding.SoftwareOnly, finding.NoAddress, finding.PortDown) {
+		if h.hasReasonForNoPort() {
 			continue
 		}
 		if h.endpoints == nil && h.Unused == nil {

@@ -20,8 +20,10 @@ func (r *model) report() *report.Report {
 	present := r.presentHosts()
 	rails := r.testableRails()
 	r.findLostHosts()
-	r.findMissingPorts(present)
-	r.addOwnChecks(present)
+	if !r.findUnknownDevice(present) {
+		r.findMissingPorts(present)
+		r.addOwnChecks(present)
+	}
 	for _, rail := range rails {
 		r.compareEndpoints(rail, len(present))
 		r.findUnresolved(rail)
