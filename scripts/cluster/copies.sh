@@ -107,7 +107,7 @@ other_daemon() {
 	echo "server,dev=roce0,addr=${net}2,port=9999,persist" >start
 	on node02 exec "$CLUSTER_DIR/other" serve --no-mount --start "$CLUSTER_DIR/start" 2>/dev/null &
 	await eval 'on node02 ss -Hlun | grep -q :4791'
-	fabric_finds not_tested:node02 "${fabric[@]}" --device roce0
+	fabric_finds not_tested:node02 "${fabric[@]/iwarp0/roce0}"
 	has "$tmp/summary" "cannot do the work of build"
 }
 

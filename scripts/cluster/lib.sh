@@ -13,7 +13,11 @@ each_in_a_cluster() {
 . "${BASH_SOURCE[0]%/*}/../tests/lib.sh"
 set -o pipefail -o errtrace
 # Many checks are plain commands, which would otherwise end the script without a word.
-trap '((BASH_SUBSHELL > 0)) || echo "FAIL: ${0##*/} $case_name: \"$BASH_COMMAND\" gave status $?, by way of the lines $LINENO ${BASH_LINENO[*]}" >&2' ERR
+name_failed_command() {
+	[[ $- == *e* && $BASH_SUBSHELL == 0 ]] || return 0
+	echo "FAIL: ${0##*/} $case_name: \"$2\" gave status $1, by way of the lines ${BASH_LINENO[*]}" >&2
+}
+trap 'name_failed_command $? "$BASH_COMMAND"' ERR
 unset KRPINGD_DEVICE
 
 # use_family 4|6 gives the nodes addresses of that family alone.

@@ -34,7 +34,7 @@ began_at() { holds ".findings[0].time | sub(\"[.].*Z\"; \"Z\") | fromdate - $1 |
 # The receivers' figures can never be above the links' rates, and each pattern must fill a good part of them.
 shares() {
 	limit_ports 100mbit
-	fabric_finds none "${fabric[@]}" --device "$1" --duration 6s
+	fabric_finds none "${fabric[@]/roce0/$1}" --duration 6s
 	holds '[.loads[].pattern] | unique == ["alltoall", "bisection", "incast"]'
 	holds '.loads[] | select(.pattern != "incast") | .gbps > 0.25 and .gbps < 0.51 and (.senders | length == 5)'
 	holds '.loads[] | select(.pattern == "incast") | .gbps > 0.05 and .gbps < 0.105 and (.senders | length == 4) and

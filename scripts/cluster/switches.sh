@@ -105,7 +105,7 @@ outbound_addresses() {
 
 plain_udp() {
 	fault spine2 leaf1 loss 2
-	fabric_finds loss: "${fabric[@]}" --device iwarp0
+	fabric_finds loss: "${fabric[@]/roce0/iwarp0}"
 	names_link spine2 leaf1
 }
 

@@ -38,7 +38,7 @@ exits 3 fabric --json last
 first=$(jq -c . last)
 # A failed run must not become the baseline, however often it is repeated.
 for _ in 1 2; do
-	exits 3 fabric --hosts 'other[1-2]' --json last --baseline last
+	exits 3 "$tmp/krpingd" fabric --rsh ./rsh --hosts 'other[1-2]' --json last --baseline last >out 2>said
 	same "$(jq -c '.hosts[0].name, .baseline' last)" "$(printf '"other1"\n%s' "$first")"
 done
 is_report last
