@@ -135,6 +135,9 @@ refusals() {
 		in one list|--hosts a,b --hosts c,d
 		in one list|--hosts a,b,c,d --exclude a --exclude b
 		already has "roce0"|--hosts a,b --device roce0 --device iwarp0
+		already has "90%"|--hosts a,b --min-gbps 90% --min-gbps 5
+		once for each|--hosts a,b --baseline one --baseline two
+		once for each|--retest one --retest two
 		more than 65536|--hosts 'n[1-9999999]'
 		taken for an option|--hosts node01,-oProxyCommand=id
 		no host name|--hosts 'node01,a;id'

@@ -36,14 +36,10 @@ type Fabric struct {
 	shell   []string
 }
 
-const oneListAdvice = "Give all the hosts in one list, with commas between them"
-
 // Declare adds the flags of fabric to a set.
 func (f *Fabric) Declare(flags *pflag.FlagSet) {
 	flags.StringVar(&f.hosts, "hosts", "", "the `LIST` of hosts, as in node[01-64],gpu7, or @FILE (default those of the Slurm allocation)")
 	flags.StringVar(&f.excluded, "exclude", "", "leave out the hosts of `LIST`, which is written as for --hosts")
-	cmdline.AllowOnce(flags, "hosts", oneListAdvice)
-	cmdline.AllowOnce(flags, "exclude", oneListAdvice)
 	flags.StringVar(&f.launcher, "launcher", "", "what starts the agents, `slurm|ssh` (default slurm in an allocation, and else ssh)")
 	flags.StringVar(&f.rsh, "rsh", "", rshUsage)
 	flags.Var((*NetworksFlag)(&f.options.Networks), "network", "test only the addresses in `CIDR`; give it once for each rail")
@@ -68,6 +64,12 @@ func (f *Fabric) Declare(flags *pflag.FlagSet) {
 	flags.StringVar(&f.reports.JUnit, "junit", "", "write the report as JUnit XML to `FILE`")
 	flags.StringVar(&f.reports.BadHosts, "bad-hosts", "", "write the names of the hosts at fault to `FILE`")
 	flags.StringVar(&f.reports.GoodHosts, "good-hosts", "", "write the names of the hosts that passed to `FILE`")
+	for _, name := range []string{"hosts", "exclude"} {
+		cmdline.AllowOnce(flags, name, "Give all the hosts in one list, with commas between them")
+	}
+	for _, name := range []string{"min-gbps", "max-latency-us", "baseline", "retest"} {
+		cmdline.AllowOnce(flags, name, "Run fabric once for each")
+	}
 }
 
 // Accept checks the whole command line, and reads the hosts. words is the command line after the program's name.
