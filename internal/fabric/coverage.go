@@ -112,6 +112,34 @@ func (r *model) findLonelyPorts(hosts []*node, out leftOut) {
 	r.findAlike(alike, len(hosts))
 }
 
+// findIslands reports the hosts to which no chain of cables leads from the first host. Two pairs that have each lost a different
+// rail look just like two cables. A host that is lost or has a finding may be the missing link, and it already rules out a pass.
+func (r *model) findIslands(hosts []*node) {
+	if !r.hasCables() || slices.ContainsFunc(r.findings, func(f located) bool { return f.Level() != finding.Warning }) {
+		return
+	}
+	isReached := map[*node]bool{hosts[0]: true}
+	for queue := []*node{hosts[0]}; len(queue) > 0; queue = queue[1:] {
+		for _, own := range queue[0].endpoints {
+			for _, e := range own.rail.endpoints {
+				if own.rail.isTestable() && !isReached[e.host] {
+					isReached[e.host], queue = true, append(queue, e.host)
+				}
+			}
+		}
+	}
+	names := make(map[bool][]string)
+	for _, h := range hosts {
+		names[isReached[h]] = append(names[isReached[h]], h.name)
+	}
+	if names[false] != nil {
+		cure := finding.NewCure("each host", "Look for a missing port. If the groups are meant to be apart, give each a run of its own", "krpingd devices")
+		r.find(finding.New(finding.NotTested, slices.Concat(names[true], names[false]), cure, fmt.Sprintf(
+			"No network joins %s with %s, so the two groups were not tested with each other.",
+			hostlist.Compress(names[true]), hostlist.Compress(names[false]))))
+	}
+}
+
 // findUnusedSettings reports a class or a bound of the user's that no tested port could use.
 func (r *model) findUnusedSettings(rails []*rail) {
 	for _, class := range r.Classes {
@@ -157,6 +185,7 @@ func (r *model) findGaps(hosts []*node) *finding.Coverage {
 			r.findThinSamples(rail)
 		}
 		r.findLonelyPorts(hosts, out)
+		r.findIslands(hosts)
 		r.findUnusedSettings(rails)
 	}
 	c := r.covered()

@@ -56,6 +56,7 @@ func (r *model) causesByHost() map[string][]finding.Cause {
 
 func (r *model) addOwnChecks(hosts []*node) {
 	known, byCause := r.causesByHost(), make(map[string][]located)
+	mostLackDevice := isTrueOfMost(hosts, (*node).lacksDeviceForNoReason)
 	for _, h := range hosts {
 		for _, own := range h.Findings {
 			// A wrong interface has the same cure. For a duplicate address, that cure would only make the mistake permanent.
@@ -68,7 +69,10 @@ func (r *model) addOwnChecks(hosts []*node) {
 			if own.IsError() {
 				f.endpoints = slices.DeleteFunc(slices.Clone(h.endpoints), func(e *endpoint) bool { return !e.IsUnusable })
 			}
-			key := fmt.Sprint(own.Cause, own.Level())
+			if mostLackDevice && own.Cause == finding.NoDriver && h.lacksDeviceForNoReason() {
+				doubtFlag(&f.Finding, "--device")
+			}
+			key := fmt.Sprint(own.Cause, own.Level(), f.IsShared)
 			byCause[key] = append(byCause[key], f)
 		}
 	}

@@ -148,6 +148,9 @@ func compareFindings(now, earlier *report.Report, isRetest bool) {
 		} else if isRetest && f.IsError() {
 			text := fmt.Sprintf("The earlier error %s of %s was not tested again, because %s.", f.Cause, report.Subject(gone), lacking)
 			findings = append(findings, notRetested(f.Cause, gone.Hosts, text))
+		} else if f.IsError() {
+			now.Checks = append(now.Checks, escape.Line(fmt.Sprintf("the earlier error %s of %.200s is not known to be mended, because %s",
+				f.Cause, report.Subject(gone), lacking)))
 		}
 	}
 	if undecided != nil {
@@ -257,10 +260,27 @@ func (c *comparison) lackingPort(f finding.Finding) string {
 			}
 		}
 	}
-	if 2*tested <= all {
+	switch {
+	case all == 0:
+		return c.lackingChoice(f)
+	case 2*tested <= all:
 		return "this run has tested too few of its hosts"
 	}
 	return ""
+}
+
+// lackingChoice is for the error about a --device or a --network that no host had.
+func (c *comparison) lackingChoice(f finding.Finding) string {
+	isTested := func(e report.Endpoint) bool {
+		if f.Rail != "" {
+			return e.Rail == f.Rail && e.State != report.Skipped
+		}
+		return c.earlier.Settings != nil && e.Device == c.earlier.Settings.Device && e.State != report.Skipped
+	}
+	if slices.ContainsFunc(c.now.Endpoints, isTested) {
+		return ""
+	}
+	return "this run did not test the device or network that no host had. If its name was mistyped, start again without the earlier report"
 }
 
 // lackingSwitch keeps a link from counting as mended that the switches have only stopped using.

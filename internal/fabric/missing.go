@@ -63,9 +63,9 @@ func (r *model) lacksOf(hosts []*node) map[*node][]lack {
 }
 
 // findUnknownDevice reports whether no host has the device that the user has named. That is more likely a mistake in the command
-// than a fault of every host, so the error names no host, and a script drains none. A NIC that has no driver would explain it.
+// than a fault of every host, so the error names no host, and a script drains none.
 func (r *model) findUnknownDevice(hosts []*node) bool {
-	if len(hosts) == 0 || slices.ContainsFunc(hosts, func(h *node) bool { return !h.LacksNamedDevice || h.Driverless != nil }) {
+	if len(hosts) == 0 || slices.ContainsFunc(hosts, func(h *node) bool { return !h.lacksDeviceForNoReason() }) {
 		return false
 	}
 	cure := finding.NewCure(hosts[0].name, "It lists the names that --device can take", "krpingd devices")
@@ -88,6 +88,9 @@ func (r *model) findUnknownNetworks(hosts []*node) {
 	}
 }
 
+// lacksDeviceForNoReason is false of a host that has a NIC with no driver, which may be the device that the user has named.
+func (h *node) lacksDeviceForNoReason() bool { return h.LacksNamedDevice && h.Driverless == nil }
+
 func (h *node) hasReasonForNoPort() bool {
 	return h.endpoints == nil && h.hasError(finding.NoDriver, finding.SoftwareOnly, finding.NoAddress, finding.PortDown)
 }
@@ -99,6 +102,7 @@ func (r *model) findMissingPorts(hosts []*node) {
 		return
 	}
 	lacks, alike := r.lacksOf(hosts), make(map[string][]located)
+	mostLackPorts := isTrueOfMost(hosts, func(h *node) bool { return h.endpoints == nil })
 	for _, h := range hosts {
 		if h.hasReasonForNoPort() {
 			continue
@@ -112,18 +116,32 @@ func (r *model) findMissingPorts(hosts []*node) {
 				before := len(found)
 				found.Add(f)
 				if len(found) > before {
-					key := fmt.Sprint(f.Cause, l.name)
+					key := fmt.Sprint(f.Cause, l.name, f.IsShared)
 					alike[key] = append(alike[key], located{Finding: f})
 				}
 			}
 		}
 		if what := r.otherLackOf(h); lacks[h] == nil && what != "" {
-			alike[""] = append(alike[""], located{Finding: hasNoPort(h, what)})
+			f := hasNoPort(h, what)
+			if r.Networks != nil && h.endpoints == nil && mostLackPorts {
+				doubtFlag(&f, "--network")
+			}
+			alike[""] = append(alike[""], located{Finding: f})
 		}
 	}
 	for _, key := range slices.Sorted(maps.Keys(alike)) {
 		r.findAlike(alike[key], len(hosts))
 	}
+}
+
+func isTrueOfMost(hosts []*node, is func(*node) bool) bool {
+	return 2*len(slices.DeleteFunc(slices.Clone(hosts), is)) < len(hosts)
+}
+
+// doubtFlag is for a host that lacks what a flag names, as most hosts do. It keeps the host out of the list of bad hosts.
+func doubtFlag(f *finding.Finding, flag string) {
+	f.IsShared = true
+	f.Text += fmt.Sprintf(" Most hosts do not match %s, so that flag may be wrong.", flag)
 }
 
 func hasNoPort(h *node, what string) finding.Finding {
@@ -158,6 +176,9 @@ func (r *model) explainLack(h *node, l lack, present int) (found []finding.Findi
 		return []finding.Finding{f}
 	}
 	f := hasNoPort(h, fmt.Sprintf("in the rail %s, where %d of the %d hosts have one", l.name, len(l.hosts), present))
+	if r.Networks != nil && 2*len(l.hosts) < present {
+		doubtFlag(&f, "--network")
+	}
 	if len(l.endpoints) > 0 && l.endpoints[0].ByLID {
 		f.Cause, f.Cure = finding.NoDriver, finding.NewCure(h.name, "Look for a NIC that has gone from the bus, or has no driver",
 			"krpingd devices; lspci | grep -i infiniband")

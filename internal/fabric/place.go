@@ -77,7 +77,7 @@ func (r *model) chooseAddressing(added []*endpoint) {
 func (r *model) makeRails(hosts []*node) {
 	networks, cables := r.Networks, pairSubnets(hosts)
 	if networks != nil {
-		cables = slices.DeleteFunc(slices.Clone(networks), func(n netip.Prefix) bool { return len(hostsIn(n, hosts)) != 2 })
+		cables = slices.DeleteFunc(slices.Clone(networks), func(n netip.Prefix) bool { return !couldBeCable(portsIn(n, hosts)) })
 	}
 	hasCable := make(map[*node]bool)
 	for _, cable := range cables {
@@ -103,6 +103,16 @@ func hostsIn(network netip.Prefix, hosts []*node) []*node {
 	})
 }
 
+// portsIn has one port of each host that is in the network.
+func portsIn(network netip.Prefix, hosts []*node) (ports []*Candidate) {
+	for _, h := range hosts {
+		if i := slices.IndexFunc(h.Ports, func(c Candidate) bool { return network.Contains(c.Addr()) }); i >= 0 {
+			ports = append(ports, &h.Ports[i])
+		}
+	}
+	return ports
+}
+
 // portsBySubnet has one port of each host that is in the subnet.
 func portsBySubnet(hosts []*node) map[netip.Prefix][]*Candidate {
 	members := make(map[netip.Prefix][]*Candidate)
@@ -126,17 +136,22 @@ func commonSubnets(hosts []*node) (subnets []netip.Prefix) {
 	return subnets
 }
 
-// pairSubnets returns the subnets that could be cables: they have two hosts, and no router other than those two.
+// pairSubnets returns the subnets that could be cables.
 func pairSubnets(hosts []*node) (subnets []netip.Prefix) {
 	for subnet, ports := range portsBySubnet(hosts) {
-		hasRouter := func(from, to *Candidate) bool {
-			return slices.ContainsFunc(from.Gateways, func(gateway netip.Addr) bool { return gateway != to.Addr() })
-		}
-		if len(ports) == 2 && !hasRouter(ports[0], ports[1]) && !hasRouter(ports[1], ports[0]) {
+		if couldBeCable(ports) {
 			subnets = append(subnets, subnet)
 		}
 	}
 	return subnets
+}
+
+// couldBeCable takes one port of each host of a network. A cable has two hosts, and no router other than those two.
+func couldBeCable(ports []*Candidate) bool {
+	hasRouter := func(from, to *Candidate) bool {
+		return slices.ContainsFunc(from.Gateways, func(gateway netip.Addr) bool { return gateway != to.Addr() })
+	}
+	return len(ports) == 2 && !hasRouter(ports[0], ports[1]) && !hasRouter(ports[1], ports[0])
 }
 
 func (r *model) hasCables() bool {

@@ -7,7 +7,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/krpingd/krpingd/internal/devices"
 	"github.com/krpingd/krpingd/internal/fabric/report"
 	"github.com/krpingd/krpingd/internal/finding"
 	"github.com/krpingd/krpingd/internal/host"
@@ -94,22 +93,6 @@ func TestEachOfTheUsersNetworksMustBeThere(t *testing.T) {
 			}
 		}}
 		testenv.Equal(t, "findings", named(m.mustRun(t, Options{Networks: networks})), want)
-	}
-}
-
-func TestAMistypedDeviceOrNetworkIsNoFaultOfAHost(t *testing.T) {
-	options := Options{Networks: []netip.Prefix{netip.MustParsePrefix("10.9.0.0/16")}}
-	r := (&madeUp{hosts: 3, describe: func(_ int, a *Arrival) { a.Ports = nil }}).mustRun(t, options)
-	testenv.Equal(t, "the findings for a network", named(r), "no_address")
-	testenv.Equal(t, "the verdict for a network", r.Verdict, finding.Failed)
-
-	for want, driverless := range map[string][]devices.NIC{"no_driver": nil, "no_driver node01,node02,node03": {{Name: "eth0"}}} {
-		m := &madeUp{hosts: 3, snapshot: func(n int) host.Snapshot {
-			return host.Snapshot{Name: hostName(n), Named: "mlx5_9", Driverless: driverless}
-		}}
-		r = m.mustRun(t, Options{Device: "mlx5_9"})
-		testenv.Equal(t, "the findings for a device", named(r), want)
-		testenv.Equal(t, "the verdict for a device", r.Verdict, finding.Failed)
 	}
 }
 

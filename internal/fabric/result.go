@@ -115,6 +115,9 @@ func (r *model) noteLimits(hosts []*node) {
 			uncounted = append(uncounted, h.name)
 		}
 	}
+	if r.Device != "" && slices.ContainsFunc(r.endpoints, func(e *endpoint) bool { return e.Kind != host.Software }) {
+		r.note("only the device %s was in scope, because --device or KRPINGD_DEVICE names it", r.Device)
+	}
 	if short != nil {
 		r.note("%s: the agent has fewer CPUs than ports, so the ports took turns. Under Slurm, allocate with --exclusive",
 			hostlist.Compress(short))

@@ -40,6 +40,7 @@ type Finding struct {
 	// FlowShare, unless 0, is the share of the flows through that part that have the fault.
 	FlowShare float64 `json:"flow_share,omitempty"`
 	// IsShared says that the fault is in one of the Hosts or between them, and that the tests cannot tell which.
+	// It is also set if the fault may be in the user's command.
 	IsShared bool `json:"shared,omitempty"`
 	// Load is the traffic pattern under which the fault was seen, and Time is when it was first seen. Only a load test sets them.
 	Load string    `json:"load,omitempty"`
