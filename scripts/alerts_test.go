@@ -38,8 +38,8 @@ type (
 
 // A fleet has nodes n1, n2 and so on. Each function names the probes, or the nodes, that have its fault from the fifth minute on.
 type fleet struct {
-	nodes                                    int
-	fails, loses, stalls, slow, hasDeadFlows func(from, to int) bool
+	nodes                                               int
+	fails, loses, losesOnce, stalls, slow, hasDeadFlows func(from, to int) bool
 	// Each of these is one node, or 0.
 	dead, left, portDown, portErrors, stale, noNIC, otherDevice int
 	areAllDead                                                  bool
@@ -74,7 +74,11 @@ func (f fleet) series() (all []ruleSeries) {
 				add("krpingd_mesh_up", probe, "1+0x25", true, "stale")
 			default:
 				add("krpingd_mesh_up", probe, "1+0x25", is(f.fails, from, to) || to == f.dead, "0+0x20")
-				add("krpingd_mesh_retransmits_total", probe, "0+0x25", is(f.loses, from, to), "1+1x20")
+				if is(f.losesOnce, from, to) { // It comes late enough to be within the rule's 10 minutes at the time of the query.
+					add("krpingd_mesh_retransmits_total", probe, "0+0x25", true, "0+0x11 4+0x8")
+				} else {
+					add("krpingd_mesh_retransmits_total", probe, "0+0x25", is(f.loses, from, to), "1+1x20")
+				}
 				add("krpingd_mesh_dead_flows_total", probe, "0+0x25", is(f.hasDeadFlows, from, to), "1+1x20")
 				add("krpingd_mesh_latency_seconds_count", probe, "0+60x25", false, "")
 				add("krpingd_mesh_latency_seconds_bucket", probe+`,le="+Inf"`, "0+60x25", false, "")
@@ -116,6 +120,12 @@ func TestTheAlertsNameTheHostAtFaultAndNoOther(t *testing.T) {
 		"a lossy spine":                           {fleet{nodes: 6, loses: areAtTwoLeaves}, "FabricFault "},
 		"a lossy spine and a dead host":           {fleet{nodes: 6, loses: areAtTwoLeaves, fails: of(2)}, "FabricFault ,HostUnreachable n2"},
 		"dead flows":                              {fleet{nodes: 5, hasDeadFlows: func(from, to int) bool { return from <= 2 && to > 2 }}, "FabricFault "},
+		"dead flows of one host":                  {fleet{nodes: 5, hasDeadFlows: of(4)}, "HostFlowsFail n4"},
+		"dead flows of two hosts":                 {fleet{nodes: 4, hasDeadFlows: of(1, 4)}, "HostFlowsFail n1,HostFlowsFail n4"},
+		"dead flows with some partners":           {fleet{nodes: 8, hasDeadFlows: func(from, to int) bool { return to == 8 && from < 4 }}, "HostFlowsFail n8"},
+		"dead flows of one link":                  {fleet{nodes: 5, hasDeadFlows: func(from, to int) bool { return from*to == 6 }}, ""},
+		"the only switch":                         {fleet{nodes: 4, fails: of(1, 2, 3, 4)}, "FabricFault "},
+		"a short outage":                          {fleet{nodes: 5, losesOnce: of(3)}, ""},
 		"dead":                                    {fleet{nodes: 5, dead: 4}, "HostUnreachable n4,DaemonDown n4"},
 		"dead, of two":                            {fleet{nodes: 2, dead: 2}, "HostUnreachable n2,DaemonDown n2"},
 		"left":                                    {fleet{nodes: 5, left: 4}, ""},
@@ -155,7 +165,7 @@ func runRuleTests(t *testing.T, promtool string, tests []ruleTest) {
 // A railFleet has five hosts, each with the ports d0 and d1. Its faults are on d1, and last from the start.
 type railFleet struct {
 	fails, isSlow, hasSlowLongReads, losesClass func(from, to int) bool
-	isClassOptional                             bool
+	isClassOptional, hasUnusedNetwork           bool
 	// Each of these is one host, or 0.
 	lowRate, crcErrors, notProbed, lacksPort int
 }
@@ -171,6 +181,7 @@ func (f railFleet) series() (all []ruleSeries) {
 		}
 		info := func(name, labels string) { add(name, labels, "1+0", false, "") }
 		info("host_info", fmt.Sprintf(`peer="m%d",host="n%[1]d"`, from))
+		add("network_used", `network="10.1.0.0/16"`, "1+0", f.hasUnusedNetwork || from == f.lacksPort, "0+0")
 		for rail := range 2 {
 			if rail == 1 && from == f.lacksPort {
 				continue
@@ -212,6 +223,8 @@ func TestTheAlertsNameTheRailAtFaultAndNoOther(t *testing.T) {
 		"healthy":             {},
 		"one slow pair":       {railFleet: railFleet{isSlow: func(from, to int) bool { return from*to == 6 }}},
 		"dead rail":           {railFleet{fails: both}, "HostUnreachable", "critical", "d1"},
+		"dead switch":         {railFleet{fails: func(int, int) bool { return true }}, "FabricFault", "critical", ""},
+		"mistyped network":    {railFleet{hasUnusedNetwork: true}, "NetworkNotProbed", "warning", ""},
 		"dead class":          {railFleet{losesClass: both}, "ClassUnreachable", "critical", "d1"},
 		"dead optional class": {railFleet{losesClass: both, isClassOptional: true}, "ClassUnreachable", "warning", "d1"},
 		"slow to send":        {railFleet{isSlow: sent}, "HostSlow", "warning", "d1"},
@@ -225,6 +238,9 @@ func TestTheAlertsNameTheRailAtFaultAndNoOther(t *testing.T) {
 		query := ruleQuery{Expr: `count by (alertname, severity, host, peer, device) (ALERTS{alertstate="firing"})`, At: "7m"}
 		if c.alert != "" {
 			labels := fmt.Sprintf(`{alertname="RDMA%s",severity=%q,host="n2",peer="m2",device=%q}`, c.alert, c.severity, c.device)
+			if c.alert == "FabricFault" || c.alert == "NetworkNotProbed" { // These alerts name no host.
+				labels = strings.Replace(labels, `,host="n2",peer="m2"`, "", 1)
+			}
 			query.Samples = []ruleSample{{strings.Replace(labels, `,device=""`, "", 1), 1}}
 		}
 		tests = append(tests, ruleTest{name, "1m", c.series(), []ruleQuery{query}})

@@ -5,7 +5,7 @@
 . "${0%/*}/lib.sh"
 if [[ ! ${CLUSTER_DIR:-} ]]; then
 	printf '%s\n' by_lid | MODELNIC_PROFILE='' each_in_a_cluster --nics 2 3 &
-	printf '%s\n' alerts routed each_port firewall | MODELNIC_PROFILE=mlx5 each_in_a_cluster --nics 2 4 || status=$?
+	printf '%s\n' alerts routed each_port by_management firewall | MODELNIC_PROFILE=mlx5 each_in_a_cluster --nics 2 4 || status=$?
 	wait $! || status=$?
 	echo slow | each_in_a_cluster 4 || status=$?
 	exit "${status:-0}"
@@ -103,6 +103,15 @@ each_port() {
 	shows node01 '^krpingd_mesh_up{device="model\([01]\)",peer="198.18.\1.[234]"} 1' 6
 	await shows node01 '^krpingd_mesh_probe_info{.*doctor="--device model1 --tos 106 198.18.1.2",host="node02",'
 	shows node01 '^krpingd_mesh_class_up' 0
+}
+
+# No address of the list is in a --network, and the last network is mistyped.
+by_management() {
+	echo '198.51.100.[1-4]' >"$tmp/hosts"
+	start_all --network 198.18.0.0/24 --network 198.19.1.0/24
+	all_have 3
+	shows node01 '^krpingd_mesh_network_used{network="198.18.0.0/24"} 1'
+	shows node01 '^krpingd_mesh_network_used{network="198.19.1.0/24"} 0'
 }
 
 # A node that cannot ask its peers probes only the listed rail, and says so.

@@ -6,6 +6,7 @@
 if [[ ! ${CLUSTER_DIR:-} ]]; then
 	echo alerts | each_in_a_cluster 9 &
 	printf '%s\n' 'causes '{roce0,iwarp0}' '{4,6} sources names beside files | AT_ONCE=3 each_in_a_cluster 3 || status=$?
+	echo new_flows | each_in_a_cluster 4 || status=$?
 	wait $! || status=$?
 	exit "${status:-0}"
 fi
@@ -66,6 +67,16 @@ alerts() {
 		[[ $expr != *"by (node, peer"* || $series -ge 56 ]] || fail "the matrix of $expr has $series cells"
 	done
 	case_name+=" (it fired after $took s)"
+}
+
+# One node drops the connection manager's packets. The standing probes stay up, so only the new flows can show the fault.
+new_flows() {
+	echo "${net}[1-4]" >"$tmp/hosts"
+	start_prometheus {1..4}
+	for n in {1..4}; do start "$n" --device roce0 --mesh "$tmp/hosts" --mesh-interval 0.02; done
+	for n in {1..4}; do await has_up "$n" 3; done
+	rule node04 "udp dport 4791 @th,64,8 0x64 drop"
+	await is 'ALERTS{alertname="RDMAHostFlowsFail"}' node04 '[.data.result[].metric.host] | join(",")'
 }
 
 causes() {

@@ -65,29 +65,36 @@ groups:
           ))
 
       # Only roce0 counts a probe's retransmits. On the other devices a lost packet shows as an answer that took a timeout.
+      # The retransmits must have come at two different times, so that one short outage does not count as loss.
       - record: probe:krpingd_mesh:lossy
         expr: |
           probe:krpingd_mesh:info and on (instance, peer, device) (
-            increase(krpingd_mesh_retransmits_total[10m]) >= 2
+            changes(krpingd_mesh_retransmits_total[10m]) - resets(krpingd_mesh_retransmits_total[10m]) >= 2
             or increase(krpingd_mesh_latency_seconds_count[10m])
               - ignoring (le) increase(krpingd_mesh_latency_seconds_bucket{le="0.1"}[10m]) >= 3
           )
+      - record: probe:krpingd_mesh:with_dead_flows
+        expr: probe:krpingd_mesh:info and on (instance, peer, device) increase(krpingd_mesh_dead_flows_total[10m]) > 0
       # A probe has trouble if it is down, loses packets, or has met a dead flow. The value is 1 or 0.
       - record: probe:krpingd_mesh:troubled
         expr: |
           group by (instance, peer, device, address) (
             probe:krpingd_mesh:lossy
-            or probe:krpingd_mesh:info and on (instance, peer, device) increase(krpingd_mesh_dead_flows_total[10m]) > 0
+            or probe:krpingd_mesh:with_dead_flows
             or probe:krpingd_mesh_up:named == 0 unless on (instance, peer, address) probe:krpingd_mesh_up:named == 1
           ) or 0 * group by (instance, peer, device, address) (probe:krpingd_mesh_up:named == 1)
       # A fault between the switches spares the hosts of the same leaf. So a port is surely at fault only if every probe has trouble,
-      # of those to the port or of those from it.
+      # of those to the port or of those from it. Some probe of its rail must also be free of trouble, or else the switch is suspect.
       - record: port:krpingd_mesh:always_troubled
         expr: |
-          min by (peer, address) (probe:krpingd_mesh:troubled) == 1
-          or group by (peer, address) (port:krpingd_mesh:info and on (instance, device) (
-            min by (instance, device) (probe:krpingd_mesh:troubled) == 1 and count by (instance, device) (probe:krpingd_mesh:troubled) > 1
-          ))
+          (
+            min by (peer, address) (probe:krpingd_mesh:troubled) == 1
+            or group by (peer, address) (port:krpingd_mesh:info and on (instance, device) (
+              min by (instance, device) (probe:krpingd_mesh:troubled) == 1 and count by (instance, device) (probe:krpingd_mesh:troubled) > 1
+            ))
+          ) and on (peer, address) (
+            probe:krpingd_mesh:info and on (rail) (probe:krpingd_mesh:info and on (instance, peer, device) probe:krpingd_mesh:troubled == 0)
+          )
       - record: probe:krpingd_mesh:unexplained
         expr: |
           probe:krpingd_mesh:troubled == 1
@@ -185,6 +192,33 @@ groups:
             "krpingd doctor {{ .Labels.doctor }}" on {{ .Labels.watcher }}.
             {{- else }} Run "krpingd doctor" there.{{ end }}
 
+      # A port's standing probes can stay up while its new connections fail. Its partners share each failure with it,
+      # so only the port that has the most such probes is named, and any port that has trouble with all its partners.
+      - record: port:krpingd_mesh_with_dead_flows:count
+        expr: |
+          sum by (peer, address) (
+            count by (peer, address) (probe:krpingd_mesh:with_dead_flows)
+            or count by (instance, device) (probe:krpingd_mesh:with_dead_flows)
+              * on (instance, device) group_left (peer, address) port:krpingd_mesh:info
+          ) >= 3
+      - alert: RDMAHostFlowsFail
+        expr: |
+          (
+            port:krpingd_mesh_with_dead_flows:count == scalar(max(port:krpingd_mesh_with_dead_flows:count))
+            or port:krpingd_mesh_with_dead_flows:count and on (peer, address) port:krpingd_mesh:always_troubled
+          ) * on (peer, address) group_left (host, device) port:krpingd_mesh:accused
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          cause: bad_path
+          summary: >-
+            New connections between {{ $labels.host }}{{ with $labels.device }} ({{ . }}){{ end }} and several peers fail,
+            although its standing probes work.
+            {{ range printf "port:krpingd_mesh:witness{peer=%q,address=%q}" $labels.peer $labels.address | query -}}
+            Run "krpingd doctor --listen" on {{ $labels.host }}, and
+            "krpingd doctor {{ .Labels.doctor }}" on {{ .Labels.watcher }}.
+            {{- else }} Run "krpingd doctor" there.{{ end }}
+
       # The data of a Read flows from the peer to the watcher. A port that sends slowly therefore shows in the probes of its watchers,
       # and a port that receives slowly shows in its own probes. Each figure is a lower quartile, so one slow partner does not raise it.
       # A long Read shows the rate of a link, and a single packet shows its delay.
@@ -257,6 +291,14 @@ groups:
           summary: >-
             {{ $labels.device }} of {{ $labels.host }} has no probe, so a fault of that port would not be seen.
             Run "krpingd status" there, and check that it can reach the TCP port after --mesh-port on its peers.
+
+      - alert: RDMANetworkNotProbed
+        expr: max by (network) (krpingd_mesh_network_used) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          cause: not_tested
+          summary: 'No node has an RDMA port in {{ $labels.network }}, so a rail may not be watched. Check the --network flags of the daemons.'
 
       # A port that was down or had no address when its daemon started has no series, so the number of ports is compared.
       - alert: RDMAPortMissing

@@ -59,7 +59,10 @@ func (c *chooser) follow(ctx context.Context, entries []string, subnets map[neti
 		c.directory.doubt()
 	}
 	c.entries, c.subnets, c.expires = entries, subnets, time.Now().Add(10*answerLife)
-	entries = slices.DeleteFunc(slices.Clone(entries), c.isOtherNetwork)
+	// If no entry is in the networks, the list has management addresses. The peers then tell their ports, as they do for names.
+	if inside := slices.DeleteFunc(slices.Clone(entries), c.isOtherNetwork); len(inside) > 0 {
+		entries = inside
+	}
 	c.places = make(map[string]int, len(entries))
 	for i, entry := range entries {
 		c.places[entry] = i

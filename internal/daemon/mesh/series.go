@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"net/netip"
 	"slices"
 	"strconv"
 	"strings"
@@ -74,6 +75,19 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 		}
 	}
 	m.collectPorts(define, now.ports)
+	m.collectNetworks(define, now.ports)
+}
+
+// collectNetworks shows a --network that is mistyped. One node cannot tell that alone, since each leaf may have a network of its own.
+func (m collector) collectNetworks(define definer, ports []ownPort) {
+	if !slices.ContainsFunc(ports, func(p ownPort) bool { return p.Kind != host.Software }) {
+		return
+	}
+	used := define("network_used", "1 if a port of this node's NICs has an address in a network of --network.", "network")
+	for _, network := range m.options.Networks {
+		isInside := func(own netip.Prefix) bool { return network.Contains(own.Addr()) }
+		used(one(slices.ContainsFunc(ports, func(p ownPort) bool { return slices.ContainsFunc(p.Addrs, isInside) })), network.String())
+	}
 }
 
 func collectProbes(define definer, watches []*watch, out chan<- prometheus.Metric) {
