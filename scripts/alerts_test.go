@@ -1,6 +1,7 @@
 package scripts
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -38,8 +39,10 @@ type (
 
 // A fleet has nodes n1, n2 and so on. Each function names the probes, or the nodes, that have its fault from the fifth minute on.
 type fleet struct {
-	nodes                                               int
-	fails, loses, losesOnce, stalls, slow, hasDeadFlows func(from, to int) bool
+	nodes                                    int
+	fails, loses, stalls, slow, hasDeadFlows func(from, to int) bool
+	// retransmits has the values of the probes that lose packets. By default they rise each minute.
+	retransmits string
 	// Each of these is one node, or 0.
 	dead, left, portDown, portErrors, stale, noNIC, otherDevice int
 	areAllDead                                                  bool
@@ -74,11 +77,7 @@ func (f fleet) series() (all []ruleSeries) {
 				add("krpingd_mesh_up", probe, "1+0x25", true, "stale")
 			default:
 				add("krpingd_mesh_up", probe, "1+0x25", is(f.fails, from, to) || to == f.dead, "0+0x20")
-				if is(f.losesOnce, from, to) { // It comes late enough to be within the rule's 10 minutes at the time of the query.
-					add("krpingd_mesh_retransmits_total", probe, "0+0x25", true, "0+0x11 4+0x8")
-				} else {
-					add("krpingd_mesh_retransmits_total", probe, "0+0x25", is(f.loses, from, to), "1+1x20")
-				}
+				add("krpingd_mesh_retransmits_total", probe, "0+0x25", is(f.loses, from, to), cmp.Or(f.retransmits, "1+1x20"))
 				add("krpingd_mesh_dead_flows_total", probe, "0+0x25", is(f.hasDeadFlows, from, to), "1+1x20")
 				add("krpingd_mesh_latency_seconds_count", probe, "0+60x25", false, "")
 				add("krpingd_mesh_latency_seconds_bucket", probe+`,le="+Inf"`, "0+60x25", false, "")
@@ -125,7 +124,7 @@ func TestTheAlertsNameTheHostAtFaultAndNoOther(t *testing.T) {
 		"dead flows with some partners":           {fleet{nodes: 8, hasDeadFlows: func(from, to int) bool { return to == 8 && from < 4 }}, "HostFlowsFail n8"},
 		"dead flows of one link":                  {fleet{nodes: 5, hasDeadFlows: func(from, to int) bool { return from*to == 6 }}, ""},
 		"the only switch":                         {fleet{nodes: 4, fails: of(1, 2, 3, 4)}, "FabricFault "},
-		"a short outage":                          {fleet{nodes: 5, losesOnce: of(3)}, ""},
+		"a short outage":                          {fleet{nodes: 5, loses: of(3), retransmits: "0+0x11 4+0x8"}, ""},
 		"dead":                                    {fleet{nodes: 5, dead: 4}, "HostUnreachable n4,DaemonDown n4"},
 		"dead, of two":                            {fleet{nodes: 2, dead: 2}, "HostUnreachable n2,DaemonDown n2"},
 		"left":                                    {fleet{nodes: 5, left: 4}, ""},
