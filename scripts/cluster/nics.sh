@@ -141,7 +141,7 @@ unused_ports() {
 	fabric_finds none "${fabric[@]}"
 	holds '.coverage | .ports == 4 and ([.left_out[].port] | unique == ["model1 port 1"])'
 	has "$tmp/summary" '^out of scope: model1 port 1 of node\[01-03\], because it has no IP address'
-	fabric_finds no_address:node01,node02,node03,node04 "${fabric[@]}" --quick --network 198.18.0.0/24 --network 198.18.1.0/24
+	fabric_finds no_address: "${fabric[@]}" --quick --network 198.18.0.0/24 --network 198.18.1.0/24
 }
 
 lost_nic() {
