@@ -14,14 +14,16 @@ import (
 	"github.com/krpingd/krpingd/verbs"
 )
 
-const (
-	// firstDial is long enough for TCP to send its SYN a second time.
-	firstDial = 1200 * time.Millisecond
-	// laterDial allows for a link that loses most packets.
-	laterDial = 3 * time.Second
-	// viaDial is for the far host's other address, whose network is expected to work.
-	viaDial = 2 * time.Second
+// firstDial is long enough for TCP to send its SYN a second time. It makes one connection, because the port may be a plain server's.
+func firstDial() effort { return effort{limit: 1200 * time.Millisecond, connections: 1} }
 
+// laterDial allows for a link that loses most packets. Such loss can look like a listener that says nothing.
+func laterDial() effort { return effort{limit: 3 * time.Second, connections: 10} }
+
+// viaDial is for the far host's other address, whose network is expected to work.
+func viaDial() effort { return effort{limit: 2 * time.Second, connections: 1} }
+
+const (
 	searchTimeout = 2 * time.Second
 	// searchFlows is how many connections look for a server after one has had no answer, as it may on a bad path.
 	searchFlows = 6
@@ -65,7 +67,7 @@ func (c *check) findAndExamine(ctx context.Context) error {
 		return c.examineWith(ctx, far)
 	}
 	ports := slices.Compact([]uint16{cmp.Or(c.target.Port, DefaultPort), DefaultPort})
-	found := dial(ctx, c.origin(), c.target.Addr, ports, firstDial)
+	found := dial(ctx, c.origin(), c.target.Addr, ports, firstDial())
 	if found.conn == nil {
 		c.tcpAnswers = found.hasAnswered
 		if err := c.searchServer(ctx); err != nil {
@@ -100,12 +102,7 @@ func (r *results) origin() origin {
 // dialHarder looks for a listener again, and then finds out what else gets through to the far host.
 func (c *check) dialHarder(ctx context.Context, ports []uint16) (dialOutcome, error) {
 	source, addr := c.origin(), c.target.Addr
-	found := dial(ctx, source, addr, ports, laterDial)
-	if found.conn == nil && found.hasConnected { // Heavy loss can look like a listener that says nothing.
-		if again := dial(ctx, source, addr, ports, laterDial); again.conn != nil {
-			found = again
-		}
-	}
+	found := dial(ctx, source, addr, ports, laterDial())
 	c.tcpAnswers, c.isMute, c.rejection = c.tcpAnswers || found.hasAnswered, found.hasConnected, found.rejection
 	if found.conn != nil {
 		return found, nil
@@ -115,7 +112,7 @@ func (c *check) dialHarder(ctx context.Context, ports []uint16) (dialOutcome, er
 	}
 	c.udpAnswers = echoes(ctx, source.addr, netip.AddrPortFrom(addr, ports[0]))
 	if !c.udpAnswers && !c.isRejectedByPeer() && c.target.Via.IsValid() {
-		found, c.isVia = dial(ctx, origin{}, c.target.Via, ports, viaDial), true
+		found, c.isVia = dial(ctx, origin{}, c.target.Via, ports, viaDial()), true
 	}
 	return found, nil
 }

@@ -156,3 +156,35 @@ func TestTwoMembersOfAClusterAreCheckedWithNoListener(t *testing.T) {
 	_, err = Between(testenv.Context(t), members[0], members[1], 0, host.Class{})
 	testenv.Fails(t, err, lost)
 }
+
+// Under heavy loss, a connection can be made and then stall before the listener's hello.
+func TestAListenerIsFoundAlthoughSeveralConnectionsStaySilent(t *testing.T) {
+	const silent = 5
+	listener, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(loopback, 0)))
+	testenv.Must(t, err)
+	var serving sync.WaitGroup
+	defer serving.Wait()
+	defer listener.Close()
+	serving.Go(func() {
+		for count := 0; ; count++ {
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			serving.Go(func() {
+				defer conn.Close()
+				if count < silent {
+					_, _ = io.Copy(io.Discard, conn) // It ends when the caller gives up.
+				} else {
+					_ = rpc.Server{}.Serve(t.Context(), conn) // It ends when the caller leaves.
+				}
+			})
+		}
+	})
+	patient := effort{limit: testenv.Patience, connections: laterDial().connections}
+	found := dial(t.Context(), origin{}, loopback, []uint16{netip.MustParseAddrPort(listener.Addr().String()).Port()}, patient)
+	if found.conn == nil {
+		t.Fatal("no listener was found")
+	}
+	found.conn.Close()
+}
