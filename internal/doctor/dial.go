@@ -68,7 +68,9 @@ func dial(ctx context.Context, source origin, addr netip.Addr, ports []uint16, e
 	for _, port := range ports {
 		workers.Go(func() {
 			var answers portAnswers
-			needsMore := func() bool { return ctx.Err() == nil && !answers.isRefused.Load() && answers.connections.Load() < e.connections }
+			needsMore := func() bool {
+				return ctx.Err() == nil && !answers.isRefused.Load() && answers.connections.Load() < e.connections
+			}
 			tick := time.NewTicker(attemptEvery)
 			defer tick.Stop()
 			// Every second attempt follows the routes, in case the listener answers by another interface.

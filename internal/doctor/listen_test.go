@@ -164,7 +164,7 @@ func TestAListenerIsFoundAlthoughSeveralConnectionsStaySilent(t *testing.T) {
 	testenv.Must(t, err)
 	var serving sync.WaitGroup
 	defer serving.Wait()
-	defer listener.Close()
+	defer func() { _ = listener.Close() }()
 	serving.Go(func() {
 		for count := 0; ; count++ {
 			conn, err := listener.Accept()
@@ -172,7 +172,7 @@ func TestAListenerIsFoundAlthoughSeveralConnectionsStaySilent(t *testing.T) {
 				return
 			}
 			serving.Go(func() {
-				defer conn.Close()
+				defer func() { _ = conn.Close() }()
 				if count < silent {
 					_, _ = io.Copy(io.Discard, conn) // It ends when the caller gives up.
 				} else {

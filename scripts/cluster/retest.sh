@@ -80,7 +80,7 @@ prolog() {
 	has "$tmp/logged" '^error .*switches'
 	ip link set fabric up
 	drained_after_a_job ""
-	has "$tmp/logged" '^error .*The link between node03 .* and node04'
+	has "$tmp/logged" '^error .*The link between node0[34] .* and node0[34] ' # Either end may come first.
 	for node in node03 node04; do ip link set $node type bridge_slave isolated off; done
 
 	on node02 nft -f - <<<'table inet fault { chain in { type filter hook input priority 0; tcp dport 22 reject with tcp reset; }; }'
