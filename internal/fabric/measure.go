@@ -161,6 +161,7 @@ func (r *model) record(p pair, m measurement) *result {
 		res.noteSurvey(m)
 		return res
 	}
+	wasGood := !r.isBad(res)
 	res.isRetested, res.isSettled, res.scale = m.effort != patient, res.isSettled && m.effort != patient, 1
 	for i, direction := range m.directions {
 		if old := res.directions[i]; direction.Gbps == 0 && direction.Error == "" && direction != (Figures{}) { // Only the survey was repeated.
@@ -171,6 +172,9 @@ func (r *model) record(p pair, m measurement) *result {
 		}
 	}
 	res.noteSurvey(m)
+	if wasGood && !res.isBroken() && r.isBad(res) { // A pair that was cleared has been slow as a control, and must be cleared again.
+		res.isSettled = false
+	}
 	return res
 }
 

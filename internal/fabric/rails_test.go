@@ -2,9 +2,11 @@ package fabric
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/krpingd/krpingd/internal/fabric/report"
@@ -136,4 +138,24 @@ func TestTooManyPairsAreRefusedBeforeAnyTest(t *testing.T) {
 	_, err := m.run(t.Context(), Options{})
 	testenv.Contains(t, fmt.Sprint(err), "--quick")
 	testenv.Equal(t, "tests", m.measured, 0)
+}
+
+// The hosts are busy at first, so the figures with which the pairs are compared rise during the run.
+func TestAReportThatPassesShowsNoSlowPair(t *testing.T) {
+	for seed := range uint64(1000) {
+		var mu sync.Mutex
+		draws, calls := rand.New(rand.NewPCG(seed, 0)), 0
+		m := &madeUp{hosts: 7, measure: func(_, _ int, _ Test, f *Figures) error {
+			mu.Lock()
+			defer mu.Unlock()
+			calls++
+			if draws.IntN(100) < max(130-calls, 10) {
+				f.Gbps *= 0.3 + 0.7*draws.Float64()
+			}
+			return nil
+		}}
+		if r := m.mustRun(t, Options{}); r.Verdict == finding.Passed {
+			testenv.Equal(t, fmt.Sprint("the directions that passed with the seed ", seed), countOf(r, report.Passed), 7*6)
+		}
+	}
 }

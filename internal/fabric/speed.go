@@ -57,7 +57,7 @@ func (r *run) findBest(ctx context.Context, rail *rail) {
 		}
 	}
 	rail.provenGbps = proven
-	rail.usual = rail.findReference()
+	r.renewReference(rail)
 }
 
 // The best pair of a rail of NICs must reach these shares of what its ports and their PCIe links allow.

@@ -29,7 +29,7 @@ func (r *run) testRails(ctx context.Context) {
 			if sweep == 0 && rail.isBrokenAcrossLeaves() {
 				r.surveySwitches(ctx, rail, packets*secondSurveyFactor)
 			}
-			rail.usual = rail.findReference()
+			r.renewReference(rail)
 			if sweep == 0 && !r.isSurveyOnly {
 				r.findBest(ctx, rail)
 			}
@@ -44,6 +44,16 @@ func (r *run) testRails(ctx context.Context) {
 			}
 		}
 		rail.links = nil
+	}
+}
+
+// renewReference reopens each pair that has passed its retest, but falls short of the new reference.
+// Otherwise a report could pass and still show that pair as slow.
+func (r *model) renewReference(rail *rail) {
+	cleared := slices.DeleteFunc(slices.Clone(rail.results), func(res *result) bool { return !res.isSettled || r.isBad(res) })
+	rail.usual = rail.findReference()
+	for _, res := range cleared {
+		res.isSettled = !r.isBad(res)
 	}
 }
 

@@ -226,6 +226,9 @@ func (t *tracer) isLinkAtFault(s suspect) bool {
 
 // addLink blames an endpoint that two bad links have in common.
 func (t *tracer) addLink(added link) {
+	if slices.ContainsFunc(t.rail.links, func(l link) bool { return l.key() == added.key() }) { // A pair can be traced twice.
+		return
+	}
 	for _, e := range added.pair {
 		if i := slices.IndexFunc(t.rail.links, func(l link) bool { return l.has(e) }); i >= 0 {
 			t.blameCommonEnd(e, t.rail.links[i].pair, added)

@@ -68,7 +68,7 @@ lacks() {
 holds() {
 	[ $# = 2 ] || set -- "$tmp/report" "$1"
 	jq -es "length > 0 and all(.[]; [$2] | length > 0 and all)" "$1" >/dev/null ||
-		fail "${case_name:+$case_name: }$2 is not true of $(jq -c 'del(objects | .findings[]?.cure, .endpoints, .pairs, .history)' "$1")"
+		fail "${case_name:+$case_name: }$2 is not true of $(jq -c 'del(objects | .findings[]?.cure, .endpoints, .history, (.pairs[]? | select(.state == "passed")))' "$1")"
 }
 
 # report_agrees_with STATUS: the exit status, the verdict and the findings of $tmp/report must agree, and each cure must be valid shell.
