@@ -101,7 +101,14 @@ func (t *thread) exchangeKeys(ep *endpoint, peer peer) error {
 // sync is a message from the server, and the client's answer. beforeAnswer is nil at the end of the test.
 func (t *thread) sync(beforeAnswer func() error) error {
 	receive := func(ep *endpoint) error { return t.Receive(ep.Receives, syncLen) }
-	send := func(ep *endpoint) error { return ep.Send(t.Watch, ep.messages.Segments(syncOut, syncLen, 1)) }
+	send := func(ep *endpoint) error {
+		err := ep.Send(t.Watch, ep.messages.Segments(syncOut, syncLen, 1))
+		if beforeAnswer != nil {
+			return err
+		}
+		// The peer may disconnect before it has acknowledged the last message. The server still needs the client's answer to pass.
+		return ep.IgnorePeerClose(err)
+	}
 	if t.isServer {
 		if err := t.each(send); err != nil {
 			return err
@@ -111,11 +118,10 @@ func (t *thread) sync(beforeAnswer func() error) error {
 	if err := t.each(receive); err != nil {
 		return err
 	}
-	if beforeAnswer == nil {
-		return t.each(func(ep *endpoint) error { return ep.IgnorePeerClose(send(ep)) })
-	}
-	if err := beforeAnswer(); err != nil {
-		return err
+	if beforeAnswer != nil {
+		if err := beforeAnswer(); err != nil {
+			return err
+		}
 	}
 	return t.each(send)
 }
