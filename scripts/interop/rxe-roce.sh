@@ -59,6 +59,8 @@ for hook in prerouting postrouting; do
 	nft add chain inet loss "$hook" "{ type filter hook $hook priority 0; }"
 	nft add rule inet loss "$hook" udp dport 4791 @th,64,8 != 0x64 numgen random mod 50 == 0 drop
 done
+# The random loss can spare all 40 Sends of the client, so one of them is always dropped. 0x04 is the opcode of a Send.
+nft add rule inet loss postrouting ip saddr "$LAB_HOST" udp dport 4791 @th,64,8 0x04 numgen inc mod 1000 == 5 drop
 client_against_rping "$LAB_GUEST" 20000 20 name=lossy
 krping "server,addr=$LAB_HOST,port=1234,background"
 guest "$there run client,addr=$LAB_HOST,port=1234,bw,size=20000,count=30" >"$tmp/there"
